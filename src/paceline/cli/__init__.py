@@ -1,0 +1,1 @@
+"""The `paceline` command: thin commands, progress and error display."""

@@ -1,0 +1,1 @@
+"""Roles as processes: the launcher, the coordinator and its members."""

@@ -1,0 +1,1 @@
+"""Building blocks that compiled functions in other packages may call."""

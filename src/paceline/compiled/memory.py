@@ -1,0 +1,53 @@
+"""Raw memory operations that numba lacks. None checks bounds."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from paceline.compiled.jit import intrinsic
+
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, _BYTE_POINTER), _INT32(0), _INT32(3), _INT32(1)])
+
+
+@intrinsic
+def prefetch(_typing: Any, address: Any) -> Any:
+    """Start loading the cache line at an address. Any address is harmless."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        emit_prefetch(builder, arguments[0])
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def load_word(_typing: Any, address: Any) -> Any:
+    """Return the eight bytes at an address, aligned or not, as a uint64."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], _INT64.as_pointer()), align=1)
+
+    return types.uint64(types.int64), emit
+
+
+@intrinsic
+def find_byte(_typing: Any, address: Any, byte: Any, length: Any) -> Any:
+    """Return the offset of the first such byte among `length`, or `length` if there is none."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        start, wanted, count = arguments
+        kind = ir.FunctionType(_BYTE_POINTER, [_BYTE_POINTER, _INT32, _INT64])
+        memchr = cgutils.get_or_insert_function(builder.module, kind, "memchr")
+        found = builder.call(memchr, [builder.inttoptr(start, _BYTE_POINTER), wanted, count])
+        offset = builder.sub(builder.ptrtoint(found, _INT64), start)
+        return builder.select(cgutils.is_null(builder, found), count, offset)
+
+    return types.int64(types.int64, types.int32, types.int64), emit

@@ -1,0 +1,1 @@
+"""Files, records, parsers and features."""

@@ -1,0 +1,127 @@
+"""Criteo rows: a label, 13 numbers and 26 categories, with tabs between and blanks for what is missing."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.arrays import Array, Bytes, Floats, Ids, Indices
+from paceline.compiled.hashing import hash_text
+from paceline.compiled.jit import compiled, inlined
+from paceline.data.lines import TAB, Lines
+from paceline.data.numbers import as_label, parse_number
+from paceline.data.records import FileLayout, Records
+from paceline.errors import InputError
+
+NUMBERS, CATEGORIES = 13, 26
+FEATURES = NUMBERS + CATEGORIES
+COLUMNS = ("label", *(f"I{n + 1}" for n in range(NUMBERS)), *(f"C{n + 1}" for n in range(CATEGORIES)))
+
+_GOOD, _WRONG_WIDTH = -1, -2  # Any other verdict is the field at fault, counted from 0.
+_SHAPE = f"a label, {NUMBERS} numbers and {CATEGORIES} categories, separated by tabs"
+
+
+@dataclass(frozen=True)
+class CriteoRows:
+    """The good rows among some lines."""
+
+    positions: Indices
+    labels: Floats  # NaN where there is none
+    numbers: Array  # float64 [rows, 13], NaN where blank
+    ids: Ids  # [rows, 26]: XXH64 of the text, seeded with the category's number from 0
+
+
+def sniff(name: str, head: list[bytes]) -> FileLayout:
+    """Decide from a file's first records whether it has a header and a label column."""
+    rows = [record.split(b"\t") for record in head]
+    header = len(rows[0]) in (FEATURES, FEATURES + 1) and all(map(_is_name, rows[0][1 : NUMBERS + 1]))
+    if header:
+        _check_order(name, [field.decode(errors="replace").strip(' "').upper() for field in rows[0]])
+    widths = Counter(map(len, rows[header:]))
+    if set(widths) == {1}:
+        for separator, word in ((b",", "commas"), (b";", "semicolons"), (b" ", "spaces")):
+            if head[-1].count(separator) >= NUMBERS:
+                raise InputError(f"{name}, line 1: the columns are separated by {word}. Rows must be {_SHAPE}.")
+    return FileLayout(header, labelled=widths[FEATURES + 1] >= widths[FEATURES])
+
+
+def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> CriteoRows:
+    labelled = records.labelled(lines)
+    verdicts, labels, numbers, ids = _parse(lines.text, lines.spans, labelled, need_labels)
+    good = np.flatnonzero(verdicts == _GOOD)
+    if len(good) == len(lines):
+        return CriteoRows(good, labels, numbers, ids)
+    if not skip_bad:
+        bad = np.flatnonzero(verdicts != _GOOD)
+        row = int(bad[lines.spans[bad, 2].argmin()])
+        fault = _explain(lines.record(row), int(verdicts[row]), bool(labelled[row]))
+        raise InputError(
+            f"{records.locate(int(lines.spans[row, 2]))}, {fault} "
+            "Mend the row, or pass --bad-rows skip to skip and count such rows."
+        )
+    return CriteoRows(good, labels[good], numbers[good], ids[good])
+
+
+def _is_name(field: bytes) -> bool:
+    name = field.strip(b' "')
+    return any(byte > 127 or chr(byte).isalpha() for byte in name[:1]) and name.upper() not in (
+        b"NA", b"N/A", b"NAN", b"NULL", b"NONE", b"INF",
+    )  # fmt: skip
+
+
+def _check_order(name: str, names: list[str]) -> None:
+    if set(COLUMNS[1:]) <= set(names) and tuple(names[-FEATURES:]) != COLUMNS[1:]:
+        raise InputError(
+            f"{name}, line 1: the header lists the columns in another order. "
+            "They are read by position: put them as label, I1 to I13, C1 to C26."
+        )
+
+
+def _explain(record: bytes, verdict: int, labelled: bool) -> str:
+    fields = record.split(b"\t")
+    if verdict == _WRONG_WIDTH:
+        expected = FEATURES + labelled
+        shape = _SHAPE if labelled else "this file has no label column"
+        column = min(len(fields), expected) + 1
+        return f"column {column}: the row has {len(fields)} columns, but {expected} are expected ({shape})."
+    name = COLUMNS[verdict + (not labelled)]
+    text = fields[verdict].decode(errors="replace")
+    shown = repr(text[:40] + "..." * (len(text) > 40)) if text.strip() else "a blank"
+    return f"column {verdict + 1} ({name}): {shown} is not {'0 or 1' if name == 'label' else 'a number'}."
+
+
+@inlined
+def _field_end(text: Bytes, start: int, stop: int) -> int:
+    while start < stop and text[np.uint64(start)] != TAB:
+        start += 1
+    return start
+
+
+@compiled
+def _parse(text: Bytes, spans: Indices, labelled: Array, need_labels: bool) -> tuple[Indices, Floats, Array, Ids]:
+    verdicts = np.empty(len(spans), np.int64)
+    labels = np.empty(len(spans), np.float32)
+    numbers = np.empty((len(spans), NUMBERS), np.float64)
+    ids = np.empty((len(spans), CATEGORIES), np.uint64)
+    for row in range(len(spans)):
+        start, stop = spans[row, 0], spans[row, 1]
+        verdict, first = _GOOD, 0 if labelled[row] else 1
+        labels[row] = math.nan
+        for column in range(first, NUMBERS + 1):
+            end = _field_end(text, start, stop)
+            value, valid = parse_number(text, start, end)
+            if column:
+                numbers[row, column - 1] = value
+            else:
+                labels[row] = as_label(value)
+                valid = valid and (not math.isnan(labels[row]) or (math.isnan(value) and not need_labels))
+            if not valid and verdict == _GOOD:
+                verdict = column - first
+            start = end + 1
+        for category in range(CATEGORIES):
+            end = _field_end(text, start, stop)
+            ids[row, category] = hash_text(text, start, end, np.uint64(category))
+            start = end + 1
+        verdicts[row] = verdict if start == stop + 1 else _WRONG_WIDTH
+    return verdicts, labels, numbers, ids

@@ -1,0 +1,187 @@
+"""An index of blocks of records across files, and reading any of those blocks.
+
+The files are treated as one text, each followed by a newline. A block is a fixed number of records,
+wherever the files happen to be cut.
+"""
+
+import codecs
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from paceline.arrays import Array, Bytes, Indices
+from paceline.compiled.hashing import hash_text
+from paceline.compiled.jit import compiled
+from paceline.data import files
+from paceline.data.lines import NEWLINE, Lines, next_line, split
+from paceline.errors import InputError, describe_os_error
+
+BLOCK_ROWS = 128
+MAX_LINE_BYTES = 4 << 20
+
+_SNIFFED_RECORDS = 200
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    """What a format learns from a file's first records. It holds for the whole file."""
+
+    header: bool = False
+    labelled: bool = True
+
+
+Sniffer = Callable[[str, list[bytes]], FileLayout]
+
+
+@dataclass(frozen=True)
+class TextFile:
+    name: str  # as the user knows it
+    path: str  # where its plain text lies
+    start: int  # past any byte-order mark and header
+    size: int
+    labelled: bool
+
+
+@dataclass(frozen=True)
+class Records:
+    files: tuple[TextFile, ...]
+    count: int
+    digest: str  # of every record, in order
+    block_offsets: Indices  # one for each block, then the end
+
+    @cached_property
+    def file_offsets(self) -> Indices:
+        return np.cumsum([0] + [file.size - file.start + 1 for file in self.files])
+
+    def load(self, blocks: Indices) -> Lines:
+        """Read these blocks' records, in this order."""
+        origins = self.block_offsets[blocks]
+        sizes = self.block_offsets[blocks + 1] - origins
+        text = np.empty(sizes.sum(), np.uint8)
+        # Neighbouring blocks are read in one call.
+        firsts = np.flatnonzero(np.diff(blocks, prepend=-2) != 1)
+        ends = np.append((np.cumsum(sizes) - sizes)[firsts], len(text)).tolist()
+        for origin, start, stop in zip(origins[firsts].tolist(), ends, ends[1:], strict=False):
+            self._read_into(text[start:stop], origin)
+        spans = np.empty((int(np.minimum(self.count - blocks * BLOCK_ROWS, BLOCK_ROWS).sum()), 3), np.int64)
+        if split(text, sizes, origins, spans) != len(spans):
+            raise _changed("A data file")
+        return Lines(text, spans)
+
+    def labelled(self, lines: Lines) -> Array:
+        """Return whether each record's file has a label column."""
+        return self._labelled[np.searchsorted(self.file_offsets, lines.spans[:, 2], "right") - 1]
+
+    def locate(self, offset: int) -> str:
+        """Name the file and line at an offset. Lines are counted only now, when one is to be shown."""
+        number = int(np.searchsorted(self.file_offsets, offset, "right")) - 1
+        file = self.files[number]
+        return _place(file, file.start + offset - int(self.file_offsets[number]))
+
+    @cached_property
+    def _labelled(self) -> Array:
+        return np.array([file.labelled for file in self.files])
+
+    def _read_into(self, target: Bytes, offset: int) -> None:
+        number = int(self.file_offsets.searchsorted(offset, "right")) - 1
+        while len(target):
+            file = self.files[number]
+            position = file.start + offset - int(self.file_offsets[number])
+            wanted = min(len(target), file.size - position)
+            try:
+                with open(file.path, "rb") as source:
+                    source.seek(position)
+                    if source.readinto(target[:wanted].data) != wanted:
+                        raise _changed(file.name)
+            except OSError as error:
+                raise InputError(f"Cannot read {describe_os_error(error)} Put it back and resume.") from None
+            target[wanted : wanted + 1] = NEWLINE
+            target, offset, number = target[wanted + 1 :], offset + wanted + 1, number + 1
+
+
+def index_records(patterns: Sequence[str], sniff: Sniffer, spool: Path) -> Records:
+    """Find the record boundaries in these files, without parsing the records."""
+    opened = tuple(_open(name, sniff, spool) for name in files.expand(patterns))
+    offsets: list[Indices] = []
+    origin, count, digest = 0, 0, np.uint64(0)
+    for file in opened:
+        for position, text in _whole_lines(file):
+            starts, count, hashed = _scan(text, count, digest)
+            digest = np.uint64(hashed)
+            offsets.append(starts + (origin + position - file.start))
+        origin += file.size - file.start + 1
+    return Records(opened, count, f"{int(digest):016x}", np.concatenate([*offsets, np.array([origin])]))
+
+
+def _open(name: str, sniff: Sniffer, spool: Path) -> TextFile:
+    path = files.plain_text(name, spool)
+    with open(path, "rb") as source:
+        start = len(codecs.BOM_UTF8) if source.read(3) == codecs.BOM_UTF8 else 0
+        source.seek(start)
+        head: list[bytes] = []
+        after_first = start
+        while len(head) < _SNIFFED_RECORDS and source.tell() < 4 * MAX_LINE_BYTES:
+            if not (line := source.readline(MAX_LINE_BYTES)):
+                break
+            if (record := line.rstrip(b"\r\n")).strip(b" "):
+                after_first = after_first if head else source.tell()
+                head.append(record)
+        size = os.fstat(source.fileno()).st_size
+    if sum(b"\0" in record for record in head) > len(head) // 2:
+        raise InputError(f"{name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
+    layout = sniff(name, head) if head else FileLayout()
+    return TextFile(name, path, after_first if layout.header else start, size, layout.labelled)
+
+
+def _whole_lines(file: TextFile) -> Iterator[tuple[int, Bytes]]:
+    """Yield stretches of the file that end with a line, and their positions, in one reused buffer."""
+    buffer = bytearray(min(MAX_LINE_BYTES, file.size) + 1)
+    text = np.frombuffer(buffer, np.uint8)
+    position = file.start
+    with open(file.path, "rb") as source:
+        while position < file.size:
+            source.seek(position)
+            size = min(len(buffer), file.size - position)
+            if source.readinto(text[:size].data) != size:
+                raise _changed(file.name)
+            if position + size < file.size and not (size := buffer.rfind(b"\n") + 1):
+                raise InputError(
+                    f"{_place(file, position)}: the line is longer than {MAX_LINE_BYTES >> 20} MiB. "
+                    "Check that the file is text with one row a line."
+                )
+            yield position, text[:size]
+            position += size
+
+
+@compiled
+def _scan(text: Bytes, count: int, digest: np.uint64) -> tuple[Indices, int, np.uint64]:
+    """Return where blocks start in `text`, and the running count and digest of the records."""
+    starts = np.empty(len(text) // BLOCK_ROWS + 1, np.int64)
+    blocks, start = 0, 0
+    while start < len(text):
+        stop, newline, is_record = next_line(text, start, len(text))
+        if is_record:
+            if count % BLOCK_ROWS == 0:
+                starts[blocks] = start
+                blocks += 1
+            count += 1
+            digest = hash_text(text, start, stop, digest)
+        start = newline + 1
+    return starts[:blocks].copy(), count, digest
+
+
+def _place(file: TextFile, position: int) -> str:
+    line = 1
+    with open(file.path, "rb") as source:
+        while position > 0 and (chunk := source.read(min(position, 1 << 22))):
+            line += chunk.count(b"\n")
+            position -= len(chunk)
+    return f"{file.name}, line {line}"
+
+
+def _changed(name: str) -> InputError:
+    return InputError(f"{name} changed while it was being read. Start again once nothing writes to it.")

@@ -1,0 +1,1 @@
+"""Fully connected layers, on the fastest matrix kernel at hand."""

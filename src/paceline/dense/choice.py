@@ -1,0 +1,96 @@
+"""Choosing the device and the matrix kernel. The choice is stored with the run."""
+
+import ctypes
+import json
+import time
+import zlib
+from contextlib import suppress
+
+import numpy as np
+
+from paceline import __version__
+from paceline.compiled.tile import FEATURES
+from paceline.dense import mlp
+from paceline.dense.native import NativeKernel
+from paceline.errors import InputError
+from paceline.machine import cache_folder
+from paceline.storage import write_json
+
+KERNELS = ("native", "blas", "torch")
+
+
+def make_kernel(name: str, device: str = "cpu", precision: str = "fp32", worker: int = 0) -> mlp.Kernel:
+    if name == "native":
+        return NativeKernel()
+    if name == "blas":
+        from paceline.dense.blas import BlasKernel
+
+        return BlasKernel()
+    from paceline.dense.pytorch import TorchKernel
+
+    return TorchKernel(f"cuda:{worker % count_gpus()}" if device == "cuda" else device, precision)
+
+
+def choose(device: str, kernel: str, precision: str, exact: bool) -> tuple[str, str]:
+    """Return the device and the kernel, with `auto` resolved."""
+    if device == "auto":
+        device = "cuda" if kernel in ("auto", "torch") and count_gpus() else "cpu"
+    elif device != "cpu" and int(device.partition(":")[2] or 0) >= (gpus := count_gpus()):
+        raise InputError(
+            f"--device {device} needs a CUDA GPU, but PyTorch can use {gpus or 'none'} here. Check the "
+            "driver (nvidia-smi) and that PyTorch is a CUDA build, or pass --device cpu."
+        )
+    if device != "cpu" or precision == "bf16":
+        if kernel not in ("auto", "torch"):
+            raise InputError(f"kernel={kernel} computes only fp32 on the CPU. Set kernel=torch for this job.")
+        return device, "torch"
+    if kernel != "auto":
+        return device, kernel
+    # With AVX-512 the native kernel runs near the processor's peak, so timing the others is not worth
+    # a PyTorch import. Under --exact, a timing must never decide the bits.
+    return device, "native" if exact or "+avx512f" in FEATURES else fastest_kernel()
+
+
+def has_bfloat16() -> bool:
+    return not FEATURES.isdisjoint({"+avx512bf16", "+amx-bf16", "+bf16"})
+
+
+def count_gpus() -> int:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # Without a driver, spare the seconds that importing PyTorch takes.
+    except OSError:
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def fastest_kernel() -> str:
+    """Time the kernels once for each kind of processor, and remember the winner."""
+    machine = zlib.crc32(" ".join([__version__, np.__version__, *sorted(FEATURES)]).encode())
+    note = cache_folder() / f"kernel-{machine:08x}.json"
+    with suppress(OSError, ValueError):
+        if (remembered := json.loads(note.read_text())) in KERNELS:
+            return str(remembered)
+    seconds = time_kernels()
+    winner = min(seconds, key=seconds.__getitem__)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_json(note, winner)
+    return winner
+
+
+def time_kernels(rows: int = 500, rounds: int = 7) -> dict[str, float]:
+    """Return each kernel's median seconds for the default network's forward and backward pass."""
+    values = mlp.initial_values(0, mlp.shapes(273, (400, 400, 400)))
+    inputs = np.random.default_rng(0).standard_normal((rows, 273), np.float32)
+    kernels = {name: make_kernel(name) for name in KERNELS}
+    seconds: dict[str, list[float]] = {name: [] for name in kernels}
+    for _ in range(rounds):
+        for name, kernel in kernels.items():
+            start = time.perf_counter()
+            network = mlp.Mlp(kernel, values, 3)
+            logits, seen = network.forward(inputs)
+            list(network.backward(seen, logits)[1])
+            seconds[name].append(time.perf_counter() - start)
+    return {name: float(np.median(times)) for name, times in seconds.items()}

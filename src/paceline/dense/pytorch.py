@@ -1,0 +1,42 @@
+"""The matrix kernel on PyTorch: the one for GPUs and for bfloat16."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from paceline.arrays import Floats
+
+
+class TorchKernel:
+    def __init__(self, device: str, precision: str) -> None:
+        torch.set_num_threads(1)  # The worker's own threads share out the rows.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Makes cuBLAS repeat its bits.
+        self._device = torch.device(device)
+        self._dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+
+    def upload(self, values: Floats) -> Tensor:
+        # A single column is the output layer's. It stays float32: bfloat16 logits would tie in the AUC.
+        dtype = torch.float32 if values.shape[1] == 1 else self._dtype
+        return torch.from_numpy(values).to(self._device, dtype)
+
+    def download(self, values: Tensor) -> Floats:
+        return values.to("cpu", torch.float32).numpy()
+
+    def layer(self, weight: Floats, bias: Floats) -> tuple[Tensor, Tensor]:
+        dtype = torch.float32 if len(bias) == 1 else self._dtype
+        return torch.from_numpy(weight).to(self._device, dtype), torch.from_numpy(bias).to(self._device, dtype)
+
+    def forward(self, layer: tuple[Tensor, Tensor], inputs: Tensor, relu: bool) -> Tensor:
+        weight, bias = layer
+        outputs = torch.nn.functional.linear(inputs.to(weight.dtype), weight, bias)
+        return outputs.relu_() if relu else outputs
+
+    def backward(self, layer: tuple[Tensor, Tensor], errors: Tensor, inputs: Tensor, relu: bool) -> Tensor:
+        passed = (errors @ layer[0]).to(inputs.dtype)
+        if relu:
+            torch.ops.aten.threshold_backward(passed, inputs, 0, grad_input=passed)
+        return passed
+
+    def gradients(self, errors: Tensor, inputs: Tensor) -> tuple[Floats, Floats]:
+        return self.download(errors.T @ inputs.to(errors.dtype)), self.download(errors.sum(dim=0))

@@ -1,0 +1,1 @@
+"""The parameter server: who holds what, the synchronous step, and its client."""

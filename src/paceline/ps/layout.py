@@ -1,0 +1,121 @@
+"""What a model's parameters are, and which server holds each.
+
+Ids are mixed into a fixed number of logical shards, and dense tensors are cut into chunks of a fixed
+size. Only the map from those to servers depends on the cluster.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.compiled.jit import compiled
+from paceline.compiled.keyed import mix
+from paceline.tables.rules import Rule
+from paceline.tables.table import TableSpec
+
+_SHARD_BITS = 10
+LOGICAL_SHARDS = 1 << _SHARD_BITS
+_CHUNK_VALUES = 4096
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    dense: dict[str, tuple[int, ...]]
+    tables: dict[str, TableSpec]
+    rule: Rule
+    fixed_point_bits: int | None = None  # Under --exact, gradients are int64 with this many binary places.
+
+    @property
+    def gradient_dtype(self) -> type:
+        return np.float32 if self.fixed_point_bits is None else np.int64
+
+
+@dataclass(frozen=True)
+class Values:
+    """Parameters as a slice needs them: dense tensors, and the rows of its ids in the order asked."""
+
+    dense: dict[str, Floats]
+    rows: dict[str, Floats]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A bounded piece of a model's state, the unit of saving and restoring.
+
+    A dense stretch is keyed by its tensor and offset, and is [1 + states, length]. A table's is ids and
+    rows of [n, 1 + states, dim].
+    """
+
+    dense: dict[tuple[str, int], Floats]
+    tables: dict[str, tuple[Ids, Floats]]
+
+    def arrays(self) -> dict[str, Array]:
+        named: dict[str, Array] = {f"dense/{name}/{at}": block for (name, at), block in self.dense.items()}
+        for name, (ids, rows) in self.tables.items():
+            named |= {f"ids/{name}": ids, f"rows/{name}": rows}
+        return named
+
+    @classmethod
+    def from_arrays(cls, named: dict[str, Array]) -> "Part":
+        part = cls({}, {})
+        for key, array in named.items():
+            kind, _, name = key.partition("/")
+            if kind == "dense":
+                name, _, offset = name.rpartition("/")
+                part.dense[name, int(offset)] = array
+            elif kind == "ids":
+                part.tables[name] = array, named[f"rows/{name}"]
+        return part
+
+
+class Layout:
+    def __init__(self, spec: ModelSpec, servers: int) -> None:
+        self.spec, self.servers = spec, servers
+        self._owners = np.arange(LOGICAL_SHARDS) % servers
+        # For each server, its one stretch of each flattened tensor.
+        self.stretches: list[dict[str, slice]] = [{} for _ in range(servers)]
+        for number, (name, shape) in enumerate(spec.dense.items()):
+            size = math.prod(shape)
+            chunks = -(-size // _CHUNK_VALUES)
+            cuts = [min(size, chunks * turn // servers * _CHUNK_VALUES) for turn in range(servers + 1)]
+            for turn in range(servers):
+                if cuts[turn] < cuts[turn + 1]:
+                    # Rotated, so that small tensors do not all fall to one server.
+                    self.stretches[(turn + number) % servers][name] = slice(cuts[turn], cuts[turn + 1])
+
+    def route(self, ids: Ids) -> list[Indices]:
+        """Return, for each server, where its ids are among these."""
+        order, cuts = _group_by_owner(ids, self._owners, self.servers)
+        return [order[cuts[server] : cuts[server + 1]] for server in range(self.servers)]
+
+    def split(self, part: Part) -> list[Part]:
+        """Return each server's share of a part that any other layout may have written."""
+        shares = [Part({}, {}) for _ in range(self.servers)]
+        for (name, offset), block in part.dense.items():
+            for share, stretches in zip(shares, self.stretches, strict=True):
+                owned = stretches.get(name, slice(0, 0))
+                start, stop = max(offset, owned.start), min(offset + block.shape[1], owned.stop)
+                if start < stop:
+                    share.dense[name, start] = block[:, start - offset : stop - offset]
+        for name, (ids, rows) in part.tables.items():
+            for share, places in zip(shares, self.route(ids), strict=True):
+                share.tables[name] = ids[places], rows[places]
+        return shares
+
+
+@compiled
+def _group_by_owner(ids: Ids, owners: Indices, servers: int) -> tuple[Indices, Indices]:
+    owner = np.empty(len(ids), np.int64)
+    cuts = np.zeros(servers + 1, np.int64)
+    for at in range(len(ids)):
+        owner[at] = owners[mix(ids[at]) >> np.uint64(64 - _SHARD_BITS)]
+        cuts[owner[at] + 1] += 1
+    for server in range(servers):
+        cuts[server + 1] += cuts[server]
+    order, filled = np.empty(len(ids), np.int64), cuts.copy()
+    for at in range(len(ids)):
+        order[filled[owner[at]]] = at
+        filled[owner[at]] += 1
+    return order, cuts

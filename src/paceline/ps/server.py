@@ -1,0 +1,116 @@
+"""A shard behind messages. It holds no socket, so tests can drive it with any order of messages."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from paceline.arrays import Floats
+from paceline.ps.layout import Layout, Part
+from paceline.ps.ledger import Slice
+from paceline.ps.shard import Contribution, Shard
+from paceline.wire.message import BadMessage, Message
+from paceline.wire.sockets import refusal
+
+Reply = tuple[bytes, Message]
+
+
+class Server:
+    """Answers pull, push, and the coordinator's reset, load, dump and usage.
+
+    Every message names a generation, which each reset raises, and a step. A question about a step that
+    is not yet reached waits until it is.
+    """
+
+    def __init__(self, layout: Layout, index: int) -> None:
+        self._layout, self._index = layout, index
+        self._reset(generation=0, step=0, age=0)
+
+    def handle(self, peer: bytes, message: Message) -> Iterator[Reply]:
+        step = self._shard.ledger.step
+        yield from self._answer(peer, message)
+        if self._shard.ledger.step != step:
+            self._dense, self._incomplete = None, {}
+            self._served = {piece: reply for piece, reply in self._served.items() if piece.step == step}
+            waiting, self._waiting = self._waiting, {}
+            for asker, question in waiting.items():
+                yield from self._answer(asker, question)
+
+    def _reset(self, generation: int, step: int, age: int) -> None:
+        self._generation = generation
+        self._shard = Shard(self._layout, self._index, step, age)
+        self._dense: dict[str, Floats] | None = None
+        self._waiting: dict[bytes, Message] = {}  # A peer asks one question at a time.
+        self._incomplete: dict[Slice, Contribution] = {}
+        # Kept for one step more: a slice that reached only some servers is redone with the same values.
+        self._served: dict[Slice, Message] = {}
+
+    def _answer(self, peer: bytes, message: Message) -> Iterator[Reply]:
+        try:
+            generation, step = message.get("generation", int), message.get("step", int)
+            if generation < self._generation or (generation > self._generation and message.kind != "reset"):
+                raise BadMessage(f"The message is of generation {generation}, not {self._generation}.")
+            if message.kind == "reset":
+                self._reset(generation, step, message.get("age", int))
+                yield peer, Message("done")
+            elif message.kind == "push":
+                self._push(message)
+            elif step > self._shard.ledger.step:
+                self._waiting[peer] = message
+            else:
+                yield peer, self._question(message)
+        except BadMessage as error:
+            yield peer, refusal(error)
+
+    def _question(self, message: Message) -> Message:
+        if message.kind == "pull":
+            return self._pull(message)
+        if message.kind == "usage":
+            return Message("usage", self._shard.usage())
+        if message.kind == "dump":
+            part = self._shard.dump(message.get("number", int))
+            return Message("done") if part is None else Message("part", arrays=part.arrays())
+        if message.kind == "load":
+            self._dense = None
+            self._shard.load(Part.from_arrays(dict(message.arrays)))
+            return Message("done")
+        raise BadMessage(f"A server does not know the message {message.kind!r:.60}.")
+
+    def _pull(self, message: Message) -> Message:
+        piece = _slice(message)
+        if piece.step < self._shard.ledger.step:
+            if piece not in self._served:
+                raise BadMessage(f"The values for {piece} are gone.")
+            return self._served[piece]
+        if self._dense is None:
+            # Copied once a step, because replies are sent from this memory while the next step is applied.
+            self._dense = {name: flat.copy() for name, flat in self._shard.dense_values().items()}
+        ids = {name: message.array(name, np.uint64, None) for name in self._shard.tables}
+        reply = Message("values", arrays=self._dense | self._shard.table_rows(ids))
+        if len(piece):  # Scoring asks with an empty slice.
+            self._served[piece] = reply
+        return reply
+
+    def _push(self, message: Message) -> None:
+        piece, shard = _slice(message), self._shard
+        if not shard.ledger.wants(piece):
+            return
+        contribution = self._incomplete.setdefault(piece, Contribution())
+        dtype = shard.spec.gradient_dtype
+        for name, stretch in shard.stretches.items():
+            if name in message.arrays:
+                contribution.sums[name] = message.array(name, dtype, stretch.stop - stretch.start)
+        for name, table in shard.tables.items():
+            if name in message.arrays:
+                ids = message.array(f"{name}/ids", np.uint64, None)
+                contribution.sums[name] = message.array(name, dtype, len(ids), table.spec.dim)
+                contribution.ids[name] = ids
+        if "rows" in message.fields:
+            contribution.rows = message.get("rows", int)
+            missing = {*shard.stretches, *shard.tables}.difference(contribution.sums)
+            if not 0 <= contribution.rows <= len(piece) or (contribution.rows and missing):
+                raise BadMessage(f"{piece} ended with {contribution.rows} rows and without {sorted(missing)}.")
+            shard.push(piece, self._incomplete.pop(piece))
+
+
+def _slice(message: Message) -> Slice:
+    return Slice(*(message.get(name, int) for name in ("step", "start", "stop", "size")))

@@ -1,0 +1,80 @@
+"""Kinds of value. Each reads a flag's text or a TOML value, or raises ValueError with what it expects."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+Kind = Callable[[Any], Any]
+
+
+def whole(least: int, most: int = 2**63 - 1) -> Kind:
+    def read(value: Any) -> int:
+        if isinstance(value, str) and re.fullmatch(r"\s*[+-]?[0-9][0-9_]{0,30}\s*", value):
+            value = int(value.replace("_", ""))
+        if type(value) is not int or not least <= value <= most:
+            limit = f"of at least {least}" if most == 2**63 - 1 else f"from {least} to {most}"
+            raise ValueError(f"a whole number {limit}")
+        return value
+
+    return read
+
+
+def number(expected: str, allowed: Callable[[float], bool]) -> Kind:
+    def read(value: Any) -> float:
+        try:
+            parsed = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            parsed = math.nan
+        if not (math.isfinite(parsed) and allowed(parsed)):
+            raise ValueError(expected)
+        return parsed
+
+    return read
+
+
+positive = number("a number above 0", lambda value: value > 0)
+not_negative = number("a number of at least 0", lambda value: value >= 0)
+
+
+def matching(pattern: str, expected: str) -> Kind:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or not re.fullmatch(pattern, value.lower()):
+            raise ValueError(expected)
+        return value.lower()
+
+    return read
+
+
+def one_of(*names: str) -> Kind:
+    return matching("|".join(names), f"one of {', '.join(names)}" if len(names) > 1 else names[0])
+
+
+def switch(value: Any) -> bool:
+    answers = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+    if str(value).lower() not in answers:
+        raise ValueError("true or false")
+    return answers[str(value).lower()]
+
+
+def list_of(item: Kind) -> Kind:
+    def read(value: Any) -> tuple[Any, ...]:
+        items = value.strip("[]").split(",") if isinstance(value, str) else value
+        try:
+            return tuple(map(item, items if isinstance(items, list | tuple) else [items]))
+        except ValueError as error:
+            raise ValueError(f"a list with commas between, each {error}") from None
+
+    return read
+
+
+def path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("a path")
+    # Absolute, so that a run's config.toml repeats it from any folder.
+    return "/dev/stdin" if value == "-" else os.path.abspath(os.path.expanduser(value))
+
+
+def paths(value: Any) -> tuple[str, ...]:
+    return tuple(map(path, value if isinstance(value, list | tuple) else [value]))

@@ -1,0 +1,158 @@
+"""The one list of settings. Flags, `--set`, config files and the resume rules all derive from it."""
+
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Any
+
+from paceline.settings import kinds
+from paceline.settings.kinds import Kind, list_of, number, one_of, positive, switch, whole
+
+JOBS = ("ctr",)
+
+
+class Scope(Enum):
+    MODEL = "kept by --resume and --from"
+    COURSE = "kept by --resume"
+    FREE = "carried over by --resume unless given again"
+    LAUNCH = "given anew by each command"
+
+
+@dataclass(frozen=True)
+class About:
+    kind: Kind
+    scope: Scope
+    help: str
+    flag: str | None  # The flag's placeholder in --help. None: only --set and config files reach it.
+    jobs: tuple[str, ...]
+    automatic: bool  # The default depends on the data or the machine.
+
+
+def _setting(
+    default: Any,
+    kind: Kind,
+    scope: Scope,
+    help: str,
+    *,
+    flag: str | None = None,
+    jobs: tuple[str, ...] = JOBS,
+    automatic: bool = False,
+) -> Any:
+    return field(default=default, metadata={"about": About(kind, scope, help, flag, jobs, automatic)})
+
+
+MODEL, COURSE, FREE, LAUNCH = Scope
+_CTR = ("ctr",)
+_share = number("a number above 0 and at most 1", lambda value: 0 < value <= 1)
+_part = number("a number of at least 0 and below 1", lambda value: 0 <= value < 1)
+_seconds = number("a number of seconds above 0 and at most 1000000", lambda value: 0 < value <= 1e6)
+_device = kinds.matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    job: str = _setting("ctr", one_of(*JOBS), MODEL, "What to train.")
+    data: tuple[str, ...] = _setting((), kinds.paths, FREE, "Training files, folders or globs.")
+
+    epochs: int = _setting(
+        1, whole(1), FREE, "Passes over the training rows.", flag="N", automatic=True)
+    steps: int | None = _setting(
+        None, whole(0), LAUNCH, "Stop after step N, over as many epochs as that takes.", flag="N")
+    batch: int = _setting(
+        1, whole(1, 2**24), COURSE, "Rows in a step, over all workers.", flag="N", automatic=True)
+    optimizer: str = _setting(
+        "adam", one_of("adam", "adagrad", "sgd"), MODEL, "adam, adagrad or sgd.", flag="NAME")
+    lr: float = _setting(
+        1.0, positive, COURSE, "Learning rate.", flag="X", automatic=True)
+    seed: int = _setting(
+        0, whole(0), COURSE, "Keys the first values, the shuffling and --fraction.", flag="N")
+    shuffle: bool = _setting(
+        True, switch, COURSE, "Visit the rows in a seeded order, new in each epoch.", flag="")
+
+    valid: tuple[str, ...] = _setting(
+        (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA")
+    holdout: float = _setting(
+        0.0, _part, COURSE, "Validate on this last share of the training rows.", flag="FRACTION")
+    test: tuple[str, ...] = _setting(
+        (), kinds.paths, FREE, "Rows that score the final model. Can be repeated.", flag="DATA")
+    fraction: float = _setting(
+        1.0, _share, COURSE, "Train on this seeded share of the rows.", flag="X")
+    format: str = _setting(
+        "criteo", one_of("criteo"), MODEL, "How rows are written.", flag="NAME")
+    bad_rows: str = _setting(
+        "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip")
+
+    model: str = _setting(
+        "dnn", one_of("dnn"), MODEL, "The network.", flag="NAME", jobs=_CTR)
+    hidden: tuple[int, ...] = _setting(
+        (400, 400, 400), list_of(whole(1, 16384)), MODEL, "Widths of the ReLU layers.", flag="N,N,...",
+        jobs=_CTR)
+    embedding_dim: int = _setting(
+        10, whole(1, 1024), MODEL, "Values for each id.", flag="N", jobs=_CTR)
+    embedding_init: float = _setting(
+        0.01, kinds.not_negative, MODEL, "Standard deviation of an id's first values.", jobs=_CTR)
+
+    workers: int = _setting(
+        0, whole(0, 1024), LAUNCH, "Worker processes. With no workers and no servers, the job is one process.",
+        flag="N")
+    servers: int = _setting(
+        0, whole(0, 1024), LAUNCH, "Parameter server processes.", flag="N")
+    threads: int = _setting(
+        1, whole(1, 1024), LAUNCH, "Computing threads in each worker.", flag="N", automatic=True)
+    device: str = _setting(
+        "auto", _device, LAUNCH, "auto, cpu, cuda or cuda:N, for the dense layers.", flag="NAME")
+    shares: tuple[float, ...] = _setting(
+        (), list_of(positive), LAUNCH, "Each worker's share of a batch. Equal if not given.")
+    timeout: float = _setting(
+        300.0, _seconds, LAUNCH, "Seconds to wait for a silent process before the job fails.")
+    max_restarts: int = _setting(
+        0, whole(0, 0), LAUNCH, "Restarts of a crashed process. Only 0: a crash ends the job.")
+
+    sync: str = _setting(
+        "sync", one_of("sync"), COURSE, "How steps wait for each other.", flag="MODE")
+    exact: bool = _setting(
+        False, switch, COURSE, "The same bits on any number of workers, servers and threads.", flag="")
+    grain: int = _setting(
+        1, whole(1), COURSE, "Under --exact, the rows that are always computed together.", automatic=True)
+    exact_bits: int = _setting(
+        30, whole(1, 48), COURSE, "Under --exact, binary places kept in sums of gradients.")
+    precision: str = _setting(
+        "fp32", one_of("fp32", "bf16"), COURSE, "Of the hidden layers' products.", flag="fp32|bf16", jobs=_CTR)
+    kernel: str = _setting(
+        "auto", one_of("auto", "native", "blas", "torch"), LAUNCH,
+        "Matrix kernel: auto, native, blas or torch.", jobs=_CTR)
+
+    checkpoint_every: int = _setting(
+        0, whole(0), FREE, "Also save every so many steps. 0: only after each epoch.", flag="STEPS")
+    from_: str | None = _setting(
+        None, kinds.path, COURSE, "Start from this run's whole state, on new data.", flag="RUN")
+# fmt: on
+
+    def stored(self) -> dict[str, Any]:
+        """Return every setting that applies, by its public name, as TOML and JSON can hold it."""
+        values = {name: getattr(self, attribute(name)) for name in SETTINGS}
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+            if value not in (None, ()) and not why_inapplicable(name, self)
+        }
+
+
+SETTINGS: dict[str, About] = {item.name.rstrip("_"): item.metadata["about"] for item in fields(Settings)}
+
+
+def attribute(name: str) -> str:
+    return "from_" if name == "from" else name
+
+
+def why_inapplicable(name: str, settings: Settings) -> str | None:
+    if settings.job not in SETTINGS[name].jobs:
+        return f"does not apply to {settings.job}"
+    if name in ("grain", "exact_bits") and not settings.exact:
+        return "applies only with --exact"
+    return None
+
+
+def spelling(name: str) -> str:
+    """Return a setting's name as the user would type it."""
+    return name if SETTINGS[name].flag is None else "--" + name.replace("_", "-")

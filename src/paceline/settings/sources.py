@@ -1,0 +1,105 @@
+"""Reading settings from flags, `--set` and config files, and writing a run's own config."""
+
+import codecs
+import difflib
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from paceline.errors import InputError, describe_os_error
+from paceline.settings.schema import SETTINGS, Settings, attribute, spelling, why_inapplicable
+from paceline.storage import check_format, replacing
+
+CONFIG_FORMAT = 1
+
+Given = dict[str, Any]
+
+# A run's config holds resolved values. When the command changes what one was worked out from, it is
+# worked out again.
+_DERIVED_FROM = {
+    "steps": ("epochs",),
+    "lr": ("optimizer",),
+    "threads": ("workers", "servers"),
+    "shares": ("workers",),
+    "kernel": ("device", "precision"),
+    "device": ("kernel",),
+    "grain": ("batch", "exact"),
+    "exact_bits": ("exact",),
+    "holdout": ("valid",),
+    "valid": ("holdout",),
+}
+
+
+def read_values(values: Mapping[str, Any], place: str = "") -> Given:
+    """Check names and values, and return them in their proper types."""
+    given = {}
+    for typed, value in values.items():
+        name = typed.strip().replace("-", "_")
+        if name not in SETTINGS:
+            near = difflib.get_close_matches(name.lower(), SETTINGS, 1)
+            advice = f"Did you mean {near[0]!r}?" if near else f"The settings are {', '.join(SETTINGS)}."
+            raise InputError(f"{place}There is no setting {typed!r}. {advice}")
+        try:
+            given[name] = SETTINGS[name].kind(value)
+        except ValueError as expected:
+            shown = name if place else spelling(name)
+            raise InputError(f"{place}{shown} is {value!r}, but must be {expected}.") from None
+    return given
+
+
+def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Path | None = None) -> Given:
+    """Merge what the user gave. The command line wins over the config file."""
+    given = read_values(flags)
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment!r} has no value. Write it as --set name=value.")
+        ((name, value),) = read_values({name: text.strip().strip("\"'")}, "--set: ").items()
+        if name in flags and given[name] != value:
+            raise InputError(f"{spelling(name)} and --set {assignment} disagree. Give only one.")
+        given[name] = value
+    if config is None:
+        return given
+    filed, resolved = _read_toml(config)
+    changed = {name for name in given if given[name] != filed.get(name)}
+    outdated = {name for name, sources in _DERIVED_FROM.items() if resolved and changed.intersection(sources)}
+    return {name: value for name, value in filed.items() if name not in outdated} | given
+
+
+def build(given: Mapping[str, Any]) -> Settings:
+    settings = Settings(**{attribute(name): value for name, value in given.items()})
+    for name in given:
+        if reason := why_inapplicable(name, settings):
+            raise InputError(f"{spelling(name)} {reason}. Leave it out.")
+    return settings
+
+
+def read_config(path: Path) -> Given:
+    return _read_toml(path)[0]
+
+
+def write_config(path: Path, settings: Settings) -> None:
+    # TOML cannot hold a file name that is not valid Unicode.
+    text = tomli_w.dumps({"config_format": CONFIG_FORMAT} | settings.stored())
+    with replacing(path) as file:
+        file.write(text.encode(errors="replace"))
+
+
+def _read_toml(path: Path) -> tuple[Given, bool]:
+    """Return a file's settings, and whether a run wrote it."""
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        values = tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {describe_os_error(error)}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Write one name = value a line.") from None
+    resolved = "config_format" in values
+    check_format(path, values.pop("config_format", CONFIG_FORMAT), CONFIG_FORMAT)
+    return read_values(values, f"{path}: "), resolved

@@ -1,0 +1,1 @@
+"""Growing hash tables and the optimiser rules that step them."""

@@ -1,0 +1,1 @@
+"""The batch plan, the step loop, metrics and checkpoints."""
