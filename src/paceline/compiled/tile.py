@@ -67,8 +67,7 @@ class _TileWriter:
         # Rows past the edge repeat the last row, so that one loop serves every height.
         last = builder.sub(operands.rows, _INT64(1))
         self.rows = [
-            builder.select(builder.icmp_signed("<", _INT64(row), last), _INT64(row), last)
-            for row in range(TILE_ROWS)
+            builder.select(builder.icmp_signed("<", _INT64(row), last), _INT64(row), last) for row in range(TILE_ROWS)
         ]
         spare = builder.trunc(builder.sub(operands.columns, _INT64((vectors - 1) * LANES)), _INT32)
         lanes = ir.Constant(ir.VectorType(_INT32, LANES), list(range(LANES)))

@@ -90,7 +90,10 @@ def _decoded(name: str, path: str, spool: Path) -> str:
         encodings = "latin-1", "latin-1"  # Keeps every byte; only the line ends change.
     else:
         return path
-    with open(path, encoding=encodings[0]) as text, tempfile.NamedTemporaryFile(dir=spool, delete=False) as copy:
+    with (
+        open(path, encoding=encodings[0]) as text,
+        tempfile.NamedTemporaryFile(dir=spool, delete=False) as copy,
+    ):
         writer = io.TextIOWrapper(copy, encodings[1])
         shutil.copyfileobj(text, writer)
         writer.detach()

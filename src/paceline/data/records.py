@@ -76,6 +76,17 @@ class Records:
         """Return whether each record's file has a label column."""
         return self._labelled[np.searchsorted(self.file_offsets, lines.spans[:, 2], "right") - 1]
 
+    def require_labels(self) -> None:
+        """Refuse files that cannot be learned from or scored against."""
+        for file in self.files:
+            if not file.labelled:
+                raise InputError(
+                    f"{file.name}, line 1: the rows have no label column (or lack their last one). "
+                    "Training and evaluation need labels; only `paceline predict` takes rows without."
+                )
+        if not self.count:
+            raise InputError(f"There are no rows in {', '.join(file.name for file in self.files[:5])}.")
+
     def locate(self, offset: int) -> str:
         """Name the file and line at an offset. Lines are counted only now, when one is to be shown."""
         number = int(np.searchsorted(self.file_offsets, offset, "right")) - 1

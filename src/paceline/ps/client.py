@@ -27,7 +27,7 @@ class RemoteStore:
         self._fields: dict[str, int] = {}
         self._places: dict[str, list[Indices]] = {}
         self._ids: list[dict[str, Ids]] = []
-        self._unsent: list[dict[str, Array]] = [{} for _ in links]
+        self._unsent: list[dict[str, Array]] = [{} for _ in range(layout.servers)]
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         start = time.perf_counter()

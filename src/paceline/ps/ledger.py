@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from paceline.wire.message import BadMessage
+from paceline.wire.message import BadMessage, Message
 
 Payload = TypeVar("Payload")
 
@@ -19,6 +19,13 @@ class Slice:
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+    @classmethod
+    def named_in(cls, message: Message) -> "Slice":
+        piece = cls(*(message.get(name, int) for name in ("step", "start", "stop", "size")))
+        if not 0 <= piece.start <= piece.stop <= piece.size < 2**62:
+            raise BadMessage(f"{piece} does not lie within its batch.")
+        return piece
 
 
 class Ledger(Generic[Payload]):

@@ -25,6 +25,15 @@ class Server:
         self._layout, self._index = layout, index
         self._reset(generation=0, step=0, age=0)
 
+    def warm_up(self) -> None:
+        """Compile a step on throwaway state, so that the first real one meets no deadline late."""
+        shard = Shard(self._layout, self._index)
+        ids = dict.fromkeys(shard.tables, np.zeros(1, np.uint64))
+        like = shard.dense_values() | shard.table_rows(ids)
+        sums = {name: np.zeros(array.shape, shard.spec.gradient_dtype) for name, array in like.items()}
+        for start in range(2):
+            shard.push(Slice(0, start, start + 1, 2), Contribution(1, sums, ids))
+
     def handle(self, peer: bytes, message: Message) -> Iterator[Reply]:
         step = self._shard.ledger.step
         yield from self._answer(peer, message)
@@ -76,7 +85,7 @@ class Server:
         raise BadMessage(f"A server does not know the message {message.kind!r:.60}.")
 
     def _pull(self, message: Message) -> Message:
-        piece = _slice(message)
+        piece = Slice.named_in(message)
         if piece.step < self._shard.ledger.step:
             if piece not in self._served:
                 raise BadMessage(f"The values for {piece} are gone.")
@@ -91,7 +100,7 @@ class Server:
         return reply
 
     def _push(self, message: Message) -> None:
-        piece, shard = _slice(message), self._shard
+        piece, shard = Slice.named_in(message), self._shard
         if not shard.ledger.wants(piece):
             return
         contribution = self._incomplete.setdefault(piece, Contribution())
@@ -110,7 +119,3 @@ class Server:
             if not 0 <= contribution.rows <= len(piece) or (contribution.rows and missing):
                 raise BadMessage(f"{piece} ended with {contribution.rows} rows and without {sorted(missing)}.")
             shard.push(piece, self._incomplete.pop(piece))
-
-
-def _slice(message: Message) -> Slice:
-    return Slice(*(message.get(name, int) for name in ("step", "start", "stop", "size")))

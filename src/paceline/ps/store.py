@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from paceline.arrays import Array, Ids
-from paceline.ps.layout import Layout, Values
+from paceline.ps.layout import Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
 
@@ -32,8 +32,8 @@ class LocalStore:
     communication_seconds = wait_seconds = 0.0
     gradient_bytes = 0
 
-    def __init__(self, layout: Layout, stateful: bool = True) -> None:
-        self.shard = Shard(layout, 0, stateful=stateful)
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
         self._piece, self._contribution = Slice(0, 0, 0, 0), Contribution()
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:

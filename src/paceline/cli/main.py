@@ -1,0 +1,80 @@
+"""The command's entry point, and how each kind of failure is shown."""
+
+import json
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+import click
+
+from paceline import __version__
+from paceline.cli import data, score, train
+from paceline.errors import PacelineError, describe_os_error
+from paceline.machine import ONE_LIBRARY_THREAD, keep_freed_memory
+
+INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="paceline")
+def paceline() -> None:
+    """Distributed training that gives the same model as one machine, sooner."""
+
+
+for command in (train.train, train.demo, score.evaluate, score.predict, data.data):
+    paceline.add_command(command)
+
+
+class _Interrupted(BaseException):
+    """Unlike KeyboardInterrupt, this passes through click untouched."""
+
+
+def main() -> NoReturn:
+    os.environ.update(ONE_LIBRARY_THREAD)
+    keep_freed_memory()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        status = paceline.main(prog_name="paceline", standalone_mode=False)
+        sys.stdout.flush()
+    except _Interrupted:
+        _fail(INTERRUPTED, "Interrupted. A training run goes on from its last checkpoint with --resume.")
+    except click.ClickException as error:
+        error.show()
+        _fail(error.exit_code, error.format_message(), shown=True)
+    except PacelineError as error:
+        _fail(error.exit_status, f"Error: {error}")
+    except OSError as error:
+        _fail(1, f"Error: {describe_os_error(error)}")
+    except MemoryError:
+        _fail(1, "Error: out of memory. Lower --batch or the model's size, or spread the tables over --servers.")
+    except Exception as error:
+        if _was_interrupted:  # Compiled code reports an interruption as some other error.
+            _fail(INTERRUPTED, "Interrupted.")
+        traceback.print_exc()
+        _fail(1, f"This is a bug in paceline: {error!r}")
+    sys.exit(status or 0)
+
+
+_was_interrupted = False
+
+
+def _interrupt(_number: int, _frame: object) -> None:
+    global _was_interrupted
+    _was_interrupted = True
+    # Python drops an exception that lands in a finaliser or a callback from C. Then the alarm raises it again.
+    signal.signal(signal.SIGALRM, _interrupt)
+    signal.alarm(3)
+    raise _Interrupted
+
+
+def _fail(status: int, message: str, shown: bool = False) -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, signal.SIG_IGN)
+    if not shown:
+        click.echo(message, err=True)
+    if "--json" in sys.argv:
+        click.echo(json.dumps({"error": message.removeprefix("Error: ")}))
+    sys.exit(status)

@@ -1,0 +1,94 @@
+"""`paceline eval` and `paceline predict`."""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import IO, Any
+
+import click
+
+import paceline
+from paceline.cli.options import json_option, print_json, setting_flags
+from paceline.errors import InputError
+from paceline.settings import kinds
+from paceline.storage import replacing
+
+
+def _scoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in (
+        json_option,
+        setting_flags(["bad_rows"]),
+        click.option("--checkpoint", metavar="epoch:N|step:N|best|last", help="Instead of the final model."),
+        click.argument("data", nargs=-1, required=True),
+        click.argument("run", type=Path),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command("eval", short_help="Measure a model's AUC and log loss.")
+@_scoring_options
+def evaluate(run: Path, data: list[str], checkpoint: str | None, bad_rows: str | None, as_json: bool) -> None:
+    """Measure the exact AUC and the log loss of RUN's model on labelled DATA."""
+    from paceline.cli.display import figures_text
+
+    figures = paceline.load(run, checkpoint).evaluate(data, bad_rows=bad_rows or "error")
+    if as_json:
+        print_json(figures)
+    else:
+        click.echo(figures_text(figures))
+
+
+@click.command(short_help="Score new rows.")
+@_scoring_options
+@click.option("-o", "--output", type=Path, metavar="FILE", help="Write here instead of to standard output.")
+def predict(
+    run: Path,
+    data: list[str],
+    checkpoint: str | None,
+    bad_rows: str | None,
+    as_json: bool,
+    output: Path | None,
+) -> None:
+    """Write the probability of a click for each row of DATA, one a line, in order.
+
+    The label column may be there, blank, or removed. A skipped row gets nan.
+    """
+    if output is not None:
+        _check_output(output, data)
+    batches = paceline.load(run, checkpoint).predict_batches(data, bad_rows=bad_rows or "error")
+    rows, skipped, predictions = 0, 0, []
+    with _opened(output) as file:
+        for batch in batches:
+            lines = [f"{chance:#.9g}" for chance in batch.tolist()]
+            rows, skipped = rows + len(lines), skipped + lines.count("nan")
+            if as_json and output is None:
+                predictions += [None if math.isnan(chance) else chance for chance in map(float, lines)]
+            else:
+                file.write("\n".join(lines).encode() + b"\n")
+    if skipped:
+        click.echo(f"Bad rows skipped: {skipped:,} of {rows:,}. Each has nan as its prediction.", err=True)
+    if as_json:
+        result = {"predictions": predictions} if output is None else {"output": str(output)}
+        print_json({"rows": rows - skipped, "skipped_rows": skipped} | result)
+
+
+def _check_output(output: Path, data: list[str]) -> None:
+    from paceline.data.files import expand
+
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise InputError(f"Cannot write -o {output}. Name a file in a folder that exists.")
+    if output.is_file() and any(os.path.exists(file) and output.samefile(file) for file in expand(kinds.paths(data))):
+        raise InputError(f"-o {output} is also an input, and would be overwritten. Name another file.")
+
+
+def _opened(output: Path | None) -> AbstractContextManager[IO[bytes]]:
+    if output is None:
+        return nullcontext(sys.stdout.buffer)
+    # A pipe or a device must be written to, not replaced.
+    if output.exists() and (not output.is_file() or output.absolute().is_relative_to("/dev/stdout")):
+        return output.open("ab")
+    return replacing(output.resolve())

@@ -1,0 +1,103 @@
+"""What each role does once its process is up. Members serve until the launcher ends them."""
+
+import logging
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from paceline.cluster import orders
+from paceline.cluster.coordinator import RemoteTeam
+from paceline.cluster.private import PrivateFolder
+from paceline.jobs import KINDS
+from paceline.ps.client import RemoteStore
+from paceline.ps.layout import Layout
+from paceline.ps.server import Server
+from paceline.training.driver import Driver, Observer
+from paceline.training.folder import RunFolder, this_process
+from paceline.training.job import Job
+from paceline.training.setup import Setup
+from paceline.training.worker import Worker
+from paceline.wire.message import Message
+from paceline.wire.sockets import Link, Listener, Network
+
+# An idle member only wakes to wait again: the coordinator holds the deadlines, the launcher its life.
+_IDLE_SECONDS = 60.0
+# Members outwait the coordinator, which can tell better who is at fault.
+_GRACE_SECONDS = 30.0
+
+log = logging.getLogger(__name__)
+
+
+def play(role: str, index: int, private_path: Path, tell: Observer, resources: ExitStack) -> None:
+    private = PrivateFolder(private_path)
+    setup = Setup.from_message(private.read_setup())
+    resources.enter_context(RunFolder(setup.folder).logging_as(role, index))
+    job = KINDS[setup.settings.job].create(setup.settings, setup.features, index)
+    layout = Layout(job.spec, setup.settings.servers)
+    timeout_s = setup.settings.timeout
+    patience = timeout_s if role == "coordinator" else 2 * timeout_s + _GRACE_SECONDS
+    network = resources.enter_context(Network(private.token, patience))
+    if role == "coordinator":
+        _coordinate(setup, job, layout, network, private, tell)
+        return
+    coordinator = Link(network, private.address("coordinator", 0), "coordinator 0")
+    if role == "server":
+        _serve(Server(layout, index), Listener(network, private.address(role, index)), coordinator, index)
+    else:
+        _work(setup, job, layout, network, coordinator, index)
+
+
+def _coordinate(
+    setup: Setup, job: Job, layout: Layout, network: Network, private: PrivateFolder, tell: Observer
+) -> None:
+    told_at = 0.0
+
+    def alive() -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at > 1:
+            told_at = time.monotonic()
+            tell("alive", {})
+
+    listener = Listener(network, private.address("coordinator", 0))
+    team = RemoteTeam(network, listener, layout, alive)
+    members = team.gather(setup.settings.workers)
+    folder = RunFolder(setup.folder)
+    folder.record_processes([this_process("coordinator", 0, listener.address), *members])
+    for member in members:
+        folder.record_event("join", **member)
+    tell("done", Driver(setup, job, team, tell).run())
+
+
+def _serve(server: Server, listener: Listener, coordinator: Link, index: int) -> None:
+    server.warm_up()
+    coordinator.send(Message("hello", this_process("server", index, listener.address)))
+    log.info("Listening on %s", listener.address)
+    while True:
+        if arrival := listener.receive(_IDLE_SECONDS):
+            for peer, reply in server.handle(*arrival):
+                listener.send(peer, reply)
+                if reply.kind in ("usage", "refused"):
+                    log.info("%s %s", reply.kind, reply.fields)
+
+
+def _work(setup: Setup, job: Job, layout: Layout, network: Network, coordinator: Link, index: int) -> None:
+    servers: list[Link] = []
+    store = RemoteStore(layout, servers, network.timeout_s)
+    worker = Worker(setup, job, store, index)
+    worker.warm_up()
+    coordinator.send(Message("hello", this_process("worker", index, None)))
+    while True:
+        if not coordinator.has_message(_IDLE_SECONDS):
+            continue
+        order = coordinator.receive()
+        if order.kind == "welcome":
+            servers[:] = [Link(network, address, f"server {n}") for n, address in enumerate(order.get("servers", list))]
+            continue
+        store.generation = order.get("generation", int)
+        if order.kind == "train":
+            answers = map(orders.report_message, worker.train(*orders.read_train_order(order)))
+        else:
+            answers = map(orders.scores_message, worker.evaluate(order.get("split", str), order.get("step", int)))
+        for answer in answers:
+            coordinator.send(answer)
+        coordinator.send(Message("finished"))

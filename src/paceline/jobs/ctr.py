@@ -1,0 +1,150 @@
+"""The click job: an embedding for each category and the scaled numbers, through ReLU layers to one logit."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Floats, Indices
+from paceline.compiled.hashing import HASH_NAME
+from paceline.compiled.jit import compiled
+from paceline.compiled.keyed import key_for
+from paceline.data import criteo
+from paceline.data.lines import Lines
+from paceline.data.records import Records, Sniffer
+from paceline.data.scaling import Scaling
+from paceline.dense import mlp
+from paceline.dense.choice import make_kernel
+from paceline.errors import InputError
+from paceline.ps.layout import ModelSpec, Values
+from paceline.settings.schema import Settings
+from paceline.tables.index import distinct
+from paceline.tables.rules import SGD, Adagrad, Adam
+from paceline.tables.table import TableSpec
+from paceline.training.job import Batch, Gradient, RowGradients
+from paceline.training.plan import Dataset
+
+TABLE = "embedding"
+
+_RULES = {"adam": Adam, "adagrad": Adagrad, "sgd": SGD}
+_RATES = {"adam": 1e-3, "adagrad": 0.01, "sgd": 0.1}
+_SAMPLE_BLOCKS = 128
+
+
+def sniffer(settings: Settings) -> Sniffer:
+    return criteo.sniff
+
+
+def defaults(settings: Settings, rows: int) -> dict[str, Any]:
+    batch = next((size for size in (32, 64, 128, 256, 512) if rows < 400 * size), 1000)
+    return {"batch": batch, "epochs": 1, "lr": _RATES[settings.optimizer]}
+
+
+def describe(settings: Settings, train: Dataset) -> dict[str, Any]:
+    lines = train.sample(_SAMPLE_BLOCKS)
+    skip_bad = settings.bad_rows == "skip"
+    numbers = criteo.parse(train.records, lines, need_labels=True, skip_bad=skip_bad).numbers
+    if not len(numbers):
+        try:
+            criteo.parse(train.records, lines, need_labels=True, skip_bad=False)
+        except InputError as first:
+            fault = str(first).partition(" Mend the row")[0]
+            raise InputError(f"Not one of {len(lines):,} sampled rows is good. The first: {fault}") from None
+    return {
+        "hash": HASH_NAME,
+        "hash_seeds": list(range(criteo.CATEGORIES)),
+        "table_key": int(key_for(settings.seed, "table", TABLE)),
+        "scaling": asdict(Scaling.fit(numbers)),
+    }
+
+
+@dataclass(frozen=True)
+class ClickBatch(Batch):
+    numbers: Floats
+    places: Indices  # [rows, categories], among the distinct ids
+
+
+class ClickJob:
+    rows_per_thread = 48
+
+    def __init__(self, settings: Settings, features: dict[str, Any], worker: int = 0) -> None:
+        if (features["hash"], features["hash_seeds"]) != (HASH_NAME, list(range(criteo.CATEGORIES))):
+            raise InputError(f"The model's ids come from the hash {features['hash']}, which this paceline lacks.")
+        self._settings, self._worker = settings, worker
+        self._scaling = Scaling(**features["scaling"])
+        self.spec = ModelSpec(
+            mlp.shapes(criteo.CATEGORIES * settings.embedding_dim + criteo.NUMBERS, settings.hidden),
+            {TABLE: TableSpec(settings.embedding_dim, settings.embedding_init, features["table_key"])},
+            _RULES[settings.optimizer](lr=settings.lr),
+            settings.exact_bits if settings.exact else None,
+        )
+
+    def initial_values(self) -> dict[str, Floats]:
+        return mlp.initial_values(self._settings.seed, self.spec.dense)
+
+    def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> ClickBatch:
+        rows = criteo.parse(records, lines, need_labels=need_labels, skip_bad=skip_bad)
+        ids, places = distinct(rows.ids)
+        return ClickBatch(rows.positions, rows.labels, {TABLE: ids}, self._scaling.apply(rows.numbers), places)
+
+    def network(self, values: Values, *, training: bool) -> "ClickNetwork":
+        kernel = self._training_kernel if training else self._scoring_kernel
+        return ClickNetwork(mlp.Mlp(kernel, values.dense, len(self._settings.hidden)), values.rows[TABLE])
+
+    # Made on first use, so that servers never import PyTorch.
+    @cached_property
+    def _training_kernel(self) -> mlp.Kernel:
+        return make_kernel(self._settings.kernel, self._settings.device, self._settings.precision, self._worker)
+
+    @cached_property
+    def _scoring_kernel(self) -> mlp.Kernel:
+        """Scores are always fp32, and on a CPU always from the kernel that `predict` uses."""
+        device = self._settings.device
+        return make_kernel("native" if device == "cpu" else "torch", device, "fp32", self._worker)
+
+
+create = ClickJob
+
+
+class ClickNetwork:
+    def __init__(self, layers: mlp.Mlp, embeddings: Floats) -> None:
+        self._layers, self._embeddings = layers, embeddings
+
+    def logits(self, batch: ClickBatch, rows: slice) -> Floats:
+        return self._layers.forward(_inputs(self._embeddings, batch.places[rows], batch.numbers[rows]))[0]
+
+    def gradients(self, batch: ClickBatch, rows: slice, logits: Floats) -> Iterator[tuple[str, Gradient]]:
+        inputs = _inputs(self._embeddings, batch.places[rows], batch.numbers[rows])
+        logits[rows], seen = self._layers.forward(inputs)
+        input_errors, dense = self._layers.backward(seen, _logit_errors(logits[rows], batch.labels[rows]))
+        # The table's goes first, since servers take longest over it.
+        yield TABLE, RowGradients(batch.places[rows], input_errors)
+        yield from dense
+
+
+@compiled
+def _inputs(embeddings: Floats, places: Indices, numbers: Floats) -> Floats:
+    """Return each row's embeddings side by side, then its numbers."""
+    fields, dim = places.shape[1], embeddings.shape[1]
+    inputs = np.empty((len(places), fields * dim + numbers.shape[1]), np.float32)
+    for row in range(len(places)):
+        for field in range(fields):
+            place = np.uint64(places[row, field])
+            for column in range(dim):
+                inputs[row, np.uint64(field * dim + column)] = embeddings[place, column]
+        for column in range(numbers.shape[1]):
+            inputs[row, np.uint64(fields * dim + column)] = numbers[row, column]
+    return inputs
+
+
+@compiled
+def _logit_errors(logits: Floats, labels: Floats) -> Floats:
+    """Return the log loss's derivative, sigmoid(logit) - label."""
+    errors = np.empty(len(logits), np.float32)
+    for row in range(len(logits)):
+        error = 1 / (1 + np.exp(-np.float64(logits[row]))) - labels[row]
+        # Smaller errors teach nothing, and their products would be slow denormal numbers.
+        errors[row] = 0 if abs(error) < 1e-12 else error
+    return errors

@@ -1,0 +1,64 @@
+"""What --resume and --from take over from an earlier run, and what they refuse to change."""
+
+from pathlib import Path
+
+from paceline.errors import InputError
+from paceline.settings.schema import SETTINGS, Scope, Settings, attribute, spelling
+from paceline.settings.sources import Given, read_config, read_values
+from paceline.training import checkpoints
+from paceline.training.checkpoints import Checkpoint
+from paceline.training.folder import RunFolder
+from paceline.training.setup import Setup
+
+
+def resumed(given: Given, folder: RunFolder) -> tuple[Given, Checkpoint | None]:
+    """Return the settings to go on with, and the last checkpoint. With none, the run starts over."""
+    if not checkpoints.saved(folder.path):
+        read_config(folder.config)  # Only a run's own folder may be started over.
+        return given, None
+    last = checkpoints.pick(folder.path, "last")
+    # The kernel decides the rounding, so under --exact it is part of the run.
+    pinned = {"kernel"} if last.settings.exact and given.get("kernel") != "auto" else set()
+    fixed = _names(Scope.MODEL, Scope.COURSE) | pinned
+    _refuse_changes(given, last.settings, fixed, "--resume", "start a new run")
+    carried = fixed | _names(Scope.FREE) | ({"kernel"} if last.settings.exact else set())
+    kept = _stored(last.settings, carried)
+    return kept | {name: value for name, value in given.items() if name not in kept or name in _names(Scope.FREE)}, last
+
+
+def continued(given: Given) -> tuple[Given, Checkpoint]:
+    """Return the settings of a run that starts from another's final model, and that model."""
+    origin = checkpoints.pick(Path(given["from"]))
+    _refuse_changes(given, origin.settings, _names(Scope.MODEL), "--from", "train from scratch")
+    return _stored(origin.settings, _names(Scope.MODEL) | {"lr"}) | given, origin
+
+
+def check_resumable(setup: Setup, last: Checkpoint) -> None:
+    now = setup.fingerprints()
+    for split, rows in (("train", "training"), ("valid", "validation")):
+        if now.get(split) != last.fingerprints.get(split):
+            raise InputError(
+                f"The {rows} rows are not those that {setup.folder} was started with, so --resume cannot find its "
+                f"place. Give the same rows, or go on with new ones in a new run: --from {setup.folder}."
+            )
+    if setup.last_step() < last.progress.step:
+        raise InputError(
+            f"{setup.folder} is already at step {last.progress.step}, past the {setup.last_step()} asked for. "
+            "Raise --steps or --epochs."
+        )
+
+
+def _names(*scopes: Scope) -> set[str]:
+    return {name for name, about in SETTINGS.items() if about.scope in scopes}
+
+
+def _stored(settings: Settings, names: set[str]) -> Given:
+    return read_values({name: value for name, value in settings.stored().items() if name in names})
+
+
+def _refuse_changes(given: Given, earlier: Settings, fixed: set[str], option: str, remedy: str) -> None:
+    for name in sorted(fixed.intersection(given)):
+        if given[name] != (was := getattr(earlier, attribute(name))):
+            raise InputError(
+                f"{option} cannot change {spelling(name)} from {was} to {given[name]}. Leave it as it was, or {remedy}."
+            )

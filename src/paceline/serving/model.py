@@ -1,0 +1,87 @@
+"""A trained model in this process. It needs no cluster, and scoring never changes it."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Indices
+from paceline.data.records import index_records
+from paceline.jobs import KINDS
+from paceline.machine import usable_cores
+from paceline.ps.layout import Layout
+from paceline.ps.shard import Shard
+from paceline.ps.store import LocalStore
+from paceline.settings.sources import read_values
+from paceline.training import checkpoints, metrics, scoring
+from paceline.training.compute import Compute
+from paceline.training.plan import Dataset
+
+PathLike = str | os.PathLike[str]
+Data = PathLike | Sequence[PathLike]
+
+
+def load(run: PathLike, checkpoint: str | None = None) -> "Model":
+    """Load a run's final model: its best on validation data if it had any, else its last.
+
+    `checkpoint` picks another: "epoch:N", "step:N", "best" or "last".
+    """
+    return Model(checkpoints.pick(Path(run), checkpoint))
+
+
+class Model:
+    """Made by `paceline.load`. `data` is a file, a folder, a glob, or a list of them."""
+
+    def __init__(self, checkpoint: checkpoints.Checkpoint) -> None:
+        self._settings = replace(checkpoint.settings, device="cpu")
+        self._kind = KINDS[self._settings.job]
+        self._job = self._kind.create(self._settings, checkpoint.features)
+        self._step = checkpoint.progress.step
+        self._shard = Shard(Layout(self._job.spec, 1), 0, stateful=False)
+        for part in checkpoint.parts():
+            self._shard.load(part)
+
+    def predict(self, data: Data, *, bad_rows: str = "error") -> Floats:
+        """Return each row's probability of a positive label, in order. With bad_rows="skip", NaN for bad rows."""
+        return np.concatenate([np.empty(0, np.float32), *self.predict_batches(data, bad_rows=bad_rows)])
+
+    def predict_batches(self, data: Data, *, bad_rows: str = "error") -> Iterator[Floats]:
+        """Yield the values of `predict` a few thousand at a time, for files of any size."""
+        for positions, scores in self._score(data, bad_rows, need_labels=False):
+            chances = np.full(len(positions) + scores.skipped, np.nan, np.float32)
+            chances[positions] = metrics.probabilities(scores.logits)
+            yield chances
+
+    def evaluate(self, data: Data, *, bad_rows: str = "error") -> dict[str, Any]:
+        """Return `rows`, `skipped_rows`, the exact `auc` and `logloss`. An undefined figure is None."""
+        return metrics.evaluate(scores for _, scores in self._score(data, bad_rows, need_labels=True))
+
+    def arrays(self) -> dict[str, Array]:
+        """Return copies of the parameters. A table is "<name>.ids", sorted, and "<name>.rows"."""
+        shard = self._shard
+        arrays: dict[str, Array] = {
+            name: flat.reshape(shard.spec.dense[name]).copy() for name, flat in shard.dense_values().items()
+        }
+        for name, table in shard.tables.items():
+            order = table.ids.argsort()
+            arrays |= {f"{name}.ids": table.ids[order], f"{name}.rows": table.rows[order, 0]}
+        return arrays
+
+    def _score(self, data: Data, bad_rows: str, need_labels: bool) -> Iterator[tuple[Indices, metrics.Scores]]:
+        given = read_values({"data": data, "bad_rows": bad_rows})
+        store = LocalStore(self._shard)
+        with (
+            tempfile.TemporaryDirectory(prefix="paceline-") as spool,
+            closing(Compute(self._job, usable_cores())) as compute,
+        ):
+            records = index_records(given["data"], self._kind.sniffer(self._settings), Path(spool))
+            if need_labels:
+                records.require_labels()
+            dataset, skip_bad = Dataset(records, 0, records.count), given["bad_rows"] == "skip"
+            for batch, size in scoring.batches(self._job, dataset, need_labels=need_labels, skip_bad=skip_bad):
+                yield batch.positions, scoring.score(self._job, compute, store, self._step, batch, size)

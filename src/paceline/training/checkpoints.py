@@ -1,0 +1,176 @@
+"""Checkpoints: a folder of safetensors parts and a manifest, which appears whole or not at all."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from paceline import __version__
+from paceline.errors import InputError, PacelineError
+from paceline.ps.layout import LOGICAL_SHARDS, Part
+from paceline.settings.schema import Settings
+from paceline.settings.sources import build, read_values
+from paceline.storage import check_format, replacing, sync_folder, write_json
+from paceline.training.progress import Progress
+from paceline.training.scoring import check_finite
+from paceline.training.setup import Setup
+
+FORMAT = 1
+_MANIFEST = "manifest.json"
+_CHOICES = "epoch:N, step:N, best or last"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    settings: Settings
+    features: dict[str, Any]
+    fingerprints: dict[str, str]
+    progress: Progress
+    checksums: dict[str, str]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        file = path / _MANIFEST
+        try:
+            manifest = json.loads(file.read_bytes())
+        except OSError as error:
+            raise _damaged(file, f"cannot be read ({error.strerror})") from None
+        except (ValueError, RecursionError):
+            manifest = None
+        if not isinstance(manifest, dict):
+            raise _damaged(file, "is not a manifest")
+        check_format(file, manifest.get("format"), FORMAT)
+        if manifest.pop("sha256", None) != _manifest_checksum(manifest):
+            raise _damaged(file, "does not match its checksum")
+        return cls(
+            path,
+            build(read_values(manifest["settings"], f"{file}: ")),
+            manifest["features"],
+            manifest["fingerprints"],
+            Progress(**manifest["progress"]),
+            manifest["parts"],
+        )
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the state a part at a time, each checked before it is used."""
+        for name, checksum in self.checksums.items():
+            try:
+                content = (self.path / name).read_bytes()
+            except OSError as error:
+                raise _damaged(self.path / name, f"cannot be read ({error.strerror})") from None
+            if hashlib.sha256(content).hexdigest() != checksum:
+                raise _damaged(self.path / name, "does not match its checksum")
+            yield Part.from_arrays(safetensors.numpy.load(content))
+
+
+def save(setup: Setup, progress: Progress, parts: Iterable[Part]) -> Path:
+    run = Path(setup.folder)
+    # Built outside checkpoints/, which therefore holds complete checkpoints only.
+    draft, final = run / ".saving", run / "checkpoints" / f"step-{progress.step:09d}"
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        checksums = dict(_write_part(draft, number, part, progress.step) for number, part in enumerate(parts))
+        manifest = {
+            "format": FORMAT,
+            "paceline": __version__,
+            "logical_shards": LOGICAL_SHARDS,
+            "settings": setup.settings.stored(),
+            "features": setup.features,
+            "fingerprints": setup.fingerprints(),
+            "progress": vars(progress),
+            "parts": checksums,
+        }
+        write_json(draft / _MANIFEST, manifest | {"sha256": _manifest_checksum(manifest)})
+        sync_folder(draft)
+        draft.rename(final)
+        sync_folder(final.parent)
+    except OSError as error:
+        raise PacelineError(
+            f"Cannot write the checkpoint {final}: {error.strerror}. "
+            "Earlier checkpoints are whole: make room, then add --resume."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return final
+
+
+def saved(run: Path) -> dict[int, Path]:
+    """Return a run's checkpoints by step, in order."""
+    names = os.listdir(run / "checkpoints") if (run / "checkpoints").is_dir() else []
+    steps = {int(match[1]): name for name in names if (match := re.fullmatch(r"step-([0-9]+)", name))}
+    return {step: run / "checkpoints" / steps[step] for step in sorted(steps)}
+
+
+def pick(run: Path, choice: str | None = None) -> Checkpoint:
+    """Open a run's checkpoint. With no choice, its final model: the best on validation, else the last."""
+    if choice is None and (run / _MANIFEST).exists():
+        return Checkpoint.open(run)
+    if not (paths := saved(run)):
+        problem = "has no checkpoint" if run.exists() else "does not exist"
+        raise InputError(f"{run} {problem}. Name the --out folder of a run that has saved one.")
+    match = re.fullmatch(r"best|last|(epoch|step):([0-9]{1,18})", "last" if choice is None else choice)
+    if match is None:
+        raise InputError(f"--checkpoint is {choice!r}, but must be {_CHOICES}.")
+    if match[1] == "step":
+        return _at_step(run, paths, int(match[2]))
+    if match[1] == "epoch":
+        return _at_epoch(run, paths, int(match[2]))
+    last = Checkpoint.open(paths[max(paths)])
+    best = None if choice == "last" else last.progress.best_step()
+    if choice == "best" and best is None:
+        raise InputError(f"{run} has no best checkpoint, as it was never validated. Use --checkpoint last.")
+    return last if best is None else _at_step(run, paths, best)
+
+
+def _at_step(run: Path, paths: dict[int, Path], step: int) -> Checkpoint:
+    if step not in paths:
+        steps = ", ".join(map(str, list(paths)[-20:]))
+        raise InputError(f"{run} has no checkpoint at step {step}. Its latest are at steps {steps}.")
+    return Checkpoint.open(paths[step])
+
+
+def _at_epoch(run: Path, paths: dict[int, Path], epoch: int) -> Checkpoint:
+    # From the end, and past damage, since an earlier epoch is the remedy for a damaged later one.
+    for path in reversed(paths.values()):
+        try:
+            epochs = Checkpoint.open(path).progress.epochs
+        except InputError:
+            if path == paths[min(paths)]:
+                raise
+            continue
+        ends = {each["epoch"]: each["step"] for each in epochs if each["complete"]}
+        if epoch in ends:
+            return _at_step(run, paths, ends[epoch])
+        break
+    raise InputError(f"{run} has no whole checkpoint for epoch {epoch}. Epochs count from 1, up to {len(ends)}.")
+
+
+def _write_part(folder: Path, number: int, part: Part, step: int) -> tuple[str, str]:
+    arrays = part.arrays()
+    for array in arrays.values():
+        if array.dtype.kind == "f":
+            check_finite(array, step)
+    content, name = safetensors.numpy.save(arrays), f"part-{number:05d}.safetensors"
+    with replacing(folder / name) as file:
+        file.write(content)
+    return name, hashlib.sha256(content).hexdigest()
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _damaged(file: Path, problem: str) -> InputError:
+    return InputError(
+        f"The checkpoint is damaged: {file} {problem}. Restore the file from a copy, or move "
+        f"{file.parent.name} out of the run, so that an earlier checkpoint is used."
+    )

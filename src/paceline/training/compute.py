@@ -1,0 +1,71 @@
+"""Computing a slice in pieces, each on one thread.
+
+A piece is a thread's share of the rows or, under --exact, a grain: the same rows on any cluster.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from typing import TypeVar
+
+import numpy as np
+
+from paceline.arrays import Array, Floats
+from paceline.training.job import Batch, Gradient, Job, Network
+from paceline.training.sums import Sum
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Compute:
+    def __init__(self, job: Job, threads: int) -> None:
+        self._job, self._threads = job, threads
+        self._pool = ThreadPoolExecutor(max(1, threads - 1), "compute")
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def logits(self, network: Network, batch: Batch) -> Floats:
+        # Pieces of one size, so that no kernel's rounding depends on the number of threads.
+        size = 4 * self._job.rows_per_thread
+        pieces = [slice(start, start + size) for start in range(0, len(batch), size)]
+        done = self._each(lambda lane: [network.logits(batch, rows) for rows in lane], self._lanes(pieces))
+        return np.concatenate([np.empty(0, np.float32), *itertools.chain(*done)])
+
+    def gradients(
+        self, network: Network, batch: Batch, grain: int | None, logits: Floats
+    ) -> Iterator[tuple[str, Array]]:
+        """Fill `logits`, and yield each parameter's gradient as soon as it is summed over the batch."""
+        spec = self._job.spec
+        lanes = self._lanes([network.gradients(batch, rows, logits) for rows in self._pieces(batch, grain)])
+
+        def advance(lane: Sequence[Iterator[tuple[str, Gradient]]]) -> tuple[str, Array]:
+            name, first = next(lane[0])
+            shape = (len(batch.ids[name]), spec.tables[name].dim) if name in spec.tables else None
+            total = Sum(name, spec.fixed_point_bits, shape)
+            total.add(first)
+            for piece in lane[1:]:
+                total.add(next(piece)[1])
+            return name, total.total
+
+        for _ in range(len(spec.dense) + len(spec.tables) if lanes else 0):
+            sums = self._each(advance, lanes)
+            yield sums[0][0], reduce(np.add, (total for _, total in sums))
+
+    def _pieces(self, batch: Batch, grain: int | None) -> list[slice]:
+        if grain is None:
+            count = max(1, min(self._threads, len(batch) // self._job.rows_per_thread))
+            cuts = [len(batch) * piece // count for piece in range(count + 1)]
+        else:
+            cuts = [*np.flatnonzero(np.diff(batch.positions // grain, prepend=-1)).tolist(), len(batch)]
+        return [slice(start, stop) for start, stop in itertools.pairwise(cuts) if start < stop]
+
+    def _lanes(self, pieces: list[Item]) -> list[list[Item]]:
+        count = min(self._threads, len(pieces))
+        return [pieces[len(pieces) * lane // count : len(pieces) * (lane + 1) // count] for lane in range(count)]
+
+    def _each(self, work: Callable[[Item], Result], lanes: Sequence[Item]) -> list[Result]:
+        others = [self._pool.submit(work, lane) for lane in lanes[1:]]
+        return [*map(work, lanes[:1]), *(other.result() for other in others)]

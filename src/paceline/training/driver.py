@@ -1,0 +1,120 @@
+"""The course of a run: restore, train to each stop, validate, save, and score the final model."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from paceline.ps.layout import Part
+from paceline.storage import write_json
+from paceline.training import checkpoints, folder, metrics
+from paceline.training.checkpoints import Checkpoint
+from paceline.training.job import Job
+from paceline.training.progress import Progress
+from paceline.training.setup import Setup
+from paceline.training.tally import Tally
+from paceline.training.team import Team
+
+# Hears ("notice", {"text"}), ("start", {"step", "last_step"}), ("metrics", line) and ("epoch", record).
+Observer = Callable[[str, dict[str, Any]], None]
+
+log = logging.getLogger(__name__)
+
+
+class Driver:
+    def __init__(self, setup: Setup, job: Job, team: Team, observe: Observer) -> None:
+        self._setup, self._job, self._team, self._observe = setup, job, team, observe
+        self._folder = folder.RunFolder(setup.folder)
+        self._steps_per_epoch, self._last_step = setup.plan().steps_per_epoch, setup.last_step()
+
+    def run(self) -> dict[str, Any]:
+        progress = self._restore()
+        self._folder.forget_metrics_after(progress.step)
+        self._folder.record_event("resume" if self._setup.resumed else "start", step=progress.step)
+        self._observe("start", {"step": progress.step, "last_step": self._last_step})
+        tally = Tally(progress, self._steps_per_epoch, max(1, self._setup.settings.workers), self._emit)
+        if self._last_step == 0 and not self._setup.resumed:
+            self._pause(progress)
+        while progress.step < self._last_step:
+            self._train(progress, tally, self._next_stop(progress.step))
+            self._pause(progress)
+        summary = {
+            "format": folder.FORMAT,
+            "steps": progress.step,
+            "rows": progress.rows,
+            "skipped_rows": progress.skipped_rows,
+            "recoveries": 0,
+            "seconds": progress.seconds,
+            "rows_per_second": progress.rows / progress.seconds if progress.seconds else None,
+            "epochs": progress.epochs,
+            "servers": self._team.usage(progress.step),
+            **tally.costs(),
+        }
+        summary |= self._score_final_model(progress)
+        write_json(self._folder.summary, summary)
+        self._folder.record_event("finish", step=progress.step)
+        return summary
+
+    def _restore(self) -> Progress:
+        if self._setup.origin is None:
+            self._team.reset(0, 0)
+            values = self._job.initial_values()
+            self._team.load(Part({(name, 0): array.reshape(1, -1) for name, array in values.items()}, {}))
+            return Progress()
+        origin = Checkpoint.open(Path(self._setup.origin))
+        progress = origin.progress
+        if not self._setup.resumed:
+            progress = Progress(age=progress.age + progress.step)
+        self._load(origin, progress)
+        return progress
+
+    def _load(self, checkpoint: Checkpoint, progress: Progress) -> None:
+        log.info("Loading %s", checkpoint.path)
+        self._team.reset(progress.step, progress.age)
+        for part in checkpoint.parts():
+            self._team.load(part)
+
+    def _next_stop(self, step: int) -> int:
+        periods = filter(None, (self._steps_per_epoch, self._setup.settings.checkpoint_every))
+        return min(self._last_step, *((step // period + 1) * period for period in periods))
+
+    def _train(self, progress: Progress, tally: Tally, stop: int) -> None:
+        epoch = progress.epoch(progress.step // self._steps_per_epoch + 1)
+        began = tally.tick()
+        for report in self._team.train(progress.step, stop, self._setup.schedule()):
+            tally.add(report)
+        assert progress.step == stop
+        tally.write_line()
+        epoch["seconds"] += tally.tick() - began
+        epoch["complete"] = stop % self._steps_per_epoch == 0
+
+    def _pause(self, progress: Progress) -> None:
+        """Validate if an epoch or the run has ended, and save."""
+        ended = progress.step % self._steps_per_epoch == 0 or progress.step == self._last_step
+        progress.valid = self._evaluate("valid", progress.step) if ended else None
+        if progress.epochs:
+            progress.epochs[-1]["valid"] = progress.valid
+        path = checkpoints.save(self._setup, progress, self._team.dump(progress.step))
+        log.info("Saved %s", path)
+        self._folder.record_event("checkpoint", step=progress.step, path=f"checkpoints/{path.name}")
+        if ended and progress.epochs:
+            self._observe("epoch", progress.epochs[-1])
+
+    def _score_final_model(self, last: Progress) -> dict[str, Any]:
+        final = checkpoints.pick(self._folder.path)
+        step = final.progress.step
+        if step != last.step and "test" in self._setup.datasets:
+            self._load(final, final.progress)
+        valid = final.progress.valid or self._evaluate("valid", step)
+        return {"final_step": step, "valid": valid, "test": self._evaluate("test", step)}
+
+    def _evaluate(self, split: str, step: int) -> dict[str, Any] | None:
+        if split not in self._setup.datasets:
+            return None
+        figures = metrics.evaluate(self._team.evaluate(split, step))
+        log.info("step %d %s %s", step, split, figures)
+        return figures
+
+    def _emit(self, line: dict[str, Any]) -> None:
+        self._folder.record_metrics(line)
+        self._observe("metrics", line)

@@ -1,0 +1,105 @@
+"""A run's folder: its claim, its logs, and the files that scripts watch."""
+
+import fcntl
+import json
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import InputError, describe_os_error
+from paceline.storage import replacing, write_json
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.toml"
+        self.summary = self.path / "summary.json"
+        self._metrics = self.path / "metrics.jsonl"
+
+    def check_unused(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"--out {self.path} is a file. Name a folder that is new or empty.")
+        if self.path.exists() and any(self.path.iterdir()):
+            raise InputError(f"--out {self.path} is not empty. Add --resume to go on with it, or name a new folder.")
+
+    @contextmanager
+    def claimed(self) -> Iterator[int]:
+        """Hold the folder against other jobs, until every holder of the yielded descriptor has ended."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"Cannot create --out {describe_os_error(error)} Name another folder.") from None
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"{self.path} is in use by a running job. Stop it, or name another --out.") from None
+            except OSError:
+                pass  # Some network file systems cannot lock a folder.
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def lay_out(self) -> None:
+        for name in ("logs", "checkpoints"):
+            (self.path / name).mkdir(exist_ok=True)
+        self.summary.unlink(missing_ok=True)
+        self._metrics.touch()
+
+    def log_file(self, role: str, index: int) -> Path:
+        return self.path / "logs" / f"{role}{index}.log"
+
+    @contextmanager
+    def logging_as(self, role: str, index: int) -> Iterator[None]:
+        handler = logging.FileHandler(self.log_file(role, index), encoding="utf-8", errors="backslashreplace")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger = logging.getLogger("paceline")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        try:
+            logger.info("%s %d started as process %d", role, index, os.getpid())
+            yield
+        finally:
+            logger.removeHandler(handler)
+            handler.close()
+
+    def record_processes(self, processes: list[dict[str, Any]]) -> None:
+        write_json(self.path / "cluster.json", {"processes": processes})
+
+    def record_event(self, event: str, **details: Any) -> None:
+        _append(self.path / "events.jsonl", {"time": time.time(), "event": event} | details)
+
+    def record_metrics(self, line: dict[str, Any]) -> None:
+        _append(self._metrics, line)
+
+    def forget_metrics_after(self, step: int) -> None:
+        """Drop the lines of steps that are about to be taken again, and any line cut short by a crash."""
+        with self._metrics.open("rb") as old, replacing(self._metrics) as new:
+            for line in old:
+                with suppress(ValueError, KeyError, TypeError):
+                    if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                        new.write(line)
+
+
+def this_process(role: str, index: int, address: str | None) -> dict[str, Any]:
+    return {
+        "role": role,
+        "index": index,
+        "pid": os.getpid(),
+        "host": socket.gethostname(),
+        "address": address,
+    }
+
+
+def _append(path: Path, line: dict[str, Any]) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps(line, allow_nan=False) + "\n")

@@ -1,0 +1,140 @@
+"""The sequence of global batches. It depends on the rows, the seed and the batch size, never on the cluster."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.arrays import Indices
+from paceline.compiled.jit import compiled
+from paceline.compiled.keyed import key_for, permutation, rank_of
+from paceline.data.lines import Lines, joined
+from paceline.data.records import BLOCK_ROWS, Records
+from paceline.ps.ledger import Slice
+
+# Rows are shuffled within this many blocks. It is part of the order, so changing it changes every model.
+_SHUFFLED_BLOCKS = 256
+_UNSHUFFLED_BLOCKS = 32
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Records `first` to `stop` of some files."""
+
+    records: Records
+    first: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.first
+
+    @property
+    def blocks(self) -> Indices:
+        return np.arange(self.first // BLOCK_ROWS, -(-self.stop // BLOCK_ROWS))
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.records.digest}:{self.first}:{self.stop}"
+
+    def sample(self, blocks: int) -> Lines:
+        """Return the records of so many evenly spaced blocks."""
+        every = self.blocks
+        chosen = every[np.unique(np.linspace(0, len(every) - 1, min(blocks, len(every))).astype(np.int64))]
+        bounds = (self.records.count, self.first, self.stop, len(self))
+        return self.records.load(chosen).take(_kept(chosen, bounds, np.uint64(0)))
+
+
+def kept_rows(rows: int, fraction: float) -> int:
+    return min(rows, max(1, round(rows * fraction)))
+
+
+class BatchPlan:
+    """An epoch permutes the blocks, then the rows within each window of blocks. One window is in memory."""
+
+    def __init__(
+        self, dataset: Dataset, batch: int, *, seed: int = 0, shuffle: bool = False, fraction: float = 1.0
+    ) -> None:
+        self.dataset, self.batch, self._seed, self._shuffle = dataset, batch, seed, shuffle
+        self.rows = kept_rows(len(dataset), fraction)
+        self.steps_per_epoch = -(-self.rows // batch)
+        self._bounds = (dataset.records.count, dataset.first, dataset.stop, self.rows)
+        self._fraction_key = key_for(seed, "fraction")
+        self._window_blocks = _SHUFFLED_BLOCKS if shuffle else _UNSHUFFLED_BLOCKS
+        self._counts: Indices | None = None
+        self._epoch: tuple[int, Indices, Indices] | None = None
+        self._window: tuple[tuple[int, int], Lines] | None = None
+
+    def size(self, step: int) -> int:
+        """Return the positions in a step's batch. An epoch's last batch may be short."""
+        return min(self.batch, self.rows - step % self.steps_per_epoch * self.batch)
+
+    def whole(self, step: int) -> Slice:
+        return Slice(step, 0, self.size(step), self.size(step))
+
+    def read(self, piece: Slice) -> Lines:
+        """Return the records at a slice's positions."""
+        epoch, step_in_epoch = divmod(piece.step, self.steps_per_epoch)
+        first = step_in_epoch * self.batch
+        return joined(list(self._stretches(epoch, first + piece.start, first + piece.stop)))
+
+    def _stretches(self, epoch: int, start: int, stop: int) -> Iterator[Lines]:
+        blocks, window_starts = self._order(epoch)
+        while start < stop:
+            window = int(window_starts.searchsorted(start, "right")) - 1
+            first, end = int(window_starts[window]), min(stop, int(window_starts[window + 1]))
+            if self._window is None or self._window[0] != (epoch, window):
+                self._window = None  # Freed first, so that two are never held.
+                self._window = (epoch, window), self._load(epoch, window, blocks)
+            yield self._window[1].take(np.arange(start - first, end - first)).compact()
+            start = end
+
+    def _order(self, epoch: int) -> tuple[Indices, Indices]:
+        """Return the epoch's blocks in order, and the position at which each window starts."""
+        if self._epoch is None or self._epoch[0] != epoch:
+            blocks = self.dataset.blocks
+            if self._counts is None:
+                self._counts = _count_kept(blocks, self._bounds, self._fraction_key)
+            order = np.arange(len(blocks))
+            if self._shuffle:
+                order = permutation(key_for(self._seed, "blocks", epoch), len(blocks))
+            sizes = np.add.reduceat(self._counts[order], np.arange(0, len(blocks), self._window_blocks))
+            self._epoch = epoch, blocks[order], np.concatenate([[0], np.cumsum(sizes)])
+        return self._epoch[1:]
+
+    def _load(self, epoch: int, window: int, order: Indices) -> Lines:
+        blocks = np.sort(order[window * self._window_blocks : (window + 1) * self._window_blocks])
+        picks = _kept(blocks, self._bounds, self._fraction_key)
+        if self._shuffle:
+            picks = picks[permutation(key_for(self._seed, "rows", epoch, window), len(picks))]
+        return self.dataset.records.load(blocks).take(picks)
+
+
+@compiled
+def _is_kept(record: int, bounds: tuple[int, int, int, int], key: np.uint64) -> bool:
+    _, first, stop, kept = bounds
+    if not first <= record < stop:
+        return False
+    # The first so many in one seeded ranking, so that smaller fractions lie inside larger ones.
+    return kept == stop - first or rank_of(key, record - first, stop - first) < kept
+
+
+@compiled
+def _kept(blocks: Indices, bounds: tuple[int, int, int, int], key: np.uint64) -> Indices:
+    """Return which of these blocks' records, numbered as they are loaded, belong to the plan."""
+    picks = np.empty(len(blocks) * BLOCK_ROWS, np.int64)
+    count = loaded = 0
+    for block in blocks:
+        for record in range(block * BLOCK_ROWS, min((block + 1) * BLOCK_ROWS, bounds[0])):
+            picks[count] = loaded
+            count += _is_kept(record, bounds, key)
+            loaded += 1
+    return picks[:count]
+
+
+@compiled
+def _count_kept(blocks: Indices, bounds: tuple[int, int, int, int], key: np.uint64) -> Indices:
+    counts = np.zeros(len(blocks), np.int64)
+    for at in range(len(blocks)):
+        for record in range(blocks[at] * BLOCK_ROWS, (blocks[at] + 1) * BLOCK_ROWS):
+            counts[at] += _is_kept(record, bounds, key)
+    return counts

@@ -1,0 +1,35 @@
+"""How far a run has come. With the parameters, this is all that a checkpoint needs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Progress:
+    step: int = 0  # Steps completed. The position in the data follows from it.
+    age: int = 0  # Steps that earlier runs took on this state, under --from.
+    rows: int = 0
+    skipped_rows: int = 0  # Counted in the first epoch, so each bad row once.
+    seconds: float = 0.0
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+    valid: dict[str, Any] | None = None  # At this very step, if it was measured.
+
+    def epoch(self, number: int) -> dict[str, Any]:
+        """Return the record of the epoch under way, counted from 1."""
+        if len(self.epochs) < number:
+            self.epochs.append(
+                {"epoch": number, "step": self.step, "complete": False, "rows": 0, "seconds": 0.0}
+                | {"loss": None, "valid": None}
+            )
+        return self.epochs[number - 1]
+
+    def best_step(self) -> int | None:
+        """Return the step with the best validation AUC, among the epochs' ends and this step.
+
+        A stop in mid-epoch is no longer a candidate once the run goes on, so resuming changes nothing.
+        """
+        measured = {each["step"]: each["valid"] for each in self.epochs if each["complete"] and each["valid"]}
+        if self.valid:
+            measured[self.step] = self.valid
+        ranks = {step: (valid["auc"] or 0, -valid["logloss"]) for step, valid in measured.items() if valid["rows"]}
+        return max(ranks, key=ranks.__getitem__, default=None)

@@ -1,0 +1,90 @@
+"""Adding up gradients: in floats, or under --exact in fixed point, where order does not matter."""
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Indices
+from paceline.compiled.jit import compiled
+from paceline.errors import PacelineError
+from paceline.training.job import Gradient, RowGradients
+
+# Every thread's sum stays below this, so that the sums of MAX_EXACT_THREADS fit 64 bits.
+_FIXED_LIMIT = 1 << 50
+MAX_EXACT_THREADS = 1 << 12
+
+
+class Sum:
+    """One parameter's gradient over the rows seen so far. `table_shape` is (distinct ids, dim)."""
+
+    def __init__(self, name: str, bits: int | None, table_shape: tuple[int, int] | None) -> None:
+        self._name, self._bits = name, bits
+        self._total: Array | None = None
+        if table_shape is not None:
+            self._total = np.zeros(table_shape, np.float32 if bits is None else np.int64)
+
+    @property
+    def total(self) -> Array:
+        assert self._total is not None
+        return self._total
+
+    def add(self, gradient: Gradient) -> None:
+        if self._bits is not None:
+            self._add_exactly(gradient, self._bits)
+        elif isinstance(gradient, RowGradients):
+            _add_rows(self.total, gradient.places, gradient.values)
+        else:
+            self._total = gradient if self._total is None else self._total + gradient
+
+    def _add_exactly(self, gradient: Gradient, bits: int) -> None:
+        scale = np.float32(2.0**bits)
+        if isinstance(gradient, RowGradients):
+            fits = _add_rows_fixed(self.total, gradient.places, gradient.values, scale)
+        else:
+            if self._total is None:
+                self._total = np.zeros(gradient.shape, np.int64)
+            fits = _add_fixed(self._total.reshape(-1), gradient.reshape(-1), scale)
+        if not fits:
+            raise PacelineError(
+                f"The gradient of {self._name} is beyond {_FIXED_LIMIT >> bits:,}, the most that --exact can "
+                "add. Training has probably diverged: lower --lr. If not, lower --set exact_bits."
+            )
+
+
+@compiled
+def _add_rows(total: Floats, places: Indices, values: Floats) -> None:
+    dim = total.shape[1]
+    for row in range(len(places)):
+        for field in range(places.shape[1]):
+            place = np.uint64(places[row, field])
+            for column in range(dim):
+                total[place, column] += values[row, np.uint64(field * dim + column)]
+
+
+@compiled
+def _fixed(value: np.float32, scale: np.float32) -> np.int64:
+    """Round to fixed point. What does not fit, NaN too, becomes a number that no sum's check lets pass."""
+    scaled = np.rint(value * scale)
+    return np.int64(scaled if abs(scaled) < np.float32(_FIXED_LIMIT) else np.float32(4 * _FIXED_LIMIT))
+
+
+@compiled
+def _add_fixed(total: Indices, values: Floats, scale: np.float32) -> bool:
+    largest = 0
+    for at in range(len(total)):
+        total[at] += _fixed(values[at], scale)
+        largest = max(largest, abs(total[at]))
+    return largest < _FIXED_LIMIT
+
+
+@compiled
+def _add_rows_fixed(total: Indices, places: Indices, values: Floats, scale: np.float32) -> bool:
+    dim, largest = total.shape[1], 0
+    terms = np.empty(places.shape[1] * dim, np.int64)
+    for row in range(len(places)):
+        for at in range(len(terms)):
+            terms[at] = _fixed(values[row, at], scale)
+        for field in range(places.shape[1]):
+            place = np.uint64(places[row, field])
+            for column in range(dim):
+                total[place, column] += terms[np.uint64(field * dim + column)]
+                largest = max(largest, abs(total[place, column]))
+    return largest < _FIXED_LIMIT

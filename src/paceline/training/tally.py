@@ -1,0 +1,92 @@
+"""Turning workers' reports into completed steps, metrics lines and each worker's costs."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from paceline.training.metrics import Meter, pooled
+from paceline.training.progress import Progress
+from paceline.training.worker import Report
+
+_LINE_SECONDS = 0.5
+_WARM_UP_STEPS = 3
+_TIMES = ("reading_seconds", "compute_seconds", "communication_seconds", "wait_seconds")
+
+
+class Tally:
+    def __init__(
+        self, progress: Progress, steps_per_epoch: int, workers: int, emit: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._progress, self._steps_per_epoch, self._emit = progress, steps_per_epoch, emit
+        self._first_step, self._earlier_seconds = progress.step, progress.seconds
+        self._began: float | None = None
+        self._partial: dict[int, list[Report]] = {}
+        self._meter = Meter()
+        self._line: dict[str, Any] = {}
+        self._line_at = 0.0
+        self._workers = [{"rows": 0, **dict.fromkeys(_TIMES, 0.0)} for _ in range(workers)]
+        self._warm_compute = [0.0] * workers
+        self._gradient_bytes = 0
+
+    def tick(self) -> float:
+        """Bring the run's seconds up to now, and return them. The first call starts the clock."""
+        now = time.perf_counter()
+        self._began = now if self._began is None else self._began
+        self._progress.seconds = self._earlier_seconds + now - self._began
+        return self._progress.seconds
+
+    def add(self, report: Report | None) -> None:
+        if report is not None:
+            self._charge(report)
+            self._partial.setdefault(report.piece.step, []).append(report)
+        while (reports := self._partial.get(self._progress.step)) and _cover_batch(reports):
+            self._complete(self._partial.pop(self._progress.step))
+            if not self._line:
+                self.write_line()
+        if self._line and self.tick() - self._line_at >= _LINE_SECONDS:
+            self.write_line(even_unchanged=True)
+
+    def write_line(self, even_unchanged: bool = False) -> None:
+        progress = self._progress
+        if self._line.get("step") != progress.step:
+            epoch = -(-progress.step // self._steps_per_epoch)
+            self._line = {"step": progress.step, "epoch": epoch, "rows": progress.rows} | self._meter.read()
+        elif not even_unchanged:
+            return
+        self._line_at = self.tick()
+        self._emit(self._line | {"seconds": self._line_at})
+
+    def costs(self) -> dict[str, Any]:
+        """Return the summary's fields on the workers, for the steps that this command took."""
+        compute = self._warm_compute if any(self._warm_compute) else [w["compute_seconds"] for w in self._workers]
+        return {
+            "workers": self._workers,
+            "gradient_bytes": self._gradient_bytes,
+            "imbalance": max(compute) * len(compute) / sum(compute) - 1 if any(compute) else None,
+        }
+
+    def _charge(self, report: Report) -> None:
+        worker = self._workers[report.worker]
+        worker["rows"] += len(report.scores.labels)
+        for name in _TIMES:
+            worker[name] += report.costs[name]
+        self._gradient_bytes += int(report.costs["gradient_bytes"])
+        if report.piece.step >= self._first_step + _WARM_UP_STEPS:
+            self._warm_compute[report.worker] += report.costs["compute_seconds"]
+
+    def _complete(self, reports: list[Report]) -> None:
+        progress = self._progress
+        reports.sort(key=lambda report: report.piece)
+        scores, loss = pooled(report.scores for report in reports), sum(report.loss for report in reports)
+        epoch = progress.epoch(progress.step // self._steps_per_epoch + 1)
+        if rows := len(scores.labels):
+            epoch["loss"] = ((epoch["loss"] or 0) * epoch["rows"] + loss) / (epoch["rows"] + rows)
+        progress.step += 1
+        progress.rows += rows
+        progress.skipped_rows += scores.skipped if epoch["epoch"] == 1 else 0
+        epoch |= {"step": progress.step, "rows": epoch["rows"] + rows}
+        self._meter.add(scores, loss)
+
+
+def _cover_batch(reports: list[Report]) -> bool:
+    return sum(len(report.piece) for report in reports) == reports[0].piece.size
