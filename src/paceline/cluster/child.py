@@ -1,4 +1,4 @@
-"""The entry point of every process that the launcher starts: `child ROLE INDEX PRIVATE_FOLDER STATUS_FD`.
+"""The entry point of every process that the launcher starts: `child STATUS_FD PLACE`.
 
 The launcher holds this process's standard input open, and reads JSON lines from STATUS_FD.
 """
@@ -12,17 +12,24 @@ import sys
 import threading
 import traceback
 from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.errors import PacelineError, describe_os_error
 from paceline.machine import keep_freed_memory
 
 
+class Place(NamedTuple):
+    role: str
+    number: int  # among its role
+    private: str  # the job's private folder
+    member: int  # among all processes
+    arena: int | None  # the descriptor of their shared memory
+
+
 def main() -> None:
-    role, index, private, status = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
+    status, place = int(sys.argv[1]), Place(*json.loads(sys.argv[2]))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle.
-    threading.Thread(target=_end_with_launcher, args=(private,), daemon=True).start()
+    threading.Thread(target=_end_with_launcher, args=(place.private,), daemon=True).start()
     keep_freed_memory()
 
     def tell(kind: str, details: dict[str, Any]) -> None:
@@ -34,7 +41,7 @@ def main() -> None:
     try:
         from paceline.cluster.roles import play
 
-        play(role, index, private, tell, resources)
+        play(place, tell, resources)
         exit_status = 0
     except PacelineError as error:
         logging.getLogger("paceline").error("%s", error)
@@ -49,7 +56,7 @@ def main() -> None:
         os._exit(exit_status)
 
 
-def _end_with_launcher(private: Path) -> None:
+def _end_with_launcher(private: str) -> None:
     os.read(0, 1)  # Returns when the launcher's end closes, however the launcher died.
     shutil.rmtree(private, ignore_errors=True)
     os._exit(1)

@@ -73,7 +73,7 @@ class RemoteTeam:
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | None]:
         for heard in self._order(orders.train_order(self._generation, first, stop, schedule)):
-            yield heard and orders.read_report(*heard)
+            yield from orders.read_reports(*heard) if heard else [None]
         self.usage(stop)  # Answered only once the last step is applied.
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
@@ -98,34 +98,35 @@ class RemoteTeam:
         """Give every worker an order, and yield their messages until all have finished."""
         for peer in self._workers:
             self._listener.send(peer, order)
-        steps_reported = dict.fromkeys(self._workers.values(), -1)
-        silent_s = 0.0
-        while steps_reported:
+        busy, silent_s = dict(self._workers), 0.0
+        while busy:
             if (arrival := self._listener.receive(_BEAT_SECONDS)) is None:
                 # Counted in beats, not by the clock, so that a suspended job wakes without blaming anyone.
                 if (silent_s := silent_s + _BEAT_SECONDS) >= self._network.timeout_s:
-                    raise self._blame(steps_reported)
+                    raise self._blame(sorted(busy.values()))
                 yield None
                 continue
             peer, message = arrival
-            if (worker := self._workers.get(peer)) not in steps_reported:
+            if peer not in busy:
                 self._listener.send(peer, refusal("The job has all of its members."))
                 continue
-            assert worker is not None
             silent_s = 0.0
             self._alive()
             if message.kind == "finished":
-                del steps_reported[worker]
+                del busy[peer]
             else:
-                steps_reported[worker] = message.fields.get("step", -1)
-                yield worker, message
+                yield busy[peer], message
 
-    def _blame(self, steps_reported: dict[int, int]) -> Silent:
-        """Name the servers that do not answer or, if all do, the workers that are furthest behind."""
+    def _blame(self, busy: list[int]) -> Silent:
+        """Name the servers that do not answer or, if all do, the workers that are not waiting for one."""
         for server in self._servers:
-            server.send(self._message("usage", 0))
+            server.send(self._message("waiting", 0))
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
-        names = [server.name for server in self._servers if not server.has_message(deadline - time.monotonic())]
-        behind = min(steps_reported.values())
-        names = names or [f"worker {n}" for n, step in sorted(steps_reported.items()) if step == behind]
-        return silence(names, self._network.timeout_s)
+        names, waiting = [], set()
+        for server in self._servers:
+            try:
+                waiting |= set(server.receive(deadline - time.monotonic()).get("workers", list))
+            except Silent:
+                names.append(server.name)
+        late = [worker for worker in busy if worker not in waiting] or busy
+        return silence(names or [f"worker {worker}" for worker in late], self._network.timeout_s)

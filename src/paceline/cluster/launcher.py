@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paceline.cluster.child import Place
 from paceline.cluster.private import PrivateFolder
 from paceline.errors import InputError, PacelineError
 from paceline.machine import ONE_LIBRARY_THREAD
 from paceline.training.driver import Observer
 from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
+from paceline.wire import arena
 
 _EXIT_SECONDS = 10.0
 
@@ -41,32 +43,26 @@ def launch(setup: Setup, private: PrivateFolder, claim: int, observe: Observer) 
     private.write_setup(setup.to_message())
     folder, settings = RunFolder(setup.folder), setup.settings
     counts = {"worker": settings.workers, "server": settings.servers, "coordinator": 1}
+    shared = arena.create(sum(counts.values())) if settings.shared_memory else None
     children: list[_Child] = []
     try:
         for role, count in counts.items():
             for index in range(count):
+                place = Place(role, index, str(private.path), len(children), shared)
                 with _signals_held():
-                    children.append(_start(role, index, private, folder, claim))
+                    children.append(_start(place, folder.log_file(role, index), claim))
         return _watch(children, folder, observe, settings.timeout)
     finally:
         with _signals_held():
             _end(children)
+        if shared is not None:
+            os.close(shared)
 
 
-def _start(role: str, index: int, private: PrivateFolder, folder: RunFolder, claim: int) -> _Child:
+def _start(place: Place, log: Path, claim: int) -> _Child:
     reading, writing = os.pipe()
-    log = folder.log_file(role, index)
     # -P and PYTHONPATH make the child import exactly what this process did.
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "paceline.cluster.child",
-        role,
-        str(index),
-        str(private.path),
-        str(writing),
-    ]
+    command = [sys.executable, "-P", "-m", "paceline.cluster.child", str(writing), json.dumps(place)]
     try:
         with log.open("ab") as output:
             process = subprocess.Popen(
@@ -74,12 +70,12 @@ def _start(role: str, index: int, private: PrivateFolder, folder: RunFolder, cla
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                pass_fds=(writing, claim) if role == "coordinator" else (writing,),
+                pass_fds=[descriptor for descriptor in (writing, claim, place.arena) if descriptor is not None],
                 env=os.environ | ONE_LIBRARY_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
     finally:
         os.close(writing)
-    return _Child(role, index, process, reading, log)
+    return _Child(place.role, place.number, process, reading, log)
 
 
 def _watch(children: list[_Child], folder: RunFolder, observe: Observer, timeout_s: float) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """The messages between the coordinator and its workers."""
 
+from collections.abc import Iterator
+from dataclasses import astuple
+
 import numpy as np
 
 from paceline.ps.ledger import Slice
-from paceline.training.metrics import Scores
+from paceline.training.metrics import Scores, pooled
 from paceline.training.shares import Schedule
 from paceline.training.worker import Report
 from paceline.wire.message import Message
@@ -20,20 +23,23 @@ def read_train_order(order: Message) -> tuple[int, int, Schedule]:
 
 
 def scores_message(scores: Scores) -> Message:
-    return Message("scores", {"skipped": scores.skipped}, {"both": np.stack([scores.logits, scores.labels])})
+    return Message("scores", {"skipped": scores.skipped}, {"logits": scores.logits, "labels": scores.labels})
 
 
 def read_scores(message: Message) -> Scores:
-    logits, labels = message.array("both", np.float32, 2, None)
-    return Scores(logits, labels, message.get("skipped", int))
+    logits = message.array("logits", np.float32, None)
+    return Scores(logits, message.array("labels", np.float32, len(logits)), message.get("skipped", int))
 
 
-def report_message(report: Report) -> Message:
-    scores = scores_message(report.scores)
-    fields = {**scores.fields, **vars(report.piece), "loss": report.loss, "costs": report.costs}
-    return Message("report", fields, scores.arrays)
+def reports_message(reports: list[Report]) -> Message:
+    scores = scores_message(pooled(report.scores for report in reports))
+    slices = [(astuple(report.piece), len(report.scores.labels), report.loss, report.costs) for report in reports]
+    return Message("reports", {**scores.fields, "slices": slices}, scores.arrays)
 
 
-def read_report(worker: int, message: Message) -> Report:
-    loss, costs = message.get("loss", float), message.get("costs", dict)
-    return Report(worker, Slice.named_in(message), read_scores(message), loss, costs)
+def read_reports(worker: int, message: Message) -> Iterator[Report]:
+    scores, first = read_scores(message), 0
+    for identity, rows, loss, costs in message.get("slices", list):
+        piece, own = Slice(*identity), slice(first, first + rows)
+        yield Report(worker, piece, Scores(scores.logits[own], scores.labels[own], len(piece) - rows), loss, costs)
+        first += rows

@@ -10,17 +10,18 @@ from paceline.compiled.jit import compiled
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
 from paceline.wire.message import Message
-from paceline.wire.sockets import Link, first_ready
+from paceline.wire.sockets import Link
 
 # Gradients leave as soon as this much is ready for a server, and travel while the rest are computed.
+# In shared memory nothing travels, so there one message for the slice is cheaper.
 _SEND_BYTES = 256 << 10
 
 
 class RemoteStore:
     """A `Store` over one link to each server. Every slice goes to every server, even with nothing in it."""
 
-    def __init__(self, layout: Layout, links: Sequence[Link], timeout_s: float) -> None:
-        self._layout, self._links, self._timeout_s = layout, links, timeout_s
+    def __init__(self, layout: Layout, links: Sequence[Link], worker: int) -> None:
+        self._layout, self._links, self._worker = layout, links, worker
         self.generation = 0
         self.communication_seconds = self.wait_seconds = 0.0
         self.gradient_bytes = 0
@@ -31,7 +32,7 @@ class RemoteStore:
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         start = time.perf_counter()
-        self._fields = vars(piece) | {"generation": self.generation}
+        self._fields = vars(piece) | {"generation": self.generation, "worker": self._worker}
         self._places = {name: self._layout.route(wanted) for name, wanted in ids.items()}
         self._ids = [
             {name: wanted.take(self._places[name][server]) for name, wanted in ids.items()}
@@ -50,13 +51,11 @@ class RemoteStore:
                 for name, places in self._places.items()
             },
         )
-        pending = list(self._links)
-        while pending:
+        for server, link in enumerate(self._links):
             start = time.perf_counter()
-            link = first_ready(pending, self._timeout_s)
+            reply = link.receive()
             ready = time.perf_counter()
-            pending.remove(link)
-            self._fill(values, self._links.index(link), link.receive())
+            self._fill(values, server, reply)
             self.wait_seconds += ready - start
             self.communication_seconds += time.perf_counter() - ready
         return values
@@ -69,7 +68,8 @@ class RemoteStore:
                 unsent[f"{name}/ids"] = self._ids[server][name]
             elif stretch := self._layout.stretches[server].get(name):
                 unsent[name] = sums.reshape(-1)[stretch]
-            if sum(array.nbytes for array in unsent.values()) >= _SEND_BYTES:
+            travels = self._links[server].network.arena is None
+            if travels and sum(array.nbytes for array in unsent.values()) >= _SEND_BYTES:
                 self._send(server, self._fields)
         self.communication_seconds += time.perf_counter() - start
 

@@ -15,7 +15,7 @@ Reply = tuple[bytes, Message]
 
 
 class Server:
-    """Answers pull, push, and the coordinator's reset, load, dump and usage.
+    """Answers pull, push, and the coordinator's reset, load, dump, usage and waiting.
 
     Every message names a generation, which each reset raises, and a step. A question about a step that
     is not yet reached waits until it is.
@@ -75,6 +75,8 @@ class Server:
             return self._pull(message)
         if message.kind == "usage":
             return Message("usage", self._shard.usage())
+        if message.kind == "waiting":
+            return Message("waiting", {"workers": [each.fields.get("worker") for each in self._waiting.values()]})
         if message.kind == "dump":
             part = self._shard.dump(message.get("number", int))
             return Message("done") if part is None else Message("part", arrays=part.arrays())

@@ -103,6 +103,8 @@ class Settings:
         "auto", _device, LAUNCH, "auto, cpu, cuda or cuda:N, for the dense layers.", flag="NAME")
     shares: tuple[float, ...] = _setting(
         (), list_of(positive), LAUNCH, "Each worker's share of a batch. Equal if not given.")
+    shared_memory: bool = _setting(
+        True, switch, LAUNCH, "Let local processes hand over arrays in shared memory, beside their sockets.")
     timeout: float = _setting(
         300.0, _seconds, LAUNCH, "Seconds to wait for a silent process before the job fails.")
     max_restarts: int = _setting(

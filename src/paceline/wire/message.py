@@ -2,8 +2,7 @@
 
 import hmac
 import json
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,12 +10,16 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.errors import PacelineError
+from paceline.wire.arena import ALIGNMENT, Arena
 
 MAGIC = b"PACE\x01"
 MAX_HEADER_BYTES = 1 << 24
 MAX_FRAME_BYTES = 1 << 32
 
 _DTYPES = {name: np.dtype(name) for name in ("<f4", "<f8", "<i8", "<u8", "|u1")}
+
+_SHARED_BYTES = 1 << 10  # Less than this is not worth a slab.
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 Value = TypeVar("Value")
 
@@ -40,47 +43,75 @@ class Message:
     def array(self, name: str, dtype: Any, *shape: int | None) -> Array:
         """Return an array of this type and shape. None stands for any length."""
         found = self.arrays.get(name)
-        if (
-            found is None
-            or found.dtype != dtype
-            or found.ndim != len(shape)
-            or any(wanted not in (None, length) for wanted, length in zip(shape, found.shape, strict=True))
-        ):
-            raise BadMessage(f"A {self.kind} message needs {name} as {np.dtype(dtype)} of shape {shape}.")
-        return found
+        if found is not None and found.dtype == dtype and found.ndim == len(shape):
+            lengths = zip(shape, found.shape, strict=True)
+            if found.shape == shape or all(wanted in (None, length) for wanted, length in lengths):
+                return found
+        raise BadMessage(f"A {self.kind} message needs {name} as {np.dtype(dtype)} of shape {shape}.")
 
 
-def encode(message: Message, token: bytes) -> list[Any]:
-    """Return the frames. They share the arrays' memory, so the arrays must not change until sent."""
+def encode(message: Message, token: bytes, arena: Arena | None = None) -> list[Any]:
+    """Return the frames. They may share the arrays' memory, so the arrays must not change until sent."""
+    arrays = message.arrays.values()
+    starts = _starts(array.nbytes for array in arrays)
+    slab = arena.claim(starts[-1]) if arena and starts[-1] >= _SHARED_BYTES else None
     layout = [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()]
-    header = json.dumps([message.kind, message.fields, layout], separators=(",", ":"))
-    return [MAGIC + token + header.encode(), *map(np.ascontiguousarray, message.arrays.values())]
+    head = MAGIC + token + _to_json([message.kind, message.fields, layout, slab and slab[0]]).encode()
+    if slab is None:
+        return [head, *map(np.ascontiguousarray, arrays)]
+    for array, start in zip(arrays, starts, strict=False):
+        np.ndarray(array.shape, array.dtype, slab[1], start)[...] = array
+    return [head]
 
 
-def decode(frames: Sequence[Any], token: bytes) -> Message:
-    head = memoryview(frames[0] if frames else b"")
-    if head[: len(MAGIC)] != MAGIC or len(head) > MAX_HEADER_BYTES:
+def decode(frames: Sequence[Any], token: bytes, arena: Arena | None = None) -> Message:
+    head = bytes(memoryview(frames[0])[: MAX_HEADER_BYTES + 1]) if frames else b""
+    if not head.startswith(MAGIC) or len(head) > MAX_HEADER_BYTES:
         raise BadMessage("The message is not from this version of paceline.")
-    if not hmac.compare_digest(bytes(head[len(MAGIC) : len(MAGIC) + len(token)]), token):
+    if not hmac.compare_digest(head[len(MAGIC) : len(MAGIC) + len(token)], token):
         raise BadMessage("The message does not carry this job's token.")
     try:
-        kind, fields, layout = json.loads(bytes(head[len(MAGIC) + len(token) :]))
+        kind, fields, layout, slab = json.loads(head[len(MAGIC) + len(token) :].decode())
+        if type(kind) is not str or type(fields) is not dict:
+            raise TypeError("the kind must be text, and the fields an object")
+        sizes = [_size(*entry) for entry in layout]
+        contents = frames[1:]
+        if slab is not None:
+            if arena is None or contents:
+                raise ValueError("its arrays are not in memory that this process shares")
+            starts = _starts(sizes)
+            shared = arena.borrow(slab, starts[-1])
+            contents = [shared[start : start + size] for start, size in zip(starts, sizes, strict=False)]
         arrays = {
-            name: _array(frame, _DTYPES[dtype], shape)
-            for (name, dtype, shape), frame in zip(layout, frames[1:], strict=True)
+            name: _array(content, _DTYPES[dtype], shape)
+            for (name, dtype, shape), content in zip(layout, contents, strict=True)
         }
-        if type(kind) is not str or type(fields) is not dict or any(type(name) is not str for name in arrays):
-            raise TypeError("kind and names must be text, and fields an object")
     except (ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
         raise BadMessage(f"The message is malformed: {error!r:.200}.") from None
     return Message(kind, fields, arrays)
 
 
-def _array(frame: Any, dtype: np.dtype[Any], shape: list[int]) -> Array:
-    if type(shape) is not list or len(shape) > 8 or any(type(size) is not int or size < 0 for size in shape):
-        raise ValueError("a shape is not a short list of lengths")
-    if math.prod(shape) * dtype.itemsize != memoryview(frame).nbytes:
-        raise ValueError("an array's size does not match its shape")
-    array = np.frombuffer(frame, dtype).reshape(shape)
+def _starts(sizes: Iterable[int]) -> list[int]:
+    """Return where each array starts in a slab, and where the last ends."""
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + size + -size % ALIGNMENT)
+    return starts
+
+
+def _size(name: str, dtype: str, shape: list[int]) -> int:
+    if type(name) is not str or type(shape) is not list or len(shape) > 8:
+        raise ValueError("an array needs a name and a short list of lengths")
+    size = _DTYPES[dtype].itemsize
+    for length in shape:
+        if type(length) is not int or length < 0:
+            raise ValueError("a length is not a whole number")
+        size *= length
+    return size
+
+
+def _array(content: Any, dtype: np.dtype[Any], shape: list[int]) -> Array:
+    array = np.frombuffer(content, dtype).reshape(shape)  # Refuses a size that does not match.
+    flags = array.flags
     # Compiled code assumes alignment, and would be compiled a second time for read-only arrays.
-    return array if array.flags.aligned and array.flags.writeable else array.copy()
+    return array if flags.aligned and flags.writeable else array.copy()

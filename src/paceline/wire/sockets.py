@@ -4,16 +4,16 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import zmq
 
 from paceline.errors import PacelineError
+from paceline.wire.arena import Arena
 from paceline.wire.message import MAX_FRAME_BYTES, BadMessage, Message, decode, encode
 
 QUEUE_MESSAGES = 64
 _SOCKET_BUFFER_BYTES = 4 << 20
-_LINGER_MS = 1000
+_MORE = int(zmq.SNDMORE)
 
 log = logging.getLogger(__name__)
 
@@ -23,60 +23,79 @@ class Silent(PacelineError, TimeoutError):
 
 
 class Network:
-    """One process's sockets. Closing it closes them all."""
+    """One process's sockets. Closing it closes them all. With an `arena`, every peer must share it."""
 
-    def __init__(self, token: str, timeout_s: float) -> None:
-        self.token, self.timeout_s = token.encode(), timeout_s
-        self._context = zmq.Context()
+    def __init__(self, token: str, timeout_s: float, arena: Arena | None = None) -> None:
+        self.token, self.timeout_s, self.arena = token.encode(), timeout_s, arena
+        self.context = zmq.Context()
 
     def __enter__(self) -> "Network":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._context.destroy(_LINGER_MS)
-
-    def socket(self, kind: int) -> "zmq.Socket[bytes]":
-        socket: zmq.Socket[bytes] = self._context.socket(kind)
-        socket.sndhwm = socket.rcvhwm = QUEUE_MESSAGES
-        socket.sndbuf = socket.rcvbuf = _SOCKET_BUFFER_BYTES
-        socket.sndtimeo = _milliseconds(self.timeout_s)
-        socket.maxmsgsize = MAX_FRAME_BYTES
-        socket.linger = 0
-        return socket
+        self.context.destroy(linger=0)
 
 
-class Link:
+class _Endpoint:
+    def __init__(self, network: Network, kind: int) -> None:
+        self.network = network
+        self.socket: zmq.Socket[bytes] = network.context.socket(kind)
+        self.socket.sndhwm = self.socket.rcvhwm = QUEUE_MESSAGES
+        self.socket.sndbuf = self.socket.rcvbuf = _SOCKET_BUFFER_BYTES
+        self.socket.sndtimeo = _milliseconds(network.timeout_s)
+        self.socket.maxmsgsize = MAX_FRAME_BYTES
+        self.socket.linger = 0
+        self._patience_ms = -1
+
+    def _write(self, envelope: list[bytes], message: Message, to: str) -> None:
+        *frames, last = envelope + encode(message, self.network.token, self.network.arena)
+        try:
+            for frame in frames:
+                self.socket.send(frame, _MORE, copy=False)
+            self.socket.send(last, copy=False)
+        except zmq.Again:
+            raise silence([to], self.network.timeout_s) from None
+
+    def _read(self, timeout_s: float) -> list[zmq.Frame] | None:
+        # A socket's own timeout costs far less than a poll before each read.
+        if (patience_ms := _milliseconds(timeout_s)) != self._patience_ms:
+            self.socket.rcvtimeo = self._patience_ms = patience_ms
+        try:
+            frames = [self.socket.recv(copy=False)]
+        except zmq.Again:
+            return None
+        while frames[-1].more:
+            frames.append(self.socket.recv(copy=False))
+        return frames
+
+
+class Link(_Endpoint):
     """A connection to one listener, whose `name` appears in errors."""
 
     def __init__(self, network: Network, address: str, name: str) -> None:
-        self._network, self.name = network, name
-        self.socket = network.socket(zmq.DEALER)
+        super().__init__(network, zmq.DEALER)
+        self.name = name
         self.socket.connect(address)
 
     def send(self, message: Message) -> None:
-        _send(self.socket, encode(message, self._network.token), self.name)
+        self._write([], message, self.name)
 
     def receive(self, timeout_s: float | None = None) -> Message:
-        """Return the next message. A refusal is raised as an error."""
-        first_ready([self], self._network.timeout_s if timeout_s is None else timeout_s)
-        message = decode(self.socket.recv_multipart(copy=False), self._network.token)
+        """Return the next message. Silence and a refusal are raised as errors."""
+        timeout_s = self.network.timeout_s if timeout_s is None else timeout_s
+        if (frames := self._read(timeout_s)) is None:
+            raise silence([self.name], timeout_s)
+        message = decode(frames, self.network.token, self.network.arena)
         if message.kind == "refused":
             raise PacelineError(f"{self.name} refused: {message.get('reason', str)}")
         return message
 
-    def has_message(self, timeout_s: float) -> bool:
-        return bool(self.socket.poll(_milliseconds(timeout_s)))
 
-
-class Listener:
+class Listener(_Endpoint):
     """An address that many links reach."""
 
     def __init__(self, network: Network, address: str) -> None:
-        self._network = network
-        self.socket = network.socket(zmq.ROUTER)
+        super().__init__(network, zmq.ROUTER)
         self.socket.router_mandatory = True  # A full queue makes the sender wait, and loses nothing.
         try:
             self.socket.bind(address)
@@ -87,31 +106,22 @@ class Listener:
     def receive(self, timeout_s: float) -> tuple[bytes, Message] | None:
         """Return a sender and its message, or None at the deadline. Strangers and garbage are dropped."""
         deadline = time.monotonic() + timeout_s
-        while self.socket.poll(_milliseconds(deadline - time.monotonic())):
-            sender, *frames = self.socket.recv_multipart(copy=False)
+        while frames := self._read(timeout_s):
             try:
-                return sender.bytes, decode(frames, self._network.token)
+                return frames[0].bytes, decode(frames[1:], self.network.token, self.network.arena)
             except BadMessage as error:
                 log.warning("Dropped a message. %s", error)
-            if time.monotonic() >= deadline:
+            if (timeout_s := deadline - time.monotonic()) <= 0:
                 break
         return None
 
     def send(self, peer: bytes, message: Message) -> None:
         """Answer a peer, unless it has gone."""
         try:
-            _send(self.socket, [peer, *encode(message, self._network.token)], "A peer")
+            self._write([peer], message, "a peer")
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
-
-
-def first_ready(links: Sequence[Link], timeout_s: float) -> Link:
-    """Wait until one of the links has a message."""
-    ready = zmq.zmq_poll([(link.socket, zmq.POLLIN) for link in links], _milliseconds(timeout_s))
-    if not ready:
-        raise silence([link.name for link in links], timeout_s)
-    return next(link for link in links if link.socket is ready[0][0])
 
 
 def silence(names: Sequence[str], timeout_s: float) -> Silent:
@@ -123,15 +133,6 @@ def silence(names: Sequence[str], timeout_s: float) -> Silent:
 
 def refusal(reason: object) -> Message:
     return Message("refused", {"reason": str(reason)})
-
-
-def _send(socket: "zmq.Socket[bytes]", frames: list[Any], name: str) -> None:
-    try:
-        for frame in frames[:-1]:
-            socket.send(frame, zmq.SNDMORE, copy=False)
-        socket.send(frames[-1], copy=False)
-    except zmq.Again:
-        raise silence([name], int(socket.sndtimeo) / 1000) from None
 
 
 def _milliseconds(seconds: float) -> int:

@@ -1,0 +1,88 @@
+"""Rows a second of the click DNN on synthetic rows, beside Paddle and plain PyTorch. Run it on an idle machine."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from harness import CORES, HERE, finish, generate, interleave, peer_python, print_ratio, start, train
+
+from paceline.data import criteo
+from paceline.data.records import index_records
+from paceline.data.scaling import Scaling
+from paceline.dense.choice import has_bfloat16
+from paceline.training.plan import Dataset
+
+ONE, TWO = CORES[:1], CORES[:2]
+CLUSTER = ["--workers", 2, "--servers", 2]
+
+
+def write_arrays(data, scratch):
+    """Give the peers the same rows, parsed and scaled, with ids folded into Paddle's table of 1,000,001."""
+    records = index_records([str(data)], criteo.sniff, scratch)
+    lines = records.load(Dataset(records, 0, records.count).blocks)
+    rows = criteo.parse(records, lines, need_labels=True, skip_bad=False)
+    numbers = Scaling.fit(rows.numbers).apply(rows.numbers)
+    ids = (rows.ids % 1_000_001).astype(np.int64)
+    np.savez(scratch / "rows.npz", ids=ids, numbers=numbers, labels=rows.labels[:, None])
+    return scratch / "rows.npz"
+
+
+def contenders(data, arrays):
+    def ours(options, *core_sets):
+        options = ["--batch", 1000, "--epochs", 1, "--threads", 1, "--device", "cpu", *options]
+
+        def measure():
+            return sum(summary["rows_per_second"] for summary in train("ctr", data, options, *core_sets))
+
+        return measure
+
+    def paddle(mode):
+        python = peer_python("paddle", "paddlepaddle==3.3.1", "setuptools")
+        return finish(start([python, HERE / "peers/paddle_dnn.py", arrays, mode], ONE))
+
+    return {
+        "paddle": lambda: paddle("dynamic"),
+        "paddle-static": lambda: paddle("static"),
+        "pytorch": lambda: finish(start([sys.executable, HERE / "peers/torch_dnn.py", arrays], ONE)),
+        "bf16": ours(["--precision", "bf16"], ONE),
+        "exact": ours(["--exact"], ONE),
+        "paceline": ours([], ONE),
+        "2x2": ours(CLUSTER, TWO),
+        "two-independent": ours([], ONE, TWO[1:]),
+        "2x2-sockets": ours([*CLUSTER, "--set", "shared_memory=false"], TWO),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", help="contenders, with commas between")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        data = generate("ctr", Path(scratch, "rows"), given.rows)
+        every = contenders(data, write_arrays(data, Path(scratch)))
+        usual = [name for name in every if name != "bf16" or has_bfloat16()]
+        chosen = {name: every[name] for name in (given.only.split(",") if given.only else usual)}
+        for options in ([], ["--exact"], CLUSTER):
+            train("ctr", data, ["--steps", 2, *options], CORES)  # Compile first.
+        results = interleave(chosen, given.rounds)
+    print(f"\nMedian rows a second, on {given.rows:,} synthetic rows")
+    for name, speeds in results.items():
+        print(f"{name}: {statistics.median(speeds):,.0f}")
+    print("\nRatios: median (least to greatest round)")
+    for peer in ("paddle", "paddle-static"):
+        print_ratio(results, "paceline", peer, "target 2.5")
+        print_ratio(results, "bf16", peer, "target 4")
+    print_ratio(results, "paceline", "pytorch", "target 1.2")
+    print_ratio(results, "paceline", "exact", "target at most 1.5")
+    for cluster in ("2x2", "2x2-sockets"):
+        print_ratio(results, cluster, "paceline", "target 1.5, or")
+        print_ratio(results, cluster, "two-independent", "target 0.85")
+
+
+if __name__ == "__main__":
+    main()

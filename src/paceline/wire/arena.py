@@ -1,0 +1,58 @@
+"""Memory that one launcher's processes share, so that large arrays need not pass through the kernel.
+
+The message itself still goes over its socket, and says where its arrays lie. Each process writes only
+to slabs in its own region. A slab's first byte says that it is in use; the reader clears it once it
+has dropped the arrays. When no slab is to be had, the arrays go over the socket too.
+"""
+
+import mmap
+import os
+import weakref
+
+import numpy as np
+
+from paceline.arrays import Bytes
+
+ALIGNMENT = 64
+_REGION_BYTES = 256 << 20  # Address space. Only the pages that slabs have used cost memory.
+
+
+def create(members: int) -> int | None:
+    """Return the descriptor of an arena, or None where the system has no anonymous files."""
+    try:
+        descriptor = os.memfd_create("paceline")
+    except (AttributeError, OSError):
+        return None
+    try:
+        os.ftruncate(descriptor, members * _REGION_BYTES)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+class Arena:
+    def __init__(self, descriptor: int, member: int) -> None:
+        self._pages = mmap.mmap(descriptor, 0)
+        self._unused, self._limit = member * _REGION_BYTES, (member + 1) * _REGION_BYTES
+        self._slabs: list[tuple[int, int]] = []
+
+    def claim(self, size: int) -> tuple[int, Bytes] | None:
+        """Return a free slab's offset and `size` of its bytes, or None if the region is full."""
+        offset = next((at for room, at in self._slabs if room >= size and not self._pages[at]), None)
+        if offset is None:
+            room = (size + size // 4) // ALIGNMENT * ALIGNMENT + ALIGNMENT  # The next message may be larger.
+            if self._unused + ALIGNMENT + room > self._limit:
+                return None
+            offset, self._unused = self._unused, self._unused + ALIGNMENT + room
+            self._slabs = sorted([*self._slabs, (room, offset)])
+        self._pages[offset] = 1
+        return offset, np.frombuffer(self._pages, np.uint8, size, offset + ALIGNMENT)
+
+    def borrow(self, offset: int, size: int) -> Bytes:
+        """Return a slab's bytes. Its writer may use it again once every view of them is gone."""
+        if type(offset) is not int or offset < 0 or offset % ALIGNMENT:
+            raise ValueError("there is no slab at that offset")
+        content = np.frombuffer(self._pages, np.uint8, size, offset + ALIGNMENT)
+        weakref.finalize(content, self._pages.__setitem__, offset, 0)
+        return content
