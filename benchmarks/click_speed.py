@@ -1,13 +1,14 @@
 """Rows a second of the click DNN on synthetic rows, beside Paddle and plain PyTorch. Run it on an idle machine."""
 
 import argparse
+import itertools
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import CORES, HERE, finish, generate, interleave, peer_python, print_ratio, start, train
+from harness import CORES, HERE, PACELINE, Timed, generate, peer_python, print_ratio, run, take_turns
 
 from paceline.data import criteo
 from paceline.data.records import index_records
@@ -30,29 +31,29 @@ def write_arrays(data, scratch):
     return scratch / "rows.npz"
 
 
-def contenders(data, arrays):
-    def ours(options, *core_sets):
+def contenders(data, arrays, scratch):
+    """Each starts its processes, and has a turn about as long as it is slow, so that all end together."""
+    numbers = itertools.count()
+
+    def ours(options, cores):
+        out = scratch / f"run-{next(numbers)}"
         options = ["--batch", 1000, "--epochs", 1, "--threads", 1, "--device", "cpu", *options]
-
-        def measure():
-            return sum(summary["rows_per_second"] for summary in train("ctr", data, options, *core_sets))
-
-        return measure
+        return Timed([*PACELINE, "train", "ctr", data, *options, "--json", "--out", out], cores, out)
 
     def paddle(mode):
         python = peer_python("paddle", "paddlepaddle==3.3.1", "setuptools")
-        return finish(start([python, HERE / "peers/paddle_dnn.py", arrays, mode], ONE))
+        return Timed([python, HERE / "peers/paddle_dnn.py", arrays, mode], ONE)
 
     return {
-        "paddle": lambda: paddle("dynamic"),
-        "paddle-static": lambda: paddle("static"),
-        "pytorch": lambda: finish(start([sys.executable, HERE / "peers/torch_dnn.py", arrays], ONE)),
-        "bf16": ours(["--precision", "bf16"], ONE),
-        "exact": ours(["--exact"], ONE),
-        "paceline": ours([], ONE),
-        "2x2": ours(CLUSTER, TWO),
-        "two-independent": ours([], ONE, TWO[1:]),
-        "2x2-sockets": ours([*CLUSTER, "--set", "shared_memory=false"], TWO),
+        "paddle": lambda: (1.0, [paddle("dynamic")]),
+        "paddle-static": lambda: (1.4, [paddle("static")]),
+        "pytorch": lambda: (0.7, [Timed([sys.executable, HERE / "peers/torch_dnn.py", arrays], ONE)]),
+        "bf16": lambda: (0.3, [ours(["--precision", "bf16"], ONE)]),
+        "exact": lambda: (0.6, [ours(["--exact"], ONE)]),
+        "paceline": lambda: (0.5, [ours([], ONE)]),
+        "2x2": lambda: (0.35, [ours(CLUSTER, TWO)]),
+        "two-independent": lambda: (0.5, [ours([], ONE), ours([], TWO[1:])]),
+        "2x2-sockets": lambda: (0.4, [ours([*CLUSTER, "--set", "shared_memory=false"], TWO)]),
     }
 
 
@@ -62,14 +63,18 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", help="contenders, with commas between")
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        data = generate("ctr", Path(scratch, "rows"), given.rows)
-        every = contenders(data, write_arrays(data, Path(scratch)))
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        data = generate("ctr", scratch / "rows", given.rows)
+        every = contenders(data, write_arrays(data, scratch), scratch)
         usual = [name for name in every if name != "bf16" or has_bfloat16()]
-        chosen = {name: every[name] for name in (given.only.split(",") if given.only else usual)}
-        for options in ([], ["--exact"], CLUSTER):
-            train("ctr", data, ["--steps", 2, *options], CORES)  # Compile first.
-        results = interleave(chosen, given.rounds)
+        results = {name: [] for name in (given.only.split(",") if given.only else usual)}
+        for number, options in enumerate((["--exact"], CLUSTER)):  # Compile first.
+            run(*PACELINE, "train", "ctr", data, "--steps", 2, *options, "--json", "--out", scratch / f"warm-{number}")
+        for number in range(given.rounds):
+            for name, speed in take_turns({name: every[name]() for name in results}).items():
+                results[name].append(speed)
+                print(f"round {number + 1}: {name}: {speed:,.0f}", flush=True)
     print(f"\nMedian rows a second, on {given.rows:,} synthetic rows")
     for name, speeds in results.items():
         print(f"{name}: {statistics.median(speeds):,.0f}")

@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import venv
 from pathlib import Path
 
@@ -17,36 +19,76 @@ PACELINE = [sys.executable, "-m", "paceline"]
 CORES = sorted(os.sched_getaffinity(0))
 
 
-def start(command, cores):
-    return subprocess.Popen(
-        list(map(str, command)),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        env=os.environ | ONE_LIBRARY_THREAD,
-        preexec_fn=lambda: os.sched_setaffinity(0, cores),
-    )
-
-
-def finish(process):
-    """Return the JSON on a process's last line."""
-    output, errors = process.communicate(timeout=7200)
-    if process.returncode:
-        raise SystemExit(f"{' '.join(process.args)} failed:\n{errors}")
-    return json.loads(output.splitlines()[-1])
+def run(*command):
+    """Run a command to its end, and return the JSON on its last line."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=7200)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(done.args)} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def generate(job, out, rows, seed=0):
-    finish(start([*PACELINE, "data", "generate", job, "--rows", rows, "--seed", seed, "--out", out, "--json"], CORES))
+    run(*PACELINE, "data", "generate", job, "--rows", rows, "--seed", seed, "--out", out, "--json")
     return out
 
 
-def train(job, data, options, *core_sets):
-    """Run one job on each set of cores at the same time, and return their summaries."""
-    with tempfile.TemporaryDirectory() as scratch:
-        command = [*PACELINE, "train", job, data, *options, "--json", "--out"]
-        running = [start([*command, Path(scratch, str(number))], cores) for number, cores in enumerate(core_sets)]
-        return [finish(process) for process in running]
+class Timed:
+    """A pinned process that prints `rows` and `seconds`, and `began` unless it is a paceline run in `out`."""
+
+    def __init__(self, command, cores, out=None):
+        self._out, self._output = out, tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            stdout=self._output,
+            stderr=self._output,
+            env=os.environ | ONE_LIBRARY_THREAD,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+            process_group=0,
+        )
+        self.signal(signal.SIGSTOP)
+
+    def signal(self, number):
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, number)
+
+    def rows_per_second(self, turns):
+        """Count only the part of the timed span in which it was this process's turn."""
+        self._output.seek(0)
+        lines = self._output.read().splitlines()
+        if self.process.returncode:
+            raise SystemExit("\n".join([f"{' '.join(self.process.args)} failed:", *lines]))
+        result = json.loads(next(line for line in reversed(lines) if line.startswith("{")))
+        if self._out:
+            events = map(json.loads, (self._out / "events.jsonl").read_text().splitlines())
+            result["began"] = next(event["time"] for event in events if event["event"] == "start")
+            shutil.rmtree(self._out)
+        began, ended = result["began"], result["began"] + result["seconds"]
+        return result["rows"] / sum(max(0, min(stop, ended) - max(start, began)) for start, stop in turns)
+
+
+def take_turns(contenders):
+    """Return each contender's rows a second. A contender is the seconds of its turn, and its processes.
+
+    A shared machine's speed drifts by more than the differences being measured. So the contenders run
+    in short turns, each alone while the others are stopped, and all meet the same drift.
+    """
+    turns = {name: [] for name in contenders}
+    everyone = [each for _, group in contenders.values() for each in group]
+    try:
+        while any(each.process.poll() is None for each in everyone):
+            for name, (seconds, group) in contenders.items():
+                if any(each.process.poll() is None for each in group):
+                    start = time.time()
+                    for each in group:
+                        each.signal(signal.SIGCONT)
+                    time.sleep(seconds)
+                    for each in group:
+                        each.signal(signal.SIGSTOP)
+                    turns[name].append((start, time.time()))
+    finally:
+        for each in everyone:
+            each.signal(signal.SIGKILL)
+    return {name: sum(each.rows_per_second(turns[name]) for each in group) for name, (_, group) in contenders.items()}
 
 
 def peer_python(name, *requirements):
@@ -58,16 +100,6 @@ def peer_python(name, *requirements):
         subprocess.run([home / "bin/python", "-m", "pip", "install", "-q", *requirements], check=True, timeout=3600)
         (home / "ready").touch()
     return home / "bin/python"
-
-
-def interleave(contenders, rounds):
-    """Measure each contender once a round, so that a machine's slow spells fall on all alike."""
-    results = {name: [] for name in contenders}
-    for number in range(rounds):
-        for name, measure in contenders.items():
-            results[name].append(measure())
-            print(f"round {number + 1}: {name}: {results[name][-1]:,.0f}", flush=True)
-    return results
 
 
 def print_ratio(results, above, below, target=""):

@@ -1,8 +1,9 @@
 """The click DNN in Paddle, with a sparse table and lazy Adam: `paddle_dnn.py ROWS.npz dynamic|static`.
 
-The rows are already arrays, so Paddle pays nothing for reading or parsing. Prints rows a second.
+The rows are already arrays, so Paddle pays nothing for reading or parsing. Prints what it timed.
 """
 
+import json
 import sys
 import time
 
@@ -58,6 +59,6 @@ if __name__ == "__main__":
     steps = len(rows["ids"]) // BATCH
     for number in range(steps):
         if number == WARM_UP:
-            began = time.perf_counter()
+            began = time.time()
         step({name: array[number * BATCH : (number + 1) * BATCH] for name, array in rows.items()})
-    print((steps - WARM_UP) * BATCH / (time.perf_counter() - began))
+    print(json.dumps({"rows": (steps - WARM_UP) * BATCH, "began": began, "seconds": time.time() - began}))

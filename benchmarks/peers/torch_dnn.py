@@ -1,8 +1,9 @@
 """The click DNN as a plain PyTorch loop, with a sparse table: `torch_dnn.py ROWS.npz`.
 
-The rows are already tensors. Prints rows a second.
+The rows are already tensors. Prints what it timed.
 """
 
+import json
 import sys
 import time
 
@@ -26,11 +27,11 @@ if __name__ == "__main__":
     steps = len(rows["ids"]) // BATCH
     for number in range(steps):
         if number == WARM_UP:
-            began = time.perf_counter()
+            began = time.time()
         ids, numbers, labels = (rows[name][number * BATCH :][:BATCH] for name in ("ids", "numbers", "labels"))
         logits = layers(torch.cat([table(ids).flatten(1), numbers], 1))
         nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    print((steps - WARM_UP) * BATCH / (time.perf_counter() - began))
+    print(json.dumps({"rows": (steps - WARM_UP) * BATCH, "began": began, "seconds": time.time() - began}))

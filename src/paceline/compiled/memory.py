@@ -51,3 +51,11 @@ def find_byte(_typing: Any, address: Any, byte: Any, length: Any) -> Any:
         return builder.select(cgutils.is_null(builder, found), count, offset)
 
     return types.int64(types.int64, types.int32, types.int64), emit
+
+
+@intrinsic
+def trailing_zeros(_typing: Any, word: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), emit

@@ -34,6 +34,8 @@ def _tile_shape() -> tuple[int, int, int]:
 LANES, TILE_ROWS, TILE_VECTORS = _tile_shape()
 TILE_COLUMNS = LANES * TILE_VECTORS
 
+_UNROLLED = 4  # Depths in one turn of the loop, which share its address arithmetic.
+
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR, _MASK = ir.VectorType(_FLOAT, LANES), ir.VectorType(ir.IntType(1), LANES)
 _ZEROS = ir.Constant(_VECTOR, [0.0] * LANES)
@@ -45,9 +47,7 @@ class _Operands(NamedTuple):
     rows: Any
     columns: Any
     depth: Any
-    left: Any
-    left_row_stride: Any
-    left_depth_stride: Any
+    left: Any  # [rows, depth], contiguous
     panel: Any  # [depth, TILE_COLUMNS], contiguous
     start: Any  # What the sums start from: a bias (stride 0), or earlier sums.
     start_stride: Any
@@ -55,8 +55,6 @@ class _Operands(NamedTuple):
     out_stride: Any
     finish: Any  # PLAIN, RELU or GATED
     gate: Any  # Laid out like `out`. GATED keeps a sum only where this is positive.
-    upcoming: Any  # Memory that a later tile will need, fetched a little at each depth.
-    upcoming_stride: Any
 
 
 class _TileWriter:
@@ -88,18 +86,30 @@ class _TileWriter:
 
     def _accumulate(self, sums: dict[tuple[int, int], Any]) -> None:
         builder, given = self.builder, self.operands
-        row_starts = [self._offset(given.left, row, given.left_row_stride) for row in self.rows]
-        with cgutils.for_range(builder, given.depth) as loop:
-            emit_prefetch(builder, self._offset(given.upcoming, loop.index, given.upcoming_stride))
-            line = self._offset(given.panel, loop.index, _INT64(4 * TILE_COLUMNS))
-            right = [builder.load(self._pointer(line, vector), align=4) for vector in range(self.vectors)]
-            for row, row_start in enumerate(row_starts):
-                address = self._offset(row_start, loop.index, given.left_depth_stride)
-                left = self._spread(builder.load(builder.inttoptr(address, _FLOAT.as_pointer())))
-                for vector in range(self.vectors):
-                    total = sums[row, vector]
-                    terms = [left, right[vector], builder.load(total)]
-                    builder.store(self._call(f"llvm.fmuladd.v{LANES}f32", _VECTOR, terms), total)
+        row_bytes = builder.mul(given.depth, _INT64(4))
+        lefts = [self._offset(given.left, row, row_bytes) for row in self.rows]
+        next_tile = self._offset(given.left, _INT64(TILE_ROWS), row_bytes)
+        turns = builder.sdiv(given.depth, _INT64(_UNROLLED))
+        with cgutils.for_range(builder, turns) as loop:
+            first = builder.mul(loop.index, _INT64(_UNROLLED))
+            emit_prefetch(builder, self._offset(next_tile, first, _INT64(4 * TILE_ROWS)))
+            for ahead in range(_UNROLLED):
+                self._add_depth(sums, lefts, first, ahead)
+        with cgutils.for_range(builder, given.depth, builder.mul(turns, _INT64(_UNROLLED))) as loop:
+            self._add_depth(sums, lefts, loop.index, 0)
+
+    def _add_depth(self, sums: dict[tuple[int, int], Any], lefts: list[Any], first: Any, ahead: int) -> None:
+        builder = self.builder
+        depth = builder.add(first, _INT64(ahead))
+        line = self._offset(self.operands.panel, depth, _INT64(4 * TILE_COLUMNS))
+        right = [builder.load(self._pointer(line, vector), align=4) for vector in range(self.vectors)]
+        for row, start in enumerate(lefts):
+            left = self._spread(builder.load(builder.gep(builder.inttoptr(start, _FLOAT.as_pointer()), [depth])))
+            for vector in range(self.vectors):
+                terms = [left, right[vector], builder.load(sums[row, vector])]
+                builder.store(self._call(f"llvm.fmuladd.v{LANES}f32", _VECTOR, terms), sums[row, vector])
+        # Empty, but it stops the scheduler from mixing depths, for which there are not enough registers.
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def _finished(self, total: Any, finish: int, cell: tuple[int, int]) -> Any:
         if finish == PLAIN:
@@ -150,3 +160,26 @@ def multiply_tile(_typing: Any, operands: Any) -> Any:
                 _TileWriter(builder, given, vectors).write()
 
     return types.void(types.UniTuple(types.int64, len(_Operands._fields))), emit
+
+
+@intrinsic
+def transpose_square(_typing: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+    """Transpose LANES by LANES floats in registers. Addresses and strides are in bytes."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        def pointer(base: Any, stride: Any, row: int) -> Any:
+            return builder.inttoptr(builder.add(base, builder.mul(stride, _INT64(row))), _VECTOR.as_pointer())
+
+        half = LANES // 2
+        zips = [
+            ir.Constant(ir.VectorType(_INT32, LANES), [first + lane // 2 + lane % 2 * LANES for lane in range(LANES)])
+            for first in (0, half)
+        ]
+        rows = [builder.load(pointer(arguments[0], arguments[1], row), align=4) for row in range(LANES)]
+        # Each perfect shuffle moves one bit of the row's number into the lane's.
+        for _ in range(half.bit_length()):
+            rows = [builder.shuffle_vector(rows[row], rows[row + half], order) for row in range(half) for order in zips]
+        for row in range(LANES):
+            builder.store(rows[row], pointer(arguments[2], arguments[3], row), align=4)
+
+    return types.void(types.int64, types.int64, types.int64, types.int64), emit

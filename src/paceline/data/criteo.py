@@ -9,6 +9,7 @@ import numpy as np
 from paceline.arrays import Array, Bytes, Floats, Ids, Indices
 from paceline.compiled.hashing import hash_text
 from paceline.compiled.jit import compiled, inlined
+from paceline.compiled.memory import load_word, trailing_zeros
 from paceline.data.lines import TAB, Lines
 from paceline.data.numbers import as_label, parse_number
 from paceline.data.records import FileLayout, Records
@@ -19,6 +20,7 @@ FEATURES = NUMBERS + CATEGORIES
 COLUMNS = ("label", *(f"I{n + 1}" for n in range(NUMBERS)), *(f"C{n + 1}" for n in range(CATEGORIES)))
 
 _GOOD, _WRONG_WIDTH = -1, -2  # Any other verdict is the field at fault, counted from 0.
+_ONES, _TOPS, _TABS = (np.uint64(0x0101010101010101 * byte) for byte in (1, 0x80, TAB))
 _SHAPE = f"a label, {NUMBERS} numbers and {CATEGORIES} categories, separated by tabs"
 
 
@@ -93,7 +95,14 @@ def _explain(record: bytes, verdict: int, labelled: bool) -> str:
 
 @inlined
 def _field_end(text: Bytes, start: int, stop: int) -> int:
-    while start < stop and text[np.uint64(start)] != TAB:
+    """Find the next tab, eight bytes at a time: a loop over bytes mispredicts once in every field."""
+    while start + 8 <= stop:
+        word = load_word(np.int64(text.ctypes.data) + start) ^ _TABS
+        tabs = (word - _ONES) & ~word & _TOPS
+        if tabs:
+            return start + (trailing_zeros(tabs) >> 3)  # type: ignore[no-any-return]
+        start += 8
+    while start < stop and text[start] != TAB:
         start += 1
     return start
 

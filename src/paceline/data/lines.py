@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.arrays import Bytes, Indices
 from paceline.compiled.jit import compiled, inlined
-from paceline.compiled.memory import find_byte
+from paceline.compiled.memory import find_byte, prefetch
 
 NEWLINE, RETURN, SPACE, TAB = b"\n\r \t"
 
@@ -82,6 +82,9 @@ def _compact(text: Bytes, spans: Indices) -> tuple[Bytes, Indices]:
         moved[row, 1] = size
     copy = np.empty(size, np.uint8)
     for row in range(len(spans)):
+        if row + 4 < len(spans):  # Shuffled records are scattered, and each would miss the cache.
+            for ahead in range(spans[row + 4, 0], spans[row + 4, 1] + 63, 64):
+                prefetch(np.int64(text.ctypes.data) + ahead)
         source, target = np.uint64(spans[row, 0]), np.uint64(moved[row, 0])
         for at in range(np.uint64(spans[row, 1] - spans[row, 0])):
             copy[target + at] = text[source + at]

@@ -4,11 +4,14 @@ The files are treated as one text, each followed by a newline. A block is a fixe
 wherever the files happen to be cut.
 """
 
+import bisect
 import codecs
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
@@ -65,8 +68,7 @@ class Records:
         # Neighbouring blocks are read in one call.
         firsts = np.flatnonzero(np.diff(blocks, prepend=-2) != 1)
         ends = np.append((np.cumsum(sizes) - sizes)[firsts], len(text)).tolist()
-        for origin, start, stop in zip(origins[firsts].tolist(), ends, ends[1:], strict=False):
-            self._read_into(text[start:stop], origin)
+        self._read(text, zip(origins[firsts].tolist(), ends, ends[1:], strict=False))
         spans = np.empty((int(np.minimum(self.count - blocks * BLOCK_ROWS, BLOCK_ROWS).sum()), 3), np.int64)
         if split(text, sizes, origins, spans) != len(spans):
             raise _changed("A data file")
@@ -97,21 +99,32 @@ class Records:
     def _labelled(self) -> Array:
         return np.array([file.labelled for file in self.files])
 
-    def _read_into(self, target: Bytes, offset: int) -> None:
-        number = int(self.file_offsets.searchsorted(offset, "right")) - 1
-        while len(target):
-            file = self.files[number]
-            position = file.start + offset - int(self.file_offsets[number])
-            wanted = min(len(target), file.size - position)
-            try:
-                with open(file.path, "rb") as source:
-                    source.seek(position)
-                    if source.readinto(target[:wanted].data) != wanted:
+    def _read(self, text: Bytes, stretches: Iterable[tuple[int, int, int]]) -> None:
+        """Fill each text[start:stop] from its offset in the files. One file is open at a time."""
+        file_offsets, target = self.file_offsets.tolist(), text.data
+        opened = None
+        with ExitStack() as closing:
+            for offset, start, stop in stretches:
+                while start < stop:
+                    number = bisect.bisect_right(file_offsets, offset) - 1
+                    file = self.files[number]
+                    if file is not opened:
+                        closing.close()
+                        opened, source = file, closing.enter_context(_reopen(file))
+                    position = source.seek(file.start + offset - file_offsets[number])
+                    wanted = min(stop - start, file.size - position)
+                    if source.readinto(target[start : start + wanted]) != wanted:
                         raise _changed(file.name)
-            except OSError as error:
-                raise InputError(f"Cannot read {describe_os_error(error)} Put it back and resume.") from None
-            target[wanted : wanted + 1] = NEWLINE
-            target, offset, number = target[wanted + 1 :], offset + wanted + 1, number + 1
+                    if start + wanted < stop:
+                        target[start + wanted] = NEWLINE
+                    start, offset = start + wanted + 1, offset + wanted + 1
+
+
+def _reopen(file: TextFile) -> BufferedReader:
+    try:
+        return open(file.path, "rb")
+    except OSError as error:
+        raise InputError(f"Cannot read {describe_os_error(error)} Put it back, then add --resume.") from None
 
 
 def index_records(patterns: Sequence[str], sniff: Sniffer, spool: Path) -> Records:

@@ -30,8 +30,8 @@ class Driver:
     def run(self) -> dict[str, Any]:
         progress = self._restore()
         self._folder.forget_metrics_after(progress.step)
-        self._folder.record_event("resume" if self._setup.resumed else "start", step=progress.step)
         self._observe("start", {"step": progress.step, "last_step": self._last_step})
+        self._folder.record_event("resume" if self._setup.resumed else "start", step=progress.step)
         tally = Tally(progress, self._steps_per_epoch, max(1, self._setup.settings.workers), self._emit)
         if self._last_step == 0 and not self._setup.resumed:
             self._pause(progress)
