@@ -13,6 +13,17 @@ class InputError(PacelineError, ValueError):
     exit_status = 2
 
 
+class BadRow(InputError):
+    """One row cannot be read, though others may."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"{self.fault} Mend the row, or pass --bad-rows skip to skip and count such rows."
+
+
 def describe_os_error(error: OSError) -> str:
     place = f"{error.filename}: " if error.filename else ""
     return f"{place}{error.strerror or error}."

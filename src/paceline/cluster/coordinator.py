@@ -29,13 +29,13 @@ class RemoteTeam:
         self._servers: list[Link] = []
         self._generation = 0
 
-    def gather(self, workers: int) -> list[dict[str, Any]]:
+    def gather(self, workers: int, timeout_s: float) -> list[dict[str, Any]]:
         """Wait for every member, tell the workers where the servers are, and return who came."""
         missing = [("server", n) for n in range(self._layout.servers)] + [("worker", n) for n in range(workers)]
         members = {}
         while missing:
-            if (arrival := self._listener.receive(self._network.timeout_s)) is None:
-                raise silence([f"{role} {index}" for role, index in missing], self._network.timeout_s)
+            if (arrival := self._listener.receive(timeout_s)) is None:
+                raise silence([f"{role} {index}" for role, index in missing], timeout_s, "start_timeout")
             peer, hello = arrival
             member = hello.fields.get("role"), hello.fields.get("index")
             if hello.kind != "hello" or member not in missing:

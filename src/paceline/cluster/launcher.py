@@ -16,6 +16,7 @@ from paceline.cluster.child import Place
 from paceline.cluster.private import PrivateFolder
 from paceline.errors import InputError, PacelineError
 from paceline.machine import ONE_LIBRARY_THREAD
+from paceline.settings.schema import Settings
 from paceline.training.driver import Observer
 from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
@@ -51,7 +52,7 @@ def launch(setup: Setup, private: PrivateFolder, claim: int, observe: Observer) 
                 place = Place(role, index, str(private.path), len(children), shared)
                 with _signals_held():
                     children.append(_start(place, folder.log_file(role, index), claim))
-        return _watch(children, folder, observe, settings.timeout)
+        return _watch(children, folder, observe, settings)
     finally:
         with _signals_held():
             _end(children)
@@ -78,10 +79,10 @@ def _start(place: Place, log: Path, claim: int) -> _Child:
     return _Child(place.role, place.number, process, reading, log)
 
 
-def _watch(children: list[_Child], folder: RunFolder, observe: Observer, timeout_s: float) -> dict[str, Any]:
+def _watch(children: list[_Child], folder: RunFolder, observe: Observer, settings: Settings) -> dict[str, Any]:
     """Wait on all children at once, so that the first failure is the one reported."""
     # The coordinator watches the others, and speaks at least once within each of its own deadlines.
-    patience = 2 * timeout_s + _EXIT_SECONDS
+    patience = 2 * max(settings.timeout, settings.start_timeout) + _EXIT_SECONDS
     with selectors.DefaultSelector() as selector:
         for child in children:
             selector.register(child.status, selectors.EVENT_READ, child)
@@ -90,6 +91,8 @@ def _watch(children: list[_Child], folder: RunFolder, observe: Observer, timeout
                 for kind, details in _news(key.data, folder):
                     if kind == "done":
                         return details
+                    if kind == "start":
+                        patience = 2 * settings.timeout + _EXIT_SECONDS
                     if kind != "alive":
                         observe(kind, details)
     raise PacelineError(

@@ -66,7 +66,7 @@ def _coordinate(
 
     listener = Listener(network, private.address("coordinator", 0))
     team = RemoteTeam(network, listener, layout, alive)
-    members = team.gather(setup.settings.workers)
+    members = team.gather(setup.settings.workers, setup.settings.start_timeout)
     folder = RunFolder(setup.folder)
     folder.record_processes([this_process("coordinator", 0, listener.address), *members])
     for member in members:
@@ -92,6 +92,7 @@ def _work(setup: Setup, job: Job, layout: Layout, network: Network, coordinator:
     store = RemoteStore(layout, servers, index)
     worker = Worker(setup, job, store, index)
     worker.warm_up()
+    store.warm_up()
     gc.freeze()  # The compiler's objects would make each full collection stall the step.
     coordinator.send(Message("hello", this_process("worker", index, None)))
     while True:

@@ -13,7 +13,7 @@ from paceline.compiled.memory import load_word, trailing_zeros
 from paceline.data.lines import TAB, Lines
 from paceline.data.numbers import as_label, parse_number
 from paceline.data.records import FileLayout, Records
-from paceline.errors import InputError
+from paceline.errors import BadRow, InputError
 
 NUMBERS, CATEGORIES = 13, 26
 FEATURES = NUMBERS + CATEGORIES
@@ -58,10 +58,7 @@ def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) 
         bad = np.flatnonzero(verdicts != _GOOD)
         row = int(bad[lines.spans[bad, 2].argmin()])
         fault = _explain(lines.record(row), int(verdicts[row]), bool(labelled[row]))
-        raise InputError(
-            f"{records.locate(int(lines.spans[row, 2]))}, {fault} "
-            "Mend the row, or pass --bad-rows skip to skip and count such rows."
-        )
+        raise BadRow(f"{records.locate(int(lines.spans[row, 2]))}, {fault}")
     return CriteoRows(good, labels[good], numbers[good], ids[good])
 
 

@@ -28,7 +28,7 @@ _HEAD_BYTES = 1 << 16
 
 def expand(patterns: Iterable[str]) -> list[str]:
     """Return the files meant, in the order given; folders and globs in order of name."""
-    files = []
+    files: list[str] = []
     for pattern in patterns:
         matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
         if not matches:

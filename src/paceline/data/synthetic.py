@@ -67,7 +67,7 @@ def _write_rows(key: np.uint64, first: int, stop: int) -> Bytes:
             at += 1
             if _unit(chance, column) > 0.1 * (column % 4):
                 size = float(centred(chance, 100 + column))
-                logit += 0.2 * size * centred(_SIGNAL, column)
+                logit += 0.2 * size * float(centred(_SIGNAL, column))
                 count = int(math.exp((size + 1.7) * (0.6 + 0.2 * column)))
                 at = _write_integer(text, at, count - 3 * (column == 1))
         for column in range(CATEGORIES):
@@ -78,7 +78,7 @@ def _write_rows(key: np.uint64, first: int, stop: int) -> Bytes:
                 tail = (_VOCABULARIES[column] + 1.0) ** -_SKEW
                 rank = int((1 - _unit(chance, 300 + column) * (1 - tail)) ** (-1 / _SKEW))
                 value = mix(draw(_SIGNAL, 1000 + column) ^ np.uint64(rank))
-                logit += 0.2 * centred(value, 0)
+                logit += 0.2 * float(centred(value, 0))
                 traits[column] = centred(value, 1)
                 for place in range(8):
                     text[at + place] = _HEX[(value >> np.uint64(4 * place)) & np.uint64(15)]

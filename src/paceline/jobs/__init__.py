@@ -14,8 +14,8 @@ class JobKind(Protocol):
 
     def sniffer(self, settings: Settings) -> Sniffer: ...
 
-    def defaults(self, settings: Settings, rows: int) -> dict[str, Any]:
-        """Return the automatic settings that affect learning. They never depend on the cluster."""
+    def defaults(self, settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
+        """Return the automatic settings for training on `rows` of these. They never depend on the cluster."""
 
     def describe(self, settings: Settings, train: Dataset) -> dict[str, Any]:
         """Return the features: what the model must remember about how it reads a row."""

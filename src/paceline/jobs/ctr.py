@@ -17,7 +17,7 @@ from paceline.data.records import Records, Sniffer
 from paceline.data.scaling import Scaling
 from paceline.dense import mlp
 from paceline.dense.choice import make_kernel
-from paceline.errors import InputError
+from paceline.errors import BadRow, InputError
 from paceline.ps.layout import ModelSpec, Values
 from paceline.settings.schema import Settings
 from paceline.tables.index import distinct
@@ -29,7 +29,9 @@ from paceline.training.plan import Dataset
 TABLE = "embedding"
 
 _RULES = {"adam": Adam, "adagrad": Adagrad, "sgd": SGD}
-_RATES = {"adam": 1e-3, "adagrad": 0.01, "sgd": 0.1}
+_RATES = {"adam": 1e-3, "adagrad": 0.005, "sgd": 0.2}
+_BATCH_FOR_ROWS = ((32, 2_000), (64, 20_000), (128, 256_000), (256, 512_000), (512, 1_000_000))
+_ONE_EPOCH_ROWS = 100_000
 _SAMPLE_BLOCKS = 128
 
 
@@ -37,26 +39,33 @@ def sniffer(settings: Settings) -> Sniffer:
     return criteo.sniff
 
 
-def defaults(settings: Settings, rows: int) -> dict[str, Any]:
-    batch = next((size for size in (32, 64, 128, 256, 512) if rows < 400 * size), 1000)
-    return {"batch": batch, "epochs": 1, "lr": _RATES[settings.optimizer]}
+def defaults(settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
+    """Small data needs small batches to take enough steps. Further epochs soon overfit rare ids."""
+    batch = next((size for size, below in _BATCH_FOR_ROWS if rows < below), 1000)
+    epochs = 1
+    if rows < _ONE_EPOCH_ROWS:
+        ids = _sample(settings, train).ids
+        epochs = 3 if 10 * len(distinct(ids)[0]) <= len(ids) else 2
+    return {"batch": batch, "epochs": epochs, "lr": _RATES[settings.optimizer]}
+
+
+def _sample(settings: Settings, train: Dataset) -> criteo.CriteoRows:
+    lines = train.sample(_SAMPLE_BLOCKS)
+    rows = criteo.parse(train.records, lines, need_labels=True, skip_bad=settings.bad_rows == "skip")
+    if not len(rows.labels):
+        try:
+            criteo.parse(train.records, lines, need_labels=True, skip_bad=False)
+        except BadRow as first:
+            raise InputError(f"Not one of {len(lines):,} sampled rows is good. The first: {first.fault}") from None
+    return rows
 
 
 def describe(settings: Settings, train: Dataset) -> dict[str, Any]:
-    lines = train.sample(_SAMPLE_BLOCKS)
-    skip_bad = settings.bad_rows == "skip"
-    numbers = criteo.parse(train.records, lines, need_labels=True, skip_bad=skip_bad).numbers
-    if not len(numbers):
-        try:
-            criteo.parse(train.records, lines, need_labels=True, skip_bad=False)
-        except InputError as first:
-            fault = str(first).partition(" Mend the row")[0]
-            raise InputError(f"Not one of {len(lines):,} sampled rows is good. The first: {fault}") from None
     return {
         "hash": HASH_NAME,
         "hash_seeds": list(range(criteo.CATEGORIES)),
         "table_key": int(key_for(settings.seed, "table", TABLE)),
-        "scaling": asdict(Scaling.fit(numbers)),
+        "scaling": asdict(Scaling.fit(_sample(settings, train).numbers)),
     }
 
 

@@ -30,6 +30,11 @@ class RemoteStore:
         self._ids: list[dict[str, Ids]] = []
         self._unsent: list[dict[str, Array]] = [{} for _ in range(layout.servers)]
 
+    def warm_up(self) -> None:
+        """Compile what a step needs, so that the first one meets no deadline late."""
+        nothing = np.zeros((0, 1), np.float32)
+        _put_rows(nothing, self._layout.route(np.zeros(0, np.uint64))[0], nothing)
+
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         start = time.perf_counter()
         self._fields = vars(piece) | {"generation": self.generation, "worker": self._worker}

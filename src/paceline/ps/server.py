@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paceline.arrays import Floats
+from paceline.arrays import Array, Floats
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
@@ -25,12 +25,23 @@ class Server:
         self._layout, self._index = layout, index
         self._reset(generation=0, step=0, age=0)
 
+    def _reset(self, generation: int, step: int, age: int) -> None:
+        self._generation = generation
+        self._shard = Shard(self._layout, self._index, step, age)
+        self._dense: dict[str, Floats] | None = None
+        self._waiting: dict[bytes, Message] = {}  # A peer asks one question at a time.
+        self._incomplete: dict[Slice, Contribution] = {}
+        # Kept for one step more: a slice that reached only some servers is redone with the same values.
+        self._served: dict[Slice, Message] = {}
+
     def warm_up(self) -> None:
         """Compile a step on throwaway state, so that the first real one meets no deadline late."""
         shard = Shard(self._layout, self._index)
         ids = dict.fromkeys(shard.tables, np.zeros(1, np.uint64))
         like = shard.dense_values() | shard.table_rows(ids)
-        sums = {name: np.zeros(array.shape, shard.spec.gradient_dtype) for name, array in like.items()}
+        sums: dict[str, Array] = {
+            name: np.zeros(array.shape, shard.spec.gradient_dtype) for name, array in like.items()
+        }
         for start in range(2):
             shard.push(Slice(0, start, start + 1, 2), Contribution(1, sums, ids))
 
@@ -43,15 +54,6 @@ class Server:
             waiting, self._waiting = self._waiting, {}
             for asker, question in waiting.items():
                 yield from self._answer(asker, question)
-
-    def _reset(self, generation: int, step: int, age: int) -> None:
-        self._generation = generation
-        self._shard = Shard(self._layout, self._index, step, age)
-        self._dense: dict[str, Floats] | None = None
-        self._waiting: dict[bytes, Message] = {}  # A peer asks one question at a time.
-        self._incomplete: dict[Slice, Contribution] = {}
-        # Kept for one step more: a slice that reached only some servers is redone with the same values.
-        self._served: dict[Slice, Message] = {}
 
     def _answer(self, peer: bytes, message: Message) -> Iterator[Reply]:
         try:

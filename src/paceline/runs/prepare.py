@@ -26,7 +26,8 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
     kind = KINDS[settings.job]
     datasets = _open_datasets(settings, spool)
     rows = kept_rows(len(datasets["train"]), settings.fraction)
-    automatic = {name: value for name, value in kind.defaults(settings, rows).items() if name not in given}
+    defaults = kind.defaults(settings, datasets["train"], rows)
+    automatic = {name: value for name, value in defaults.items() if name not in given}
     settings = replace(settings, **automatic)
     if settings.exact and "grain" not in given:
         settings = replace(settings, grain=default_grain(settings.batch))

@@ -107,6 +107,8 @@ class Settings:
         True, switch, LAUNCH, "Let local processes hand over arrays in shared memory, beside their sockets.")
     timeout: float = _setting(
         300.0, _seconds, LAUNCH, "Seconds to wait for a silent process before the job fails.")
+    start_timeout: float = _setting(
+        300.0, _seconds, LAUNCH, "Seconds to wait for the next process to join.")
     max_restarts: int = _setting(
         0, whole(0, 0), LAUNCH, "Restarts of a crashed process. Only 0: a crash ends the job.")
 

@@ -29,15 +29,16 @@ class Driver:
 
     def run(self) -> dict[str, Any]:
         progress = self._restore()
+        self._folder.summary.unlink(missing_ok=True)
         self._folder.forget_metrics_after(progress.step)
         self._observe("start", {"step": progress.step, "last_step": self._last_step})
         self._folder.record_event("resume" if self._setup.resumed else "start", step=progress.step)
         tally = Tally(progress, self._steps_per_epoch, max(1, self._setup.settings.workers), self._emit)
         if self._last_step == 0 and not self._setup.resumed:
-            self._pause(progress)
+            self._pause(progress, tally)
         while progress.step < self._last_step:
             self._train(progress, tally, self._next_stop(progress.step))
-            self._pause(progress)
+            self._pause(progress, tally)
         summary = {
             "format": folder.FORMAT,
             "steps": progress.step,
@@ -88,13 +89,15 @@ class Driver:
         epoch["seconds"] += tally.tick() - began
         epoch["complete"] = stop % self._steps_per_epoch == 0
 
-    def _pause(self, progress: Progress) -> None:
+    def _pause(self, progress: Progress, tally: Tally) -> None:
         """Validate if an epoch or the run has ended, and save."""
         ended = progress.step % self._steps_per_epoch == 0 or progress.step == self._last_step
-        progress.valid = self._evaluate("valid", progress.step) if ended else None
+        # After the last step the run's clock has stopped, and so have its metrics.
+        paced = tally.beating if progress.step < self._last_step else iter
+        progress.valid = self._evaluate("valid", progress.step, paced) if ended else None
         if progress.epochs:
             progress.epochs[-1]["valid"] = progress.valid
-        path = checkpoints.save(self._setup, progress, self._team.dump(progress.step))
+        path = checkpoints.save(self._setup, progress, paced(self._team.dump(progress.step)))
         log.info("Saved %s", path)
         self._folder.record_event("checkpoint", step=progress.step, path=f"checkpoints/{path.name}")
         if ended and progress.epochs:
@@ -108,10 +111,10 @@ class Driver:
         valid = final.progress.valid or self._evaluate("valid", step)
         return {"final_step": step, "valid": valid, "test": self._evaluate("test", step)}
 
-    def _evaluate(self, split: str, step: int) -> dict[str, Any] | None:
+    def _evaluate(self, split: str, step: int, paced: Callable[[Any], Any] = iter) -> dict[str, Any] | None:
         if split not in self._setup.datasets:
             return None
-        figures = metrics.evaluate(self._team.evaluate(split, step))
+        figures = metrics.evaluate(paced(self._team.evaluate(split, step)))
         log.info("step %d %s %s", step, split, figures)
         return figures
 

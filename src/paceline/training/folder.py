@@ -52,7 +52,6 @@ class RunFolder:
     def lay_out(self) -> None:
         for name in ("logs", "checkpoints"):
             (self.path / name).mkdir(exist_ok=True)
-        self.summary.unlink(missing_ok=True)
         self._metrics.touch()
 
     def log_file(self, role: str, index: int) -> Path:

@@ -61,4 +61,5 @@ class Setup:
             records = Records(tuple(TextFile(**file) for file in files), count, digest, offsets)
             datasets[split] = Dataset(records, first, stop)
         settings = build(read_values(message.get("settings", dict)))
-        return cls(**dict(message.fields) | {"settings": settings, "datasets": datasets})
+        fields: dict[str, Any] = {**message.fields, "settings": settings, "datasets": datasets}
+        return cls(**fields)

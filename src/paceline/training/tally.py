@@ -1,8 +1,8 @@
 """Turning workers' reports into completed steps, metrics lines and each worker's costs."""
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from paceline.training.metrics import Meter, pooled
 from paceline.training.progress import Progress
@@ -11,6 +11,8 @@ from paceline.training.worker import Report
 _LINE_SECONDS = 0.5
 _WARM_UP_STEPS = 3
 _TIMES = ("reading_seconds", "compute_seconds", "communication_seconds", "wait_seconds")
+
+Item = TypeVar("Item")
 
 
 class Tally:
@@ -45,6 +47,12 @@ class Tally:
                 self.write_line()
         if self._line and self.tick() - self._line_at >= _LINE_SECONDS:
             self.write_line(even_unchanged=True)
+
+    def beating(self, work: Iterable[Item]) -> Iterator[Item]:
+        """Keep the metrics lines coming through work between steps, such as a save."""
+        for item in work:
+            self.add(None)
+            yield item
 
     def write_line(self, even_unchanged: bool = False) -> None:
         progress = self._progress

@@ -124,10 +124,10 @@ class Listener(_Endpoint):
                 raise
 
 
-def silence(names: Sequence[str], timeout_s: float) -> Silent:
+def silence(names: Sequence[str], timeout_s: float, setting: str = "timeout") -> Silent:
     return Silent(
         f"No answer from {', '.join(names)} for {timeout_s:g} seconds. "
-        "If that is slow and not stuck, allow more with --set timeout=SECONDS."
+        f"If that is slow and not stuck, allow more with --set {setting}=SECONDS."
     )
 
 

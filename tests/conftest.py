@@ -1,0 +1,27 @@
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import synthetic_lines, train, write  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def rows(tmp_path_factory):
+    """1,050 synthetic rows in three uneven files: ten whole batches of 100 and a short one."""
+    folder, lines = tmp_path_factory.mktemp("rows"), synthetic_lines(1050)
+    for number, part in enumerate([lines[:700], lines[700:707], lines[707:]]):
+        write(folder / f"part-{number}.tsv", part)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def unseen_rows(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("unseen") / "test.tsv", synthetic_lines(301, seed=1))
+
+
+@pytest.fixture(scope="session")
+def trained(rows, unseen_rows, tmp_path_factory):
+    """A finished run that tests only read."""
+    run = tmp_path_factory.mktemp("trained") / "run"
+    train(rows, run, test=unseen_rows, epochs=2, checkpoint_every=5)
+    return run

@@ -1,0 +1,128 @@
+"""Helpers that the tests share."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import paceline
+from paceline.data import criteo
+from paceline.data.records import index_records
+from paceline.data.synthetic import criteo_text
+from paceline.runs.train import train as train_run
+from paceline.settings.sources import gather
+from paceline.training import checkpoints
+from paceline.training.plan import Dataset
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+COMMAND = [sys.executable, "-m", "paceline"]
+SMALL = {"hidden": (24, 16), "embedding_dim": 4, "batch": 100, "epochs": 1}
+DEADLINE_S = 400
+
+needs_real_rows = pytest.mark.skipif(not (SHARED / "criteo").is_dir(), reason="../shared/data is absent")
+
+
+def synthetic_lines(rows, seed=0):
+    return b"".join(criteo_text(seed, 0, rows)).decode().splitlines()
+
+
+def row(label="1", numbers=("1",), categories=("a",)):
+    """A Criteo row that starts with these numbers and categories, and is blank elsewhere."""
+    fields = [*numbers, *[""] * (13 - len(numbers)), *categories, *[""] * (26 - len(categories))]
+    return "\t".join(map(str, fields if label is None else [label, *fields]))
+
+
+def write(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(line + "\n" for line in lines))
+    return path
+
+
+def dataset(spool, *paths):
+    records = index_records(list(map(str, paths)), criteo.sniff, spool)
+    return Dataset(records, 0, records.count)
+
+
+def parsed(path, need_labels=True, skip_bad=False):
+    data = dataset(path.parent, path)
+    return criteo.parse(data.records, data.records.load(data.blocks), need_labels=need_labels, skip_bad=skip_bad)
+
+
+def train(data, out, *, resume=False, shape=None, base=SMALL, observe=lambda *_: None, **settings):
+    """Train from this process. `shape` is (workers, servers)."""
+    if shape:
+        settings |= {"workers": shape[0], "servers": shape[1]}
+    given = gather({"data": data, "device": "cpu", "threads": 1} | base | settings)
+    return train_run(given, out, resume=resume, observe=observe)
+
+
+def command(*arguments, status=0, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=DEADLINE_S, **options
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def arrays(run, checkpoint=None):
+    return paceline.load(run, checkpoint).arrays()
+
+
+def state(run, checkpoint="last"):
+    """Parameters and optimiser state, in a form that does not depend on the cluster."""
+    dense, tables = {}, {}
+    for part in checkpoints.pick(run, checkpoint).parts():
+        dense |= part.dense
+        for name, pair in part.tables.items():
+            tables.setdefault(name, []).append(pair)
+    whole = {name: np.concatenate([dense[key] for key in sorted(dense) if key[0] == name], axis=1) for name, _ in dense}
+    for name, pairs in tables.items():
+        ids, rows = map(np.concatenate, zip(*pairs, strict=True))
+        whole |= {f"{name}.ids": np.sort(ids), f"{name}.rows": rows[ids.argsort()]}
+    return whole
+
+
+def assert_same_bits(found, expected):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        assert found[name].shape == expected[name].shape, name
+        assert found[name].tobytes() == expected[name].tobytes(), name
+
+
+def assert_close(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        if name.endswith(".ids"):
+            np.testing.assert_array_equal(found[name], expected[name])
+        else:
+            np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=tolerance, err_msg=name)
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + DEADLINE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Still waiting until {what}"
+        time.sleep(0.02)
+    return result
+
+
+def members(run):
+    return {(each["role"], each["index"]): each for each in json.loads((run / "cluster.json").read_text())["processes"]}
+
+
+def is_running(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

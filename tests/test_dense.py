@@ -1,0 +1,115 @@
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from paceline.compiled.tile import FEATURES
+from paceline.dense import choice, mlp
+from paceline.errors import InputError
+
+
+def passes(kernel, values, inputs, errors):
+    network = mlp.Mlp(kernel, values, len(values) // 2 - 1)
+    logits, seen = network.forward(inputs)
+    input_errors, gradients = network.backward(seen, errors)
+    return {"logits": logits, "inputs": input_errors, **dict(gradients)}
+
+
+def autograd(values, inputs, errors):
+    tensors = {name: torch.tensor(array).double().requires_grad_() for name, array in values.items()}
+    tensors["inputs"] = hidden = torch.tensor(inputs).double().requires_grad_()
+    for number in range(len(values) // 2):
+        logits = hidden @ tensors[f"layers.{number}.weight"].T + tensors[f"layers.{number}.bias"]
+        hidden = logits.relu()
+    logits[:, 0].backward(torch.tensor(errors).double())
+    return {"logits": logits[:, 0].detach().numpy()} | {name: each.grad.numpy() for name, each in tensors.items()}
+
+
+def problem(seed):
+    rng = np.random.default_rng(seed)
+    rows, width = rng.choice([1, 4, 5, 16, 33, 257, 600]), rng.integers(1, 200)
+    hidden = rng.choice([1, 3, 16, 17, 47, 64, 80, 81, 161], rng.integers(1, 4)).tolist()
+    values = mlp.initial_values(seed, mlp.shapes(int(width), hidden))
+    values = {name: array + 0.05 * rng.standard_normal(array.shape, np.float32) for name, array in values.items()}
+    return values, rng.standard_normal((rows, width), np.float32), rng.standard_normal(rows, np.float32)
+
+
+def check_against_autograd(kernel, seed):
+    found, expected = passes(kernel, *problem(seed)), autograd(*problem(seed))
+    assert found.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-4, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("name", choice.KERNELS)
+@pytest.mark.parametrize("seed", range(25))
+def test_kernels_match_autograd(name, seed):
+    check_against_autograd(choice.make_kernel(name), seed)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("seed", range(5))
+def test_the_gpu_matches_autograd(seed):
+    check_against_autograd(choice.make_kernel("torch", "cuda"), seed)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or "+avx2" not in FEATURES, reason="needs an x86 with AVX2")
+@pytest.mark.parametrize(("processor", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
+def test_the_native_kernel_is_right_with_narrower_registers(processor, features):
+    script = (
+        "from test_dense import *; from paceline.compiled.tile import LANES; assert LANES < 16\n"
+        "for seed in range(25): check_against_autograd(choice.make_kernel('native'), seed)"
+    )
+    environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=os.path.dirname(__file__), check=True)
+
+
+def test_bfloat16_is_close_but_really_rounds():
+    values = mlp.initial_values(0, mlp.shapes(50, (64, 64)))
+    inputs, errors = np.random.default_rng(0).standard_normal((200, 50), np.float32), np.ones(200, np.float32)
+    found = passes(choice.make_kernel("torch", precision="bf16"), values, inputs, errors)
+    for name, expected in autograd(values, inputs, errors).items():
+        assert np.linalg.norm(found[name] - expected) < 0.1 * np.linalg.norm(expected), name
+    assert np.abs(found["logits"] - autograd(values, inputs, errors)["logits"]).max() > 1e-4
+
+
+def test_a_rows_logit_does_not_depend_on_its_neighbours():
+    network = mlp.Mlp(choice.make_kernel("native"), mlp.initial_values(0, mlp.shapes(33, (90, 20))), 2)
+    inputs = np.random.default_rng(0).standard_normal((23, 33), np.float32)
+    alone = np.concatenate([network.forward(inputs[at : at + 1])[0] for at in range(23)])
+    assert alone.tobytes() == network.forward(inputs)[0].tobytes()
+
+
+@pytest.mark.parametrize("name", choice.KERNELS)
+def test_a_relu_does_not_hide_nan(name):
+    network = mlp.Mlp(choice.make_kernel(name), mlp.initial_values(0, mlp.shapes(3, (8,))), 1)
+    assert np.isnan(network.forward(np.full((1, 3), np.nan, np.float32))[0]).all()
+
+
+def test_kernels_are_timed_once_and_never_under_exact(tmp_path, monkeypatch):
+    timings = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(choice, "FEATURES", frozenset({"+avx2"}))
+    monkeypatch.setattr(choice, "time_kernels", lambda: timings.append(1) or {"native": 2, "blas": 1, "torch": 3})
+    assert choice.choose("cpu", "auto", "fp32", exact=True) == ("cpu", "native")
+    assert not timings
+    assert [choice.choose("cpu", "auto", "fp32", exact=False)[1] for _ in range(2)] == ["blas", "blas"]
+    assert len(timings) == 1
+
+
+def test_every_kernel_takes_part_in_the_timing():
+    assert choice.time_kernels(rows=4, rounds=1).keys() == set(choice.KERNELS)
+
+
+def test_a_gpu_is_used_where_there_is_one_and_refused_where_not(monkeypatch):
+    monkeypatch.setattr(choice, "count_gpus", lambda: 1)
+    assert choice.choose("auto", "auto", "fp32", exact=False) == ("cuda", "torch")
+    with pytest.raises(InputError, match="can use 1 here"):
+        choice.choose("cuda:1", "auto", "fp32", exact=False)
+    monkeypatch.setattr(choice, "count_gpus", lambda: 0)
+    with pytest.raises(InputError, match=r"needs a CUDA GPU.*--device cpu"):
+        choice.choose("cuda", "auto", "fp32", exact=False)

@@ -1,0 +1,108 @@
+import json
+import os
+import random
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from support import assert_same_bits
+
+from paceline.cluster.private import PrivateFolder
+from paceline.wire import arena
+from paceline.wire.message import MAGIC, BadMessage, Message, decode, encode
+from paceline.wire.sockets import Link, Listener, Network, Silent
+
+ARRAYS = {
+    "ids": np.array([0, 2**53 + 1, 2**64 - 1], np.uint64),
+    "strided": np.arange(3000, dtype=np.float32).reshape(10, 300)[:, ::2],
+    "empty": np.zeros((0, 4), np.int64),
+}
+
+
+@pytest.fixture
+def arenas():
+    if (descriptor := arena.create(2)) is None:
+        pytest.skip("this system has no anonymous files")
+    yield arena.Arena(descriptor, 0), arena.Arena(descriptor, 1)
+    os.close(descriptor)
+
+
+def test_a_message_survives_the_round_trip():
+    found = decode(list(map(bytes, encode(Message("push", {"step": 3}, ARRAYS), b"token"))), b"token")
+    assert (found.kind, found.get("step", int)) == ("push", 3)
+    assert_same_bits(dict(found.arrays), ARRAYS)
+
+
+def test_a_slab_is_reused_only_once_its_reader_lets_go(arenas):
+    def send(value):
+        frames = encode(Message("m", arrays={"a": np.full(999, value, np.float32)}), b"", arenas[0])
+        assert len(frames) == 1
+        return frames[0], decode(frames, b"", arenas[1]).arrays["a"][5:].reshape(2, -1)
+
+    first_head, held = send(1)
+    assert send(2)[0] != first_head
+    assert (held == 1).all()
+    del held
+    assert send(3)[0] == first_head
+
+
+def test_arrays_go_in_frames_when_the_arena_is_full(arenas):
+    assert_same_bits(dict(decode(encode(Message("m", {}, ARRAYS), b"", arenas[0]), b"", arenas[1]).arrays), ARRAYS)
+    while arenas[0].claim(100 << 20) or arenas[0].claim(1 << 20) or arenas[0].claim(1000):
+        pass
+    frames = encode(Message("m", {}, ARRAYS), b"", arenas[0])
+    assert len(frames) == 4
+    assert_same_bits(dict(decode(frames, b"", arenas[1]).arrays), ARRAYS)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        ["m", {}, [["a", "|O", [1]]], None],
+        ["m", {}, [["a", "<f4", [2**60]]], None],
+        ["m", {}, [["a", "<f4", [-1]]], None],
+        ["m", {}, [["a", "<f4", [2]]], 0],
+        ["m", {}, [], None],
+        ["m", [], [["a", "<f4", [2]]], None],
+        7,
+    ],
+)
+def test_a_malformed_header_is_refused(header):
+    with pytest.raises(BadMessage):
+        decode([MAGIC + json.dumps(header).encode(), bytes(8)], b"")
+
+
+def test_mangled_messages_raise_nothing_but_bad_message():
+    rng, clean = random.Random(0), list(map(bytes, encode(Message("push", {"step": 3}, ARRAYS), b"token")))
+    accepted = 0
+    for _ in range(3000):
+        head, at = bytearray(clean[0]), rng.randrange(len(clean[0]))
+        head[at : at + rng.randrange(3)] = rng.choice([b"", b"[", b"]", b'"', b"9", b"-", b",", b"\xff", b"1e9", b"{}"])
+        with suppress(BadMessage):
+            decode([bytes(head), *clean[1:]], b"token")
+            accepted += 1
+    assert 0 < accepted < 1500
+
+
+def test_arrays_are_checked_for_type_and_shape():
+    message = Message("m", {"step": True}, ARRAYS)
+    for wrong in [("ids", np.float32, 3), ("ids", np.uint64, 4), ("ids", np.uint64, None, 1), ("none", np.uint64, 3)]:
+        with pytest.raises(BadMessage):
+            message.array(*wrong)
+    with pytest.raises(BadMessage):
+        message.get("step", int)
+
+
+def test_a_listener_ignores_another_job_and_garbage(caplog):
+    with PrivateFolder.create() as private, Network("ours", 60) as ours, Network("them", 60) as theirs:
+        assert private.path.stat().st_mode & 0o077 == 0
+        listener = Listener(ours, private.address("server", 0))
+        stranger = Link(theirs, listener.address, "server 0")
+        stranger.send(Message("stranger"))
+        stranger.socket.send(b"garbage")
+        theirs.token = b"ours"
+        stranger.send(Message("member"))
+        assert listener.receive(60)[1].kind == "member"
+        assert caplog.text.count("Dropped") == 2
+        with pytest.raises(Silent, match="No answer from server 0"):
+            stranger.receive(0.01)
