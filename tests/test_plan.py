@@ -45,7 +45,7 @@ def test_each_epoch_uses_every_row_once_in_a_new_order(data):
 
 def test_the_order_is_pinned_so_that_stored_runs_can_resume(data):
     plan = BatchPlan(data, 5, shuffle=True, fraction=0.5)
-    assert numbers(plan, plan.whole(0)) == [0]
+    assert numbers(plan, plan.whole(0)) == [12182, 19211, 13464, 40062, 57373]
 
 
 def test_without_shuffling_rows_come_as_written(data):

@@ -87,7 +87,8 @@ def touched_rows(rule, reference, sparse):
         (SGD(0.1), lambda weights: torch.optim.SGD(weights, 0.1), True),
         (Adagrad(0.1), lambda weights: torch.optim.Adagrad(weights, 0.1), True),
         (Adam(0.1), lambda weights: torch.optim.Adam(weights, 0.1), False),
-        (Adam(0.1), lambda weights: torch.optim.SparseAdam(weights, 0.1), True),
+        # SparseAdam adds eps before correcting the bias, and Adam after, so this pair leaves it out.
+        (Adam(0.1, eps=1e-20), lambda weights: torch.optim.SparseAdam(weights, 0.1, eps=1e-20), True),
     ],
 )
 def test_rules_match_pytorch(rule, reference, sparse):
