@@ -92,6 +92,19 @@ def test_a_row_that_lost_a_column_is_bad_and_not_unlabelled(tmp_path):
     assert rows.positions.tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("top", [[], [HEADER]])
+def test_a_labelled_file_that_lacks_a_column_is_not_taken_for_unlabelled(tmp_path, top):
+    lines = [line.rpartition("\t")[0] for line in top + synthetic_lines(50)]
+    with pytest.raises(InputError, match="looks like a label"):
+        parsed(write(tmp_path / "rows", lines), need_labels=False)
+
+
+def test_a_first_number_that_is_always_0_or_1_is_not_taken_for_a_label(tmp_path):
+    for categories in (["a", "b"], ["7", "8"]):
+        lines = [row(None, [number % 2], categories) for number in range(50)]
+        assert parsed(write(tmp_path / "rows", lines), need_labels=False).numbers[:2, 0].tolist() == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("bad", "fault"),
     [
@@ -99,8 +112,8 @@ def test_a_row_that_lost_a_column_is_bad_and_not_unlabelled(tmp_path):
         (row(""), r"column 1 \(label\): a blank is not 0 or 1"),
         (row(numbers=["1", "x7"]), r"column 3 \(I2\): 'x7' is not a number"),
         *[(row(numbers=[text]), "column 2 .* not a number") for text in ["-", ".", "1e", "1e+", "1.2.3", "nan", "1 2"]],
-        ("1\t2\t3", "column 4: the row has 3 columns, but 40"),
-        (row() + "\tmore", "column 41: the row has 41 columns"),
+        ("1\t2\t3", "column 4: 40 columns are expected .* has 3"),
+        (row() + "\tmore", "column 41: 40 columns are expected .* has 41"),
     ],
 )
 def test_a_bad_row_is_named_by_file_line_and_column(tmp_path, bad, fault):

@@ -45,7 +45,13 @@ def sniff(name: str, head: list[bytes]) -> FileLayout:
         for separator, word in ((b",", "commas"), (b";", "semicolons"), (b" ", "spaces")):
             if head[-1].count(separator) >= NUMBERS:
                 raise InputError(f"{name}, line 1: the columns are separated by {word}. Rows must be {_SHAPE}.")
-    return FileLayout(header, labelled=widths[FEATURES + 1] >= widths[FEATURES])
+    labelled = widths[FEATURES + 1] >= widths[FEATURES]
+    if not labelled and _starts_with_labels(rows, header):
+        raise InputError(
+            f"{name}, line 1: the rows have {FEATURES} columns, but the first looks like a label, so another is "
+            "missing and the rest would shift. Put it back; or, if these are no labels, start each row with a tab."
+        )
+    return FileLayout(header, labelled)
 
 
 def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> CriteoRows:
@@ -69,6 +75,20 @@ def _is_name(field: bytes) -> bool:
     )  # fmt: skip
 
 
+def _starts_with_labels(rows: list[list[bytes]], header: bool) -> bool:
+    if header:
+        return rows[0][0].strip(b' "').lower() in (b"label", b"click", b"clicked")
+    whole = [row for row in rows if len(row) == FEATURES]
+
+    def all_counts(column: int) -> bool:
+        return all(not row[column] or row[column].lstrip(b"-").isdigit() for row in whole)
+
+    # Shifted by a label, the last number stands where the first category should, unlike the categories after it.
+    shifted = any(row[NUMBERS] for row in whole) and all_counts(NUMBERS)
+    shifted = shifted and not all(map(all_counts, range(NUMBERS + 1, FEATURES)))
+    return shifted and len(whole) >= 8 and {row[0] for row in whole} <= {b"0", b"1"}
+
+
 def _check_order(name: str, names: list[str]) -> None:
     if set(COLUMNS[1:]) <= set(names) and tuple(names[-FEATURES:]) != COLUMNS[1:]:
         raise InputError(
@@ -83,7 +103,7 @@ def _explain(record: bytes, verdict: int, labelled: bool) -> str:
         expected = FEATURES + labelled
         shape = _SHAPE if labelled else "this file has no label column"
         column = min(len(fields), expected) + 1
-        return f"column {column}: the row has {len(fields)} columns, but {expected} are expected ({shape})."
+        return f"column {column}: {expected} columns are expected ({shape}), but the row has {len(fields)}."
     name = COLUMNS[verdict + (not labelled)]
     text = fields[verdict].decode(errors="replace")
     shown = repr(text[:40] + "..." * (len(text) > 40)) if text.strip() else "a blank"

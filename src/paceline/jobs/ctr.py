@@ -46,7 +46,9 @@ def defaults(settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
     if rows < _ONE_EPOCH_ROWS:
         ids = _sample(settings, train).ids
         epochs = 3 if 10 * len(distinct(ids)[0]) <= len(ids) else 2
-    return {"batch": batch, "epochs": epochs, "lr": _RATES[settings.optimizer]}
+    # SGD does not enlarge small gradients, so from tiny embeddings it barely starts to learn.
+    spread = 0.3 if settings.optimizer == "sgd" else 0.01
+    return {"batch": batch, "epochs": epochs, "lr": _RATES[settings.optimizer], "embedding_init": spread}
 
 
 def _sample(settings: Settings, train: Dataset) -> criteo.CriteoRows:

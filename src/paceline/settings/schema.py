@@ -90,7 +90,7 @@ class Settings:
     embedding_dim: int = _setting(
         10, whole(1, 1024), MODEL, "Values for each id.", flag="N", jobs=_CTR)
     embedding_init: float = _setting(
-        0.01, kinds.not_negative, MODEL, "Standard deviation of an id's first values.", jobs=_CTR)
+        0.01, kinds.not_negative, MODEL, "Standard deviation of an id's first values.", jobs=_CTR, automatic=True)
 
     workers: int = _setting(
         0, whole(0, 1024), LAUNCH, "Worker processes. With no workers and no servers, the job is one process.",

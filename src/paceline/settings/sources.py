@@ -22,6 +22,7 @@ Given = dict[str, Any]
 _DERIVED_FROM = {
     "steps": ("epochs",),
     "lr": ("optimizer",),
+    "embedding_init": ("optimizer",),
     "threads": ("workers", "servers"),
     "shares": ("workers",),
     "kernel": ("device", "precision"),
