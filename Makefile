@@ -19,6 +19,7 @@ bench: install
 	$(BIN)/python benchmarks/click_footprint.py
 
 .venv/installed: pyproject.toml constraints.txt
+	@echo 'Installing into .venv. The first time, this takes a few minutes.'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -c constraints.txt -e .
 	touch $@

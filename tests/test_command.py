@@ -97,6 +97,19 @@ def test_a_bad_test_row_is_found_before_training(rows, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_an_expanded_glob_after_test_is_not_trained_on(rows, unseen_rows, tmp_path):
+    refused = command("train", "ctr", unseen_rows, "--test", *sorted(rows.iterdir()), "--out", tmp_path, status=2)
+    assert "part-1.tsv would be trained on" in refused.stderr
+    done = command("train", "ctr", "--test", rows / "part-1.tsv", rows, "--steps", 0, "--out", tmp_path)
+    assert "part-1.tsv is also trained on" in done.stderr
+
+
+def test_a_run_inside_its_data_folder_resumes(tmp_path):
+    write(tmp_path / "rows.tsv", [row()] * 300)
+    train(tmp_path, tmp_path / "run", steps=1)
+    assert train(tmp_path, tmp_path / "run", resume=True)["rows"] == 300
+
+
 def test_rows_that_are_all_bad_are_refused_even_when_skipping(tmp_path):
     with pytest.raises(InputError, match=r"Not one of 2 .* line 1"):
         train(write(tmp_path / "rows", ["a", "b"]), tmp_path / "run", bad_rows="skip")

@@ -75,3 +75,15 @@ def test_files_with_and_without_labels_can_be_predicted_together_but_not_evaluat
     assert len(model.predict(both[1])) == 0
     with pytest.raises(paceline.InputError, match="no label column"):
         model.evaluate(both)
+
+
+def test_an_unfinished_run_says_which_step_is_used(trained, unseen_rows, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("summary.json"))
+    done = command("predict", run, unseen_rows, "-o", "-")
+    assert "has not finished. This is its model after step 22" in done.stderr
+    assert len(done.stdout.splitlines()) == 301
+
+
+def test_evaluating_only_bad_rows_is_an_error(trained, tmp_path):
+    with pytest.raises(paceline.InputError, match="All 2 rows are bad"):
+        paceline.load(trained).evaluate(write(tmp_path / "rows", [row("")] * 2), bad_rows="skip")

@@ -53,7 +53,7 @@ class Display:
 
     def _show(self, line: dict[str, Any]) -> None:
         self._first = first = self._first or line
-        left = "?"
+        left = "-:--:--"
         if steps := line["step"] - first["step"]:
             pace = (line["seconds"] - first["seconds"]) / steps
             left = str(timedelta(seconds=round(pace * (self._last_step - line["step"]))))
@@ -74,8 +74,9 @@ def figures_text(figures: dict[str, Any]) -> str:
 
 
 def summary_lines(summary: dict[str, Any]) -> list[str]:
-    speed = f" ({summary['rows_per_second']:,.0f} rows a second)" if summary["rows_per_second"] else ""
-    lines = [f"Trained {summary['steps']:,} steps on {summary['rows']:,} rows in {summary['seconds']:.1f} s{speed}."]
+    speed = f", {summary['rows_per_second']:,.0f} rows a second" if summary["rows_per_second"] else ""
+    amount = f"{summary['steps']:,} steps ({summary['rows']:,} rows over all epochs)"
+    lines = [f"Trained {amount} in {summary['seconds']:.1f} s{speed}."]
     if summary["skipped_rows"]:
         lines.append(f"Bad rows skipped: {summary['skipped_rows']:,}.")
     if summary["final_step"] != summary["steps"]:

@@ -10,7 +10,7 @@ from paceline.settings.schema import SETTINGS, Settings, attribute, spelling
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Write only one JSON object to standard output.")
 
 
 def print_json(value: dict[str, Any]) -> None:

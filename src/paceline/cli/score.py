@@ -35,7 +35,7 @@ def evaluate(run: Path, data: list[str], checkpoint: str | None, bad_rows: str |
     """Measure the exact AUC and the log loss of RUN's model on labelled DATA."""
     from paceline.cli.display import figures_text
 
-    figures = paceline.load(run, checkpoint).evaluate(data, bad_rows=bad_rows or "error")
+    figures = _load(run, checkpoint).evaluate(data, bad_rows=bad_rows or "error")
     if as_json:
         print_json(figures)
     else:
@@ -57,9 +57,11 @@ def predict(
 
     The label column may be there, blank, or removed. A skipped row gets nan.
     """
+    if output == Path("-"):
+        output = None
     if output is not None:
-        _check_output(output, data)
-    batches = paceline.load(run, checkpoint).predict_batches(data, bad_rows=bad_rows or "error")
+        _check_output(output, run, data)
+    batches = _load(run, checkpoint).predict_batches(data, bad_rows=bad_rows or "error")
     rows, skipped, predictions = 0, 0, []
     with _opened(output) as file:
         for batch in batches:
@@ -76,11 +78,20 @@ def predict(
         print_json({"rows": rows - skipped, "skipped_rows": skipped} | result)
 
 
-def _check_output(output: Path, data: list[str]) -> None:
+def _load(run: Path, checkpoint: str | None) -> "paceline.Model":
+    model = paceline.load(run, checkpoint)
+    if checkpoint is None and (run / "config.toml").exists() and not (run / "summary.json").exists():
+        click.echo(f"Warning: {run} has not finished. This is its model after step {model.step:,}.", err=True)
+    return model
+
+
+def _check_output(output: Path, run: Path, data: list[str]) -> None:
     from paceline.data.files import expand
 
     if output.is_dir() or not output.absolute().parent.is_dir():
         raise InputError(f"Cannot write -o {output}. Name a file in a folder that exists.")
+    if output.resolve().is_relative_to((run / "checkpoints").resolve()):
+        raise InputError(f"-o {output} lies among the run's checkpoints. Name another file.")
     if output.is_file() and any(os.path.exists(file) and output.samefile(file) for file in expand(kinds.paths(data))):
         raise InputError(f"-o {output} is also an input, and would be overwritten. Name another file.")
 

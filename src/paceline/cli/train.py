@@ -16,7 +16,22 @@ from paceline.settings.sources import Given, gather
 _DEMO_TEST_ROWS = 10_000
 
 
-@click.command(short_help="Train a model.")
+class _TrainCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Refuse `--test days/*`: the shell expands it, and all files but the first would be trained on."""
+        typed = list(args)
+        rest = super().parse_args(ctx, args)
+        data = ctx.params.get("data") or ()
+        for flag, stray in zip(typed, typed[2:], strict=False):
+            if flag in ("--test", "--valid") and stray in data and len(data) > 1:
+                raise InputError(
+                    f"{flag} takes one path, so {stray} would be trained on. Put a glob in quotes, or repeat "
+                    f"{flag} for each file. Training DATA goes before the options."
+                )
+        return rest
+
+
+@click.command(cls=_TrainCommand, short_help="Train a model.")
 @click.argument("job", required=False, metavar="|".join(JOBS))
 @click.argument("data", nargs=-1, metavar="DATA...")
 @click.option("--out", required=True, type=Path, metavar="RUN", help="The run's folder: new, or empty.")

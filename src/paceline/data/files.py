@@ -36,7 +36,7 @@ def expand(patterns: Iterable[str]) -> list[str]:
         # `**` matches folders and the files in them too.
         found = dict.fromkeys(file for match in matches for file in _files_under(match))
         if not found:
-            raise InputError(f"{pattern} holds no data files. Names that start with . or _ are passed over.")
+            raise InputError(f"{pattern} holds no data files. Runs, and names that start with . or _, are passed over.")
         files += found
     return files
 
@@ -44,6 +44,8 @@ def expand(patterns: Iterable[str]) -> list[str]:
 def _files_under(path: str) -> list[str]:
     if not os.path.isdir(path):
         return [path]
+    if os.path.isfile(os.path.join(path, "config.toml")) and os.path.isdir(os.path.join(path, "checkpoints")):
+        return []  # A run's folder, kept beside its data.
     try:
         names = sorted(name for name in os.listdir(path) if not name.startswith((".", "_")))
     except OSError as error:

@@ -56,9 +56,14 @@ def _stored(settings: Settings, names: set[str]) -> Given:
     return read_values({name: value for name, value in settings.stored().items() if name in names})
 
 
+def _typed(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
 def _refuse_changes(given: Given, earlier: Settings, fixed: set[str], option: str, remedy: str) -> None:
     for name in sorted(fixed.intersection(given)):
         if given[name] != (was := getattr(earlier, attribute(name))):
             raise InputError(
-                f"{option} cannot change {spelling(name)} from {was} to {given[name]}. Leave it as it was, or {remedy}."
+                f"{option} cannot change {spelling(name)} from {_typed(was)} to {_typed(given[name])}. "
+                f"Leave it as it was, or {remedy}."
             )

@@ -1,5 +1,6 @@
 """From what the user gave to a `Setup`, refusing what cannot work before any process starts."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +25,7 @@ Notify = Callable[[str], None]
 def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, resumed: bool, notify: Notify) -> Setup:
     settings = _place_on_machine(build(given), given, notify)
     kind = KINDS[settings.job]
-    datasets = _open_datasets(settings, spool)
+    datasets = _open_datasets(settings, spool, notify)
     rows = kept_rows(len(datasets["train"]), settings.fraction)
     defaults = kind.defaults(settings, datasets["train"], rows)
     automatic = {name: value for name, value in defaults.items() if name not in given}
@@ -64,7 +65,7 @@ def _place_on_machine(settings: Settings, given: Given, notify: Notify) -> Setti
     return replace(settings, workers=workers, servers=servers, threads=threads, device=device, kernel=kernel)
 
 
-def _open_datasets(settings: Settings, spool: Path) -> dict[str, Dataset]:
+def _open_datasets(settings: Settings, spool: Path, notify: Notify) -> dict[str, Dataset]:
     if not settings.data:
         raise InputError(f"No training data was given. Name it: paceline train {settings.job} DATA --out RUN.")
     if settings.valid and settings.holdout:
@@ -75,6 +76,10 @@ def _open_datasets(settings: Settings, spool: Path) -> dict[str, Dataset]:
             records = index_records(patterns, KINDS[settings.job].sniffer(settings), spool)
             records.require_labels()
             datasets[split] = Dataset(records, 0, records.count)
+    trained_on = {os.path.realpath(file.name) for file in datasets["train"].records.files}
+    for split in sorted(datasets.keys() - {"train"}):
+        if both := [file.name for file in datasets[split].records.files if os.path.realpath(file.name) in trained_on]:
+            notify(f"Warning: {both[0]} is also trained on, so the --{split} figures will flatter the model.")
     if settings.holdout:
         records = datasets["train"].records
         cut = records.count - round(records.count * settings.holdout)

@@ -40,7 +40,9 @@ def train(given: Given, out: Path, *, resume: bool, observe: Observer) -> dict[s
         setup = prepare(given, folder.path, private.path, origin, last is not None, notify)
         if last is not None:
             inherit.check_resumable(setup, last)
-            notify(f"Resuming after step {last.progress.step}.")
+            done = last.progress.step
+            finished = f"The run has taken all its {done} steps already; raise --epochs or --steps for more."
+            notify(finished if done == setup.last_step() else f"Resuming after step {done}.")
         elif resume:
             notify("The run has no checkpoint yet, so it starts over.")
         else:

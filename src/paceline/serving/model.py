@@ -12,6 +12,7 @@ import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
 from paceline.data.records import index_records
+from paceline.errors import InputError
 from paceline.jobs import KINDS
 from paceline.machine import usable_cores
 from paceline.ps.layout import Layout
@@ -31,17 +32,20 @@ def load(run: PathLike, checkpoint: str | None = None) -> "Model":
 
     `checkpoint` picks another: "epoch:N", "step:N", "best" or "last".
     """
-    return Model(checkpoints.pick(Path(run), checkpoint))
+    return Model(checkpoints.pick(Path(run), None if checkpoint is None else str(checkpoint)))
 
 
 class Model:
-    """Made by `paceline.load`. `data` is a file, a folder, a glob, or a list of them."""
+    """Made by `paceline.load`. `data` is a file, a folder, a glob, or a list of them.
+
+    `step` is the number of steps that its run had taken.
+    """
 
     def __init__(self, checkpoint: checkpoints.Checkpoint) -> None:
         self._settings = replace(checkpoint.settings, device="cpu")
         self._kind = KINDS[self._settings.job]
         self._job = self._kind.create(self._settings, checkpoint.features)
-        self._step = checkpoint.progress.step
+        self.step = checkpoint.progress.step
         self._shard = Shard(Layout(self._job.spec, 1), 0, stateful=False)
         for part in checkpoint.parts():
             self._shard.load(part)
@@ -59,7 +63,10 @@ class Model:
 
     def evaluate(self, data: Data, *, bad_rows: str = "error") -> dict[str, Any]:
         """Return `rows`, `skipped_rows`, the exact `auc` and `logloss`. An undefined figure is None."""
-        return metrics.evaluate(scores for _, scores in self._score(data, bad_rows, need_labels=True))
+        figures = metrics.evaluate(scores for _, scores in self._score(data, bad_rows, need_labels=True))
+        if not figures["rows"]:
+            raise InputError(f"All {figures['skipped_rows']:,} rows are bad. Stop skipping them to see why.")
+        return figures
 
     def arrays(self) -> dict[str, Array]:
         """Return copies of the parameters. A table is "<name>.ids", sorted, and "<name>.rows"."""
@@ -84,4 +91,4 @@ class Model:
                 records.require_labels()
             dataset, skip_bad = Dataset(records, 0, records.count), given["bad_rows"] == "skip"
             for batch, size in scoring.batches(self._job, dataset, need_labels=need_labels, skip_bad=skip_bad):
-                yield batch.positions, scoring.score(self._job, compute, store, self._step, batch, size)
+                yield batch.positions, scoring.score(self._job, compute, store, self.step, batch, size)

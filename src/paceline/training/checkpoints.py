@@ -116,7 +116,7 @@ def pick(run: Path, choice: str | None = None) -> Checkpoint:
         return Checkpoint.open(run)
     if not (paths := saved(run)):
         problem = "has no checkpoint" if run.exists() else "does not exist"
-        raise InputError(f"{run} {problem}. Name the --out folder of a run that has saved one.")
+        raise InputError(f"{run} {problem}. Name the --out folder of a run that has saved a model.")
     match = re.fullmatch(r"best|last|(epoch|step):([0-9]{1,18})", "last" if choice is None else choice)
     if match is None:
         raise InputError(f"--checkpoint is {choice!r}, but must be {_CHOICES}.")
