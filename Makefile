@@ -17,6 +17,8 @@ test: install
 bench: install
 	$(BIN)/python benchmarks/click_speed.py
 	$(BIN)/python benchmarks/click_footprint.py
+	$(BIN)/python benchmarks/linear_speed.py
+	$(BIN)/python benchmarks/server_speed.py
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'

@@ -27,8 +27,8 @@ def run(*command):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def generate(job, out, rows, seed=0):
-    run(*PACELINE, "data", "generate", job, "--rows", rows, "--seed", seed, "--out", out, "--json")
+def generate(job, out, rows, *options):
+    run(*PACELINE, "data", "generate", job, "--rows", rows, *options, "--out", out, "--json")
     return out
 
 

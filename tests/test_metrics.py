@@ -37,7 +37,7 @@ def test_extreme_logits_stay_finite():
 
 
 def test_the_running_auc_forgets_old_batches():
-    meter = Meter()
+    meter = Meter(10**6)
     meter.add(scores([0.9, 0.1] * 5000, [0, 1] * 5000), 1.0)
     meter.add(scores([0.9, 0.1] * 5000, [1, 0] * 5000), 3.0)
     assert meter.read() == {"loss": 4 / 20_000, "auc": 0.5, "batch_auc": 1.0}

@@ -13,7 +13,8 @@ from support import ROOT
 from paceline.settings.schema import SETTINGS
 
 SOURCE = ROOT / "src" / "paceline"
-LAYERS = ["cli", "runs", "serving", "cluster", "jobs", "training", "ps", "wire", "dense", "data", "tables", "compiled"]
+LAYERS = ["cli", "runs", "serving", "library"]
+LAYERS += ["cluster", "jobs", "training", "ps", "wire", "dense", "data", "tables", "compiled"]
 
 
 def imports(path):

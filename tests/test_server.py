@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 from support import assert_same_bits
 
-from paceline.ps import shard
 from paceline.ps.client import RemoteStore
 from paceline.ps.layout import Layout, ModelSpec, Part
 from paceline.ps.ledger import Ledger, Slice
 from paceline.ps.server import Server
+from paceline.tables import table
 from paceline.tables.rules import SGD, Adagrad
 from paceline.tables.table import TableSpec
 from paceline.wire.message import BadMessage, Message
 
 
 class Cluster:
-    def __init__(self, rule, servers, dense=2):
-        self.layout = Layout(ModelSpec({"w": (dense,)}, {"t": TableSpec(1)}, rule), servers)
+    def __init__(self, rule, servers, dense=2, slack=0):
+        self.layout = Layout(ModelSpec({"w": (dense,)}, {"t": TableSpec(1)}, rule), servers, slack)
         self.servers = [Server(self.layout, index) for index in range(servers)]
         self.inboxes, self.cut = {}, set()
 
@@ -119,7 +119,7 @@ def test_a_slice_without_all_its_gradients_is_refused():
 
 
 def test_large_ids_stay_distinct_through_push_save_and_load(monkeypatch):
-    monkeypatch.setattr(shard, "_PART_BYTES", 8)
+    monkeypatch.setattr(table, "PAGE_BYTES", 8)
     ids = [0, 2**24, 2**24 + 1, 2**53, 2**53 + 1, 2**64 - 1]
     first, second = Cluster(SGD(1.0), 2, dense=9000), Cluster(SGD(1.0), 5, dense=9000)
     first.compute(0, Slice(0, 0, 1, 1), ids, range(6))
@@ -147,7 +147,7 @@ def test_repeats_and_any_arrival_order_complete_each_step_once(seed):
         sent += pieces
         arrivals = pieces + rng.choices(sent, k=8)
         rng.shuffle(arrivals)
-        assert [done for piece in arrivals if (done := ledger.add(piece, piece))] == [pieces]
+        assert [done for piece in arrivals for done in ledger.add(piece, piece)] == [(step + 1, pieces)]
 
 
 @pytest.mark.parametrize("piece", [Slice(0, 4, 8, 10), Slice(0, 5, 9, 9), Slice(0, 5, 11, 10), Slice(1, 5, 10, 10)])

@@ -6,16 +6,40 @@ from typing import TYPE_CHECKING, Any
 from paceline.errors import InputError, PacelineError
 
 if TYPE_CHECKING:
+    from paceline import init, optim
+    from paceline.data.sparse import SparseRows
+    from paceline.library.client import Client, Clock, connect
+    from paceline.library.reader import read_rows
+    from paceline.library.service import Cluster, start
+    from paceline.library.table import LocalCopy, Table, Ticket
     from paceline.serving.model import Model, load
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Model", "PacelineError", "load"]
+__all__ = [
+    "Client", "Clock", "Cluster", "InputError", "LocalCopy", "Model", "PacelineError", "SparseRows", "Table", "Ticket",
+    "connect", "init", "load", "optim", "read_rows", "start",
+]  # fmt: skip
 
 # Imported on first use, so that `paceline --help` does not wait for the compiler.
-_HOMES = {"Model": "paceline.serving.model", "load": "paceline.serving.model"}
+_MODULES = ("init", "optim")
+_HOMES = {
+    "data.sparse": ("SparseRows",),
+    "library.client": ("Client", "Clock", "connect"),
+    "library.reader": ("read_rows",),
+    "library.service": ("Cluster", "start"),
+    "library.table": ("LocalCopy", "Table", "Ticket"),
+    "serving.model": ("Model", "load"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'paceline' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULES:
+        return import_module(f"paceline.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"paceline.{home}"), name)
+    raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -6,10 +6,11 @@ import click
 
 from paceline.cli.options import json_option, print_json
 from paceline.errors import InputError, describe_os_error
-from paceline.settings.schema import JOBS
+from paceline.settings.schema import FORMATS, JOBS
 from paceline.storage import replacing
 
 _ROWS_IN_FILE = 1_000_000
+_USUAL_FORMAT = {"ctr": "criteo", "linear": "libsvm"}
 
 
 @click.group()
@@ -23,27 +24,31 @@ def data() -> None:
 @click.option("--out", type=Path, required=True, metavar="DIR", help="A folder that is new or empty.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Another seed gives other rows with the same signal.")
 @click.option("--files", type=click.IntRange(1, 99_999), help="How many files.  [default: one to a million rows]")
+@click.option("--format", type=click.Choice(FORMATS), help="For linear.  [default: libsvm]")
 @json_option
-def generate(job: str, rows: int, out: Path, seed: int, files: int | None, as_json: bool) -> None:
+def generate(job: str, rows: int, out: Path, seed: int, files: int | None, format: str | None, as_json: bool) -> None:
     """Write synthetic rows, with skewed ids and a planted signal."""
-    written = write_rows(out, rows, seed, files or -(-rows // _ROWS_IN_FILE))
+    if job == "ctr" and format not in (None, "criteo"):
+        raise InputError(f"ctr reads Criteo rows, not {format}. Leave --format out, or generate rows for linear.")
+    written = write_rows(job, out, rows, seed, files or -(-rows // _ROWS_IN_FILE), format)
     if as_json:
         print_json({"rows": rows, "files": list(map(str, written))})
     else:
         click.echo(f"Wrote {rows:,} synthetic rows to {out}.")
 
 
-def write_rows(out: Path, rows: int, seed: int, files: int) -> list[Path]:
-    from paceline.data.synthetic import criteo_text
+def write_rows(job: str, out: Path, rows: int, seed: int, files: int, format: str | None = None) -> list[Path]:
+    from paceline.data.synthetic import rows_text
 
+    format = format or _USUAL_FORMAT[job]
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot create --out {describe_os_error(error)} Name another folder.") from None
     if any(out.iterdir()):
         raise InputError(f"--out {out} is not empty. Name a new folder, so that no old rows mix in.")
-    paths = [out / f"part-{number:05d}.tsv" for number in range(files)]
+    paths = [out / f"part-{number:05d}.{'tsv' if format == 'criteo' else format}" for number in range(files)]
     for number, path in enumerate(paths):
         with replacing(path) as file:
-            file.writelines(criteo_text(seed, rows * number // files, rows * (number + 1) // files))
+            file.writelines(rows_text(format, seed, rows * number // files, rows * (number + 1) // files))
     return paths

@@ -79,6 +79,10 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     lines = [f"Trained {amount} in {summary['seconds']:.1f} s{speed}."]
     if summary["skipped_rows"]:
         lines.append(f"Bad rows skipped: {summary['skipped_rows']:,}.")
+    if "nonzero_weights" in summary:
+        lines.append(f"Non-zero weights: {summary['nonzero_weights']:,}.")
+    if summary["staleness"]["max"]:
+        lines.append("Staleness seen: {mean:.2f} steps on average, {max} at most.".format(**summary["staleness"]))
     if summary["final_step"] != summary["steps"]:
         lines.append(f"The final model is that of step {summary['final_step']:,}, the best on validation.")
     return lines + [f"{split.title()}: {figures_text(summary[split])}" for split in ("valid", "test") if summary[split]]

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from paceline import __version__
-from paceline.cli import data, score, train
+from paceline.cli import cluster, data, options, score, train
 from paceline.errors import PacelineError, describe_os_error
 from paceline.machine import ONE_LIBRARY_THREAD, keep_freed_memory
 
@@ -23,7 +23,7 @@ def paceline() -> None:
     """Distributed training that gives the same model as one machine, sooner."""
 
 
-for command in (train.train, train.demo, score.evaluate, score.predict, data.data):
+for command in (train.train, train.demo, score.evaluate, score.predict, data.data, cluster.cluster):
     paceline.add_command(command)
 
 
@@ -40,7 +40,8 @@ def main() -> NoReturn:
         status = paceline.main(prog_name="paceline", standalone_mode=False)
         sys.stdout.flush()
     except _Interrupted:
-        _fail(INTERRUPTED, "Interrupted. A training run goes on from its last checkpoint with --resume.")
+        advice = " The run goes on from its last checkpoint with --resume." if sys.argv[1:2] == ["train"] else ""
+        _fail(INTERRUPTED, f"Interrupted.{advice}")
     except click.ClickException as error:
         error.show()
         _fail(error.exit_code, error.format_message(), shown=True)
@@ -75,6 +76,6 @@ def _fail(status: int, message: str, shown: bool = False) -> NoReturn:
         signal.signal(number, signal.SIG_IGN)
     if not shown:
         click.echo(message, err=True)
-    if "--json" in sys.argv:
+    if "--json" in sys.argv and not options.json_printed:
         click.echo(json.dumps({"error": message.removeprefix("Error: ")}))
     sys.exit(status)

@@ -13,7 +13,12 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 json_option = click.option("--json", "as_json", is_flag=True, help="Write only one JSON object to standard output.")
 
 
+json_printed = False  # Then a later failure must not add a second object.
+
+
 def print_json(value: dict[str, Any]) -> None:
+    global json_printed
+    json_printed = True
     click.echo(json.dumps(value, allow_nan=False))
 
 

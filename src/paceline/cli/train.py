@@ -64,8 +64,8 @@ def demo(rows: int, out: Path | None, as_json: bool, **flags: Any) -> None:
     given = gather(cluster | chosen)
     with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
         click.echo("Generating synthetic rows. The first run also compiles, for about a minute.", err=True)
-        train_files = write_rows(Path(scratch, "train"), rows, seed=0, files=3)
-        test_files = write_rows(Path(scratch, "test"), _DEMO_TEST_ROWS, seed=1, files=1)
+        train_files = write_rows(given["job"], Path(scratch, "train"), rows, seed=0, files=3)
+        test_files = write_rows(given["job"], Path(scratch, "test"), _DEMO_TEST_ROWS, seed=1, files=1)
         given |= gather({"data": train_files, "test": test_files})
         _run(given, out or Path(scratch, "run"), False, as_json)
     if not as_json:

@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from paceline.errors import PacelineError, describe_os_error
@@ -21,6 +22,7 @@ from paceline.machine import keep_freed_memory
 class Place(NamedTuple):
     role: str
     number: int  # among its role
+    program: str  # the module whose `play` it runs
     private: str  # the job's private folder
     member: int  # among all processes
     arena: int | None  # the descriptor of their shared memory
@@ -39,9 +41,7 @@ def main() -> None:
     # Nothing is torn down: exit closes the sockets, and cannot hang on a peer.
     resources, exit_status = ExitStack(), 1
     try:
-        from paceline.cluster.roles import play
-
-        play(place, tell, resources)
+        import_module(place.program).play(place, tell, resources)
         exit_status = 0
     except PacelineError as error:
         logging.getLogger("paceline").error("%s", error)

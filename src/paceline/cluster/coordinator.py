@@ -81,7 +81,7 @@ class RemoteTeam:
             if heard:
                 yield orders.read_scores(heard[1])
 
-    def usage(self, step: int) -> list[dict[str, int]]:
+    def usage(self, step: int) -> list[dict[str, Any]]:
         return [dict(reply.fields) for reply in self._ask_all([self._message("usage", step)] * len(self._servers))]
 
     def _message(self, kind: str, step: int, **fields: Any) -> Message:

@@ -23,12 +23,14 @@ def read_train_order(order: Message) -> tuple[int, int, Schedule]:
 
 
 def scores_message(scores: Scores) -> Message:
-    return Message("scores", {"skipped": scores.skipped}, {"logits": scores.logits, "labels": scores.labels})
+    arrays = {name: array for name, array in vars(scores).items() if isinstance(array, np.ndarray)}
+    return Message("scores", {"skipped": scores.skipped}, arrays)
 
 
 def read_scores(message: Message) -> Scores:
     logits = message.array("logits", np.float32, None)
-    return Scores(logits, message.array("labels", np.float32, len(logits)), message.get("skipped", int))
+    weights = message.array("weights", np.float32, len(logits)) if "weights" in message.arrays else None
+    return Scores(logits, message.array("labels", np.float32, len(logits)), message.get("skipped", int), weights)
 
 
 def reports_message(reports: list[Report]) -> Message:
@@ -41,5 +43,5 @@ def read_reports(worker: int, message: Message) -> Iterator[Report]:
     scores, first = read_scores(message), 0
     for identity, rows, loss, costs in message.get("slices", list):
         piece, own = Slice(*identity), slice(first, first + rows)
-        yield Report(worker, piece, Scores(scores.logits[own], scores.labels[own], len(piece) - rows), loss, costs)
+        yield Report(worker, piece, scores.rows(own, len(piece) - rows), loss, costs)
         first += rows

@@ -11,7 +11,7 @@ from paceline.cluster import orders
 from paceline.cluster.child import Place
 from paceline.cluster.coordinator import RemoteTeam
 from paceline.cluster.private import PrivateFolder
-from paceline.jobs import KINDS
+from paceline.jobs import kind_of
 from paceline.ps.client import RemoteStore
 from paceline.ps.layout import Layout
 from paceline.ps.server import Server
@@ -37,8 +37,8 @@ def play(place: Place, tell: Observer, resources: ExitStack) -> None:
     role, index, private = place.role, place.number, PrivateFolder(Path(place.private))
     setup = Setup.from_message(private.read_setup())
     resources.enter_context(RunFolder(setup.folder).logging_as(role, index))
-    job = KINDS[setup.settings.job].create(setup.settings, setup.features, index)
-    layout = Layout(job.spec, setup.settings.servers)
+    job = kind_of(setup.settings).create(setup.settings, setup.features, index)
+    layout = Layout(job.spec, setup.settings.servers, setup.settings.slack)
     timeout_s = setup.settings.timeout
     patience = timeout_s if role == "coordinator" else 2 * timeout_s + _GRACE_SECONDS
     arena = None if place.arena is None else Arena(place.arena, place.member)

@@ -5,23 +5,43 @@ import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.dispatcher import Dispatcher
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SHARED_SOURCE = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+_BUILDING_BLOCKS = frozenset(map(str, Path(__file__).parent.glob("*.py")))
+
+
+@cache
+def _checksum(file: str) -> int:
+    return zlib.crc32(Path(file).read_bytes())
+
+
+@cache
+def _files_behind(function: Any) -> frozenset[str]:
+    """Return the files of a function and of every compiled function that it calls."""
+    names = function.__code__.co_names
+    named = [function.__globals__.get(name) for name in names]
+    ours = [each for each in named if isinstance(each, ModuleType) and each.__name__.startswith("paceline.")]
+    named += [vars(module).get(name) for module in ours for name in names]
+    callees = [each.py_func for each in named if isinstance(each, Dispatcher)]
+    return frozenset({function.__code__.co_filename}).union(*map(_files_behind, callees))
 
 
 class _SharedCache(FunctionCache):  # type: ignore[misc]
     """numba's cache, made safe for many processes that start at once."""
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        # numba notices edits only to a function's own file, not to the building blocks that it calls.
-        return (super()._index_key(signature, codegen), _SHARED_SOURCE, numba.config.BOUNDSCHECK)
+        # numba notices edits only to a function's own file, not to what it calls.
+        sources = tuple(sorted(map(_checksum, _BUILDING_BLOCKS | _files_behind(self._py_func))))
+        return (super()._index_key(signature, codegen), sources, numba.config.BOUNDSCHECK)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         # Two unlocked writers can give one file name to two signatures. Whoever finds the lock taken,

@@ -40,6 +40,12 @@ def centred(key: np.uint64, counter: int) -> np.float32:
 
 
 @compiled
+def unit(key: np.uint64, counter: int) -> float:
+    """Return a draw that is uniform between 0 and 1, and is neither."""
+    return (float(draw(key, counter) >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+@compiled
 def centred_array(key: np.uint64, count: int) -> Floats:
     values = np.empty(count, np.float32)
     for counter in range(count):

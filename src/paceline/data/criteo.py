@@ -10,10 +10,10 @@ from paceline.arrays import Array, Bytes, Floats, Ids, Indices
 from paceline.compiled.hashing import hash_text
 from paceline.compiled.jit import compiled, inlined
 from paceline.compiled.memory import load_word, trailing_zeros
-from paceline.data.lines import TAB, Lines
+from paceline.data.lines import TAB, Lines, quoted
 from paceline.data.numbers import as_label, parse_number
 from paceline.data.records import FileLayout, Records
-from paceline.errors import BadRow, InputError
+from paceline.errors import InputError
 
 NUMBERS, CATEGORIES = 13, 26
 FEATURES = NUMBERS + CATEGORIES
@@ -33,6 +33,9 @@ class CriteoRows:
     numbers: Array  # float64 [rows, 13], NaN where blank
     ids: Ids  # [rows, 26]: XXH64 of the text, seeded with the category's number from 0
 
+    def __len__(self) -> int:
+        return len(self.positions)
+
 
 def sniff(name: str, head: list[bytes]) -> FileLayout:
     """Decide from a file's first records whether it has a header and a label column."""
@@ -51,20 +54,18 @@ def sniff(name: str, head: list[bytes]) -> FileLayout:
             f"{name}, line 1: the rows have {FEATURES} columns, but the first looks like a label, so another is "
             "missing and the rest would shift. Put it back; or, if these are no labels, start each row with a tab."
         )
-    return FileLayout(header, labelled)
+    return FileLayout(header, labelled, "criteo")
 
 
 def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> CriteoRows:
     labelled = records.labelled(lines)
-    verdicts, labels, numbers, ids = _parse(lines.text, lines.spans, labelled, need_labels)
+    verdicts, labels, numbers, ids = parse_lines(lines.text, lines.spans, labelled, need_labels)
     good = np.flatnonzero(verdicts == _GOOD)
     if len(good) == len(lines):
         return CriteoRows(good, labels, numbers, ids)
     if not skip_bad:
         bad = np.flatnonzero(verdicts != _GOOD)
-        row = int(bad[lines.spans[bad, 2].argmin()])
-        fault = _explain(lines.record(row), int(verdicts[row]), bool(labelled[row]))
-        raise BadRow(f"{records.locate(int(lines.spans[row, 2]))}, {fault}")
+        records.refuse(lines, bad, lambda row: _explain(lines.record(row), int(verdicts[row]), bool(labelled[row])))
     return CriteoRows(good, labels[good], numbers[good], ids[good])
 
 
@@ -100,14 +101,13 @@ def _check_order(name: str, names: list[str]) -> None:
 def _explain(record: bytes, verdict: int, labelled: bool) -> str:
     fields = record.split(b"\t")
     if verdict == _WRONG_WIDTH:
-        expected = FEATURES + labelled
+        width = FEATURES + labelled
         shape = _SHAPE if labelled else "this file has no label column"
-        column = min(len(fields), expected) + 1
-        return f"column {column}: {expected} columns are expected ({shape}), but the row has {len(fields)}."
+        column = min(len(fields), width) + 1
+        return f"column {column}: {width} columns are expected ({shape}), but the row has {len(fields)}."
     name = COLUMNS[verdict + (not labelled)]
-    text = fields[verdict].decode(errors="replace")
-    shown = repr(text[:40] + "..." * (len(text) > 40)) if text.strip() else "a blank"
-    return f"column {verdict + 1} ({name}): {shown} is not {'0 or 1' if name == 'label' else 'a number'}."
+    expected = "0 or 1" if name == "label" else "a number"
+    return f"column {verdict + 1} ({name}): {quoted(fields[verdict])} is not {expected}."
 
 
 @inlined
@@ -125,7 +125,7 @@ def _field_end(text: Bytes, start: int, stop: int) -> int:
 
 
 @compiled
-def _parse(text: Bytes, spans: Indices, labelled: Array, need_labels: bool) -> tuple[Indices, Floats, Array, Ids]:
+def parse_lines(text: Bytes, spans: Indices, labelled: Array, need_labels: bool) -> tuple[Indices, Floats, Array, Ids]:
     verdicts = np.empty(len(spans), np.int64)
     labels = np.empty(len(spans), np.float32)
     numbers = np.empty((len(spans), NUMBERS), np.float64)

@@ -31,6 +31,12 @@ class Lines:
         return Lines(*_compact(self.text, self.spans))
 
 
+def quoted(field: bytes) -> str:
+    """Return a piece of a record as a message shows it."""
+    text = field.decode(errors="replace")
+    return repr(text[:40] + "..." * (len(text) > 40)) if text.strip() else "a blank"
+
+
 def joined(parts: Sequence[Lines]) -> Lines:
     if len(parts) == 1:
         return parts[0]

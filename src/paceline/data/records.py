@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from io import BufferedReader
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -21,20 +22,22 @@ from paceline.compiled.hashing import hash_text
 from paceline.compiled.jit import compiled
 from paceline.data import files
 from paceline.data.lines import NEWLINE, Lines, next_line, split
-from paceline.errors import InputError, describe_os_error
+from paceline.errors import BadRow, InputError, describe_os_error
 
 BLOCK_ROWS = 128
 MAX_LINE_BYTES = 4 << 20
 
 _SNIFFED_RECORDS = 200
+_UNLABELLED = {"criteo": " (or lack their last one)", "vw": " (a word that touches the first | is a tag)"}
 
 
 @dataclass(frozen=True)
 class FileLayout:
     """What a format learns from a file's first records. It holds for the whole file."""
 
-    header: bool = False
+    header: int = 0  # Records above the rows.
     labelled: bool = True
+    format: str = ""
 
 
 Sniffer = Callable[[str, list[bytes]], FileLayout]
@@ -47,6 +50,7 @@ class TextFile:
     start: int  # past any byte-order mark and header
     size: int
     labelled: bool
+    format: str  # Empty if the file is.
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,10 @@ class Records:
     count: int
     digest: str  # of every record, in order
     block_offsets: Indices  # one for each block, then the end
+
+    @property
+    def format(self) -> str:
+        return next((file.format for file in self.files if file.format), "")
 
     @cached_property
     def file_offsets(self) -> Indices:
@@ -74,6 +82,11 @@ class Records:
             raise _changed("A data file")
         return Lines(text, spans)
 
+    def refuse(self, lines: Lines, bad: Indices, explain: Callable[[int], str]) -> NoReturn:
+        """Raise for the earliest of these rows, in the words that `explain` has for it."""
+        row = int(bad[lines.spans[bad, 2].argmin()])
+        raise BadRow(f"{self.locate(int(lines.spans[row, 2]))}, {explain(row)}")
+
     def labelled(self, lines: Lines) -> Array:
         """Return whether each record's file has a label column."""
         return self._labelled[np.searchsorted(self.file_offsets, lines.spans[:, 2], "right") - 1]
@@ -83,7 +96,7 @@ class Records:
         for file in self.files:
             if not file.labelled:
                 raise InputError(
-                    f"{file.name}, line 1: the rows have no label column (or lack their last one). "
+                    f"{file.name}, line 1: the rows have no label column{_UNLABELLED.get(file.format, '')}. "
                     "Training and evaluation need labels; only `paceline predict` takes rows without."
                 )
         if not self.count:
@@ -147,18 +160,18 @@ def _open(name: str, sniff: Sniffer, spool: Path) -> TextFile:
         start = len(codecs.BOM_UTF8) if source.read(3) == codecs.BOM_UTF8 else 0
         source.seek(start)
         head: list[bytes] = []
-        after_first = start
+        ends = [start]
         while len(head) < _SNIFFED_RECORDS and source.tell() < 4 * MAX_LINE_BYTES:
             if not (line := source.readline(MAX_LINE_BYTES)):
                 break
             if (record := line.rstrip(b"\r\n")).strip(b" "):
-                after_first = after_first if head else source.tell()
+                ends.append(source.tell())
                 head.append(record)
         size = os.fstat(source.fileno()).st_size
     if sum(b"\0" in record for record in head) > len(head) // 2:
         raise InputError(f"{name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
     layout = sniff(name, head) if head else FileLayout()
-    return TextFile(name, path, after_first if layout.header else start, size, layout.labelled)
+    return TextFile(name, path, ends[layout.header], size, layout.labelled, layout.format)
 
 
 def _whole_lines(file: TextFile) -> Iterator[tuple[int, Bytes]]:

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paceline.arrays import Bytes
+from paceline.arrays import Bytes, Floats, Ids, Indices
 from paceline.compiled.jit import compiled
-from paceline.compiled.keyed import centred, draw, key_for, mix
-from paceline.data.criteo import CATEGORIES, NUMBERS
-from paceline.data.lines import NEWLINE, TAB
+from paceline.compiled.keyed import centred, draw, key_for, mix, unit
+from paceline.data.buckets import features
+from paceline.data.criteo import CATEGORIES, NUMBERS, parse_lines
+from paceline.data.lines import NEWLINE, SPACE, TAB, split
 
 # From a handful of values to millions, as in real logs. A value's chance falls as a power of its rank.
 _VOCABULARIES = np.array([
@@ -23,7 +24,8 @@ _VOCABULARIES = np.array([
 _SKEW = 0.2
 _CROSSES = ((5, 13), (8, 16), (19, 22))
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
-_MINUS = ord("-")
+_MINUS, _COLON, _BAR = b"-:|"
+_INDICES = 1 << 24
 _SIGNAL = key_for("synthetic", "signal")
 _MAX_ROW_BYTES = 2 + NUMBERS * 12 + CATEGORIES * 9
 _CHUNK_ROWS = 16384
@@ -35,9 +37,48 @@ def criteo_text(seed: int, first: int, stop: int) -> Iterator[bytes]:
         yield _write_rows(key_for(seed, "synthetic"), start, min(start + _CHUNK_ROWS, stop)).tobytes()
 
 
+def rows_text(format: str, seed: int, first: int, stop: int) -> Iterator[bytes]:
+    """Yield those rows in any format: the sparse ones hold the features that `linear` finds in Criteo's."""
+    for chunk in criteo_text(seed, first, stop):
+        if format == "criteo":
+            yield chunk
+            continue
+        text, spans = np.frombuffer(bytearray(chunk), np.uint8), np.empty((chunk.count(b"\n"), 3), np.int64)
+        split(text, np.array([len(text)]), np.array([0]), spans)
+        _, labels, numbers, categories = parse_lines(text, spans, np.ones(len(spans), bool), True)
+        yield _write_sparse(labels, *features(numbers, categories), format == "vw", format == "libffm").tobytes()
+
+
 @compiled
-def _unit(key: np.uint64, counter: int) -> float:
-    return (float(draw(key, counter) >> np.uint64(11)) + 0.5) / 2.0**53
+def _write_hex(text: Bytes, at: int, value: np.uint64) -> int:
+    for place in range(8):
+        text[at + place] = _HEX[(value >> np.uint64(4 * place)) & np.uint64(15)]
+    return at + 8
+
+
+@compiled
+def _write_sparse(labels: Floats, offsets: Indices, ids: Ids, wabbit: bool, fields: bool) -> Bytes:
+    text, at = np.empty(8 * len(labels) + 16 * len(ids), np.uint8), 0
+    for row in range(len(labels)):
+        at = _write_integer(text, at, 1 if labels[row] else -1 if wabbit else 0)
+        if wabbit:
+            text[at], text[at + 1] = SPACE, _BAR
+            at += 2
+        own = ids[offsets[row] : offsets[row + 1]]
+        for feature in own if wabbit else np.unique(own % np.uint64(_INDICES)):
+            text[at] = SPACE
+            if wabbit:
+                at = _write_hex(text, at + 1, feature)
+                continue
+            if fields:
+                at = _write_integer(text, at + 1, int(np.int64(feature) % CATEGORIES))
+                text[at] = _COLON
+            at = _write_integer(text, at + 1, int(np.int64(feature) + 1))
+            text[at], text[at + 1] = _COLON, _HEX[1]
+            at += 2
+        text[at] = NEWLINE
+        at += 1
+    return text[:at]
 
 
 @compiled
@@ -65,7 +106,7 @@ def _write_rows(key: np.uint64, first: int, stop: int) -> Bytes:
         for column in range(NUMBERS):
             text[at] = TAB
             at += 1
-            if _unit(chance, column) > 0.1 * (column % 4):
+            if unit(chance, column) > 0.1 * (column % 4):
                 size = float(centred(chance, 100 + column))
                 logit += 0.2 * size * float(centred(_SIGNAL, column))
                 count = int(math.exp((size + 1.7) * (0.6 + 0.2 * column)))
@@ -74,18 +115,16 @@ def _write_rows(key: np.uint64, first: int, stop: int) -> Bytes:
             text[at] = TAB
             at += 1
             traits[column] = 0
-            if column % 5 < 4 or _unit(chance, 200 + column) > 0.3:
+            if column % 5 < 4 or unit(chance, 200 + column) > 0.3:
                 tail = (_VOCABULARIES[column] + 1.0) ** -_SKEW
-                rank = int((1 - _unit(chance, 300 + column) * (1 - tail)) ** (-1 / _SKEW))
+                rank = int((1 - unit(chance, 300 + column) * (1 - tail)) ** (-1 / _SKEW))
                 value = mix(draw(_SIGNAL, 1000 + column) ^ np.uint64(rank))
                 logit += 0.2 * float(centred(value, 0))
                 traits[column] = centred(value, 1)
-                for place in range(8):
-                    text[at + place] = _HEX[(value >> np.uint64(4 * place)) & np.uint64(15)]
-                at += 8
+                at = _write_hex(text, at, value)
         for left, right in _CROSSES:
             logit += 0.4 * traits[left] * traits[right]
-        text[label_at] = _HEX[int(_unit(chance, 400) < 1 / (1 + math.exp(-logit)))]
+        text[label_at] = _HEX[int(unit(chance, 400) < 1 / (1 + math.exp(-logit)))]
         text[at] = NEWLINE
         at += 1
     return text[:at]

@@ -20,8 +20,9 @@ class BlasKernel:
         return weight, bias
 
     def forward(self, layer: tuple[Floats, Floats], inputs: Floats, relu: bool) -> Floats:
-        outputs = inputs @ layer[0].T
-        outputs += layer[1]
+        with np.errstate(all="ignore"):  # The step loop reports divergence, in better words.
+            outputs = inputs @ layer[0].T
+            outputs += layer[1]
         return np.maximum(outputs, 0, out=outputs) if relu else outputs
 
     def backward(self, layer: tuple[Floats, Floats], errors: Floats, inputs: Floats, relu: bool) -> Floats:

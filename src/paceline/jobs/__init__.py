@@ -1,9 +1,10 @@
 """The built-in jobs. Each is only a model, a reader and defaults."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, Protocol, cast
 
 from paceline.data.records import Sniffer
-from paceline.jobs import ctr
 from paceline.settings.schema import Settings
 from paceline.training.job import Job
 from paceline.training.plan import Dataset
@@ -14,6 +15,9 @@ class JobKind(Protocol):
 
     def sniffer(self, settings: Settings) -> Sniffer: ...
 
+    def on_machine(self, settings: Settings, notify: Callable[[str], None]) -> Settings:
+        """Return the settings with the device, and whatever depends on it, resolved."""
+
     def defaults(self, settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
         """Return the automatic settings for training on `rows` of these. They never depend on the cluster."""
 
@@ -23,4 +27,5 @@ class JobKind(Protocol):
     def create(self, settings: Settings, features: dict[str, Any], worker: int = 0) -> Job: ...
 
 
-KINDS: dict[str, JobKind] = {"ctr": ctr}
+def kind_of(settings: Settings) -> JobKind:
+    return cast(JobKind, import_module(f"paceline.jobs.{settings.job}"))

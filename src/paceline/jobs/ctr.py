@@ -1,7 +1,7 @@
 """The click job: an embedding for each category and the scaled numbers, through ReLU layers to one logit."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,8 +16,8 @@ from paceline.data.lines import Lines
 from paceline.data.records import Records, Sniffer
 from paceline.data.scaling import Scaling
 from paceline.dense import mlp
-from paceline.dense.choice import make_kernel
-from paceline.errors import BadRow, InputError
+from paceline.dense.choice import choose, has_bfloat16, make_kernel
+from paceline.errors import InputError
 from paceline.ps.layout import ModelSpec, Values
 from paceline.settings.schema import Settings
 from paceline.tables.index import distinct
@@ -39,6 +39,13 @@ def sniffer(settings: Settings) -> Sniffer:
     return criteo.sniff
 
 
+def on_machine(settings: Settings, notify: Callable[[str], None]) -> Settings:
+    device, kernel = choose(settings.device, settings.kernel, settings.precision, settings.exact)
+    if settings.precision == "bf16" and device == "cpu" and not has_bfloat16():
+        notify("Warning: this processor has no bfloat16 instructions, so --precision bf16 is slower than fp32.")
+    return replace(settings, device=device, kernel=kernel)
+
+
 def defaults(settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
     """Small data needs small batches to take enough steps. Further epochs soon overfit rare ids."""
     batch = next((size for size, below in _BATCH_FOR_ROWS if rows < below), 1000)
@@ -52,14 +59,7 @@ def defaults(settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
 
 
 def _sample(settings: Settings, train: Dataset) -> criteo.CriteoRows:
-    lines = train.sample(_SAMPLE_BLOCKS)
-    rows = criteo.parse(train.records, lines, need_labels=True, skip_bad=settings.bad_rows == "skip")
-    if not len(rows.labels):
-        try:
-            criteo.parse(train.records, lines, need_labels=True, skip_bad=False)
-        except BadRow as first:
-            raise InputError(f"Not one of {len(lines):,} sampled rows is good. The first: {first.fault}") from None
-    return rows
+    return train.parse_sample(_SAMPLE_BLOCKS, criteo.parse, settings.bad_rows == "skip")
 
 
 def describe(settings: Settings, train: Dataset) -> dict[str, Any]:
@@ -79,6 +79,7 @@ class ClickBatch(Batch):
 
 class ClickJob:
     rows_per_thread = 48
+    counts_nonzero = False
 
     def __init__(self, settings: Settings, features: dict[str, Any], worker: int = 0) -> None:
         if (features["hash"], features["hash_seeds"]) != (HASH_NAME, list(range(criteo.CATEGORIES))):

@@ -33,7 +33,14 @@ class RemoteStore:
     def warm_up(self) -> None:
         """Compile what a step needs, so that the first one meets no deadline late."""
         nothing = np.zeros((0, 1), np.float32)
-        _put_rows(nothing, self._layout.route(np.zeros(0, np.uint64))[0], nothing)
+        put_rows(nothing, self._layout.route(np.zeros(0, np.uint64))[0], nothing)
+
+    def claim(self, stop: int) -> int | None:
+        start = time.perf_counter()
+        self._links[0].send(Message("claim", {"generation": self.generation, "step": 0, "stop": stop}))
+        step = self._links[0].receive().get("step", int)
+        self.wait_seconds += time.perf_counter() - start
+        return step if step < stop else None
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         start = time.perf_counter()
@@ -89,7 +96,7 @@ class RemoteStore:
             values.dense[name].reshape(-1)[stretch] = reply.array(name, np.float32, stretch.stop - stretch.start)
         for name, rows in values.rows.items():
             places = self._places[name][server]
-            _put_rows(rows, places, reply.array(name, np.float32, len(places), rows.shape[1]))
+            put_rows(rows, places, reply.array(name, np.float32, len(places), rows.shape[1]))
 
     def _send(self, server: int, fields: Mapping[str, int]) -> None:
         arrays, self._unsent[server] = self._unsent[server], {}
@@ -98,7 +105,7 @@ class RemoteStore:
 
 
 @compiled
-def _put_rows(target: Floats, places: Indices, rows: Floats) -> None:
+def put_rows(target: Floats, places: Indices, rows: Floats) -> None:
     for at in range(len(places)):
         place = np.uint64(places[at])
         for column in range(rows.shape[1]):

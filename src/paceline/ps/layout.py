@@ -71,9 +71,11 @@ class Part:
 
 
 class Layout:
-    def __init__(self, spec: ModelSpec, servers: int) -> None:
-        self.spec, self.servers = spec, servers
-        self._owners = np.arange(LOGICAL_SHARDS) % servers
+    """`slack` is how many steps early a slice may be computed. With None, whole batches apply on arrival."""
+
+    def __init__(self, spec: ModelSpec, servers: int, slack: int | None = 0) -> None:
+        self.spec, self.servers, self.slack = spec, servers, slack
+        self._owners = even_owners(servers)
         # For each server, its one stretch of each flattened tensor.
         self.stretches: list[dict[str, slice]] = [{} for _ in range(servers)]
         for number, (name, shape) in enumerate(spec.dense.items()):
@@ -87,8 +89,7 @@ class Layout:
 
     def route(self, ids: Ids) -> list[Indices]:
         """Return, for each server, where its ids are among these."""
-        order, cuts = _group_by_owner(ids, self._owners, self.servers)
-        return [order[cuts[server] : cuts[server + 1]] for server in range(self.servers)]
+        return route(ids, self._owners, self.servers)
 
     def split(self, part: Part) -> list[Part]:
         """Return each server's share of a part that any other layout may have written."""
@@ -103,6 +104,16 @@ class Layout:
             for share, places in zip(shares, self.route(ids), strict=True):
                 share.tables[name] = ids[places], rows[places]
         return shares
+
+
+def even_owners(servers: int) -> Indices:
+    """Return the server of each logical shard."""
+    return np.arange(LOGICAL_SHARDS) % servers
+
+
+def route(ids: Ids, owners: Indices, servers: int) -> list[Indices]:
+    order, cuts = _group_by_owner(ids, owners, servers)
+    return [order[cuts[server] : cuts[server + 1]] for server in range(servers)]
 
 
 @compiled

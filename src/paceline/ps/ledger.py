@@ -1,4 +1,4 @@
-"""Which slices of the current step have arrived. Pure bookkeeping, with no sockets and no clock."""
+"""Which slices have arrived, and which steps are due. Pure bookkeeping, with no sockets and no clock."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 from paceline.wire.message import BadMessage, Message
 
 Payload = TypeVar("Payload")
+
+_MAX_BATCHES_IN_FLIGHT = 1 << 16
 
 
 @dataclass(frozen=True, order=True)
@@ -29,33 +31,71 @@ class Slice:
 
 
 class Ledger(Generic[Payload]):
-    def __init__(self, step: int) -> None:
-        self.step = step  # Steps applied so far, and so the number of the step that is being collected.
-        self._arrived: dict[Slice, Payload] = {}
+    """Steps complete in order. A slice may be computed, and so arrive, up to `slack` steps early."""
+
+    def __init__(self, step: int, slack: int = 0) -> None:
+        self.step = step  # Steps applied so far.
+        self._slack = slack
+        self._arrived: dict[int, dict[Slice, Payload]] = {}
+
+    def may_compute(self, step: int) -> bool:
+        return step <= self.step + self._slack
+
+    def is_applied(self, step: int) -> bool:
+        return step < self.step
 
     def wants(self, piece: Slice) -> bool:
-        """Return False for a repeat. Raise for a slice that cannot be part of the step."""
-        if piece.step < self.step or piece in self._arrived:
+        """Return False for a repeat. Raise for a slice that cannot be part of its step."""
+        others = self._arrived.get(piece.step, {})
+        if self.is_applied(piece.step) or piece in others:
             return False
-        if piece.step > self.step:
+        if not self.may_compute(piece.step):
             raise BadMessage(f"{piece} came before step {self.step} was complete.")
         if not 0 <= piece.start < piece.stop <= piece.size:
             raise BadMessage(f"{piece} does not lie within its batch.")
-        for other in self._arrived:
+        for other in others:
             if other.size != piece.size or (other.start < piece.stop and piece.start < other.stop):
                 raise BadMessage(f"{piece} conflicts with {other}.")
         return True
 
-    def add(self, piece: Slice, payload: Payload) -> list[Payload] | None:
-        """Record a slice. If that completes the step, return its payloads in batch order, and move on.
+    def add(self, piece: Slice, payload: Payload) -> list[tuple[int, list[Payload]]]:
+        """Record a slice. Return each step that is now due, counted from 1, with its payloads in batch order.
 
         Batch order, not arrival order, so that float sums repeat from run to run.
         """
         if not self.wants(piece):
-            return None
-        self._arrived[piece] = payload
-        if sum(map(len, self._arrived)) < piece.size:
-            return None
-        arrived, self._arrived = self._arrived, {}
+            return []
+        self._arrived.setdefault(piece.step, {})[piece] = payload
+        due = []
+        while (arrived := self._arrived.get(self.step)) and sum(map(len, arrived)) == next(iter(arrived)).size:
+            del self._arrived[self.step]
+            self.step += 1
+            due.append((self.step, [arrived[key] for key in sorted(arrived)]))
+        return due
+
+
+class ArrivalLedger(Ledger[Payload]):
+    """Whole batches are due as they arrive, each once."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(step)
+        # Only the batches that were overtaken are remembered, so memory does not grow with the run.
+        self._beyond = step
+        self._overtaken: set[int] = set()
+
+    def may_compute(self, step: int) -> bool:
+        return len(self._overtaken) + step - self._beyond < _MAX_BATCHES_IN_FLIGHT
+
+    def is_applied(self, step: int) -> bool:
+        return step < self._beyond and step not in self._overtaken
+
+    def add(self, piece: Slice, payload: Payload) -> list[tuple[int, list[Payload]]]:
+        if not self.wants(piece):
+            return []
+        if len(piece) != piece.size:
+            raise BadMessage(f"{piece} is not a whole batch.")
+        self._overtaken.update(range(self._beyond, piece.step))
+        self._overtaken.discard(piece.step)
+        self._beyond = max(self._beyond, piece.step + 1)
         self.step += 1
-        return [arrived[key] for key in sorted(arrived)]
+        return [(self.step, [payload])]

@@ -15,10 +15,10 @@ Reply = tuple[bytes, Message]
 
 
 class Server:
-    """Answers pull, push, and the coordinator's reset, load, dump, usage and waiting.
+    """Answers claim, pull, push, and the coordinator's reset, load, dump, usage and waiting.
 
     Every message names a generation, which each reset raises, and a step. A question about a step that
-    is not yet reached waits until it is.
+    is not yet reached waits until it is, or for a slice's pull, until it is within the layout's slack.
     """
 
     def __init__(self, layout: Layout, index: int) -> None:
@@ -28,15 +28,16 @@ class Server:
     def _reset(self, generation: int, step: int, age: int) -> None:
         self._generation = generation
         self._shard = Shard(self._layout, self._index, step, age)
+        self._unclaimed = step
         self._dense: dict[str, Floats] | None = None
         self._waiting: dict[bytes, Message] = {}  # A peer asks one question at a time.
         self._incomplete: dict[Slice, Contribution] = {}
-        # Kept for one step more: a slice that reached only some servers is redone with the same values.
+        # Kept for one step past its own: a slice that reached only some servers is redone with the same values.
         self._served: dict[Slice, Message] = {}
 
     def warm_up(self) -> None:
         """Compile a step on throwaway state, so that the first real one meets no deadline late."""
-        shard = Shard(self._layout, self._index)
+        shard = Shard(Layout(self._layout.spec, self._layout.servers), self._index)
         ids = dict.fromkeys(shard.tables, np.zeros(1, np.uint64))
         like = shard.dense_values() | shard.table_rows(ids)
         sums: dict[str, Array] = {
@@ -46,11 +47,16 @@ class Server:
             shard.push(Slice(0, start, start + 1, 2), Contribution(1, sums, ids))
 
     def handle(self, peer: bytes, message: Message) -> Iterator[Reply]:
-        step = self._shard.ledger.step
+        ledger, step = self._shard.ledger, self._shard.ledger.step
         yield from self._answer(peer, message)
-        if self._shard.ledger.step != step:
-            self._dense, self._incomplete = None, {}
-            self._served = {piece: reply for piece, reply in self._served.items() if piece.step == step}
+        if ledger.step != step:
+            self._dense = None
+            self._incomplete = {key: each for key, each in self._incomplete.items() if not ledger.is_applied(key.step)}
+            self._served = {
+                piece: reply
+                for piece, reply in self._served.items()
+                if piece.step >= step or not ledger.is_applied(piece.step)
+            }
             waiting, self._waiting = self._waiting, {}
             for asker, question in waiting.items():
                 yield from self._answer(asker, question)
@@ -65,18 +71,27 @@ class Server:
                 yield peer, Message("done")
             elif message.kind == "push":
                 self._push(message)
-            elif step > self._shard.ledger.step:
+            elif self._is_early(message, step):
                 self._waiting[peer] = message
             else:
                 yield peer, self._question(message)
         except BadMessage as error:
             yield peer, refusal(error)
 
+    def _is_early(self, message: Message, step: int) -> bool:
+        if message.kind == "pull" and len(Slice.named_in(message)):  # Scoring asks with an empty slice.
+            return not self._shard.ledger.may_compute(step)
+        return step > self._shard.ledger.step
+
     def _question(self, message: Message) -> Message:
         if message.kind == "pull":
             return self._pull(message)
         if message.kind == "usage":
             return Message("usage", self._shard.usage())
+        if message.kind == "claim":
+            claimed = self._unclaimed
+            self._unclaimed += claimed < message.get("stop", int)
+            return Message("claimed", {"step": claimed})
         if message.kind == "waiting":
             return Message("waiting", {"workers": [each.fields.get("worker") for each in self._waiting.values()]})
         if message.kind == "dump":
@@ -90,7 +105,7 @@ class Server:
 
     def _pull(self, message: Message) -> Message:
         piece = Slice.named_in(message)
-        if piece.step < self._shard.ledger.step:
+        if self._shard.ledger.is_applied(piece.step):
             if piece not in self._served:
                 raise BadMessage(f"The values for {piece} are gone.")
             return self._served[piece]
@@ -98,8 +113,8 @@ class Server:
             # Copied once a step, because replies are sent from this memory while the next step is applied.
             self._dense = {name: flat.copy() for name, flat in self._shard.dense_values().items()}
         ids = {name: message.array(name, np.uint64, None) for name in self._shard.tables}
-        reply = Message("values", arrays=self._dense | self._shard.table_rows(ids))
-        if len(piece):  # Scoring asks with an empty slice.
+        reply = Message("values", {"step": self._shard.ledger.step}, self._dense | self._shard.table_rows(ids))
+        if len(piece):
             self._served[piece] = reply
         return reply
 
@@ -122,4 +137,5 @@ class Server:
             missing = {*shard.stretches, *shard.tables}.difference(contribution.sums)
             if not 0 <= contribution.rows <= len(piece) or (contribution.rows and missing):
                 raise BadMessage(f"{piece} ended with {contribution.rows} rows and without {sorted(missing)}.")
+            contribution.read_at = self._served[piece].get("step", int) if piece in self._served else None
             shard.push(piece, self._incomplete.pop(piece))

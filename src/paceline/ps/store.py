@@ -16,8 +16,11 @@ class Store(Protocol):
     wait_seconds: float
     gradient_bytes: int
 
+    def claim(self, stop: int) -> int | None:
+        """Under async, return a step before `stop` that nobody else has taken, if one is left."""
+
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        """Ask for the values as they are once `piece.step` steps are applied. Each table's ids are distinct."""
+        """Ask for the values once the slice may be computed. Each table's ids are distinct."""
 
     def receive(self) -> Values: ...
 
@@ -35,6 +38,9 @@ class LocalStore:
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self._piece, self._contribution = Slice(0, 0, 0, 0), Contribution()
+
+    def claim(self, stop: int) -> int | None:
+        raise AssertionError("async always has a server")
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         self._piece, self._contribution = piece, Contribution(ids=dict(ids))

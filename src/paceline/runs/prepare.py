@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from paceline.data.records import index_records
-from paceline.dense import choice
 from paceline.errors import InputError
-from paceline.jobs import KINDS
+from paceline.jobs import kind_of
 from paceline.machine import usable_cores
 from paceline.settings.schema import Settings
 from paceline.settings.sources import Given, build
@@ -24,8 +23,9 @@ Notify = Callable[[str], None]
 
 def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, resumed: bool, notify: Notify) -> Setup:
     settings = _place_on_machine(build(given), given, notify)
-    kind = KINDS[settings.job]
+    kind = kind_of(settings)
     datasets = _open_datasets(settings, spool, notify)
+    settings = replace(settings, format=datasets["train"].records.format)
     rows = kept_rows(len(datasets["train"]), settings.fraction)
     defaults = kind.defaults(settings, datasets["train"], rows)
     automatic = {name: value for name, value in defaults.items() if name not in given}
@@ -48,21 +48,19 @@ def _place_on_machine(settings: Settings, given: Given, notify: Notify) -> Setti
         raise InputError("--servers 0 leaves the workers no home for the tables. Give 1 or more, or leave it out.")
     if servers and given.get("workers") == 0:
         raise InputError("--workers 0 leaves nobody to train. Give 1 or more, or leave it out.")
-    if workers or servers:
+    if workers or servers or settings.sync != "sync":
         workers, servers = max(1, workers), max(1, servers)
     computing, cores = max(1, workers), usable_cores()
     if settings.shares and len(settings.shares) != computing:
         raise InputError(f"shares has {len(settings.shares)} values for {computing} workers. Give one for each.")
-    device, kernel = choice.choose(settings.device, settings.kernel, settings.precision, settings.exact)
+    settings = kind_of(settings).on_machine(settings, notify)
     # Servers get no cores of their own: most of their work falls while the workers wait for it.
-    threads = given.get("threads", max(1, cores // computing) if device == "cpu" else 1)
+    threads = given.get("threads", max(1, cores // computing) if settings.device == "cpu" else 1)
     if threads * computing > cores:
         notify(f"Warning: {threads * computing} computing threads share {cores} cores, which slows them all.")
     if settings.exact and threads * computing > MAX_EXACT_THREADS:
         raise InputError(f"--exact adds up at most {MAX_EXACT_THREADS} threads' sums. Lower --threads or --workers.")
-    if settings.precision == "bf16" and device == "cpu" and not choice.has_bfloat16():
-        notify("Warning: this processor has no bfloat16 instructions, so --precision bf16 is slower than fp32.")
-    return replace(settings, workers=workers, servers=servers, threads=threads, device=device, kernel=kernel)
+    return replace(settings, workers=workers, servers=servers, threads=threads)
 
 
 def _open_datasets(settings: Settings, spool: Path, notify: Notify) -> dict[str, Dataset]:
@@ -70,10 +68,10 @@ def _open_datasets(settings: Settings, spool: Path, notify: Notify) -> dict[str,
         raise InputError(f"No training data was given. Name it: paceline train {settings.job} DATA --out RUN.")
     if settings.valid and settings.holdout:
         raise InputError("--valid and --holdout both choose the validation rows. Give only one.")
-    datasets = {}
+    datasets, sniff = {}, kind_of(settings).sniffer(settings)
     for split, patterns in (("train", settings.data), ("valid", settings.valid), ("test", settings.test)):
         if patterns:
-            records = index_records(patterns, KINDS[settings.job].sniffer(settings), spool)
+            records = index_records(patterns, sniff, spool)
             records.require_labels()
             datasets[split] = Dataset(records, 0, records.count)
     trained_on = {os.path.realpath(file.name) for file in datasets["train"].records.files}

@@ -8,7 +8,7 @@ from typing import Any
 from paceline.cluster.launcher import launch
 from paceline.cluster.private import PrivateFolder
 from paceline.errors import InputError
-from paceline.jobs import KINDS
+from paceline.jobs import kind_of
 from paceline.runs import inherit
 from paceline.runs.prepare import prepare
 from paceline.settings.sources import Given, write_config
@@ -56,7 +56,7 @@ def train(given: Given, out: Path, *, resume: bool, observe: Observer) -> dict[s
 
 
 def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
-    folder, job = RunFolder(setup.folder), KINDS[setup.settings.job].create(setup.settings, setup.features)
+    folder, job = RunFolder(setup.folder), kind_of(setup.settings).create(setup.settings, setup.features)
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:
@@ -72,9 +72,13 @@ def _describe(setup: Setup) -> list[str]:
     sizes = {split: len(data) for split, data in setup.datasets.items()} | {"train": plan.rows}
     length = f"epochs {given.epochs}" if given.steps is None else f"steps {given.steps}"
     place = f"workers {given.workers}, servers {given.servers}" if given.workers else "one process"
+    applying = given.stored()
+    rates = ", ".join(f"{name} {applying[name]:g}" for name in ("lr", "alpha", "beta", "l1", "l2") if name in applying)
+    dense = f", {given.precision}, {given.kernel} kernel" if "kernel" in applying else ""
     return [
-        "Rows: " + ", ".join(f"{rows:,} {split}" for split, rows in sizes.items()),
-        f"Learning: {given.optimizer}, lr {given.lr:g}, batch {given.batch}, {length}, seed {given.seed}"
-        + (f", exact in grains of {given.grain}" if given.exact else ""),
-        f"Running: {place}, threads {given.threads}, {given.device}, {given.precision}, {given.kernel} kernel",
+        "Rows: " + ", ".join(f"{rows:,} {split}" for split, rows in sizes.items()) + f" ({given.format})",
+        f"Learning: {given.optimizer}, {rates}, batch {given.batch}, {length}, seed {given.seed}"
+        + (f", exact in grains of {given.grain}" if given.exact else "")
+        + (f", {given.sync}" if given.sync != "sync" else ""),
+        f"Running: {place}, threads {given.threads}, {given.device}{dense}",
     ]

@@ -13,7 +13,7 @@ import numpy as np
 from paceline.arrays import Array, Floats, Indices
 from paceline.data.records import index_records
 from paceline.errors import InputError
-from paceline.jobs import KINDS
+from paceline.jobs import kind_of
 from paceline.machine import usable_cores
 from paceline.ps.layout import Layout
 from paceline.ps.shard import Shard
@@ -43,7 +43,7 @@ class Model:
 
     def __init__(self, checkpoint: checkpoints.Checkpoint) -> None:
         self._settings = replace(checkpoint.settings, device="cpu")
-        self._kind = KINDS[self._settings.job]
+        self._kind = kind_of(self._settings)
         self._job = self._kind.create(self._settings, checkpoint.features)
         self.step = checkpoint.progress.step
         self._shard = Shard(Layout(self._job.spec, 1), 0, stateful=False)

@@ -7,7 +7,14 @@ from typing import Any
 from paceline.settings import kinds
 from paceline.settings.kinds import Kind, list_of, number, one_of, positive, switch, whole
 
-JOBS = ("ctr",)
+JOBS = ("ctr", "linear")
+FORMATS = ("libsvm", "libffm", "vw", "criteo")
+
+# Where jobs differ in what a setting may be. The first is the job's default.
+CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
+    "ctr": {"optimizer": ("adam", "adagrad", "sgd"), "format": ("auto", "criteo")},
+    "linear": {"optimizer": ("ftrl", "sgd"), "device": ("auto", "cpu")},
+}
 
 
 class Scope(Enum):
@@ -41,10 +48,13 @@ def _setting(
 
 
 MODEL, COURSE, FREE, LAUNCH = Scope
-_CTR = ("ctr",)
+_CTR, _LINEAR = ("ctr",), ("linear",)
 _share = number("a number above 0 and at most 1", lambda value: 0 < value <= 1)
 _part = number("a number of at least 0 and below 1", lambda value: 0 <= value < 1)
 _seconds = number("a number of seconds above 0 and at most 1000000", lambda value: 0 < value <= 1e6)
+_sync = kinds.matching(r"sync|async|ssp:(0|[1-9][0-9]{0,2})", "sync, async, or ssp:N with N from 0 to 999")
+_strength = number("a number from 0 to 1e12", lambda value: 0 <= value <= 1e12)
+_rate = number("a number above 0 and below 1e38", lambda value: 0 < value < 1e38)
 _device = kinds.matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")
 
 
@@ -61,9 +71,10 @@ class Settings:
     batch: int = _setting(
         1, whole(1, 2**24), COURSE, "Rows in a step, over all workers.", flag="N", automatic=True)
     optimizer: str = _setting(
-        "adam", one_of("adam", "adagrad", "sgd"), MODEL, "adam, adagrad or sgd.", flag="NAME")
+        "adam", one_of("adam", "adagrad", "sgd", "ftrl"), MODEL,
+        "For ctr: adam, adagrad or sgd. For linear: ftrl or sgd.", flag="NAME", automatic=True)
     lr: float = _setting(
-        1.0, positive, COURSE, "Learning rate.", flag="X", automatic=True)
+        1.0, _rate, COURSE, "Learning rate. FTRL has --alpha instead.", flag="X", automatic=True)
     seed: int = _setting(
         0, whole(0), COURSE, "Keys the first values, the shuffling and --fraction.", flag="N")
     shuffle: bool = _setting(
@@ -78,7 +89,7 @@ class Settings:
     fraction: float = _setting(
         1.0, _share, COURSE, "Train on this seeded share of the rows.", flag="X")
     format: str = _setting(
-        "criteo", one_of("criteo"), MODEL, "How rows are written.", flag="NAME")
+        "auto", one_of("auto", *FORMATS), MODEL, "How rows are written: libsvm, libffm, vw or criteo.", flag="NAME")
     bad_rows: str = _setting(
         "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip")
 
@@ -91,6 +102,16 @@ class Settings:
         10, whole(1, 1024), MODEL, "Values for each id.", flag="N", jobs=_CTR)
     embedding_init: float = _setting(
         0.01, kinds.not_negative, MODEL, "Standard deviation of an id's first values.", jobs=_CTR, automatic=True)
+
+    alpha: float = _setting(
+        0.1, number("a number from 1e-12 to 1e12", lambda value: 1e-12 <= value <= 1e12), MODEL,
+        "FTRL's learning rate.", flag="X", jobs=_LINEAR)
+    beta: float = _setting(
+        1.0, _strength, MODEL, "Damps FTRL's first steps on each weight.", flag="X", jobs=_LINEAR)
+    l1: float = _setting(
+        0.0, _strength, MODEL, "FTRL's L1 penalty, which keeps weights at zero.", flag="X", jobs=_LINEAR)
+    l2: float = _setting(
+        0.0, _strength, MODEL, "FTRL's L2 penalty.", flag="X", jobs=_LINEAR)
 
     workers: int = _setting(
         0, whole(0, 1024), LAUNCH, "Worker processes. With no workers and no servers, the job is one process.",
@@ -113,7 +134,8 @@ class Settings:
         0, whole(0, 0), LAUNCH, "Restarts of a crashed process. Only 0: a crash ends the job.")
 
     sync: str = _setting(
-        "sync", one_of("sync"), COURSE, "How steps wait for each other.", flag="MODE")
+        "sync", _sync, FREE, "Wait for every step, run up to N steps ahead, or never wait.",
+        flag="sync|ssp:N|async")
     exact: bool = _setting(
         False, switch, COURSE, "The same bits on any number of workers, servers and threads.", flag="")
     grain: int = _setting(
@@ -131,6 +153,11 @@ class Settings:
     from_: str | None = _setting(
         None, kinds.path, COURSE, "Start from this run's whole state, on new data.", flag="RUN")
 # fmt: on
+
+    @property
+    def slack(self) -> int | None:
+        """How many steps early a slice may be computed. None under async."""
+        return None if self.sync == "async" else int(self.sync.partition(":")[2] or 0)
 
     def stored(self) -> dict[str, Any]:
         """Return every setting that applies, by its public name, as TOML and JSON can hold it."""
@@ -154,6 +181,12 @@ def why_inapplicable(name: str, settings: Settings) -> str | None:
         return f"does not apply to {settings.job}"
     if name in ("grain", "exact_bits") and not settings.exact:
         return "applies only with --exact"
+    if name in ("alpha", "beta", "l1", "l2") and settings.optimizer != "ftrl":
+        return "applies only with --optimizer ftrl"
+    if name == "lr" and settings.optimizer == "ftrl":
+        return "does not apply to FTRL, whose rate is --alpha"
+    if name == "shares" and settings.sync == "async":
+        return "does not apply to --sync async, where workers take whole batches"
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from paceline.errors import InputError, describe_os_error
-from paceline.settings.schema import SETTINGS, Settings, attribute, spelling, why_inapplicable
+from paceline.settings.schema import CHOICES, SETTINGS, Settings, attribute, spelling, why_inapplicable
 from paceline.storage import check_format, replacing
 
 CONFIG_FORMAT = 1
@@ -21,10 +21,11 @@ Given = dict[str, Any]
 # worked out again.
 _DERIVED_FROM = {
     "steps": ("epochs",),
-    "lr": ("optimizer",),
+    **dict.fromkeys(("lr", "alpha", "beta", "l1", "l2"), ("optimizer",)),
+    "format": ("data",),
     "embedding_init": ("optimizer",),
     "threads": ("workers", "servers"),
-    "shares": ("workers",),
+    "shares": ("workers", "sync"),
     "kernel": ("device", "precision"),
     "device": ("kernel",),
     "grain": ("batch", "exact"),
@@ -71,7 +72,14 @@ def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Pa
 
 
 def build(given: Mapping[str, Any]) -> Settings:
-    settings = Settings(**{attribute(name): value for name, value in given.items()})
+    choices = CHOICES[job := given.get("job", Settings.job)]
+    for name, allowed in choices.items():
+        if given.get(name, allowed[0]) not in allowed:
+            raise InputError(f"{spelling(name)} is {given[name]!r}, but {job} takes {' or '.join(allowed)}.")
+    values: Given = {name: allowed[0] for name, allowed in choices.items()} | dict(given)
+    settings = Settings(**{attribute(name): value for name, value in values.items()})
+    if settings.exact and settings.slack != 0:
+        raise InputError(f"--exact cannot hold under --sync {settings.sync}, where timing matters. Leave one out.")
     for name in given:
         if reason := why_inapplicable(name, settings):
             raise InputError(f"{spelling(name)} {reason}. Leave it out.")

@@ -1,32 +1,40 @@
 """A growing table from 64-bit ids to rows of values, with their optimiser state beside them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from paceline.arrays import Floats, Ids, Indices
 from paceline.compiled.jit import compiled
-from paceline.compiled.keyed import centred, mix
+from paceline.compiled.keyed import centred, mix, unit
 from paceline.compiled.memory import prefetch
 from paceline.errors import PacelineError
 from paceline.tables import index
 from paceline.tables.growing import GrowingArray, zeros
 
+PAGE_BYTES = 8 << 20
 _MAX_LOAD = 0.8
 
 
 @dataclass(frozen=True)
 class TableSpec:
-    """An id's first values are uniform with deviation `spread`, and depend only on `key` and the id."""
+    """An id's first values lie around `centre` with deviation `spread`, and depend only on `key` and the id."""
 
     dim: int
     spread: float = 0.0
     key: int = 0
+    centre: float = 0.0
+    normal: bool = False  # or else uniform
+
+
+_Law = tuple[np.uint64, np.float32, np.float32, bool]
 
 
 class Table:
     def __init__(self, spec: TableSpec, states: int) -> None:
         self.spec = spec
+        self._law: _Law = np.uint64(spec.key), np.float32(spec.spread), np.float32(spec.centre), spec.normal
         self._count = 0
         self._ids = GrowingArray((), np.uint64)
         self._rows = GrowingArray((1 + states, spec.dim), np.float32)
@@ -54,15 +62,33 @@ class Table:
     def read(self, ids: Ids) -> Floats:
         """Return [n, dim] values. A missing id reads as its first values, and is not stored."""
         slots, _ = index.find(self._index, self._ids.array, self._count, ids, False)
-        return _gather(self._rows.array, slots, ids, np.uint64(self.spec.key), np.float32(self.spec.spread))
+        return _gather(self._rows.array, slots, ids, self._law)
 
     def admit(self, ids: Ids) -> Indices:
         """Return each id's place in `rows`. New ids are stored with their first values."""
         self._reserve(self._count + len(ids))
         known = self._count
         slots, self._count = index.find(self._index, self._ids.array, known, ids, True)
-        _initialise(self.rows[known:], self.ids[known:], np.uint64(self.spec.key), np.float32(self.spec.spread))
+        _initialise(self.rows[known:], self.ids[known:], self._law)
         return slots
+
+    def restore(self, ids: Ids, rows: Floats) -> None:
+        """Store rows of [n, 1 + states, dim]. Optimiser state is kept as far as both sides have it."""
+        slots = self.admit(ids)
+        self.rows[slots, : rows.shape[1]] = rows[:, : self.rows.shape[1]]
+
+    def page(self, number: int) -> tuple[Ids, Floats]:
+        """Return views of the ids and rows of one bounded stretch. They are empty past the last."""
+        span = slice(number * self._page_rows, (number + 1) * self._page_rows)
+        return self.ids[span], self.rows[span]
+
+    @property
+    def pages(self) -> int:
+        return -(-self._count // self._page_rows)
+
+    @property
+    def _page_rows(self) -> int:
+        return max(1, PAGE_BYTES // self._rows.row_bytes)
 
     def _reserve(self, count: int) -> None:
         self._ids.reserve(count)
@@ -78,12 +104,19 @@ class Table:
 
 
 @compiled
-def _first_value(key: np.uint64, spread: np.float32, row_id: np.uint64, column: int) -> np.float32:
-    return spread * centred(mix(row_id ^ key), column) if spread else np.float32(0)
+def _first_value(law: _Law, row_id: np.uint64, column: int) -> np.float32:
+    key, spread, centre, normal = law
+    if not spread:
+        return centre
+    stream = mix(row_id ^ key)
+    if normal:
+        radius = math.sqrt(-2 * math.log(unit(stream, 2 * column)))
+        return centre + spread * np.float32(radius * math.cos(2 * math.pi * unit(stream, 2 * column + 1)))
+    return centre + spread * centred(stream, column)
 
 
 @compiled
-def _gather(rows: Floats, slots: Indices, ids: Ids, key: np.uint64, spread: np.float32) -> Floats:
+def _gather(rows: Floats, slots: Indices, ids: Ids, law: _Law) -> Floats:
     dim = rows.shape[2]
     values = np.empty((len(slots), dim), np.float32)
     for at in range(len(slots)):
@@ -93,7 +126,7 @@ def _gather(rows: Floats, slots: Indices, ids: Ids, key: np.uint64, spread: np.f
             prefetch(upcoming + 4 * dim - 1)
         if slots[at] == index.MISSING:
             for column in range(dim):
-                values[at, column] = _first_value(key, spread, ids[at], column)
+                values[at, column] = _first_value(law, ids[at], column)
         else:
             slot = np.uint64(slots[at])
             for column in range(dim):
@@ -102,7 +135,7 @@ def _gather(rows: Floats, slots: Indices, ids: Ids, key: np.uint64, spread: np.f
 
 
 @compiled
-def _initialise(rows: Floats, ids: Ids, key: np.uint64, spread: np.float32) -> None:
+def _initialise(rows: Floats, ids: Ids, law: _Law) -> None:
     for at in range(len(ids)):
         for column in range(rows.shape[2]):
-            rows[at, 0, column] = _first_value(key, spread, ids[at], column)
+            rows[at, 0, column] = _first_value(law, ids[at], column)

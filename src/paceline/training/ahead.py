@@ -1,23 +1,29 @@
-"""Reading and parsing slices on a thread of their own, ahead of the step that needs them."""
+"""Reading and parsing slices on threads of their own, ahead of the step that needs them."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from paceline.data.lines import Lines
 from paceline.errors import PacelineError
 from paceline.ps.ledger import Slice
 from paceline.training.job import Batch
 
-DEPTH = 2
-
 
 class ReadAhead:
-    def __init__(self, read: Callable[[Slice], Batch], timeout_s: float) -> None:
-        self._read, self._timeout_s = read, timeout_s
-        self._thread = ThreadPoolExecutor(1, "reader")
+    """One thread reads, in order. It parses too, unless several `parsers` are asked for."""
+
+    def __init__(
+        self, read: Callable[[Slice], Lines], parse: Callable[[Lines], Batch], timeout_s: float, parsers: int = 1
+    ) -> None:
+        self._read, self._parse, self._timeout_s = read, parse, timeout_s
+        self.depth = 2 * parsers
+        self._reader = ThreadPoolExecutor(1, "reader")
+        self._parsers = ThreadPoolExecutor(parsers, "parser") if parsers > 1 else None
         self._coming: dict[Slice, Future[Batch]] = {}
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        for threads in filter(None, (self._reader, self._parsers)):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def expect(self, pieces: Iterable[Slice]) -> None:
         """Start on these slices, and forget any others."""
@@ -34,4 +40,9 @@ class ReadAhead:
         return reading.result()
 
     def _start(self, piece: Slice) -> Future[Batch]:
-        return self._coming.pop(piece, None) or self._thread.submit(self._read, piece)
+        if piece in self._coming:
+            return self._coming.pop(piece)
+        if self._parsers is None:
+            return self._reader.submit(lambda: self._parse(self._read(piece)))
+        lines = self._reader.submit(self._read, piece)
+        return self._parsers.submit(lambda: self._parse(lines.result(self._timeout_s)))

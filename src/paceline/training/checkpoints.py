@@ -1,7 +1,5 @@
-"""Checkpoints: a folder of safetensors parts and a manifest, which appears whole or not at all."""
+"""A run's checkpoints: saving one, and picking one."""
 
-import hashlib
-import json
 import os
 import re
 import shutil
@@ -10,20 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
-
-from paceline import __version__
 from paceline.errors import InputError, PacelineError
-from paceline.ps.layout import LOGICAL_SHARDS, Part
+from paceline.ps.layout import Part
+from paceline.ps.saved import MANIFEST, read_manifest, read_parts, write
 from paceline.settings.schema import Settings
 from paceline.settings.sources import build, read_values
-from paceline.storage import check_format, replacing, sync_folder, write_json
+from paceline.storage import sync_folder
 from paceline.training.progress import Progress
 from paceline.training.scoring import check_finite
 from paceline.training.setup import Setup
 
-FORMAT = 1
-_MANIFEST = "manifest.json"
 _CHOICES = "epoch:N, step:N, best or last"
 
 
@@ -38,21 +32,11 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        file = path / _MANIFEST
-        try:
-            manifest = json.loads(file.read_bytes())
-        except OSError as error:
-            raise _damaged(file, f"cannot be read ({error.strerror})") from None
-        except (ValueError, RecursionError):
-            manifest = None
-        if not isinstance(manifest, dict):
-            raise _damaged(file, "is not a manifest")
-        check_format(file, manifest.get("format"), FORMAT)
-        if manifest.pop("sha256", None) != _manifest_checksum(manifest):
-            raise _damaged(file, "does not match its checksum")
+        if "tables" in (manifest := read_manifest(path)):
+            raise InputError(f"{path} holds a library client's tables, not a run. Open it with Client.load.")
         return cls(
             path,
-            build(read_values(manifest["settings"], f"{file}: ")),
+            build(read_values(manifest["settings"], f"{path / MANIFEST}: ")),
             manifest["features"],
             manifest["fingerprints"],
             Progress(**manifest["progress"]),
@@ -60,39 +44,20 @@ class Checkpoint:
         )
 
     def parts(self) -> Iterator[Part]:
-        """Yield the state a part at a time, each checked before it is used."""
-        for name, checksum in self.checksums.items():
-            try:
-                content = (self.path / name).read_bytes()
-            except OSError as error:
-                raise _damaged(self.path / name, f"cannot be read ({error.strerror})") from None
-            if hashlib.sha256(content).hexdigest() != checksum:
-                raise _damaged(self.path / name, "does not match its checksum")
-            yield Part.from_arrays(safetensors.numpy.load(content))
+        return read_parts(self.path, self.checksums)
 
 
 def save(setup: Setup, progress: Progress, parts: Iterable[Part]) -> Path:
     run = Path(setup.folder)
     # Built outside checkpoints/, which therefore holds complete checkpoints only.
     draft, final = run / ".saving", run / "checkpoints" / f"step-{progress.step:09d}"
+    described = {"settings": setup.settings.stored(), "features": setup.features, "fingerprints": setup.fingerprints()}
     try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        checksums = dict(_write_part(draft, number, part, progress.step) for number, part in enumerate(parts))
-        manifest = {
-            "format": FORMAT,
-            "paceline": __version__,
-            "logical_shards": LOGICAL_SHARDS,
-            "settings": setup.settings.stored(),
-            "features": setup.features,
-            "fingerprints": setup.fingerprints(),
-            "progress": vars(progress),
-            "parts": checksums,
-        }
-        write_json(draft / _MANIFEST, manifest | {"sha256": _manifest_checksum(manifest)})
-        sync_folder(draft)
+        write(draft, _finite(parts, progress.step), lambda: described | {"progress": vars(progress)})
         draft.rename(final)
         sync_folder(final.parent)
+    except PacelineError:
+        raise  # A silent server is a TimeoutError, and so an OSError too.
     except OSError as error:
         raise PacelineError(
             f"Cannot write the checkpoint {final}: {error.strerror}. "
@@ -112,7 +77,7 @@ def saved(run: Path) -> dict[int, Path]:
 
 def pick(run: Path, choice: str | None = None) -> Checkpoint:
     """Open a run's checkpoint. With no choice, its final model: the best on validation, else the last."""
-    if choice is None and (run / _MANIFEST).exists():
+    if choice is None and (run / MANIFEST).exists():
         return Checkpoint.open(run)
     if not (paths := saved(run)):
         problem = "has no checkpoint" if run.exists() else "does not exist"
@@ -154,23 +119,9 @@ def _at_epoch(run: Path, paths: dict[int, Path], epoch: int) -> Checkpoint:
     raise InputError(f"{run} has no whole checkpoint for epoch {epoch}. Epochs count from 1, up to {len(ends)}.")
 
 
-def _write_part(folder: Path, number: int, part: Part, step: int) -> tuple[str, str]:
-    arrays = part.arrays()
-    for array in arrays.values():
-        if array.dtype.kind == "f":
-            check_finite(array, step)
-    content, name = safetensors.numpy.save(arrays), f"part-{number:05d}.safetensors"
-    with replacing(folder / name) as file:
-        file.write(content)
-    return name, hashlib.sha256(content).hexdigest()
-
-
-def _manifest_checksum(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def _damaged(file: Path, problem: str) -> InputError:
-    return InputError(
-        f"The checkpoint is damaged: {file} {problem}. Restore the file from a copy, or move "
-        f"{file.parent.name} out of the run, so that an earlier checkpoint is used."
-    )
+def _finite(parts: Iterable[Part], step: int) -> Iterator[Part]:
+    for part in parts:
+        for array in part.arrays().values():
+            if array.dtype.kind == "f":
+                check_finite(array, step)
+        yield part

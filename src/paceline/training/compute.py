@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from paceline.arrays import Array, Floats
-from paceline.training.job import Batch, Gradient, Job, Network
+from paceline.training.job import Batch, Gradient, Job, Network, RowGradients
 from paceline.training.sums import Sum
 
 Item = TypeVar("Item")
@@ -43,7 +43,9 @@ class Compute:
 
         def advance(lane: Sequence[Iterator[tuple[str, Gradient]]]) -> tuple[str, Array]:
             name, first = next(lane[0])
-            shape = (len(batch.ids[name]), spec.tables[name].dim) if name in spec.tables else None
+            shape = None
+            if isinstance(first, RowGradients):  # To these, a dense tensor is one row.
+                shape = (len(batch.ids[name]), spec.tables[name].dim) if name in spec.tables else (1, *spec.dense[name])
             total = Sum(name, spec.fixed_point_bits, shape)
             total.add(first)
             for piece in lane[1:]:

@@ -1,11 +1,14 @@
 """The course of a run: restore, train to each stop, validate, save, and score the final model."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paceline.ps.layout import Part
+from paceline.ps.shard import Staleness
 from paceline.storage import write_json
 from paceline.training import checkpoints, folder, metrics
 from paceline.training.checkpoints import Checkpoint
@@ -33,7 +36,7 @@ class Driver:
         self._folder.forget_metrics_after(progress.step)
         self._observe("start", {"step": progress.step, "last_step": self._last_step})
         self._folder.record_event("resume" if self._setup.resumed else "start", step=progress.step)
-        tally = Tally(progress, self._steps_per_epoch, max(1, self._setup.settings.workers), self._emit)
+        tally = Tally(progress, self._steps_per_epoch, self._setup.settings, self._emit)
         if self._last_step == 0 and not self._setup.resumed:
             self._pause(progress, tally)
         while progress.step < self._last_step:
@@ -48,7 +51,7 @@ class Driver:
             "seconds": progress.seconds,
             "rows_per_second": progress.rows / progress.seconds if progress.seconds else None,
             "epochs": progress.epochs,
-            "servers": self._team.usage(progress.step),
+            **_server_figures(self._team.usage(progress.step)),
             **tally.costs(),
         }
         summary |= self._score_final_model(progress)
@@ -97,7 +100,8 @@ class Driver:
         progress.valid = self._evaluate("valid", progress.step, paced) if ended else None
         if progress.epochs:
             progress.epochs[-1]["valid"] = progress.valid
-        path = checkpoints.save(self._setup, progress, paced(self._team.dump(progress.step)))
+        parts = paced(self._team.dump(progress.step))
+        path = checkpoints.save(self._setup, progress, _counted(parts, progress) if self._job.counts_nonzero else parts)
         log.info("Saved %s", path)
         self._folder.record_event("checkpoint", step=progress.step, path=f"checkpoints/{path.name}")
         if ended and progress.epochs:
@@ -109,7 +113,8 @@ class Driver:
         if step != last.step and "test" in self._setup.datasets:
             self._load(final, final.progress)
         valid = final.progress.valid or self._evaluate("valid", step)
-        return {"final_step": step, "valid": valid, "test": self._evaluate("test", step)}
+        counts = {"nonzero_weights": final.progress.nonzero_weights} if self._job.counts_nonzero else {}
+        return {"final_step": step, "valid": valid, "test": self._evaluate("test", step)} | counts
 
     def _evaluate(self, split: str, step: int, paced: Callable[[Any], Any] = iter) -> dict[str, Any] | None:
         if split not in self._setup.datasets:
@@ -121,3 +126,17 @@ class Driver:
     def _emit(self, line: dict[str, Any]) -> None:
         self._folder.record_metrics(line)
         self._observe("metrics", line)
+
+
+def _counted(parts: Iterable[Part], progress: Progress) -> Iterator[Part]:
+    """Count the tables' non-zero values on their way to a checkpoint."""
+    progress.nonzero_weights = 0
+    for part in parts:
+        progress.nonzero_weights += sum(int(np.count_nonzero(rows[:, 0])) for _, rows in part.tables.values())
+        yield part
+
+
+def _server_figures(usage: list[dict[str, Any]]) -> dict[str, Any]:
+    seen = [Staleness(*server.pop("staleness")) for server in usage]
+    mean = sum(each.total for each in seen) / max(1, sum(each.slices for each in seen))
+    return {"servers": usage, "staleness": {"max": max(each.most for each in seen), "mean": mean}}

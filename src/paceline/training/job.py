@@ -1,13 +1,14 @@
 """What the step loop needs from a job: a parser, a model and its parameters."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from paceline.arrays import Floats, Ids, Indices
 from paceline.data.lines import Lines
 from paceline.data.records import Records
 from paceline.ps.layout import ModelSpec, Values
+from paceline.ps.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,14 @@ class Batch:
     positions: Indices  # within the slice, rising; a skipped row leaves a gap
     labels: Floats
     ids: dict[str, Ids]  # each table's distinct ids
+    weights: Floats | None = field(default=None, kw_only=True)  # None if every row weighs 1
 
     def __len__(self) -> int:
         return len(self.positions)
 
 
 class RowGradients(NamedTuple):
-    """A table's gradient before repeats are summed: values[i, j * dim : (j + 1) * dim] is for places[i, j]."""
+    """A gradient before repeats are summed: values[i, j * dim : (j + 1) * dim] is for places[i, j]."""
 
     places: Indices  # among the batch's distinct ids
     values: Floats
@@ -45,9 +47,20 @@ class Job(Protocol):
     spec: ModelSpec
     # Work is not split over threads below this many rows each.
     rows_per_thread: int
+    counts_nonzero: bool  # Whether the summary tells how many of the tables' values are not zero.
 
     def initial_values(self) -> dict[str, Floats]: ...
 
     def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> Batch: ...
 
     def network(self, values: Values, *, training: bool) -> Network: ...
+
+
+@runtime_checkable
+class Striding(Protocol):
+    """A job whose steps are so light that one process takes many of them in one compiled call."""
+
+    def parse_steps(self, records: Records, lines: Lines, batch: int, *, skip_bad: bool) -> Batch: ...
+
+    def take_steps(self, shard: Shard, steps: Any) -> Floats:
+        """Step the shard's parameters, and return the logits that the rows had before their steps."""

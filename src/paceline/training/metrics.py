@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,21 @@ class Scores:
     logits: Floats
     labels: Floats
     skipped: int = 0
+    weights: Floats | None = None  # None if every row weighs 1
+
+    def weight(self) -> float:
+        return len(self.labels) if self.weights is None else float(self.weights.sum(dtype=np.float64))
 
     def loss(self) -> float:
-        """Return the summed log loss."""
+        """Return the weighted sum of the log losses."""
         against = np.where(self.labels > 0, -self.logits, self.logits).astype(np.float64)
-        return float((np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))).sum())
+        losses = np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))
+        return float((losses if self.weights is None else losses * self.weights).sum())
+
+    def rows(self, span: slice, skipped: int = 0) -> "Scores":
+        return Scores(
+            self.logits[span], self.labels[span], skipped, None if self.weights is None else self.weights[span]
+        )
 
 
 def probabilities(logits: Floats) -> Floats:
@@ -33,8 +43,10 @@ def probabilities(logits: Floats) -> Floats:
     return result
 
 
-def auc(scores: Array, labels: Array) -> float | None:
+def auc(scores: Array, labels: Array, weights: Array | None = None) -> float | None:
     """Return the chance that a positive outranks a negative, a tie counting half. None with one class."""
+    if weights is not None:
+        return _weighted_auc(scores, labels > 0, weights)
     positives, negatives = np.sort(scores[labels > 0]), np.sort(scores[labels <= 0])
     if not len(positives) or not len(negatives):
         return None
@@ -42,22 +54,27 @@ def auc(scores: Array, labels: Array) -> float | None:
     return twice_won / (2 * len(positives) * len(negatives))
 
 
+def _weighted_auc(scores: Array, positive: Array, weights: Array) -> float | None:
+    ranks = np.unique(scores, return_inverse=True)[1]
+    positives, negatives = np.bincount(ranks, weights * positive), np.bincount(ranks, weights * ~positive)
+    pairs = positives.sum() * negatives.sum()
+    return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else None
+
+
 def evaluate(parts: Iterable[Scores]) -> dict[str, Any]:
     """Pool every part's rows. AUC ranks the probabilities that `predict` writes, so it can be recomputed."""
-    chances, labels = [np.empty(0, np.float32)], [np.empty(0, bool)]
-    losses, skipped = [], 0
+    nothing = np.empty(0, np.float32)
+    ranked, losses = [Scores(nothing, nothing)], []
     for part in parts:
-        chances.append(probabilities(part.logits))
-        labels.append(part.labels > 0)
+        ranked.append(replace(part, logits=probabilities(part.logits)))
         losses.append(part.loss())
-        skipped += part.skipped
-    rows = sum(map(len, labels))
+    whole = pooled(ranked)
     return {
-        "rows": rows,
-        "auc": auc(np.concatenate(chances), np.concatenate(labels)),
+        "rows": len(whole.labels),
+        "auc": auc(whole.logits, whole.labels, whole.weights),
         # Sorted, so that the order of arrival does not show in the last digit.
-        "logloss": sum(sorted(losses)) / rows if rows else None,
-        "skipped_rows": skipped,
+        "logloss": sum(sorted(losses)) / whole.weight() if whole.weight() else None,
+        "skipped_rows": whole.skipped,
     }
 
 
@@ -65,23 +82,30 @@ def pooled(parts: Iterable[Scores]) -> Scores:
     every = list(parts)
     if len(every) == 1:
         return every[0]
+    weights = None
+    if any(part.weights is not None for part in every):
+        weights = np.concatenate(
+            [np.ones_like(part.labels) if part.weights is None else part.weights for part in every]
+        )
     return Scores(
         np.concatenate([part.logits for part in every]),
         np.concatenate([part.labels for part in every]),
         sum(part.skipped for part in every),
+        weights,
     )
 
 
 class Meter:
     """Training figures, from the scores that rows had before they were learned from."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch: int) -> None:
+        self._batch = batch
         self._recent: deque[Scores] = deque()
         self._recent_rows = 0
-        self._loss, self._rows = 0.0, 0
+        self._loss = self._weight = 0.0
 
     def add(self, scores: Scores, loss: float) -> None:
-        self._loss, self._rows = self._loss + loss, self._rows + len(scores.labels)
+        self._loss, self._weight = self._loss + loss, self._weight + scores.weight()
         self._recent.append(scores)
         self._recent_rows += len(scores.labels)
         while len(self._recent) > _WINDOW_ROWS or self._recent_rows - len(self._recent[0].labels) >= _WINDOW_ROWS:
@@ -89,13 +113,13 @@ class Meter:
 
     def read(self) -> dict[str, float | None]:
         """Return the loss since the last reading, the AUC of a recent window, and that of the last batch."""
-        window, last = pooled(self._recent), self._recent[-1]
-        loss = self._loss / self._rows if self._rows else None
-        self._loss, self._rows = 0.0, 0
+        window, last = pooled(self._recent), self._recent[-1].rows(slice(-self._batch, None))
+        loss = self._loss / self._weight if self._weight else None
+        self._loss = self._weight = 0.0
         return {
             "loss": loss,
-            "auc": auc(window.logits, window.labels),
-            "batch_auc": auc(last.logits, last.labels),
+            "auc": auc(window.logits, window.labels, window.weights),
+            "batch_auc": auc(last.logits, last.labels, last.weights),
         }
 
 

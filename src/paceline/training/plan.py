@@ -1,7 +1,8 @@
 """The sequence of global batches. It depends on the rows, the seed and the batch size, never on the cluster."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,7 +11,10 @@ from paceline.compiled.jit import compiled
 from paceline.compiled.keyed import key_for, permutation, rank_of
 from paceline.data.lines import Lines, joined
 from paceline.data.records import BLOCK_ROWS, Records
+from paceline.errors import BadRow, InputError
 from paceline.ps.ledger import Slice
+
+Rows = TypeVar("Rows", bound=Sized)
 
 # Rows are shuffled within this many blocks. It is part of the order, so changing it changes every model.
 _SHUFFLED_BLOCKS = 256
@@ -35,6 +39,17 @@ class Dataset:
     @property
     def fingerprint(self) -> str:
         return f"{self.records.digest}:{self.first}:{self.stop}"
+
+    def parse_sample(self, blocks: int, parse: Callable[..., Rows], skip_bad: bool) -> Rows:
+        """Parse `sample(blocks)`, and refuse it if every row is bad."""
+        lines = self.sample(blocks)
+        rows = parse(self.records, lines, need_labels=True, skip_bad=skip_bad)
+        if not len(rows):
+            try:
+                parse(self.records, lines, need_labels=True, skip_bad=False)
+            except BadRow as first:
+                raise InputError(f"Not one of {len(lines):,} sampled rows is good. The first: {first.fault}") from None
+        return rows
 
     def sample(self, blocks: int) -> Lines:
         """Return the records of so many evenly spaced blocks."""
@@ -70,6 +85,11 @@ class BatchPlan:
 
     def whole(self, step: int) -> Slice:
         return Slice(step, 0, self.size(step), self.size(step))
+
+    def stride(self, step: int, count: int) -> Slice:
+        """Return up to `count` batches of one epoch as one slice, of their first step."""
+        size = min(count * self.batch, self.rows - step % self.steps_per_epoch * self.batch)
+        return Slice(step, 0, size, size)
 
     def read(self, piece: Slice) -> Lines:
         """Return the records at a slice's positions."""

@@ -12,6 +12,8 @@ class Progress:
     skipped_rows: int = 0  # Counted in the first epoch, so each bad row once.
     seconds: float = 0.0
     epochs: list[dict[str, Any]] = field(default_factory=list)
+    epoch_weight: float = 0.0  # Of the rows behind the latest epoch's loss.
+    nonzero_weights: int | None = None
     valid: dict[str, Any] | None = None  # At this very step, if it was measured.
 
     def epoch(self, number: int) -> dict[str, Any]:

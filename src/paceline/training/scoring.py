@@ -30,9 +30,11 @@ def score(job: Job, compute: Compute, store: Store, step: int, batch: Batch, siz
     store.request(Slice(step, 0, 0, 0), batch.ids)
     logits = compute.logits(job.network(store.receive(), training=False), batch)
     check_finite(logits, step)
-    return Scores(logits, batch.labels, size - len(batch))
+    return Scores(logits, batch.labels, size - len(batch), batch.weights)
 
 
 def check_finite(values: Floats, step: int) -> None:
     if not np.isfinite(values).all():
-        raise PacelineError(f"Training has diverged: after step {step} the model is no longer finite. Lower --lr.")
+        raise PacelineError(
+            f"Training has diverged: after step {step} the model is no longer finite. Lower --lr or --alpha."
+        )

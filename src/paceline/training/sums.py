@@ -8,14 +8,14 @@ from paceline.errors import PacelineError
 from paceline.training.job import Gradient, RowGradients
 
 # Every thread's sum stays below this, so that the sums of MAX_EXACT_THREADS fit 64 bits.
-_FIXED_LIMIT = 1 << 50
+FIXED_LIMIT = 1 << 50
 MAX_EXACT_THREADS = 1 << 12
 
 
 class Sum:
     """One parameter's gradient over the rows seen so far. `table_shape` is (distinct ids, dim)."""
 
-    def __init__(self, name: str, bits: int | None, table_shape: tuple[int, int] | None) -> None:
+    def __init__(self, name: str, bits: int | None, table_shape: tuple[int, ...] | None) -> None:
         self._name, self._bits = name, bits
         self._total: Array | None = None
         if table_shape is not None:
@@ -43,10 +43,14 @@ class Sum:
                 self._total = np.zeros(gradient.shape, np.int64)
             fits = _add_fixed(self._total.reshape(-1), gradient.reshape(-1), scale)
         if not fits:
-            raise PacelineError(
-                f"The gradient of {self._name} is beyond {_FIXED_LIMIT >> bits:,}, the most that --exact can "
-                "add. Training has probably diverged: lower --lr. If not, lower --set exact_bits."
-            )
+            raise overflow(self._name, bits)
+
+
+def overflow(name: str, bits: int) -> PacelineError:
+    return PacelineError(
+        f"The gradient of {name} is beyond {FIXED_LIMIT >> bits:,}, the most that --exact can add. If training "
+        "has diverged, lower --lr. If the features are that large, lower --set exact_bits."
+    )
 
 
 @compiled
@@ -60,19 +64,19 @@ def _add_rows(total: Floats, places: Indices, values: Floats) -> None:
 
 
 @compiled
-def _fixed(value: np.float32, scale: np.float32) -> np.int64:
+def fixed(value: np.float32, scale: np.float32) -> np.int64:
     """Round to fixed point. What does not fit, NaN too, becomes a number that no sum's check lets pass."""
     scaled = np.rint(value * scale)
-    return np.int64(scaled if abs(scaled) < np.float32(_FIXED_LIMIT) else np.float32(4 * _FIXED_LIMIT))
+    return np.int64(scaled if abs(scaled) < np.float32(FIXED_LIMIT) else np.float32(4 * FIXED_LIMIT))
 
 
 @compiled
 def _add_fixed(total: Indices, values: Floats, scale: np.float32) -> bool:
     largest = 0
     for at in range(len(total)):
-        total[at] += _fixed(values[at], scale)
+        total[at] += fixed(values[at], scale)
         largest = max(largest, abs(total[at]))
-    return largest < _FIXED_LIMIT
+    return largest < FIXED_LIMIT
 
 
 @compiled
@@ -81,10 +85,10 @@ def _add_rows_fixed(total: Indices, places: Indices, values: Floats, scale: np.f
     terms = np.empty(places.shape[1] * dim, np.int64)
     for row in range(len(places)):
         for at in range(len(terms)):
-            terms[at] = _fixed(values[row, at], scale)
+            terms[at] = fixed(values[row, at], scale)
         for field in range(places.shape[1]):
             place = np.uint64(places[row, field])
             for column in range(dim):
                 total[place, column] += terms[np.uint64(field * dim + column)]
                 largest = max(largest, abs(total[place, column]))
-    return largest < _FIXED_LIMIT
+    return largest < FIXED_LIMIT

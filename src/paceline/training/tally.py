@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from paceline.settings.schema import Settings
 from paceline.training.metrics import Meter, pooled
 from paceline.training.progress import Progress
 from paceline.training.worker import Report
@@ -17,13 +18,14 @@ Item = TypeVar("Item")
 
 class Tally:
     def __init__(
-        self, progress: Progress, steps_per_epoch: int, workers: int, emit: Callable[[dict[str, Any]], None]
+        self, progress: Progress, steps_per_epoch: int, settings: Settings, emit: Callable[[dict[str, Any]], None]
     ) -> None:
+        workers, self._in_order = max(1, settings.workers), settings.slack is not None
         self._progress, self._steps_per_epoch, self._emit = progress, steps_per_epoch, emit
         self._first_step, self._earlier_seconds = progress.step, progress.seconds
         self._began: float | None = None
         self._partial: dict[int, list[Report]] = {}
-        self._meter = Meter()
+        self._meter = Meter(settings.batch)
         self._line: dict[str, Any] = {}
         self._line_at = 0.0
         self._workers = [{"rows": 0, **dict.fromkeys(_TIMES, 0.0)} for _ in range(workers)]
@@ -40,7 +42,8 @@ class Tally:
     def add(self, report: Report | None) -> None:
         if report is not None:
             self._charge(report)
-            self._partial.setdefault(report.piece.step, []).append(report)
+            step = report.piece.step if self._in_order else self._progress.step
+            self._partial.setdefault(step, []).append(report)
         while (reports := self._partial.get(self._progress.step)) and _cover_batch(reports):
             self._complete(self._partial.pop(self._progress.step))
             if not self._line:
@@ -87,9 +90,11 @@ class Tally:
         reports.sort(key=lambda report: report.piece)
         scores, loss = pooled(report.scores for report in reports), sum(report.loss for report in reports)
         epoch = progress.epoch(progress.step // self._steps_per_epoch + 1)
-        if rows := len(scores.labels):
-            epoch["loss"] = ((epoch["loss"] or 0) * epoch["rows"] + loss) / (epoch["rows"] + rows)
-        progress.step += 1
+        rows, earlier = len(scores.labels), progress.epoch_weight if epoch["rows"] else 0.0
+        progress.epoch_weight = earlier + scores.weight()
+        if progress.epoch_weight:
+            epoch["loss"] = ((epoch["loss"] or 0) * earlier + loss) / progress.epoch_weight
+        progress.step += reports[0].steps
         progress.rows += rows
         progress.skipped_rows += scores.skipped if epoch["epoch"] == 1 else 0
         epoch |= {"step": progress.step, "rows": epoch["rows"] + rows}

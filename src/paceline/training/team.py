@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Protocol
+from typing import Any, Protocol
 
 from paceline.ps.layout import Layout, Part
 from paceline.ps.shard import Shard
@@ -28,8 +28,8 @@ class Team(Protocol):
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]: ...
 
-    def usage(self, step: int) -> list[dict[str, int]]:
-        """Return each server's ids and bytes."""
+    def usage(self, step: int) -> list[dict[str, Any]]:
+        """Return each server's ids, bytes and the staleness that it has seen."""
 
 
 class LocalTeam:
@@ -59,5 +59,5 @@ class LocalTeam:
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
         return self._worker.evaluate(split, step)
 
-    def usage(self, step: int) -> list[dict[str, int]]:
+    def usage(self, step: int) -> list[dict[str, Any]]:
         return [self._store.shard.usage()]

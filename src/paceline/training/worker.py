@@ -2,24 +2,30 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from paceline.arrays import Floats
+from paceline.data.lines import Lines
 from paceline.ps.layout import Layout
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Shard
 from paceline.ps.store import LocalStore, Store
-from paceline.training import ahead, scoring
+from paceline.training import scoring
+from paceline.training.ahead import ReadAhead
 from paceline.training.compute import Compute
-from paceline.training.job import Batch, Job
+from paceline.training.job import Batch, Job, Striding
 from paceline.training.metrics import Meter, Scores, shown
 from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
 
 _LOG_SECONDS = 1.0
+_STRIDE_ROWS = 4096
+_MOST_PARSERS = 4
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +39,7 @@ class Report:
     scores: Scores
     loss: float  # summed over the good rows
     costs: dict[str, float]  # reading, compute, communication and wait seconds; gradient bytes
+    steps: int = 1  # More where one process took a stride of whole batches.
 
 
 class Worker:
@@ -45,8 +52,11 @@ class Worker:
         self._skip_bad = settings.bad_rows == "skip"
         self._plan, self._last_step = setup.plan(), setup.last_step()
         self._compute = Compute(job, settings.threads)
-        self._ahead = ahead.ReadAhead(self._read, settings.timeout)
-        self._meter, self._logged_at = Meter(), -np.inf
+        self._strider = job if isinstance(job, Striding) and isinstance(store, LocalStore) else None
+        # Steps in a stride follow each other on one thread, so the others parse.
+        parsers = min(settings.threads, _MOST_PARSERS) if self._strider else 1
+        self._ahead = ReadAhead(self._plan.read, self._parse, settings.timeout, parsers)
+        self._meter, self._logged_at = Meter(settings.batch), -np.inf
 
     def close(self) -> None:
         self._ahead.close()
@@ -54,30 +64,34 @@ class Worker:
 
     def warm_up(self) -> None:
         """Compile a step on throwaway state, so that the first real one meets no deadline late."""
-        dataset = self._plan.dataset
-        batch = self._job.parse(dataset.records, dataset.sample(1).compact(), need_labels=True, skip_bad=True)
+        lines = self._plan.dataset.sample(1).compact()
+        batch, piece = self._parse(lines, skip_bad=True), Slice(0, 0, len(lines), len(lines))
         store = LocalStore(Shard(Layout(self._job.spec, 1), 0))
-        store.request(Slice(0, 0, len(dataset), len(dataset)), batch.ids)
-        self._learn(store, 0, batch)
+        store.request(piece, batch.ids)
+        self._learn(store, piece, batch)
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report]:
-        def own_slices(steps: range) -> Iterator[Slice]:
-            return filter(None, (schedule.slice_of(self._index, self._plan.whole(step)) for step in steps))
-
-        for piece in own_slices(range(first, stop)):
+        pieces = self._pieces(first, stop, schedule)
+        # A claimed batch waits for this worker alone, so under async it holds only one in reserve.
+        coming = deque(islice(pieces, 1 if self._setup.settings.slack is None else self._ahead.depth))
+        while coming and coming[0].step < stop:
             started, before = time.perf_counter(), self._store_costs()
-            batch = self._ahead.take(piece)
+            batch = self._ahead.take(piece := coming.popleft())
             read = time.perf_counter()
+            coming.extend(islice(pieces, 1))
             self._store.request(piece, batch.ids)
             # Only now, so that on a busy machine reading fills the wait for the servers.
-            self._ahead.expect(own_slices(range(piece.step + 1, min(piece.step + 1 + ahead.DEPTH, self._last_step))))
-            scores = Scores(self._learn(self._store, piece.step, batch), batch.labels, len(piece) - len(batch))
+            self._ahead.expect(coming)
+            scores = Scores(
+                self._learn(self._store, piece, batch), batch.labels, len(piece) - len(batch), batch.weights
+            )
             loss = scores.loss()
             costs = {name: total - before[name] for name, total in self._store_costs().items()}
             busy = time.perf_counter() - read - costs["communication_seconds"] - costs["wait_seconds"]
             costs |= {"reading_seconds": read - started, "compute_seconds": busy}
-            self._log(piece.step + 1, scores, loss, last=piece.step + 1 == stop)
-            yield Report(self._index, piece, scores, loss, costs)
+            report = Report(self._index, piece, scores, loss, costs, self._steps_in(piece))
+            self._log(piece.step + report.steps, scores, loss, last=not coming or coming[0].step >= stop)
+            yield report
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
         """Score this worker's batches of a split. No row is padded or repeated."""
@@ -91,16 +105,40 @@ class Worker:
         ):
             yield scoring.score(self._job, self._compute, self._store, step, batch, size)
 
-    def _read(self, piece: Slice) -> Batch:
-        records = self._plan.dataset.records
-        return self._job.parse(records, self._plan.read(piece), need_labels=True, skip_bad=self._skip_bad)
+    def _pieces(self, first: int, stop: int, schedule: Schedule) -> Iterator[Slice]:
+        """Yield this worker's slices, and perhaps a few past `stop`, to be read during the pause."""
+        if self._setup.settings.slack is None:
+            while (step := self._store.claim(stop)) is not None:
+                yield self._plan.whole(step)
+        elif self._strider:
+            count = 1  # The first step is reported by itself.
+            while first < stop:
+                yield (piece := self._plan.stride(first, min(count, stop - first)))
+                first, count = first + self._steps_in(piece), max(1, _STRIDE_ROWS // self._plan.batch)
+        else:
+            steps = range(first, min(stop + self._ahead.depth, self._last_step))
+            yield from filter(None, (schedule.slice_of(self._index, self._plan.whole(step)) for step in steps))
 
-    def _learn(self, store: Store, step: int, batch: Batch) -> Floats:
+    def _steps_in(self, piece: Slice) -> int:
+        return -(-piece.size // self._plan.batch)
+
+    def _parse(self, lines: Lines, skip_bad: bool = False) -> Batch:
+        records, skip_bad = self._plan.dataset.records, skip_bad or self._skip_bad
+        if self._strider:
+            return self._strider.parse_steps(records, lines, self._plan.batch, skip_bad=skip_bad)
+        return self._job.parse(records, lines, need_labels=True, skip_bad=skip_bad)
+
+    def _learn(self, store: Store, piece: Slice, batch: Batch) -> Floats:
+        if self._strider and isinstance(store, LocalStore):
+            logits = self._strider.take_steps(store.shard, batch)
+            store.shard.ledger.step += self._steps_in(piece)
+            scoring.check_finite(logits, store.shard.ledger.step)
+            return logits
         network = self._job.network(store.receive(), training=True)
         logits = np.empty(len(batch), np.float32)
         for name, sums in self._compute.gradients(network, batch, self._grain, logits):
             store.push(name, sums)
-        scoring.check_finite(logits, step)
+        scoring.check_finite(logits, piece.step)
         store.commit(len(batch))
         return logits
 

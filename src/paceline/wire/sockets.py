@@ -13,13 +13,17 @@ from paceline.wire.message import MAX_FRAME_BYTES, BadMessage, Message, decode, 
 
 QUEUE_MESSAGES = 64
 _SOCKET_BUFFER_BYTES = 4 << 20
-_MORE = int(zmq.SNDMORE)
+_MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
 
 log = logging.getLogger(__name__)
 
 
 class Silent(PacelineError, TimeoutError):
-    """A peer did not answer in time."""
+    """A peer did not answer in time. `reason` is what it said that it was waiting for, if anything."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Network:
@@ -33,6 +37,9 @@ class Network:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.context.destroy(linger=0)
 
 
@@ -48,13 +55,21 @@ class _Endpoint:
         self._patience_ms = -1
 
     def _write(self, envelope: list[bytes], message: Message, to: str) -> None:
+        if not self._sent(envelope, message, 0):
+            raise silence([to], self.network.timeout_s)
+
+    def _sent(self, envelope: list[bytes], message: Message, flags: int) -> bool:
         *frames, last = envelope + encode(message, self.network.token, self.network.arena)
         try:
             for frame in frames:
-                self.socket.send(frame, _MORE, copy=False)
-            self.socket.send(last, copy=False)
+                self.socket.send(frame, flags | _MORE, copy=False)
+            self.socket.send(last, flags, copy=False)
         except zmq.Again:
-            raise silence([to], self.network.timeout_s) from None
+            return False
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:  # A peer that has gone needs no answer.
+                raise
+        return True
 
     def _read(self, timeout_s: float) -> list[zmq.Frame] | None:
         # A socket's own timeout costs far less than a poll before each read.
@@ -75,10 +90,22 @@ class Link(_Endpoint):
     def __init__(self, network: Network, address: str, name: str) -> None:
         super().__init__(network, zmq.DEALER)
         self.name = name
-        self.socket.connect(address)
+        try:
+            self.socket.connect(address)
+        except zmq.ZMQError as error:
+            raise PacelineError(f"Cannot connect to {name}: {error}.") from None
 
     def send(self, message: Message) -> None:
         self._write([], message, self.name)
+
+    def offer(self, message: Message) -> bool:
+        """Send without waiting. Return False if the queue is full."""
+        return self._sent([], message, _NOW)
+
+    def arrived(self) -> Message | None:
+        """Return a message that is already here, refusals too."""
+        frames = self._read(0)
+        return None if frames is None else decode(frames, self.network.token, self.network.arena)
 
     def receive(self, timeout_s: float | None = None) -> Message:
         """Return the next message. Silence and a refusal are raised as errors."""
@@ -116,12 +143,11 @@ class Listener(_Endpoint):
         return None
 
     def send(self, peer: bytes, message: Message) -> None:
-        """Answer a peer, unless it has gone."""
-        try:
-            self._write([peer], message, "a peer")
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
-                raise
+        self._write([peer], message, "a peer")
+
+    def offer(self, peer: bytes, message: Message) -> bool:
+        """Send without waiting. Return False if the peer's queue is full."""
+        return self._sent([peer], message, _NOW)
 
 
 def silence(names: Sequence[str], timeout_s: float, setting: str = "timeout") -> Silent:

@@ -1,0 +1,105 @@
+"""Fuzz a decoder or a parser with atheris: `python fuzz/fuzz.py TARGET -max_total_time=120`.
+
+numba checks no bounds, and atheris cannot see into compiled code. So the parsers run here as plain
+Python, where every index is checked and every branch guides the search, with their raw memory
+operations replaced by checked ones. With `--compiled` they run compiled, with numba's bounds checks on.
+"""
+
+import ctypes
+import os
+import sys
+import tempfile
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+COMPILED = "--compiled" in sys.argv
+os.environ["NUMBA_BOUNDSCHECK" if COMPILED else "NUMBA_DISABLE_JIT"] = "1"
+
+import atheris  # noqa: E402
+import numpy as np  # noqa: E402
+
+TEXT = np.zeros(0, np.uint8)
+
+
+def checked_bytes(address, length):
+    start = int(address) - TEXT.ctypes.data
+    assert 0 <= start <= start + length <= len(TEXT), "a raw read left the text"
+    return ctypes.string_at(int(address), int(length))
+
+
+from paceline.compiled import memory  # noqa: E402
+
+if not COMPILED:
+    warnings.simplefilter("ignore", RuntimeWarning)  # Hashes overflow on purpose.
+    memory.load_word = lambda address: np.frombuffer(checked_bytes(address, 8), np.uint64)[0]
+    memory.find_byte = lambda address, byte, length: (checked_bytes(address, length) + bytes([byte])).index(byte)
+    memory.trailing_zeros = lambda word: (int(word) & -int(word)).bit_length() - 1
+    memory.prefetch = lambda address: None
+
+with atheris.instrument_imports(include=[] if COMPILED else ["paceline"]):
+    from paceline.data.formats import PARSERS, FormatSniffer
+    from paceline.data.lines import Lines, split
+    from paceline.data.records import Records, TextFile
+    from paceline.errors import InputError
+    from paceline.library.registry import Registry, Roster
+    from paceline.library.server import TableServer
+    from paceline.wire.message import MAGIC, BadMessage, Message, decode, encode
+
+TABLE = {
+    "name": "t",
+    "spec": {"dim": 1, "spread": 0.0, "key": 0, "centre": 0.0, "normal": False},
+    "size": 9,
+    "rule": {"name": "Adam", "lr": 0.1, "betas": [0.9, 0.99], "eps": 1e-8},
+    "attempt": 1,
+}
+FIELDS = {"client": "c", "number": 0, "floor": 0, "generation": 0, "steps": 1, "page": 0, "state": True, "table": TABLE}
+FIELDS |= {"name": "t", "request": "r", "lease": 1.0, "fills": False, "worker": 0, "workers": 2, "staleness": 0}
+ARRAYS = {"ids": np.ones(2, np.uint64), "rows": np.ones((2, 1), np.float32)}
+CUT = b"\0\xff\0"
+SEEDS = {
+    "libsvm": [b"# note\n+1 qid:3 0:1 18446744073709551615:-2.5e3 # end\n-1\t7:.5\n3:1"],
+    "libffm": [b"1 0:7:0.5 1:99:1\n0 2:3:1e-2"],
+    "vw": [b"1 2.5 0 'tag|space:2 a b:-1.5 :3 | c\n-1 tag|x y\n| z"],
+    "criteo": [b"\t".join([b"1", b"-3", b"2.5e1", *[b""] * 11, b"68fd1e64", *[b"a"] * 25])],
+    "wire": [
+        CUT.join(map(bytes, encode(Message(kind, FIELDS, ARRAYS), b"")))[len(MAGIC) :]
+        for kind in ("push", "pull", "page", "fill", "open", "join")
+    ],
+}
+
+
+def wire(data):
+    with suppress(BadMessage):
+        message = decode((MAGIC + data).split(CUT), b"")
+        if COMPILED:  # The tables prefetch and map memory, which plain Python cannot follow.
+            TableServer().handle(message)
+        list(Registry(Roster(0, [], np.zeros(1, np.int64))).handle(b"peer", message, 0.0))
+
+
+def rows(format, data):
+    global TEXT
+    TEXT, spans = np.frombuffer(bytearray(data), np.uint8), np.empty((len(data), 3), np.int64)
+    lines = Lines(TEXT, spans[: split(TEXT, np.array([len(data)]), np.array([0]), spans)])
+    for chosen in ("auto", format) if len(lines) else ():
+        with suppress(InputError):
+            FormatSniffer(chosen)("fuzz", [lines.record(row) for row in range(len(lines))])
+    for labelled in (True, False):
+        records = Records((TextFile("fuzz", os.devnull, 0, len(data), labelled, format),), len(lines), "", spans)
+        found = PARSERS[format](records, lines, need_labels=labelled, skip_bad=True)
+        assert np.isfinite(found.values).all()
+        assert np.isfinite(found.weights).all()
+        assert not labelled or set(found.labels.tolist()) <= {0, 1}
+        assert (found.offsets[0], found.offsets[-1]) == (0, len(found.ids))
+        with suppress(InputError):
+            assert len(PARSERS[format](records, lines, need_labels=labelled, skip_bad=False)) == len(lines)
+
+
+if __name__ == "__main__":
+    target, *options = [word for word in sys.argv[1:] if word != "--compiled"]
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(SEEDS[target]):
+            Path(corpus, str(number)).write_bytes(seed)
+        one_input = wire if target == "wire" else lambda data: rows(target, data)
+        atheris.Setup([sys.argv[0], corpus, "-max_len=600", *options], atheris.instrument_func(one_input))
+        atheris.Fuzz()

@@ -1,0 +1,121 @@
+"""libsvm rows, `label index:value ...`, and libffm rows, `label field:index:value ...`.
+
+An id is the file's own index, whatever the smallest one is. A linear model has no use for the field.
+"""
+
+import math
+
+import numpy as np
+
+from paceline.arrays import Bytes, Floats, Ids, Indices
+from paceline.compiled.jit import compiled, inlined
+from paceline.data.lines import Lines
+from paceline.data.numbers import as_label, parse_number
+from paceline.data.records import FileLayout, Records
+from paceline.data.sparse import (
+    BAD_LABEL,
+    BAD_VALUE,
+    COLON,
+    GOOD,
+    LARGEST_VALUE,
+    NO_LABEL,
+    Parsed,
+    SparseRows,
+    is_gap,
+    skip_gaps,
+    word_end,
+)
+
+_BAD_FEATURE, _HUGE_INDEX = 10, 11
+_COMMENT, _ZERO, _ONE = b"#01"
+_QID = np.frombuffer(b"qid:", np.uint8)
+_TEN, _LAST_TEN, _LAST_DIGIT = (np.uint64(number) for number in (10, *divmod(2**64 - 1, 10)))
+
+
+def sniff(format: str, head: list[bytes]) -> FileLayout:
+    comments = next((at for at, record in enumerate(head) if not record.lstrip().startswith(b"#")), len(head))
+    firsts = [b"".join(record.split()[:1]) for record in head[comments:]]
+    return FileLayout(comments, not firsts or not all(b":" in first for first in firsts), format)
+
+
+def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool, fields: bool = False) -> SparseRows:
+    out = Parsed(lines, len(b" 1:1"))
+    _parse(lines.text, lines.spans, fields, need_labels, out.verdicts, out.labels, out.offsets, out.ids, out.values)
+    faults = {
+        _BAD_FEATURE: f"{{}} is not {'field:' * fields}index:value, with a whole index of at least 0",
+        _HUGE_INDEX: "the index in {} does not fit 64 bits",
+    }
+    return out.good_rows(records, skip_bad, faults)
+
+
+@inlined
+def _index(text: Bytes, start: int, stop: int) -> tuple[np.uint64, int, int]:
+    """Read digits and a colon. Return the number, where the next part starts, and a verdict."""
+    number, at, verdict = np.uint64(0), start, GOOD
+    while at < stop:
+        digit = np.uint64(text[np.uint64(at)]) - np.uint64(_ZERO)
+        if digit >= _TEN:
+            break
+        if number >= _LAST_TEN and (number > _LAST_TEN or digit > _LAST_DIGIT):
+            verdict = _HUGE_INDEX
+        number = number * _TEN + digit
+        at += 1
+    if not start < at < stop or text[np.uint64(at)] != COLON:
+        verdict = _BAD_FEATURE
+    return number, at + 1, verdict
+
+
+@compiled
+def _is_query(text: Bytes, at: int, stop: int) -> bool:
+    return at + len(_QID) < stop and bool((text[at : at + len(_QID)] == _QID).all())
+
+
+@compiled
+def _parse(
+    text: Bytes,
+    spans: Indices,
+    fields: bool,
+    need_labels: bool,
+    verdicts: Indices,
+    labels: Floats,
+    offsets: Indices,
+    ids: Ids,
+    values: Floats,
+) -> None:
+    count = 0
+    for row in range(len(spans)):
+        stop = spans[row, 1]
+        at = skip_gaps(text, spans[row, 0], stop)
+        word, end, verdict = at, word_end(text, at, stop), GOOD
+        labels[row] = math.nan
+        if at == stop or (end < stop and text[end] == COLON):
+            verdict = NO_LABEL if need_labels else GOOD
+        else:
+            label, valid = parse_number(text, at, end)
+            labels[row] = as_label(label)
+            verdict = GOOD if valid and not math.isnan(labels[row]) else BAD_LABEL
+            at = skip_gaps(text, end, stop)
+        if at < stop and text[at] == _QID[0] and _is_query(text, at, stop):
+            at = skip_gaps(text, word_end(text, at + len(_QID), stop), stop)
+        while verdict == GOOD and at < stop and text[np.uint64(at)] != _COMMENT:
+            word = at
+            index, at, verdict = _index(text, at, stop)
+            if fields and verdict == GOOD:
+                index, at, verdict = _index(text, at, stop)
+            if verdict != GOOD:
+                break
+            if at + 1 < stop and text[np.uint64(at)] == _ONE and is_gap(text[np.uint64(at + 1)]):
+                value, end = 1.0, at + 1
+            else:
+                end = word_end(text, at, stop)
+                value, valid = parse_number(text, at, end)
+                if end < stop and not is_gap(text[end]):
+                    verdict = _BAD_FEATURE
+                elif not (valid and abs(value) <= LARGEST_VALUE):
+                    verdict = BAD_VALUE
+            ids[np.uint64(count)], values[np.uint64(count)] = index, value
+            count += 1
+            at = skip_gaps(text, end + 1, stop)
+        verdicts[row, 0], verdicts[row, 1] = verdict, word
+        count = count if verdict == GOOD else int(offsets[row])
+        offsets[row + 1] = count

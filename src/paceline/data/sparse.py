@@ -1,0 +1,99 @@
+"""Rows of any number of (id, value) features, and what their text formats share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.arrays import Bytes, Floats, Ids, Indices
+from paceline.compiled.jit import inlined
+from paceline.compiled.memory import load_word, trailing_zeros
+from paceline.data.lines import SPACE, TAB, Lines, quoted
+from paceline.data.records import Records
+
+COLON, BAR = b":|"
+LARGEST_VALUE = 1e15  # FTRL squares gradients, and float32 must hold the result.
+
+# A parser's verdict on a row is one of these, and where in the text the word at fault starts.
+GOOD, NO_LABEL, BAD_LABEL, BAD_VALUE = range(4)
+_FAULTS = {
+    NO_LABEL: "a label is expected before {}",
+    BAD_LABEL: "the label {} is not 1, 0 or -1",
+    BAD_VALUE: f"the value in {{}} is not a number within ±{LARGEST_VALUE:g}",
+}
+
+_ONES, _TOPS, _PRINTABLE, _COLONS, _BARS = (
+    np.uint64(0x0101010101010101 * byte) for byte in (1, 0x80, SPACE + 1, COLON, BAR)
+)
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """Row i has the features `ids[offsets[i]:offsets[i + 1]]`, with those `values`."""
+
+    positions: Indices  # among the lines that were read; a skipped row leaves a gap
+    labels: Floats  # 1 or 0; NaN where there is none
+    weights: Floats
+    offsets: Indices
+    ids: Ids
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+
+class Parsed:
+    """Room for a parser's output. A bad row leaves no features, so the good rows' stay contiguous."""
+
+    def __init__(self, lines: Lines, least_bytes_per_feature: int) -> None:
+        self._lines, rows = lines, len(lines)
+        # Pages that are never written cost nothing.
+        room = int((lines.spans[:, 1] - lines.spans[:, 0]).sum()) // least_bytes_per_feature + rows
+        self.verdicts = np.empty((rows, 2), np.int64)
+        self.labels, self.weights = np.empty(rows, np.float32), np.ones(rows, np.float32)
+        self.offsets = np.zeros(rows + 1, np.int64)
+        self.ids, self.values = np.empty(room, np.uint64), np.empty(room, np.float32)
+
+    def good_rows(self, records: Records, skip_bad: bool, faults: dict[int, str]) -> SparseRows:
+        good = np.flatnonzero(self.verdicts[:, 0] == GOOD)
+        if len(good) < len(self._lines) and not skip_bad:
+            bad = np.flatnonzero(self.verdicts[:, 0] != GOOD)
+            records.refuse(self._lines, bad, lambda row: self._explain(row, _FAULTS | faults))
+        count = self.offsets[-1]
+        offsets = np.append(self.offsets[good], count)
+        return SparseRows(good, self.labels[good], self.weights[good], offsets, self.ids[:count], self.values[:count])
+
+    def _explain(self, row: int, faults: dict[int, str]) -> str:
+        fault, start = self.verdicts[row].tolist()
+        record, at = self._lines.record(row), start - int(self._lines.spans[row, 0])
+        word = quoted(b"".join(record[at:].split()[:1]))
+        return f"column {len(record[:at].decode(errors='replace')) + 1}: {faults[fault].format(word)}."
+
+
+@inlined
+def is_gap(byte: np.uint8) -> bool:
+    return (byte == SPACE) | (byte == TAB)  # type: ignore[no-any-return]
+
+
+@inlined
+def skip_gaps(text: Bytes, at: int, stop: int) -> int:
+    while at < stop and is_gap(text[np.uint64(at)]):
+        at += 1
+    return at
+
+
+@inlined
+def word_end(text: Bytes, at: int, stop: int) -> int:
+    """Find the next space, tab, colon or bar, eight bytes at a time: a loop over bytes mispredicts in every word."""
+    while at < stop:
+        if at + 8 <= len(text):
+            word = load_word(np.int64(text.ctypes.data) + at)
+            marks = ((word - _PRINTABLE) | ((word ^ _COLONS) - _ONES) | ((word ^ _BARS) - _ONES)) & ~word & _TOPS
+            if not marks:
+                at += 8
+                continue
+            at += trailing_zeros(marks) >> 3
+        byte = text[np.uint64(at)]
+        if is_gap(byte) | (byte == COLON) | (byte == BAR):
+            break
+        at += 1
+    return min(at, stop)

@@ -1,0 +1,134 @@
+"""Vowpal Wabbit text: `label [weight] ['tag]|namespace[:scale] feature[:value] ... |namespace ...`.
+
+An id is XXH64 of the feature's name, seeded with XXH64 of its namespace's name.
+"""
+
+import math
+
+import numpy as np
+
+from paceline.arrays import Bytes, Floats, Ids, Indices
+from paceline.compiled.hashing import hash_text
+from paceline.compiled.jit import compiled, inlined
+from paceline.compiled.keyed import draw
+from paceline.data.lines import Lines
+from paceline.data.numbers import as_label, parse_number
+from paceline.data.records import FileLayout, Records
+from paceline.data.sparse import (
+    BAD_LABEL,
+    BAD_VALUE,
+    BAR,
+    COLON,
+    GOOD,
+    LARGEST_VALUE,
+    NO_LABEL,
+    Parsed,
+    SparseRows,
+    is_gap,
+    skip_gaps,
+    word_end,
+)
+
+_NO_BAR, _BAD_WEIGHT, _EXTRA_WORD, _TAG_ALONE = 10, 11, 12, 13
+_FAULTS = {
+    _NO_BAR: "the row that starts with {} has no | before its features",
+    _BAD_WEIGHT: "the weight {} is not a number from 0 to 1e6 (a tag starts with ' or touches the |)",
+    _EXTRA_WORD: "{} follows the label and the weight, where only a base of 0 or a tag may stand",
+    _TAG_ALONE: "the row has no label: {} touches the | or starts with ', and so is a tag",
+}
+_QUOTE = ord("'")
+_LARGEST_WEIGHT = 1e6
+
+
+def sniff(format: str, head: list[bytes]) -> FileLayout:
+    return FileLayout(0, any(map(_has_label, head)), format)
+
+
+def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> SparseRows:
+    out = Parsed(lines, len(b" a"))
+    outputs = out.verdicts, out.labels, out.weights, out.offsets, out.ids, out.values
+    _parse(lines.text, lines.spans, need_labels, *outputs)
+    return out.good_rows(records, skip_bad, _FAULTS)
+
+
+def _has_label(record: bytes) -> bool:
+    words = (record.partition(b"|")[0] + b"|").split()
+    return len(words) > 1 and not words[0].startswith(b"'")
+
+
+@compiled
+def _preamble(text: Bytes, start: int, stop: int, need_labels: bool) -> tuple[float, float, int, int]:
+    """Return the label, the weight, a verdict, and the place of the first bar or of the word at fault."""
+    bar = start
+    while bar < stop and text[bar] != BAR:
+        bar += 1
+    label, weight, words, at = math.nan, 1.0, 0, skip_gaps(text, start, stop)
+    if bar == stop:
+        return label, weight, _NO_BAR, at
+    while at < bar:
+        end = at
+        while end < bar and not is_gap(text[end]):
+            end += 1
+        following = skip_gaps(text, end, bar)
+        if end == bar or (following == bar and text[at] == _QUOTE):
+            break
+        number, valid = parse_number(text, at, end)
+        label, weight = as_label(number) if words == 0 else label, number if words == 1 else weight
+        if words == 0 and (not valid or math.isnan(label)):
+            return label, weight, BAD_LABEL, at
+        if words == 1 and not (valid and 0 <= number <= _LARGEST_WEIGHT):
+            return label, weight, _BAD_WEIGHT, at
+        if words > 2 or (words == 2 and not (valid and number == 0)):
+            return label, weight, _EXTRA_WORD, at
+        words, at = words + 1, following
+    if need_labels and not words:
+        return label, weight, _TAG_ALONE if at < bar else NO_LABEL, at
+    return label, weight, GOOD, bar
+
+
+@inlined
+def _value(text: Bytes, colon: int, stop: int) -> tuple[float, int]:
+    """Return the number after a colon, or NaN, and where it ends."""
+    end = word_end(text, colon + 1, stop)
+    value, valid = parse_number(text, colon + 1, end)
+    return value if valid and (end == stop or text[end] != COLON) else math.nan, end
+
+
+@compiled
+def _parse(
+    text: Bytes,
+    spans: Indices,
+    need_labels: bool,
+    verdicts: Indices,
+    labels: Floats,
+    weights: Floats,
+    offsets: Indices,
+    ids: Ids,
+    values: Floats,
+) -> None:
+    count = 0
+    for row in range(len(spans)):
+        stop = spans[row, 1]
+        labels[row], weights[row], verdict, at = _preamble(text, spans[row, 0], stop, need_labels)
+        word, seed, scale, unnamed = at, np.uint64(0), 1.0, 0
+        while verdict == GOOD and at < stop:
+            word = at
+            opens = text[np.uint64(at)] == BAR
+            end = word_end(text, at + opens, stop)
+            name = hash_text(text, at + opens, end, np.uint64(0) if opens else seed)
+            if end == at:  # `:value` alone is known by its place in the namespace.
+                name, unnamed = draw(seed, unnamed), unnamed + 1
+            value = 1.0
+            if end < stop and text[np.uint64(end)] == COLON:
+                value, end = _value(text, end, stop)
+            if opens:
+                seed, scale, unnamed = name, value, 0
+            else:
+                value *= scale
+                ids[np.uint64(count)], values[np.uint64(count)] = name, value
+                count += 1
+            verdict = GOOD if abs(value) <= LARGEST_VALUE else BAD_VALUE
+            at = skip_gaps(text, end, stop)
+        verdicts[row, 0], verdicts[row, 1] = verdict, word
+        count = count if verdict == GOOD else int(offsets[row])
+        offsets[row + 1] = count

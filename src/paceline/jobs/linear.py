@@ -1,0 +1,131 @@
+"""The linear job: logistic regression on sparse features, by FTRL or gradient descent."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Floats, Indices
+from paceline.compiled.hashing import HASH_NAME
+from paceline.data.formats import PARSERS, FormatSniffer
+from paceline.data.lines import Lines
+from paceline.data.records import Records, Sniffer
+from paceline.errors import InputError
+from paceline.jobs import linear_steps
+from paceline.ps.layout import ModelSpec, Values
+from paceline.ps.shard import Shard
+from paceline.settings.schema import Settings
+from paceline.tables.rules import FTRL, SGD
+from paceline.tables.table import TableSpec
+from paceline.training.job import Batch, Gradient, RowGradients
+from paceline.training.plan import Dataset
+from paceline.training.sums import overflow
+
+TABLE, INTERCEPT = "weights", "intercept"
+
+_BATCH, _SGD_RATE = 128, 0.5
+_ONE_EPOCH_ROWS, _MOST_EPOCHS = 20_000, 10
+_SAMPLE_BLOCKS = 8
+
+
+def sniffer(settings: Settings) -> Sniffer:
+    return FormatSniffer(settings.format)
+
+
+def on_machine(settings: Settings, notify: Callable[[str], None]) -> Settings:
+    return replace(settings, device="cpu")
+
+
+def defaults(settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
+    """Only the epochs follow the data: one pass over a small file is too few steps."""
+    epochs = min(_MOST_EPOCHS, -(-_ONE_EPOCH_ROWS // rows))
+    return {"batch": _BATCH, "epochs": epochs} | ({"lr": _SGD_RATE} if settings.optimizer == "sgd" else {})
+
+
+def describe(settings: Settings, train: Dataset) -> dict[str, Any]:
+    train.parse_sample(_SAMPLE_BLOCKS, PARSERS[settings.format], settings.bad_rows == "skip")
+    return {"hash": HASH_NAME}
+
+
+@dataclass(frozen=True)
+class LinearBatch(Batch):
+    """The rows of one step or more. A step's ids are distinct among themselves."""
+
+    offsets: Indices  # of each row's features
+    places: Indices  # of each feature, among its step's ids
+    values: Floats
+    step_rows: Indices  # where each step's rows start, and the last one's end
+    step_ids: Indices  # likewise for its ids
+
+
+class LinearJob:
+    rows_per_thread = 4096
+    counts_nonzero = True
+
+    def __init__(self, settings: Settings, features: dict[str, Any], worker: int = 0) -> None:
+        if features["hash"] != HASH_NAME:
+            raise InputError(f"The model's ids come from the hash {features['hash']}, which this paceline lacks.")
+        self._parse = PARSERS[settings.format]
+        ftrl = FTRL(settings.alpha, settings.beta, settings.l1, settings.l2)
+        rule = ftrl if settings.optimizer == "ftrl" else SGD(settings.lr)
+        bits = settings.exact_bits if settings.exact else None
+        self.spec = ModelSpec({INTERCEPT: (1,)}, {TABLE: TableSpec(1)}, rule, bits)
+
+    def initial_values(self) -> dict[str, Floats]:
+        return {INTERCEPT: np.zeros(1, np.float32)}
+
+    def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> LinearBatch:
+        return self._batch(records, lines, max(1, len(lines)), need_labels, skip_bad)
+
+    def network(self, values: Values, *, training: bool) -> "LinearNetwork":
+        return LinearNetwork(values.rows[TABLE].reshape(-1), values.dense[INTERCEPT][0])
+
+    def parse_steps(self, records: Records, lines: Lines, batch: int, *, skip_bad: bool) -> LinearBatch:
+        return self._batch(records, lines, batch, True, skip_bad)
+
+    def take_steps(self, shard: Shard, steps: LinearBatch) -> Floats:
+        table, rule, bits = shard.tables[TABLE], self.spec.rule, self.spec.fixed_point_bits
+        slots = table.admit(steps.ids[TABLE])
+        logits, fits = linear_steps.take_steps(
+            (steps.offsets, steps.places, steps.values), steps.labels, _weights(steps), steps.step_rows, steps.step_ids,
+            slots, table.rows, shard.dense[INTERCEPT],
+            rule.code, np.array(rule.constants(1), np.float32), rule.takes_mean, bits or 0,
+        )  # fmt: skip
+        if not fits:
+            raise overflow(TABLE, bits or 0)
+        return logits
+
+    def _batch(self, records: Records, lines: Lines, batch: int, need_labels: bool, skip_bad: bool) -> LinearBatch:
+        rows = self._parse(records, lines, need_labels=need_labels, skip_bad=skip_bad)
+        step_rows = rows.positions.searchsorted(np.arange(0, max(1, len(lines)) + batch, batch))
+        ids, places, step_ids = linear_steps.distinct_by_step(rows.ids, rows.offsets[step_rows])
+        weights = None if (rows.weights == 1).all() else rows.weights
+        features = rows.offsets, places, rows.values
+        return LinearBatch(rows.positions, rows.labels, {TABLE: ids}, *features, step_rows, step_ids, weights=weights)
+
+
+create = LinearJob
+
+
+class LinearNetwork:
+    def __init__(self, weights: Floats, intercept: np.float32) -> None:
+        self._weights, self._intercept = weights, intercept
+
+    def logits(self, batch: LinearBatch, rows: slice) -> Floats:
+        offsets = batch.offsets[rows.start : rows.stop + 1]
+        return linear_steps.logits((offsets, batch.places, batch.values), self._weights, self._intercept)
+
+    def gradients(self, batch: LinearBatch, rows: slice, logits: Floats) -> Iterator[tuple[str, Gradient]]:
+        logits[rows] = self.logits(batch, rows)
+        offsets = batch.offsets[rows.start : rows.stop + 1]
+        errors, terms = linear_steps.terms(
+            offsets, batch.values, logits[rows], batch.labels[rows], _weights(batch)[rows]
+        )
+        # Term by term, so that under --exact each is rounded alone, as `take_steps` rounds it.
+        yield TABLE, RowGradients(batch.places[offsets[0] : offsets[-1], None], terms[:, None])
+        yield INTERCEPT, RowGradients(np.zeros((len(errors), 1), np.int64), errors[:, None])
+
+
+def _weights(batch: Batch) -> Floats:
+    return np.ones(len(batch), np.float32) if batch.weights is None else batch.weights

@@ -1,0 +1,146 @@
+"""The linear job's arithmetic: the pieces of one step for a cluster, and many whole steps for one process."""
+
+import numpy as np
+
+from paceline.arrays import Floats, Ids, Indices
+from paceline.compiled.jit import compiled, inlined
+from paceline.compiled.memory import prefetch
+from paceline.tables.rules import step_row
+from paceline.training.sums import FIXED_LIMIT, fixed
+
+Features = tuple[Indices, Indices, Floats]  # each row's offset; each feature's place and value
+
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+
+
+@compiled
+def distinct_by_step(ids: Ids, cuts: Indices) -> tuple[Ids, Indices, Indices]:
+    """Return the distinct ids of each stretch between `cuts`, each id's place in its own, and where those start."""
+    bits = 4
+    for step in range(len(cuts) - 1):
+        # Roomy while it fits the cache, since every collision is a mispredicted branch.
+        while 1 << bits < min(6 * (cuts[step + 1] - cuts[step]), 2 * (cuts[step + 1] - cuts[step]) + 32768):
+            bits += 1
+    shift, mask = np.uint64(64 - bits), np.uint64((1 << bits) - 1)
+    # An entry below the step's first is left from an earlier step, and counts as empty. Place 0 is never used.
+    entries = np.zeros(1 << bits, np.uint32)
+    found, places = np.empty(len(ids) + 2, np.uint64), np.empty(len(ids), np.int64)
+    starts, count = np.zeros(len(cuts), np.int64), np.uint64(1)
+    for step in range(len(cuts) - 1):
+        first = count
+        for at in range(np.uint64(cuts[step]), np.uint64(cuts[step + 1])):
+            wanted = ids[at]
+            home = ((wanted ^ (wanted >> np.uint64(32))) * _SCATTER) >> shift
+            while (entries[home] >= first) & (found[entries[home]] != wanted):
+                home = (home + np.uint64(1)) & mask
+            new = np.uint64(entries[home] < first)
+            place = entries[home] + new * (count - entries[home])
+            entries[home], found[count], places[at] = place, wanted, place - first
+            count += new
+        starts[step + 1] = count - np.uint64(1)
+    return found[1:count], places, starts
+
+
+@inlined
+def _logit(features: Features, row: int, weights: Floats, intercept: np.float32) -> np.float32:
+    offsets, places, values = features
+    total = intercept
+    for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+        total += weights[np.uint64(places[at])] * values[at]
+    return total
+
+
+@compiled
+def _error(logit: np.float32, label: np.float32, weight: np.float32) -> np.float32:
+    """Return the derivative of a row's weighted log loss."""
+    error = (1 / (1 + np.exp(-np.float64(logit))) - label) * weight
+    # Smaller errors teach nothing, and their squares would be slow denormal numbers.
+    return np.float32(0 if abs(error) < 1e-12 else error)
+
+
+@compiled
+def logits(features: Features, weights: Floats, intercept: np.float32) -> Floats:
+    found = np.empty(len(features[0]) - 1, np.float32)
+    for row in range(len(found)):
+        found[row] = _logit(features, row, weights, intercept)
+    return found
+
+
+@compiled
+def terms(offsets: Indices, values: Floats, logits: Floats, labels: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """Return each row's term of the intercept's gradient, and each feature's term of its weight's."""
+    errors, found = np.empty(len(logits), np.float32), np.empty(offsets[-1] - offsets[0], np.float32)
+    for row in range(len(logits)):
+        errors[row] = _error(logits[row], labels[row], weights[row])
+        for at in range(offsets[row], offsets[row + 1]):
+            found[at - offsets[0]] = errors[row] * values[at]
+    return errors, found
+
+
+@compiled
+def take_steps(
+    features: Features,
+    labels: Floats,
+    row_weights: Floats,
+    step_rows: Indices,
+    step_ids: Indices,
+    slots: Indices,
+    table: Floats,
+    intercept: Floats,
+    rule: int,
+    constants: Floats,
+    takes_mean: bool,
+    bits: int,
+) -> tuple[Floats, bool]:
+    """Return the logits that the rows had before their steps, and whether every fixed-point sum fitted.
+
+    A step's weights are gathered into one long row, with the intercept last, so that the rule is vectorised.
+    """
+    offsets, places, values = features
+    widest, depth = np.diff(step_ids).max() + 1, table.shape[1]
+    block, found = np.empty((1, depth, widest), np.float32), np.empty(len(labels), np.float32)
+    weights, gradient, exact = block[0, 0], np.zeros(widest, np.float32), np.zeros(widest if bits else 0, np.int64)
+    scale, largest, address = np.float32(2.0**bits), 0, np.int64(table.ctypes.data)
+    for step in range(len(step_rows) - 1):
+        first, count, rows = step_ids[step], step_ids[step + 1] - step_ids[step], step_rows[step + 1] - step_rows[step]
+        if not rows:
+            continue
+        for at in range(count):
+            prefetch(address + slots[np.uint64(min(first + at + 24, len(slots) - 1))] * table.strides[0])
+            slot = np.uint64(slots[np.uint64(first + at)])
+            block[0, 0, at] = table[slot, 0, 0]
+            if depth == 3:
+                block[0, 1, at], block[0, 2, at] = table[slot, 1, 0], table[slot, 2, 0]
+        for state in range(depth):
+            block[0, state, count] = intercept[0, state, 0]
+        for row in range(step_rows[step], step_rows[step + 1]):
+            found[row] = _logit(features, row, weights, weights[count])
+        for row in range(step_rows[step], step_rows[step + 1]):
+            error = _error(found[row], labels[row], row_weights[row])
+            if bits:
+                exact[count] += fixed(error, scale)
+                largest = max(largest, abs(exact[count]))
+                for at in range(offsets[row], offsets[row + 1]):
+                    exact[places[at]] += fixed(error * values[at], scale)
+                    largest = max(largest, abs(exact[places[at]]))
+            else:
+                gradient[count] += error
+                for feature in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+                    gradient[np.uint64(places[feature])] += error * values[feature]
+        if largest >= FIXED_LIMIT:
+            return found, False
+        if bits or takes_mean:
+            share = 2.0**-bits / (rows if takes_mean else 1)
+            for at in range(count + 1):
+                gradient[at] = (np.float64(exact[at]) if bits else np.float64(gradient[at])) * share
+            exact[: count + 1] = 0
+        step_row(rule, constants, block, np.uint64(0), gradient[: count + 1])
+        for at in range(count):
+            slot = np.uint64(slots[np.uint64(first + at)])
+            table[slot, 0, 0], gradient[at] = block[0, 0, at], 0
+            if depth == 3:
+                table[slot, 1, 0], table[slot, 2, 0] = block[0, 1, at], block[0, 2, at]
+        for state in range(depth):
+            intercept[0, state, 0] = block[0, state, count]
+        gradient[count] = 0
+    return found, True

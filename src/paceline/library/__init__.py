@@ -1,0 +1,1 @@
+"""The parameter server by itself, for users who write their own algorithm."""

@@ -1,0 +1,185 @@
+"""A client of a cluster: its tables, its clocks, and saving."""
+
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Ids
+from paceline.errors import InputError
+from paceline.library import saving
+from paceline.library.connection import Connection, Moved
+from paceline.library.definition import (
+    MAX_DIM,
+    Definition,
+    Normal,
+    Uniform,
+    checked_name,
+    checked_size,
+    first_values,
+    whole,
+)
+from paceline.library.exchange import Exchange
+from paceline.library.inputs import checked_range, checked_rows, checked_timeout
+from paceline.library.opening import Pages, open_table
+from paceline.library.registry import MAX_CLOCK_WORKERS
+from paceline.library.table import Table
+from paceline.tables.rules import RULES, Rule
+from paceline.tables.table import PAGE_BYTES
+from paceline.wire.message import Message
+from paceline.wire.sockets import Network
+
+
+def connect(address: str, *, timeout: float = 60.0) -> "Client":
+    """Register with a cluster. `timeout` is the seconds that any call waits, unless it is given its own."""
+    endpoint, _, token = str(address).strip().rpartition("#")
+    if not endpoint.startswith("ipc:///") or not token:
+        raise InputError(
+            "That is not a cluster's address. Pass cluster.address, or what `paceline cluster start` prints."
+        )
+    if not (timeout_s := checked_timeout(timeout)):
+        raise InputError(f"timeout is {timeout}, but must be a number of seconds above 0.")
+    exchange = Exchange(Network(token, timeout_s))
+    try:
+        return Client(Connection(exchange, endpoint, timeout_s))
+    except BaseException:
+        exchange.close()
+        raise
+
+
+class Client:
+    """Made by `paceline.connect`. Threads may share one; each process needs its own."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._clocks: list[Clock] = []
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            self.close()
+        elif not self._connection.exchange.closed:  # Waiting for the servers would only hide the error.
+            self._connection.exchange.close()
+
+    def close(self) -> None:
+        """Wait for every call, finish this client's clocks, and disconnect."""
+        if not self._connection.exchange.closed:
+            try:
+                self.flush()
+                for clock in self._clocks:
+                    clock.finish()
+            finally:
+                self._connection.exchange.close()
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait until every call that this client has made is answered."""
+        self._connection.flush(checked_timeout(timeout))
+
+    def table(
+        self,
+        name: str,
+        dim: int | None = None,
+        *,
+        optimizer: Rule | None = None,
+        init: float | Normal | Uniform | Callable[[Ids], Any] = 0.0,
+        size: int | None = None,
+        own: range | None = None,
+    ) -> Table:
+        """Create a table, or attach to it with its values. The name alone attaches.
+
+        With `size` its keys are 0 to size - 1, and `own` limits this client's pushes to a range of them.
+        Without, any 64-bit id is a key. A function as `init` needs `size`: it gets stretches of the
+        ids, and returns their [n, dim] rows.
+        """
+        name, size = checked_name(name), checked_size(size)
+        dim = None if dim is None else whole("dim", dim, 1, MAX_DIM)
+        if optimizer is not None and type(optimizer) not in RULES.values():
+            raise InputError(f"optimizer is {optimizer!r:.60}, but must be a rule such as paceline.optim.SGD(lr=0.1).")
+        if own is not None and dim is not None:
+            checked_range(own, name, size, "own")  # Before anything is created.
+        wanted = pages = None
+        if dim is not None and optimizer is not None:
+            if callable(init):
+                pages = partial(_initial_pages, init, checked_range(None, name, size, "A function as init"), dim)
+            wanted = Definition(name, first_values(name, dim, 0.0 if callable(init) else init), size, optimizer)
+        definition, created = open_table(self._connection, name, wanted, pages)
+        definition.check_against(dim, size, optimizer)
+        own = None if own is None else checked_range(own, name, definition.size, "own")
+        return Table(self._connection, definition, created, own)
+
+    def clock(self, name: str, *, worker: int, workers: int, staleness: int = 0) -> "Clock":
+        """Join a clock as one of its workers, counted from 0. With staleness 0, each tick is a barrier."""
+        workers = whole("workers", workers, 1, MAX_CLOCK_WORKERS)
+        seat = {
+            "name": checked_name(name),
+            "worker": whole("worker", worker, 0, workers - 1),
+            "request": secrets.token_hex(8),
+        }
+        joined = self._connection.ask(
+            "join", None, "", **seat, workers=workers, staleness=whole("staleness", staleness, 0)
+        )
+        self._clocks = [
+            *(clock for clock in self._clocks if not clock.finished),
+            Clock(self._connection, seat, joined.get("step", int)),
+        ]
+        return self._clocks[-1]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every table, with its optimiser state, to a folder. An earlier save there is replaced."""
+        self.flush()
+        saving.save(self._connection, Path(path).resolve())
+
+    def load(self, path: str | os.PathLike[str]) -> list[str]:
+        """Create the saved tables, or put back their saved rows where they exist. Return their names."""
+        self.flush()
+        return saving.load(self._connection, Path(path))
+
+    def usage(self) -> list[dict[str, int]]:
+        """Return each server's count of stored `ids`, and the `bytes` of its tables."""
+        while True:
+            with suppress(Moved):
+                roster = self._connection.roster
+                asked = (self._connection.ask_server(roster, n, Message("usage")) for n in range(len(roster.addresses)))
+                return [{name: reply.get(name, int) for name in ("ids", "bytes")} for reply in asked]
+
+
+class Clock:
+    """Made by `Client.clock`. `step` is the number of steps that this worker has completed."""
+
+    def __init__(self, connection: Connection, seat: dict[str, Any], step: int) -> None:
+        self._connection, self._seat = connection, seat
+        self.step, self.finished = step, False
+
+    def tick(self, timeout: float | None = None) -> int:
+        """Complete a step, wait until the next may begin, and return its number.
+
+        In step t, pulls include every worker's pushes of the steps before t - staleness. After a
+        TimeoutError, call it again: the step counts once.
+        """
+        if self.finished:
+            raise InputError(f"This worker has finished with the clock {self._seat['name']!r}. Join it again.")
+        self._connection.flush(checked_timeout(timeout))
+        self._connection.ask("tick", timeout, "", **self._seat, step=self.step + 1)
+        self.step += 1
+        return self.step
+
+    def finish(self) -> None:
+        """Stop holding the others back. Closing the client does this too."""
+        if not self.finished:
+            self._connection.flush()
+            self._connection.ask("finish", None, "", **self._seat)
+            self.finished = True
+
+
+def _initial_pages(init: Callable[[Ids], Any], keys: range, dim: int) -> Pages:
+    stride = max(1, PAGE_BYTES // (4 * dim))
+    for first in keys[::stride]:
+        ids = np.arange(first, min(first + stride, keys.stop), dtype=np.uint64)
+        yield ids, checked_rows(init(ids.copy()), len(ids), dim, "The rows from init")[:, None]

@@ -1,0 +1,40 @@
+"""Sparse rows from text files, for users' own loops."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from paceline.data.formats import PARSERS, FormatSniffer
+from paceline.data.records import index_records
+from paceline.data.sparse import SparseRows
+from paceline.library.definition import whole
+from paceline.settings.sources import read_values
+from paceline.training.plan import BatchPlan, Dataset
+
+PathLike = str | os.PathLike[str]
+
+
+def read_rows(
+    data: PathLike | Sequence[PathLike],
+    *,
+    split: int = 0,
+    splits: int = 1,
+    batch: int = 128,
+    format: str = "auto",
+    bad_rows: str = "error",
+) -> Iterator[SparseRows]:
+    """Yield batches of labelled rows in file order, as `paceline train linear` reads them.
+
+    The rows of all files are cut into `splits` equal stretches, counted from 0. Each row is in one.
+    """
+    given = read_values({"data": data, "batch": whole("batch", batch, 1), "format": format, "bad_rows": bad_rows})
+    splits = whole("splits", splits, 1)
+    split = whole("split", split, 0, splits - 1)
+    with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
+        records = index_records(given["data"], FormatSniffer(given["format"]), Path(spool))
+        records.require_labels()
+        own = Dataset(records, records.count * split // splits, records.count * (split + 1) // splits)
+        plan, parse = BatchPlan(own, given["batch"]), PARSERS[records.format]
+        for step in range(plan.steps_per_epoch):
+            yield parse(records, plan.read(plan.whole(step)), need_labels=True, skip_bad=given["bad_rows"] == "skip")

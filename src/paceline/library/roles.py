@@ -1,0 +1,113 @@
+"""What the processes of a cluster for library clients do. They serve until their launcher ends them."""
+
+import gc
+import logging
+import secrets
+import time
+from collections import deque
+from contextlib import ExitStack
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Array, Indices
+from paceline.cluster.child import Place
+from paceline.cluster.private import PrivateFolder
+from paceline.library.registry import Registry, Roster
+from paceline.library.server import TableServer
+from paceline.ps.layout import LOGICAL_SHARDS, even_owners, route
+from paceline.training.driver import Observer
+from paceline.wire.message import Message
+from paceline.wire.sockets import Link, Listener, Network
+
+_IDLE_SECONDS = 60.0
+
+log = logging.getLogger(__name__)
+
+
+def play(place: Place, tell: Observer, resources: ExitStack) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    private = PrivateFolder(Path(place.private))
+    setup = private.read_setup()
+    network = resources.enter_context(Network(private.token, setup.get("timeout", float)))
+    listener = Listener(network, private.address(place.role, place.number))
+    log.info("%s %d listens on %s", place.role, place.number, listener.address)
+    if place.role == "server":
+        _serve(listener, Link(network, private.address("coordinator", 0), "coordinator 0"), place.number)
+    else:
+        _coordinate(listener, [private.address("server", n) for n in range(setup.get("servers", int))], tell)
+
+
+def _serve(listener: Listener, coordinator: Link, index: int) -> None:
+    server = TableServer()
+    server.warm_up()
+    gc.freeze()
+    coordinator.send(Message("hello", {"index": index, "address": listener.address}))
+    while True:
+        if (arrival := listener.receive(_IDLE_SECONDS)) and (reply := server.handle(arrival[1])):
+            # A client that has stopped reading must not stop the others. It will ask again.
+            listener.offer(arrival[0], reply)
+
+
+def _coordinate(listener: Listener, addresses: list[str], tell: Observer) -> None:
+    registry, missing = Registry(Roster(0, addresses, even_owners(len(addresses)))), set(range(len(addresses)))
+    route(np.zeros(0, np.uint64), registry.roster.owners, 1)  # Compiled here, clients find it cached.
+    while True:
+        if (arrival := listener.receive(_IDLE_SECONDS)) is None:
+            continue
+        peer, message = arrival
+        if message.kind != "hello":
+            if message.kind == "register":
+                log.info("The client %.64s registered", message.fields.get("client"))
+            for asker, reply in registry.handle(peer, message, time.monotonic()):
+                listener.offer(asker, reply)
+        elif (index := message.fields.get("index")) == len(registry.roster.addresses):
+            registry.roster = _take_in(listener.network, registry.roster, message.get("address", str))
+            tell("joined", {"index": index})
+        elif type(index) is int and index in missing:
+            missing.remove(index)
+            tell("joined", {"index": index})
+
+
+def with_one_more(owners: Indices, servers: int) -> Indices:
+    """Give a new server its part of the logical shards, from those who have most. No other shard moves."""
+    shards = [deque(np.flatnonzero(owners == server)) for server in range(servers)]
+    changed = owners.copy()
+    for _ in range(LOGICAL_SHARDS // (servers + 1)):
+        changed[max(shards, key=len).pop()] = servers
+    return changed
+
+
+def _take_in(network: Network, old: Roster, address: str) -> Roster:
+    """Move shards to a new server. Meanwhile clients are told "moved", and wait here for the new roster."""
+    newcomer = len(old.addresses)
+    roster = Roster(old.generation + 1, [*old.addresses, address], with_one_more(old.owners, newcomer))
+    links = [Link(network, each, f"server {n}") for n, each in enumerate(roster.addresses)]
+    caller, numbers = secrets.token_hex(8), count()
+
+    def ask(server: int, kind: str, arrays: dict[str, Array], **fields: Any) -> Message:
+        number = next(numbers)
+        fields |= {"client": caller, "number": number, "floor": number, "generation": roster.generation}
+        links[server].send(Message(kind, fields, arrays))
+        return links[server].receive()
+
+    held = [ask(server, "fence", {}).get("tables", list) for server in range(len(links))]
+    # Of two attempts to fill a table, only the later counts.
+    latest = {table["name"]: table for table in sorted(chain(*held), key=lambda table: table["attempt"])}
+    for server in range(newcomer):
+        for table in latest.values():
+            for page in count():
+                reply = ask(server, "page", {}, table=table, page=page, state=True)
+                ids, rows = reply.arrays["ids"], reply.arrays["rows"]
+                moving = route(ids, roster.owners, newcomer + 1)[newcomer]
+                steps = reply.get("steps", int) if server == 0 else 0
+                ask(newcomer, "fill", {"ids": ids[moving], "rows": rows[moving]}, table=table, steps=steps)
+                if page + 1 >= reply.get("pages", int):
+                    break
+        ask(server, "shed", {"leaving": (roster.owners == newcomer).astype(np.int64)})
+    for link in links:
+        link.socket.close()
+    log.info("server %d joined", newcomer)
+    return roster
