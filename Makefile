@@ -24,6 +24,7 @@ bench: install
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv/installed-dev: .venv/installed

@@ -14,6 +14,8 @@ from pathlib import Path
 
 from paceline.machine import ONE_LIBRARY_THREAD
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
+
 HERE = Path(__file__).resolve().parent
 PACELINE = [sys.executable, "-m", "paceline"]
 CORES = sorted(os.sched_getaffinity(0))

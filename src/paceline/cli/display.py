@@ -1,32 +1,36 @@
 """Progress on standard error: a bar in a terminal, and an occasional line in a log."""
 
+import sys
 import time
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Column
+import click
 
 from paceline.training.metrics import shown
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _PLAIN_LINE_SECONDS = 5.0
 
 
+def _progress_bar() -> "Progress | None":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+    from rich.table import Column
+
+    # File names and messages are text, never markup.
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    columns = BarColumn(None, table_column=Column(ratio=1)), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, expand=True, redirect_stdout=False)
+    bar.add_task("starting")
+    return bar if console.is_interactive else None
+
+
 class Display:
     def __init__(self) -> None:
-        # File names and messages are text, never markup.
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._bar = Progress(
-            BarColumn(None, table_column=Column(ratio=1)),
-            TextColumn("{task.description}", markup=False),
-            console=self._console,
-            auto_refresh=False,
-            transient=True,
-            expand=True,
-            redirect_stdout=False,
-        )
-        self._task = self._bar.add_task("starting")
+        self._bar = _progress_bar() if sys.stderr.isatty() else None
         self._last_step = 0
         self._first: dict[str, Any] | None = None
         self._printed_at = -_PLAIN_LINE_SECONDS
@@ -35,21 +39,27 @@ class Display:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._console.is_interactive:
+        if self._bar:
             self._bar.stop()
 
     def observe(self, kind: str, details: dict[str, Any]) -> None:
         if kind == "notice":
-            self._console.print(details["text"])
+            self._print(details["text"])
         elif kind == "epoch":
-            self._console.print(_epoch_line(details))
+            self._print(_epoch_line(details))
         elif kind == "metrics":
             self._show(details)
         elif kind == "start":
             self._last_step = details["last_step"]
-            self._bar.update(self._task, completed=details["step"], total=self._last_step)
-            if self._console.is_interactive:
+            if self._bar:
+                self._bar.update(self._bar.task_ids[0], completed=details["step"], total=self._last_step)
                 self._bar.start()
+
+    def _print(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.print(text)
+        else:
+            click.echo(text, err=True)
 
     def _show(self, line: dict[str, Any]) -> None:
         self._first = first = self._first or line
@@ -61,11 +71,11 @@ class Display:
             f"{line['step']}/{self._last_step} loss {shown(line['loss'])} AUC {shown(line['auc'])} "
             f"batch AUC {shown(line['batch_auc'])} left {left}"
         )
-        if self._console.is_interactive:
-            self._bar.update(self._task, completed=line["step"], description=text, refresh=True)
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=line["step"], description=text, refresh=True)
         elif time.monotonic() - self._printed_at >= _PLAIN_LINE_SECONDS or line["step"] == self._last_step:
             self._printed_at = time.monotonic()
-            self._console.print(f"step {text}")
+            self._print(f"step {text}")
 
 
 def figures_text(figures: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """The command's entry point, and how each kind of failure is shown."""
 
+import gc
 import json
 import os
 import signal
@@ -34,6 +35,7 @@ class _Interrupted(BaseException):
 def main() -> NoReturn:
     os.environ.update(ONE_LIBRARY_THREAD)
     keep_freed_memory()
+    gc.set_threshold(100_000)  # Imports make many objects and little garbage.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:
@@ -56,6 +58,7 @@ def main() -> NoReturn:
             _fail(INTERRUPTED, "Interrupted.")
         traceback.print_exc()
         _fail(1, f"This is a bug in paceline: {error!r}")
+    gc.freeze()  # Spares the last collection over the compiler's objects.
     sys.exit(status or 0)
 
 

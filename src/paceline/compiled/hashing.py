@@ -4,7 +4,7 @@ import numpy as np
 
 from paceline.arrays import Bytes
 from paceline.compiled.jit import compiled, inlined
-from paceline.compiled.memory import load_word
+from paceline.compiled.memory import load_byte, load_half, load_word
 
 HASH_NAME = "xxh64"
 
@@ -38,26 +38,40 @@ def _hash_stripes(address: int, stripes: int, seed: np.uint64) -> np.uint64:
     return state
 
 
+@compiled
+def _absorb_word(state: np.uint64, address: int) -> np.uint64:
+    return _rotate(state ^ _absorb(_ZERO, load_word(address)), 27) * _P1 + _P4
+
+
+@compiled
+def _absorb_byte(state: np.uint64, address: int) -> np.uint64:
+    return _rotate(state ^ (load_byte(address) * _P5), 11) * _P1
+
+
 @inlined
 def hash_text(text: Bytes, start: int, stop: int, seed: np.uint64) -> np.uint64:
     """Return XXH64(text[start:stop], seed)."""
-    address = np.int64(text.ctypes.data)
-    stripes = (stop - start) >> 5
-    state = _hash_stripes(address + start, stripes, seed) if stripes else seed + _P5  # type: ignore[arg-type]
-    state += np.uint64(stop - start)
-    at = start + 32 * stripes
-    while at + 8 <= stop:
-        state = _rotate(state ^ _absorb(_ZERO, load_word(address + at)), 27) * _P1 + _P4
+    length, at, state = stop - start, int(np.int64(text.ctypes.data)) + start, seed + _P5
+    if length >= 32:
+        state = _hash_stripes(at, length >> 5, seed)
+        at += length & -32
+    state += np.uint64(length)
+    # Written out: most texts are short, and loops would cost them more than the arithmetic.
+    if length & 16:
+        state = _absorb_word(_absorb_word(state, at), at + 8)
+        at += 16
+    if length & 8:
+        state = _absorb_word(state, at)
         at += 8
-    if at + 4 <= stop:
-        half = _ZERO
-        for byte in range(4):
-            half |= np.uint64(text[at + byte]) << np.uint64(8 * byte)
-        state = _rotate(state ^ (half * _P1), 23) * _P2 + _P3
-        at += 4
-    while at < stop:
-        state = _rotate(state ^ (np.uint64(text[at]) * _P5), 11) * _P1
-        at += 1
+    if length & 7:
+        if length & 4:
+            state = _rotate(state ^ (load_half(at) * _P1), 23) * _P2 + _P3
+            at += 4
+        if length & 2:
+            state = _absorb_byte(_absorb_byte(state, at), at + 1)
+            at += 2
+        if length & 1:
+            state = _absorb_byte(state, at)
     state = (state ^ (state >> np.uint64(33))) * _P2
     state = (state ^ (state >> np.uint64(29))) * _P3
     return state ^ (state >> np.uint64(32))

@@ -1,4 +1,4 @@
-"""The one decorator that compiles a function: cached on disk, and run without the GIL."""
+"""The decorators that compile a function: cached on disk, and run without the GIL."""
 
 import fcntl
 import os
@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.dispatcher import Dispatcher
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,6 +44,13 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
         sources = tuple(sorted(map(_checksum, _BUILDING_BLOCKS | _files_behind(self._py_func))))
         return (super()._index_key(signature, codegen), sources, numba.config.BOUNDSCHECK)
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # numba would first import and register all that it can compile, which takes a third of a second.
+        # Code that is compiled already needs only the runtime.
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
         # Two unlocked writers can give one file name to two signatures. Whoever finds the lock taken,
         # or the disk full, goes on without saving.
@@ -55,7 +63,15 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
 
 def compiled(function: Function) -> Function:
     """Compile on first call. Arithmetic is strict IEEE, so vector and scalar loops give the same bits."""
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy")
+    return _cached(function, numba.njit(function, nogil=True, error_model="numpy"))
+
+
+def borrowing(function: Function) -> Function:
+    """Compile a function that allocates nothing, without reference counts: in a tight loop they dominate."""
+    return _cached(function, numba.njit(function, nogil=True, error_model="numpy", _nrt=False))
+
+
+def _cached(function: Function, dispatcher: Any) -> Function:
     with suppress(RuntimeError):  # No folder is writable: compile in every process.
         dispatcher._cache = _SharedCache(function)
     return cast(Function, dispatcher)

@@ -1,5 +1,6 @@
 """Raw memory operations that numba lacks. None checks bounds."""
 
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -28,14 +29,42 @@ def prefetch(_typing: Any, address: Any) -> Any:
     return types.void(types.int64), emit
 
 
+def _loader(bits: int) -> Any:
+    def load(_typing: Any, address: Any) -> Any:
+        def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            loaded = builder.load(builder.inttoptr(arguments[0], ir.IntType(bits).as_pointer()), align=1)
+            return loaded if bits == 64 else builder.zext(loaded, _INT64)
+
+        return types.uint64(types.int64), emit
+
+    return intrinsic(load)
+
+
+# Each returns the bytes at an address, aligned or not, as a uint64.
+load_byte, load_half, load_word = map(_loader, (8, 32, 64))
+
+
 @intrinsic
-def load_word(_typing: Any, address: Any) -> Any:
-    """Return the eight bytes at an address, aligned or not, as a uint64."""
+def match_bytes(_typing: Any, address: Any, wanted: Any) -> Any:
+    """Return a bit for each of the 64 bytes at an address, set where it is among the tuple `wanted`."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], _INT64.as_pointer()), align=1)
+        vector, lanes = ir.VectorType(ir.IntType(8), 64), ir.Constant(ir.VectorType(_INT32, 64), None)
+        loaded, matches = builder.load(builder.inttoptr(arguments[0], vector.as_pointer()), align=1), []
+        for byte in cgutils.unpack_tuple(builder, arguments[1]):
+            first = builder.insert_element(vector(ir.Undefined), builder.trunc(byte, ir.IntType(8)), _INT32(0))
+            matches.append(builder.icmp_unsigned("==", loaded, builder.shuffle_vector(first, first, lanes)))
+        return builder.bitcast(reduce(builder.or_, matches), _INT64)
 
-    return types.uint64(types.int64), emit
+    return types.uint64(types.int64, types.UniTuple(types.int64, len(wanted))), emit
+
+
+@intrinsic
+def count_ones(_typing: Any, word: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.uint64), emit
 
 
 @intrinsic

@@ -29,7 +29,7 @@ def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) 
 def _bucket(number: float) -> int:
     """Quarters up to 2, and beyond that the whole part of the squared logarithm."""
     size = abs(number)
-    if size < _SMALL and size == int(size):
+    if size < _SMALL and size == math.floor(size):
         bucket = int(_SMALL_BUCKETS[np.uint64(size)])
     else:
         bucket = int(4 * size) if size <= 2 else 9 + int(math.log(size) ** 2)

@@ -8,10 +8,10 @@ import numpy as np
 
 from paceline.arrays import Array, Bytes, Floats, Ids, Indices
 from paceline.compiled.hashing import hash_text
-from paceline.compiled.jit import compiled, inlined
-from paceline.compiled.memory import load_word, trailing_zeros
-from paceline.data.lines import TAB, Lines, quoted
-from paceline.data.numbers import as_label, parse_number
+from paceline.compiled.jit import borrowing, inlined
+from paceline.compiled.memory import load_word
+from paceline.data.lines import TAB, Lines, fetch_ahead, find_marks, quoted
+from paceline.data.numbers import as_label, leading_digits, parse_number
 from paceline.data.records import FileLayout, Records
 from paceline.errors import InputError
 
@@ -20,7 +20,6 @@ FEATURES = NUMBERS + CATEGORIES
 COLUMNS = ("label", *(f"I{n + 1}" for n in range(NUMBERS)), *(f"C{n + 1}" for n in range(CATEGORIES)))
 
 _GOOD, _WRONG_WIDTH = -1, -2  # Any other verdict is the field at fault, counted from 0.
-_ONES, _TOPS, _TABS = (np.uint64(0x0101010101010101 * byte) for byte in (1, 0x80, TAB))
 _SHAPE = f"a label, {NUMBERS} numbers and {CATEGORIES} categories, separated by tabs"
 
 
@@ -59,7 +58,7 @@ def sniff(name: str, head: list[bytes]) -> FileLayout:
 
 def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> CriteoRows:
     labelled = records.labelled(lines)
-    verdicts, labels, numbers, ids = parse_lines(lines.text, lines.spans, labelled, need_labels)
+    verdicts, labels, numbers, ids = parse_lines(lines, labelled, need_labels)
     good = np.flatnonzero(verdicts == _GOOD)
     if len(good) == len(lines):
         return CriteoRows(good, labels, numbers, ids)
@@ -110,44 +109,62 @@ def _explain(record: bytes, verdict: int, labelled: bool) -> str:
     return f"column {verdict + 1} ({name}): {quoted(fields[verdict])} is not {expected}."
 
 
+def parse_lines(lines: Lines, labelled: Array, need_labels: bool) -> tuple[Indices, Floats, Array, Ids]:
+    """Return each line's verdict, label, numbers and ids."""
+    rows = len(lines)
+    outputs = (
+        np.empty(rows, np.int64),
+        np.empty(rows, np.float32),
+        np.empty((rows, NUMBERS)),
+        np.empty((rows, CATEGORIES), np.uint64),
+    )
+    _parse(lines.text, lines.spans, labelled, need_labels, lines.room_for_marks(), *outputs)
+    return outputs
+
+
 @inlined
-def _field_end(text: Bytes, start: int, stop: int) -> int:
-    """Find the next tab, eight bytes at a time: a loop over bytes mispredicts once in every field."""
-    while start + 8 <= stop:
-        word = load_word(np.int64(text.ctypes.data) + start) ^ _TABS
-        tabs = (word - _ONES) & ~word & _TOPS
-        if tabs:
-            return start + (trailing_zeros(tabs) >> 3)  # type: ignore[no-any-return]
-        start += 8
-    while start < stop and text[start] != TAB:
-        start += 1
-    return start
+def _number(text: Bytes, start: int, end: int) -> tuple[float, bool]:
+    """Most numbers are a few digits or blank, and are read without a branch on their length."""
+    whole, digits = np.uint64(0), -1
+    if start + 8 <= len(text):
+        whole, digits = leading_digits(load_word(np.int64(text.ctypes.data) + start))
+    value, valid = float(np.int64(whole)) if digits else math.nan, True
+    if digits != end - start:
+        value, valid = parse_number(text, start, end)
+    return value, valid
 
 
-@compiled
-def parse_lines(text: Bytes, spans: Indices, labelled: Array, need_labels: bool) -> tuple[Indices, Floats, Array, Ids]:
-    verdicts = np.empty(len(spans), np.int64)
-    labels = np.empty(len(spans), np.float32)
-    numbers = np.empty((len(spans), NUMBERS), np.float64)
-    ids = np.empty((len(spans), CATEGORIES), np.uint64)
+@borrowing
+def _parse(
+    text: Bytes,
+    spans: Indices,
+    labelled: Array,
+    need_labels: bool,
+    tabs: Indices,
+    verdicts: Indices,
+    labels: Floats,
+    numbers: Array,
+    ids: Ids,
+) -> None:
     for row in range(len(spans)):
-        start, stop = spans[row, 0], spans[row, 1]
-        verdict, first = _GOOD, 0 if labelled[row] else 1
-        labels[row] = math.nan
+        fetch_ahead(text, spans, row)
+        start, first = spans[row, 0], 0 if labelled[row] else 1
+        verdicts[row], labels[row] = _GOOD, math.nan
+        if find_marks(text, start, spans[row, 1], (TAB,), tabs) != FEATURES - first:
+            verdicts[row] = _WRONG_WIDTH
+            continue
         for column in range(first, NUMBERS + 1):
-            end = _field_end(text, start, stop)
-            value, valid = parse_number(text, start, end)
+            end = tabs[np.uint64(column - first)]
+            value, valid = _number(text, start, end)
             if column:
-                numbers[row, column - 1] = value
+                numbers[row, np.uint64(column - 1)] = value
             else:
                 labels[row] = as_label(value)
                 valid = valid and (not math.isnan(labels[row]) or (math.isnan(value) and not need_labels))
-            if not valid and verdict == _GOOD:
-                verdict = column - first
+            if not valid and verdicts[row] == _GOOD:
+                verdicts[row] = column - first
             start = end + 1
         for category in range(CATEGORIES):
-            end = _field_end(text, start, stop)
+            end = tabs[np.uint64(NUMBERS + 1 + category - first)]
             ids[row, category] = hash_text(text, start, end, np.uint64(category))
             start = end + 1
-        verdicts[row] = verdict if start == stop + 1 else _WRONG_WIDTH
-    return verdicts, labels, numbers, ids

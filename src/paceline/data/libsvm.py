@@ -8,9 +8,10 @@ import math
 import numpy as np
 
 from paceline.arrays import Bytes, Floats, Ids, Indices
-from paceline.compiled.jit import compiled, inlined
-from paceline.data.lines import Lines
-from paceline.data.numbers import as_label, parse_number
+from paceline.compiled.jit import borrowing, inlined
+from paceline.compiled.memory import load_word
+from paceline.data.lines import Lines, fetch_ahead
+from paceline.data.numbers import as_label, leading_digits, parse_number
 from paceline.data.records import FileLayout, Records
 from paceline.data.sparse import (
     BAD_LABEL,
@@ -23,12 +24,11 @@ from paceline.data.sparse import (
     SparseRows,
     is_gap,
     skip_gaps,
-    word_end,
 )
 
 _BAD_FEATURE, _HUGE_INDEX = 10, 11
 _COMMENT, _ZERO, _ONE = b"#01"
-_QID = np.frombuffer(b"qid:", np.uint8)
+_QID = tuple(b"qid:")
 _TEN, _LAST_TEN, _LAST_DIGIT = (np.uint64(number) for number in (10, *divmod(2**64 - 1, 10)))
 
 
@@ -49,9 +49,19 @@ def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool, 
 
 
 @inlined
+def _word_end(text: Bytes, at: int, stop: int) -> int:
+    while at < stop and not (is_gap(text[np.uint64(at)]) or text[np.uint64(at)] == COLON):
+        at += 1
+    return at
+
+
+@inlined
 def _index(text: Bytes, start: int, stop: int) -> tuple[np.uint64, int, int]:
     """Read digits and a colon. Return the number, where the next part starts, and a verdict."""
     number, at, verdict = np.uint64(0), start, GOOD
+    if start + 8 <= stop:
+        number, digits = leading_digits(load_word(np.int64(text.ctypes.data) + start))
+        at += digits
     while at < stop:
         digit = np.uint64(text[np.uint64(at)]) - np.uint64(_ZERO)
         if digit >= _TEN:
@@ -65,12 +75,12 @@ def _index(text: Bytes, start: int, stop: int) -> tuple[np.uint64, int, int]:
     return number, at + 1, verdict
 
 
-@compiled
+@inlined
 def _is_query(text: Bytes, at: int, stop: int) -> bool:
-    return at + len(_QID) < stop and bool((text[at : at + len(_QID)] == _QID).all())
+    return at + 4 < stop and (text[at], text[at + 1], text[at + 2], text[at + 3]) == _QID
 
 
-@compiled
+@borrowing
 def _parse(
     text: Bytes,
     spans: Indices,
@@ -84,9 +94,10 @@ def _parse(
 ) -> None:
     count = 0
     for row in range(len(spans)):
+        fetch_ahead(text, spans, row)
         stop = spans[row, 1]
         at = skip_gaps(text, spans[row, 0], stop)
-        word, end, verdict = at, word_end(text, at, stop), GOOD
+        word, end, verdict = at, _word_end(text, at, stop), GOOD
         labels[row] = math.nan
         if at == stop or (end < stop and text[end] == COLON):
             verdict = NO_LABEL if need_labels else GOOD
@@ -95,8 +106,8 @@ def _parse(
             labels[row] = as_label(label)
             verdict = GOOD if valid and not math.isnan(labels[row]) else BAD_LABEL
             at = skip_gaps(text, end, stop)
-        if at < stop and text[at] == _QID[0] and _is_query(text, at, stop):
-            at = skip_gaps(text, word_end(text, at + len(_QID), stop), stop)
+        if _is_query(text, at, stop):
+            at = skip_gaps(text, _word_end(text, at + len(_QID), stop), stop)
         while verdict == GOOD and at < stop and text[np.uint64(at)] != _COMMENT:
             word = at
             index, at, verdict = _index(text, at, stop)
@@ -107,7 +118,7 @@ def _parse(
             if at + 1 < stop and text[np.uint64(at)] == _ONE and is_gap(text[np.uint64(at + 1)]):
                 value, end = 1.0, at + 1
             else:
-                end = word_end(text, at, stop)
+                end = _word_end(text, at, stop)
                 value, valid = parse_number(text, at, end)
                 if end < stop and not is_gap(text[end]):
                     verdict = _BAD_FEATURE

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.arrays import Bytes, Indices
-from paceline.compiled.jit import compiled, inlined
-from paceline.compiled.memory import find_byte, prefetch
+from paceline.compiled.jit import borrowing, compiled, inlined
+from paceline.compiled.memory import count_ones, find_byte, match_bytes, prefetch, trailing_zeros
 
 NEWLINE, RETURN, SPACE, TAB = b"\n\r \t"
 
@@ -20,11 +20,15 @@ class Lines:
     def __len__(self) -> int:
         return len(self.spans)
 
-    def take(self, picks: Indices) -> "Lines":
+    def take(self, picks: Indices | slice) -> "Lines":
         return Lines(self.text, self.spans[picks])
 
     def record(self, row: int) -> bytes:
         return self.text[self.spans[row, 0] : self.spans[row, 1]].tobytes()
+
+    def room_for_marks(self) -> Indices:
+        """Return an array that `find_marks` can fill for any of these records."""
+        return np.empty(int((self.spans[:, 1] - self.spans[:, 0]).max(initial=0)) + 8, np.int64)
 
     def compact(self) -> "Lines":
         """Copy the records out, so that the larger text around them can be freed."""
@@ -40,6 +44,7 @@ def quoted(field: bytes) -> str:
 def joined(parts: Sequence[Lines]) -> Lines:
     if len(parts) == 1:
         return parts[0]
+    parts = [part.compact() for part in parts]
     shifts = np.cumsum([0] + [len(part.text) for part in parts[:-1]])
     spans = [part.spans + np.array([shift, shift, 0]) for part, shift in zip(parts, shifts, strict=True)]
     return Lines(np.concatenate([part.text for part in parts]), np.concatenate(spans))
@@ -58,7 +63,7 @@ def next_line(text: Bytes, start: int, limit: int) -> tuple[int, int, bool]:
     return stop, newline, first < stop
 
 
-@compiled
+@borrowing
 def split(text: Bytes, sizes: Indices, origins: Indices, spans: Indices) -> int:
     """Find the records of consecutive stretches of `text`, and return how many there are.
 
@@ -78,6 +83,40 @@ def split(text: Bytes, sizes: Indices, origins: Indices, spans: Indices) -> int:
     return count
 
 
+@inlined
+def fetch_ahead(text: Bytes, spans: Indices, row: int) -> None:
+    """Start loading a later record. Shuffled records are scattered, and each would miss the cache."""
+    if row + 2 < len(spans):
+        for ahead in range(spans[row + 2, 0], min(spans[row + 2, 1], spans[row + 2, 0] + 1024) + 63, 64):
+            prefetch(np.int64(text.ctypes.data) + ahead)
+
+
+@inlined
+def find_marks(text: Bytes, start: int, stop: int, wanted: tuple[int, ...], marks: Indices) -> int:
+    """Note where the `wanted` bytes are, then `stop`, and return how many of those bytes there are.
+
+    64 bytes are searched at once, so that no branch depends on the length of a word.
+    """
+    count = 0
+    for first in range(start, stop, 64):
+        if first + 64 <= len(text):
+            bits = match_bytes(np.int64(text.ctypes.data) + first, wanted)
+        else:
+            bits = np.uint64(0)
+            for at in range(first, stop):
+                bits |= np.uint64(np.int64(text[at]) in wanted) << np.uint64(at - first)
+        if stop - first < 64:
+            bits &= (np.uint64(1) << np.uint64(stop - first)) - np.uint64(1)
+        written, count = count, count + count_ones(bits)
+        while written < count:
+            for extra in range(8):  # Those past the last are overwritten.
+                marks[np.uint64(written + extra)] = first + trailing_zeros(bits)
+                bits &= bits - np.uint64(1)
+            written += 8
+    marks[count] = stop
+    return count
+
+
 @compiled
 def _compact(text: Bytes, spans: Indices) -> tuple[Bytes, Indices]:
     moved = spans.copy()
@@ -88,9 +127,7 @@ def _compact(text: Bytes, spans: Indices) -> tuple[Bytes, Indices]:
         moved[row, 1] = size
     copy = np.empty(size, np.uint8)
     for row in range(len(spans)):
-        if row + 4 < len(spans):  # Shuffled records are scattered, and each would miss the cache.
-            for ahead in range(spans[row + 4, 0], spans[row + 4, 1] + 63, 64):
-                prefetch(np.int64(text.ctypes.data) + ahead)
+        fetch_ahead(text, spans, row)
         source, target = np.uint64(spans[row, 0]), np.uint64(moved[row, 0])
         for at in range(np.uint64(spans[row, 1] - spans[row, 0])):
             copy[target + at] = text[source + at]

@@ -5,11 +5,13 @@ import math
 import numpy as np
 
 from paceline.arrays import Bytes
-from paceline.compiled.jit import inlined
+from paceline.compiled.jit import compiled, inlined
+from paceline.compiled.memory import trailing_zeros
 from paceline.data.lines import SPACE
 
 _MINUS, _PLUS, _POINT, _ZERO, _LOWER_E, _UPPER_E = b"-+.0eE"
 _LARGEST = 1e300
+_ZEROS, _BELOW_TEN, _TOPS = (np.uint64(0x0101010101010101 * byte) for byte in (_ZERO, 0x76, 0x80))
 
 
 @inlined
@@ -54,6 +56,17 @@ def parse_number(text: Bytes, start: int, stop: int) -> tuple[float, bool]:
         factor = math.pow(10.0, min(abs(exponent), 300))
         value = min(value * factor, _LARGEST) if exponent > 0 else value / factor
     return (sign * value if start < stop else math.nan), start == stop or (digits > 0 and at == stop)
+
+
+@compiled
+def leading_digits(word: np.uint64) -> tuple[np.uint64, int]:
+    """Return the number that eight bytes of text start with, and its count of digits, without a branch."""
+    digits = word ^ _ZEROS
+    count = trailing_zeros(((digits + _BELOW_TEN) | digits) & _TOPS) >> 3
+    digits = (digits << np.uint64(32 - 4 * count)) << np.uint64(32 - 4 * count)
+    digits = (digits * np.uint64(10) + (digits >> np.uint64(8))) & np.uint64(0x00FF00FF00FF00FF)
+    digits = (digits * np.uint64(100) + (digits >> np.uint64(16))) & np.uint64(0x0000FFFF0000FFFF)
+    return (digits * np.uint64(10000) + (digits >> np.uint64(32))) & np.uint64(0xFFFFFFFF), count
 
 
 @inlined

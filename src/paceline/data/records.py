@@ -7,7 +7,9 @@ wherever the files happen to be cut.
 import bisect
 import codecs
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,11 +25,14 @@ from paceline.compiled.jit import compiled
 from paceline.data import files
 from paceline.data.lines import NEWLINE, Lines, next_line, split
 from paceline.errors import BadRow, InputError, describe_os_error
+from paceline.machine import usable_cores
 
 BLOCK_ROWS = 128
 MAX_LINE_BYTES = 4 << 20
 
 _SNIFFED_RECORDS = 200
+_SCAN_BYTES, _MOST_SCANNERS = 2 << 20, 4
+_DIGEST_BASE = np.uint64(0x9E3779B97F4A7C15)
 _UNLABELLED = {"criteo": " (or lack their last one)", "vw": " (a word that touches the first | is a tag)"}
 
 
@@ -144,14 +149,27 @@ def index_records(patterns: Sequence[str], sniff: Sniffer, spool: Path) -> Recor
     """Find the record boundaries in these files, without parsing the records."""
     opened = tuple(_open(name, sniff, spool) for name in files.expand(patterns))
     offsets: list[Indices] = []
-    origin, count, digest = 0, 0, np.uint64(0)
-    for file in opened:
-        for position, text in _whole_lines(file):
-            starts, count, hashed = _scan(text, count, digest)
-            digest = np.uint64(hashed)
-            offsets.append(starts + (origin + position - file.start))
-        origin += file.size - file.start + 1
-    return Records(opened, count, f"{int(digest):016x}", np.concatenate([*offsets, np.array([origin])]))
+    count, digest = 0, 0
+    for origin, (starts, hashed) in _scans(opened):
+        offsets.append(starts[-count % BLOCK_ROWS :: BLOCK_ROWS] + origin)
+        count += len(starts)
+        digest = (digest * pow(int(_DIGEST_BASE), len(starts), 2**64) + int(hashed)) % 2**64
+    end = sum(file.size - file.start + 1 for file in opened)
+    return Records(opened, count, f"{digest:016x}", np.concatenate([*offsets, np.array([end])]))
+
+
+def _scans(opened: Sequence[TextFile]) -> Iterator[tuple[int, tuple[Indices, np.uint64]]]:
+    """Yield each stretch's offset in the data set and its scan, in order. Other threads scan while this one reads."""
+    scanning: deque[tuple[int, Future[tuple[Indices, np.uint64]]]] = deque()
+    origin, threads = 0, min(usable_cores(), _MOST_SCANNERS)
+    with ThreadPoolExecutor(threads, "scanner") as pool:
+        for file in opened:
+            for position, text in _whole_lines(file):
+                scanning.append((origin + position - file.start, pool.submit(_scan, text)))
+                if len(scanning) > threads:
+                    yield scanning[0][0], scanning.popleft()[1].result()
+            origin += file.size - file.start + 1
+        yield from ((offset, scan.result()) for offset, scan in scanning)
 
 
 def _open(name: str, sniff: Sniffer, spool: Path) -> TextFile:
@@ -175,40 +193,37 @@ def _open(name: str, sniff: Sniffer, spool: Path) -> TextFile:
 
 
 def _whole_lines(file: TextFile) -> Iterator[tuple[int, Bytes]]:
-    """Yield stretches of the file that end with a line, and their positions, in one reused buffer."""
-    buffer = bytearray(min(MAX_LINE_BYTES, file.size) + 1)
-    text = np.frombuffer(buffer, np.uint8)
-    position = file.start
+    """Yield stretches of the file that end with a line, and their positions."""
+    position, room = file.start, _SCAN_BYTES
     with open(file.path, "rb") as source:
         while position < file.size:
-            source.seek(position)
-            size = min(len(buffer), file.size - position)
-            if source.readinto(text[:size].data) != size:
+            size = min(room, file.size - position)
+            if len(text := os.pread(source.fileno(), size, position)) != size:
                 raise _changed(file.name)
-            if position + size < file.size and not (size := buffer.rfind(b"\n") + 1):
+            if position + size == file.size or (size := text.rfind(b"\n") + 1):
+                yield position, np.frombuffer(text, np.uint8, size)
+                position, room = position + size, _SCAN_BYTES
+            elif room <= MAX_LINE_BYTES:
+                room = MAX_LINE_BYTES + 1
+            else:
                 raise InputError(
                     f"{_place(file, position)}: the line is longer than {MAX_LINE_BYTES >> 20} MiB. "
                     "Check that the file is text with one row a line."
                 )
-            yield position, text[:size]
-            position += size
 
 
 @compiled
-def _scan(text: Bytes, count: int, digest: np.uint64) -> tuple[Indices, int, np.uint64]:
-    """Return where blocks start in `text`, and the running count and digest of the records."""
-    starts = np.empty(len(text) // BLOCK_ROWS + 1, np.int64)
-    blocks, start = 0, 0
+def _scan(text: Bytes) -> tuple[Indices, np.uint64]:
+    """Return where the records start, and a polynomial of their hashes, which stretches can combine."""
+    starts, count, digest, start = np.empty(len(text) // 2 + 1, np.int32), 0, np.uint64(0), 0
     while start < len(text):
         stop, newline, is_record = next_line(text, start, len(text))
         if is_record:
-            if count % BLOCK_ROWS == 0:
-                starts[blocks] = start
-                blocks += 1
+            starts[count] = start
             count += 1
-            digest = hash_text(text, start, stop, digest)
+            digest = digest * _DIGEST_BASE + hash_text(text, start, stop, np.uint64(0))
         start = newline + 1
-    return starts[:blocks].copy(), count, digest
+    return starts[:count].astype(np.int64), digest
 
 
 def _place(file: TextFile, position: int) -> str:

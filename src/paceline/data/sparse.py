@@ -6,7 +6,6 @@ import numpy as np
 
 from paceline.arrays import Bytes, Floats, Ids, Indices
 from paceline.compiled.jit import inlined
-from paceline.compiled.memory import load_word, trailing_zeros
 from paceline.data.lines import SPACE, TAB, Lines, quoted
 from paceline.data.records import Records
 
@@ -20,10 +19,6 @@ _FAULTS = {
     BAD_LABEL: "the label {} is not 1, 0 or -1",
     BAD_VALUE: f"the value in {{}} is not a number within ±{LARGEST_VALUE:g}",
 }
-
-_ONES, _TOPS, _PRINTABLE, _COLONS, _BARS = (
-    np.uint64(0x0101010101010101 * byte) for byte in (1, 0x80, SPACE + 1, COLON, BAR)
-)
 
 
 @dataclass(frozen=True)
@@ -79,21 +74,3 @@ def skip_gaps(text: Bytes, at: int, stop: int) -> int:
     while at < stop and is_gap(text[np.uint64(at)]):
         at += 1
     return at
-
-
-@inlined
-def word_end(text: Bytes, at: int, stop: int) -> int:
-    """Find the next space, tab, colon or bar, eight bytes at a time: a loop over bytes mispredicts in every word."""
-    while at < stop:
-        if at + 8 <= len(text):
-            word = load_word(np.int64(text.ctypes.data) + at)
-            marks = ((word - _PRINTABLE) | ((word ^ _COLONS) - _ONES) | ((word ^ _BARS) - _ONES)) & ~word & _TOPS
-            if not marks:
-                at += 8
-                continue
-            at += trailing_zeros(marks) >> 3
-        byte = text[np.uint64(at)]
-        if is_gap(byte) | (byte == COLON) | (byte == BAR):
-            break
-        at += 1
-    return min(at, stop)

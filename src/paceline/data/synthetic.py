@@ -14,7 +14,7 @@ from paceline.compiled.jit import compiled
 from paceline.compiled.keyed import centred, draw, key_for, mix, unit
 from paceline.data.buckets import features
 from paceline.data.criteo import CATEGORIES, NUMBERS, parse_lines
-from paceline.data.lines import NEWLINE, SPACE, TAB, split
+from paceline.data.lines import NEWLINE, SPACE, TAB, Lines, split
 
 # From a handful of values to millions, as in real logs. A value's chance falls as a power of its rank.
 _VOCABULARIES = np.array([
@@ -45,7 +45,7 @@ def rows_text(format: str, seed: int, first: int, stop: int) -> Iterator[bytes]:
             continue
         text, spans = np.frombuffer(bytearray(chunk), np.uint8), np.empty((chunk.count(b"\n"), 3), np.int64)
         split(text, np.array([len(text)]), np.array([0]), spans)
-        _, labels, numbers, categories = parse_lines(text, spans, np.ones(len(spans), bool), True)
+        _, labels, numbers, categories = parse_lines(Lines(text, spans), np.ones(len(spans), bool), True)
         yield _write_sparse(labels, *features(numbers, categories), format == "vw", format == "libffm").tobytes()
 
 

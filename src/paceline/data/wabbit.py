@@ -9,9 +9,9 @@ import numpy as np
 
 from paceline.arrays import Bytes, Floats, Ids, Indices
 from paceline.compiled.hashing import hash_text
-from paceline.compiled.jit import compiled, inlined
+from paceline.compiled.jit import borrowing
 from paceline.compiled.keyed import draw
-from paceline.data.lines import Lines
+from paceline.data.lines import SPACE, TAB, Lines, fetch_ahead, find_marks
 from paceline.data.numbers import as_label, parse_number
 from paceline.data.records import FileLayout, Records
 from paceline.data.sparse import (
@@ -26,7 +26,6 @@ from paceline.data.sparse import (
     SparseRows,
     is_gap,
     skip_gaps,
-    word_end,
 )
 
 _NO_BAR, _BAD_WEIGHT, _EXTRA_WORD, _TAG_ALONE = 10, 11, 12, 13
@@ -47,7 +46,7 @@ def sniff(format: str, head: list[bytes]) -> FileLayout:
 def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> SparseRows:
     out = Parsed(lines, len(b" a"))
     outputs = out.verdicts, out.labels, out.weights, out.offsets, out.ids, out.values
-    _parse(lines.text, lines.spans, need_labels, *outputs)
+    _parse(lines.text, lines.spans, need_labels, lines.room_for_marks(), *outputs)
     return out.good_rows(records, skip_bad, _FAULTS)
 
 
@@ -56,7 +55,7 @@ def _has_label(record: bytes) -> bool:
     return len(words) > 1 and not words[0].startswith(b"'")
 
 
-@compiled
+@borrowing
 def _preamble(text: Bytes, start: int, stop: int, need_labels: bool) -> tuple[float, float, int, int]:
     """Return the label, the weight, a verdict, and the place of the first bar or of the word at fault."""
     bar = start
@@ -86,19 +85,12 @@ def _preamble(text: Bytes, start: int, stop: int, need_labels: bool) -> tuple[fl
     return label, weight, GOOD, bar
 
 
-@inlined
-def _value(text: Bytes, colon: int, stop: int) -> tuple[float, int]:
-    """Return the number after a colon, or NaN, and where it ends."""
-    end = word_end(text, colon + 1, stop)
-    value, valid = parse_number(text, colon + 1, end)
-    return value if valid and (end == stop or text[end] != COLON) else math.nan, end
-
-
-@compiled
+@borrowing
 def _parse(
     text: Bytes,
     spans: Indices,
     need_labels: bool,
+    marks: Indices,
     verdicts: Indices,
     labels: Floats,
     weights: Floats,
@@ -108,27 +100,36 @@ def _parse(
 ) -> None:
     count = 0
     for row in range(len(spans)):
+        fetch_ahead(text, spans, row)
         stop = spans[row, 1]
-        labels[row], weights[row], verdict, at = _preamble(text, spans[row, 0], stop, need_labels)
-        word, seed, scale, unnamed = at, np.uint64(0), 1.0, 0
-        while verdict == GOOD and at < stop:
-            word = at
-            opens = text[np.uint64(at)] == BAR
-            end = word_end(text, at + opens, stop)
-            name = hash_text(text, at + opens, end, np.uint64(0) if opens else seed)
-            if end == at:  # `:value` alone is known by its place in the namespace.
-                name, unnamed = draw(seed, unnamed), unnamed + 1
-            value = 1.0
-            if end < stop and text[np.uint64(end)] == COLON:
-                value, end = _value(text, end, stop)
+        labels[row], weights[row], verdict, word = _preamble(text, spans[row, 0], stop, need_labels)
+        last = find_marks(text, word + 1, stop, (SPACE, TAB, COLON, BAR), marks) if verdict == GOOD else -1
+        start, mark, opens, seed, scale, unnamed = word + 1, 0, True, np.uint64(0), 1.0, 0
+        while mark <= last:
+            end = marks[np.uint64(mark)]
+            # Most words are a name alone, with a gap after it.
+            while not opens and mark < last and end > start and text[np.uint64(end)] <= SPACE:
+                ids[np.uint64(count)], values[np.uint64(count)] = hash_text(text, start, end, seed), scale
+                count, mark, start = count + 1, mark + 1, end + 1
+                end = marks[np.uint64(mark)]
+            name, value, is_feature = hash_text(text, start, end, np.uint64(0) if opens else seed), 1.0, end > start
+            if mark < last and text[np.uint64(end)] == COLON:
+                if not is_feature and not opens:  # `:value` alone is known by its place in the namespace.
+                    name, unnamed, is_feature = draw(seed, unnamed), unnamed + 1, True
+                mark += 1
+                value, valid = parse_number(text, end + 1, marks[mark])
+                end = marks[mark]
+                if not (valid and abs(value * (1 if opens else scale)) <= LARGEST_VALUE) or (
+                    mark < last and text[end] == COLON
+                ):
+                    verdict, word = BAD_VALUE, start
+                    break
             if opens:
                 seed, scale, unnamed = name, value, 0
-            else:
-                value *= scale
-                ids[np.uint64(count)], values[np.uint64(count)] = name, value
+            elif is_feature:
+                ids[np.uint64(count)], values[np.uint64(count)] = name, value * scale
                 count += 1
-            verdict = GOOD if abs(value) <= LARGEST_VALUE else BAD_VALUE
-            at = skip_gaps(text, end, stop)
+            opens, mark, start = mark < last and text[np.uint64(end)] == BAR, mark + 1, end + 1
         verdicts[row, 0], verdicts[row, 1] = verdict, word
         count = count if verdict == GOOD else int(offsets[row])
         offsets[row + 1] = count

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Floats, Indices
+from paceline.arrays import Array, Floats, Indices
 from paceline.compiled.hashing import HASH_NAME
 from paceline.data.formats import PARSERS, FormatSniffer
 from paceline.data.lines import Lines
@@ -16,6 +16,7 @@ from paceline.jobs import linear_steps
 from paceline.ps.layout import ModelSpec, Values
 from paceline.ps.shard import Shard
 from paceline.settings.schema import Settings
+from paceline.tables.index import distinct
 from paceline.tables.rules import FTRL, SGD
 from paceline.tables.table import TableSpec
 from paceline.training.job import Batch, Gradient, RowGradients
@@ -25,7 +26,7 @@ from paceline.training.sums import overflow
 TABLE, INTERCEPT = "weights", "intercept"
 
 _BATCH, _SGD_RATE = 128, 0.5
-_ONE_EPOCH_ROWS, _MOST_EPOCHS = 20_000, 10
+_ONE_EPOCH_ROWS, _FEWEST_ROWS, _MOST_EPOCHS = 100_000, 2000, 10
 _SAMPLE_BLOCKS = 8
 
 
@@ -38,8 +39,12 @@ def on_machine(settings: Settings, notify: Callable[[str], None]) -> Settings:
 
 
 def defaults(settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
-    """Only the epochs follow the data: one pass over a small file is too few steps."""
-    epochs = min(_MOST_EPOCHS, -(-_ONE_EPOCH_ROWS // rows))
+    """Only the epochs follow the data. Small files need more steps, but further passes soon overfit rare ids."""
+    epochs = 1
+    if rows < _ONE_EPOCH_ROWS:
+        sample = train.parse_sample(128, PARSERS[settings.format], settings.bad_rows == "skip")
+        common_ids = 10 * len(distinct(sample.ids)[0]) <= len(sample)
+        epochs = min(_MOST_EPOCHS, -(-(_ONE_EPOCH_ROWS if common_ids else _FEWEST_ROWS) // rows))
     return {"batch": _BATCH, "epochs": epochs} | ({"lr": _SGD_RATE} if settings.optimizer == "sgd" else {})
 
 
@@ -53,7 +58,7 @@ class LinearBatch(Batch):
     """The rows of one step or more. A step's ids are distinct among themselves."""
 
     offsets: Indices  # of each row's features
-    places: Indices  # of each feature, among its step's ids
+    places: Array  # of each feature, among its step's ids
     values: Floats
     step_rows: Indices  # where each step's rows start, and the last one's end
     step_ids: Indices  # likewise for its ids
@@ -87,11 +92,16 @@ class LinearJob:
     def take_steps(self, shard: Shard, steps: LinearBatch) -> Floats:
         table, rule, bits = shard.tables[TABLE], self.spec.rule, self.spec.fixed_point_bits
         slots = table.admit(steps.ids[TABLE])
-        logits, fits = linear_steps.take_steps(
-            (steps.offsets, steps.places, steps.values), steps.labels, _weights(steps), steps.step_rows, steps.step_ids,
-            slots, table.rows, shard.dense[INTERCEPT],
-            rule.code, np.array(rule.constants(1), np.float32), rule.takes_mean, bits or 0,
-        )  # fmt: skip
+        logits = np.empty(len(steps), np.float32)
+        fits = linear_steps.take_steps(
+            (steps.offsets, steps.places, steps.values),
+            (steps.labels, _weights(steps)),
+            (steps.step_rows, steps.step_ids),
+            (table.rows, slots, shard.dense[INTERCEPT]),
+            (rule.code, np.array(rule.constants(1), np.float32), rule.takes_mean, bits or 0),
+            linear_steps.scratch(steps.step_ids, 1 + rule.states),
+            logits,
+        )
         if not fits:
             raise overflow(TABLE, bits or 0)
         return logits

@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from paceline.arrays import Floats, Ids, Indices
-from paceline.compiled.jit import compiled, inlined
+from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.compiled.jit import borrowing, compiled, inlined
 from paceline.compiled.memory import prefetch
 from paceline.tables.rules import step_row
 from paceline.training.sums import FIXED_LIMIT, fixed
 
-Features = tuple[Indices, Indices, Floats]  # each row's offset; each feature's place and value
+Features = tuple[Indices, Array, Floats]  # each row's offset; each feature's place and value
 
-_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+_SCATTER, _ONE = np.uint64(0x9E3779B97F4A7C15), np.uint64(1)
 
 
 @compiled
-def distinct_by_step(ids: Ids, cuts: Indices) -> tuple[Ids, Indices, Indices]:
+def distinct_by_step(ids: Ids, cuts: Indices) -> tuple[Ids, Array, Indices]:
     """Return the distinct ids of each stretch between `cuts`, each id's place in its own, and where those start."""
     bits = 4
     for step in range(len(cuts) - 1):
@@ -24,19 +24,21 @@ def distinct_by_step(ids: Ids, cuts: Indices) -> tuple[Ids, Indices, Indices]:
     shift, mask = np.uint64(64 - bits), np.uint64((1 << bits) - 1)
     # An entry below the step's first is left from an earlier step, and counts as empty. Place 0 is never used.
     entries = np.zeros(1 << bits, np.uint32)
-    found, places = np.empty(len(ids) + 2, np.uint64), np.empty(len(ids), np.int64)
+    found, places = np.empty(len(ids) + 2, np.uint64), np.empty(len(ids), np.uint32)
     starts, count = np.zeros(len(cuts), np.int64), np.uint64(1)
     for step in range(len(cuts) - 1):
         first = count
         for at in range(np.uint64(cuts[step]), np.uint64(cuts[step + 1])):
             wanted = ids[at]
-            home = ((wanted ^ (wanted >> np.uint64(32))) * _SCATTER) >> shift
-            while (entries[home] >= first) & (found[entries[home]] != wanted):
+            home = (wanted * _SCATTER) >> shift
+            # The id is noted as if it were new, so that whether it is costs no branch.
+            found[count] = wanted
+            place = np.uint64(entries[home]) if entries[home] >= first else count
+            while found[place] != wanted:
                 home = (home + np.uint64(1)) & mask
-            new = np.uint64(entries[home] < first)
-            place = entries[home] + new * (count - entries[home])
-            entries[home], found[count], places[at] = place, wanted, place - first
-            count += new
+                place = np.uint64(entries[home]) if entries[home] >= first else count
+            entries[home], places[at] = place, place - first
+            count += np.uint64(place == count)
         starts[step + 1] = count - np.uint64(1)
     return found[1:count], places, starts
 
@@ -44,10 +46,12 @@ def distinct_by_step(ids: Ids, cuts: Indices) -> tuple[Ids, Indices, Indices]:
 @inlined
 def _logit(features: Features, row: int, weights: Floats, intercept: np.float32) -> np.float32:
     offsets, places, values = features
-    total = intercept
-    for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-        total += weights[np.uint64(places[at])] * values[at]
-    return total
+    even, odd, at, stop = intercept, np.float32(0), np.uint64(offsets[row]), np.uint64(offsets[row + 1])
+    while at + _ONE < stop:  # Two sums, since each addition waits for the one before.
+        even += weights[places[at]] * values[at]
+        odd += weights[places[at + _ONE]] * values[at + _ONE]
+        at += _ONE + _ONE
+    return even + odd + (weights[places[at]] * values[at] if at < stop else np.float32(0))  # type: ignore[no-any-return]
 
 
 @compiled
@@ -77,36 +81,37 @@ def terms(offsets: Indices, values: Floats, logits: Floats, labels: Floats, weig
     return errors, found
 
 
-@compiled
+def scratch(step_ids: Indices, depth: int) -> tuple[Floats, Floats, Indices]:
+    """Return room for one step's weights, its gradient, and its gradient in fixed point."""
+    widest = int(np.diff(step_ids).max()) + 1
+    return np.empty((1, depth, widest), np.float32), np.zeros(widest, np.float32), np.zeros(widest, np.int64)
+
+
+@borrowing
 def take_steps(
     features: Features,
-    labels: Floats,
-    row_weights: Floats,
-    step_rows: Indices,
-    step_ids: Indices,
-    slots: Indices,
-    table: Floats,
-    intercept: Floats,
-    rule: int,
-    constants: Floats,
-    takes_mean: bool,
-    bits: int,
-) -> tuple[Floats, bool]:
-    """Return the logits that the rows had before their steps, and whether every fixed-point sum fitted.
+    targets: tuple[Floats, Floats],
+    steps: tuple[Indices, Indices],
+    parameters: tuple[Floats, Indices, Floats],
+    optimiser: tuple[int, Floats, bool, int],
+    room: tuple[Floats, Floats, Indices],
+    found: Floats,
+) -> bool:
+    """Fill `found` with the logits that the rows had before their steps. Return whether fixed-point sums fitted.
 
     A step's weights are gathered into one long row, with the intercept last, so that the rule is vectorised.
     """
     offsets, places, values = features
-    widest, depth = np.diff(step_ids).max() + 1, table.shape[1]
-    block, found = np.empty((1, depth, widest), np.float32), np.empty(len(labels), np.float32)
-    weights, gradient, exact = block[0, 0], np.zeros(widest, np.float32), np.zeros(widest if bits else 0, np.int64)
+    (labels, row_weights), (step_rows, step_ids), (table, slots, intercept) = targets, steps, parameters
+    (rule, constants, takes_mean, bits), (block, gradient, exact) = optimiser, room
+    weights, depth = block[0, 0], table.shape[1]
     scale, largest, address = np.float32(2.0**bits), 0, np.int64(table.ctypes.data)
     for step in range(len(step_rows) - 1):
         first, count, rows = step_ids[step], step_ids[step + 1] - step_ids[step], step_rows[step + 1] - step_rows[step]
         if not rows:
             continue
         for at in range(count):
-            prefetch(address + slots[np.uint64(min(first + at + 24, len(slots) - 1))] * table.strides[0])
+            prefetch(address + slots[np.uint64(min(first + at + 48, len(slots) - 1))] * table.strides[0])
             slot = np.uint64(slots[np.uint64(first + at)])
             block[0, 0, at] = table[slot, 0, 0]
             if depth == 3:
@@ -128,12 +133,12 @@ def take_steps(
                 for feature in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
                     gradient[np.uint64(places[feature])] += error * values[feature]
         if largest >= FIXED_LIMIT:
-            return found, False
+            return False
         if bits or takes_mean:
             share = 2.0**-bits / (rows if takes_mean else 1)
             for at in range(count + 1):
                 gradient[at] = (np.float64(exact[at]) if bits else np.float64(gradient[at])) * share
-            exact[: count + 1] = 0
+                exact[at] = 0
         step_row(rule, constants, block, np.uint64(0), gradient[: count + 1])
         for at in range(count):
             slot = np.uint64(slots[np.uint64(first + at)])
@@ -143,4 +148,4 @@ def take_steps(
         for state in range(depth):
             intercept[0, state, 0] = block[0, state, count]
         gradient[count] = 0
-    return found, True
+    return True

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from paceline.cluster.launcher import launch
 from paceline.cluster.private import PrivateFolder
 from paceline.errors import InputError
 from paceline.jobs import kind_of
@@ -52,7 +51,11 @@ def train(given: Given, out: Path, *, resume: bool, observe: Observer) -> dict[s
         folder.lay_out()
         for line in _describe(setup):
             notify(line)
-        return launch(setup, private, claim, observe) if setup.settings.workers else _train_here(setup, observe)
+        if not setup.settings.workers:
+            return _train_here(setup, observe)
+        from paceline.cluster.launcher import launch
+
+        return launch(setup, private, claim, observe)
 
 
 def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:

@@ -7,7 +7,7 @@ bits settle most mismatches without reading the id. Zero is empty, so every id c
 import numpy as np
 
 from paceline.arrays import Array, Ids, Indices
-from paceline.compiled.jit import compiled, inlined
+from paceline.compiled.jit import borrowing, compiled
 from paceline.compiled.keyed import mix
 from paceline.compiled.memory import prefetch
 
@@ -17,7 +17,7 @@ MAX_ENTRIES = 2**32 - 1
 _LOW = np.uint64(0xFFFFFFFF)
 _HALF = np.uint64(32)
 _ONE = np.uint64(1)
-_AHEAD = 8  # Lookups miss the cache, so this many are kept in flight.
+_AHEAD = 16  # Lookups miss the cache, so this many are kept in flight.
 
 
 @compiled
@@ -39,42 +39,39 @@ def _tag(mixed: np.uint64, mask: np.uint64) -> np.uint64:
     return (mixed >> np.uint64(20)) & _LOW & ~mask
 
 
-@inlined
-def _probe(index: Array, stored: Ids, mask: np.uint64, wanted: np.uint64) -> tuple[np.int64, np.uint64]:
-    """Return the id's slot or MISSING, and the entry where the search ended."""
-    mixed = mix(wanted)
-    at, tag, slot = _home(mixed, len(index)), _tag(mixed, mask), np.int64(MISSING)
-    while slot == MISSING and index[at] != 0:
-        entry = np.uint64(index[at])
-        if entry & ~mask == tag and stored[(entry & mask) - _ONE] == wanted:
-            slot = np.int64(entry & mask) - 1
-        else:
-            at = at + _ONE if at + _ONE < np.uint64(len(index)) else np.uint64(0)
-    return slot, at
-
-
-@compiled
 def find(index: Array, stored: Ids, count: int, ids: Ids, add: bool) -> tuple[Indices, int]:
     """Return each id's slot, and the new count of stored ids.
 
     With `add`, a missing id is appended to `stored`; the caller has made room in both arrays.
     """
-    mask = _slot_mask(len(index))
     slots = np.empty(len(ids), np.int64)
+    return slots, _find(index, stored, count, ids, add, slots)
+
+
+@borrowing
+def _find(index: Array, stored: Ids, count: int, ids: Ids, add: bool, slots: Indices) -> int:
+    mask, entries = _slot_mask(len(index)), np.uint64(len(index))
     index_address, stored_address = np.int64(index.ctypes.data), np.int64(stored.ctypes.data)
     for at in range(len(ids)):
+        slots[at] = np.int64(mix(ids[at]))  # Kept here until the slot is known.
+    for at in range(len(ids)):
         if at + 2 * _AHEAD < len(ids):
-            prefetch(index_address + 4 * np.int64(_home(mix(ids[at + 2 * _AHEAD]), len(index))))
-            likely = np.uint64(index[_home(mix(ids[at + _AHEAD]), len(index))]) & mask
+            prefetch(index_address + 4 * np.int64(_home(np.uint64(slots[np.uint64(at + 2 * _AHEAD)]), len(index))))
+            likely = np.uint64(index[_home(np.uint64(slots[np.uint64(at + _AHEAD)]), len(index))]) & mask
             prefetch(stored_address + 8 * (np.int64(likely) - 1))
-        slot, end = _probe(index, stored, mask, ids[at])
-        if slot == MISSING and add:
-            slot = np.int64(count)
+        mixed = np.uint64(slots[at])
+        place, tag = _home(mixed, len(index)), _tag(mixed, mask)
+        entry = np.uint64(index[place])
+        while entry and not (entry & ~mask == tag and stored[(entry & mask) - _ONE] == ids[at]):
+            place = place + _ONE if place + _ONE < entries else np.uint64(0)
+            entry = np.uint64(index[place])
+        if not entry and add:
             stored[count] = ids[at]
             count += 1
-            index[end] = _tag(mix(ids[at]), mask) | np.uint64(count)
-        slots[at] = slot
-    return slots, count
+            entry = tag | np.uint64(count)
+            index[place] = entry
+        slots[at] = np.int64(entry & mask) - 1
+    return count
 
 
 @compiled

@@ -193,13 +193,13 @@ def _ftrl(constants: Floats, rows: Floats, slot: np.uint64, gradient: Floats) ->
     # Selections and no branches, so that the loop is vectorised.
     for at in range(len(gradient)):
         weight, z, n, square = rows[slot, 0, at], rows[slot, 1, at], rows[slot, 2, at], gradient[at] * gradient[at]
-        given = -weight * damping - np.copysign(l1, weight)
+        given = -weight * damping - (l1 if weight > 0 else -l1)
         z = given if (n == 0) & (z == 0) & (weight != 0) else z
         root = np.sqrt(n + square)
         # The difference of two roots would lose its digits once n is large.
         sigma = square / (root + np.sqrt(n)) * per_alpha
         z += gradient[at] - (sigma * weight if root > 0 else zero)
-        solved = (np.copysign(l1, z) - z) / (root * per_alpha + damping)
+        solved = ((l1 if z > 0 else -l1) - z) / (root * per_alpha + damping)
         solved = zero if abs(z) <= l1 else solved
         rows[slot, 0, at], rows[slot, 1, at], rows[slot, 2, at] = weight if root == 0 else solved, z, n + square
 

@@ -92,7 +92,7 @@ class BatchPlan:
         return Slice(step, 0, size, size)
 
     def read(self, piece: Slice) -> Lines:
-        """Return the records at a slice's positions."""
+        """Return the records at a slice's positions. They may share the text of their whole window."""
         epoch, step_in_epoch = divmod(piece.step, self.steps_per_epoch)
         first = step_in_epoch * self.batch
         return joined(list(self._stretches(epoch, first + piece.start, first + piece.stop)))
@@ -103,9 +103,9 @@ class BatchPlan:
             window = int(window_starts.searchsorted(start, "right")) - 1
             first, end = int(window_starts[window]), min(stop, int(window_starts[window + 1]))
             if self._window is None or self._window[0] != (epoch, window):
-                self._window = None  # Freed first, so that two are never held.
+                self._window = None  # Let go of first.
                 self._window = (epoch, window), self._load(epoch, window, blocks)
-            yield self._window[1].take(np.arange(start - first, end - first)).compact()
+            yield self._window[1].take(slice(start - first, end - first))
             start = end
 
     def _order(self, epoch: int) -> tuple[Indices, Indices]:

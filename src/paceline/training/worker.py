@@ -24,7 +24,7 @@ from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
 
 _LOG_SECONDS = 1.0
-_STRIDE_ROWS = 4096
+_STRIDE_ROWS = 8192
 _MOST_PARSERS = 4
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Worker:
 
     def warm_up(self) -> None:
         """Compile a step on throwaway state, so that the first real one meets no deadline late."""
-        lines = self._plan.dataset.sample(1).compact()
+        lines = self._plan.dataset.sample(1)
         batch, piece = self._parse(lines, skip_bad=True), Slice(0, 0, len(lines), len(lines))
         store = LocalStore(Shard(Layout(self._job.spec, 1), 0))
         store.request(piece, batch.ids)
@@ -111,10 +111,11 @@ class Worker:
             while (step := self._store.claim(stop)) is not None:
                 yield self._plan.whole(step)
         elif self._strider:
-            count = 1  # The first step is reported by itself.
+            count, most = 1, max(1, _STRIDE_ROWS // self._plan.batch)  # The first step is reported by itself.
             while first < stop:
                 yield (piece := self._plan.stride(first, min(count, stop - first)))
-                first, count = first + self._steps_in(piece), max(1, _STRIDE_ROWS // self._plan.batch)
+                first += self._steps_in(piece)
+                count = most - first % self._plan.steps_per_epoch % most  # Aligned, so that few straddle two windows.
         else:
             steps = range(first, min(stop + self._ahead.depth, self._last_step))
             yield from filter(None, (schedule.slice_of(self._index, self._plan.whole(step)) for step in steps))
