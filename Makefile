@@ -19,6 +19,7 @@ bench: install
 	$(BIN)/python benchmarks/click_footprint.py
 	$(BIN)/python benchmarks/linear_speed.py
 	$(BIN)/python benchmarks/server_speed.py
+	$(BIN)/python benchmarks/staleness.py
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'
