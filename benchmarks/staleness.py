@@ -20,7 +20,21 @@ def main():
                 generate(job, Path(name, "test"), 50_000, "--seed", 1),
             )
             for mode in ("sync", "ssp:4", "async"):
-                command = [*PACELINE, "train", job, data, "--test", test, "--workers", 2, "--sync", mode, "--json"]
+                command = [
+                    *PACELINE,
+                    "train",
+                    job,
+                    data,
+                    "--test",
+                    test,
+                    "--workers",
+                    2,
+                    "--servers",
+                    1,
+                    "--sync",
+                    mode,
+                    "--json",
+                ]
                 runs = [
                     run(*command, "--seed", seed, "--out", Path(name, f"{mode}{seed}")) for seed in range(given.seeds)
                 ]
