@@ -100,6 +100,11 @@ def main() -> None:
     parser.add_argument("--address", help="of a running cluster")
     parser.add_argument("--worker", type=int, default=0, help="with --address, which worker this is, from 0")
     given = parser.parse_args()
+    if (given.rate is not None and given.rate <= 0) or (given.l1 and given.optimizer != "ftrl"):
+        parser.error("--rate must be above 0, and --l1 is for ftrl")
+    if not 0 <= given.worker < given.workers:
+        parser.error("--worker counts from 0, and must be below --workers")
+    next(paceline.read_rows([*given.data, *filter(None, [given.test])]))  # Refuses a missing file, or mixed formats.
     if given.address:
         work(given, given.address, given.worker)
         if given.test:

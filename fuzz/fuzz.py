@@ -10,7 +10,8 @@ import os
 import sys
 import tempfile
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 COMPILED = "--compiled" in sys.argv
@@ -28,16 +29,24 @@ def checked_bytes(address, length):
     return ctypes.string_at(int(address), int(length))
 
 
+def checked_number(size, address):
+    return np.uint64(int.from_bytes(checked_bytes(address, size), "little"))
+
+
 from paceline.compiled import memory  # noqa: E402
 
 if not COMPILED:
     warnings.simplefilter("ignore", RuntimeWarning)  # Hashes overflow on purpose.
-    memory.load_word = lambda address: np.frombuffer(checked_bytes(address, 8), np.uint64)[0]
+    memory.load_byte, memory.load_half, memory.load_word = (partial(checked_number, size) for size in (1, 4, 8))
+    memory.count_ones = lambda word: int(word).bit_count()
+    memory.match_bytes = lambda address, wanted: np.uint64(
+        sum((byte in wanted) << at for at, byte in enumerate(checked_bytes(address, 64)))
+    )
     memory.find_byte = lambda address, byte, length: (checked_bytes(address, length) + bytes([byte])).index(byte)
-    memory.trailing_zeros = lambda word: (int(word) & -int(word)).bit_length() - 1
+    memory.trailing_zeros = lambda word: (int(word) & -int(word) or 1 << 64).bit_length() - 1
     memory.prefetch = lambda address: None
 
-with atheris.instrument_imports(include=[] if COMPILED else ["paceline"]):
+with nullcontext() if COMPILED else atheris.instrument_imports(include=["paceline"]):
     from paceline.data.formats import PARSERS, FormatSniffer
     from paceline.data.lines import Lines, split
     from paceline.data.records import Records, TextFile
@@ -80,7 +89,7 @@ def wire(data):
 def rows(format, data):
     global TEXT
     TEXT, spans = np.frombuffer(bytearray(data), np.uint8), np.empty((len(data), 3), np.int64)
-    lines = Lines(TEXT, spans[: split(TEXT, np.array([len(data)]), np.array([0]), spans)])
+    lines = Lines(TEXT, spans[: split(TEXT, np.array([len(data)]), np.array([0]), spans, format.startswith("lib"))])
     for chosen in ("auto", format) if len(lines) else ():
         with suppress(InputError):
             FormatSniffer(chosen)("fuzz", [lines.record(row) for row in range(len(lines))])

@@ -100,14 +100,16 @@ def test_large_ids_stay_distinct_and_floats_are_refused(client, name):
     table, ids = client.table(name, 1, optimizer=optim.Assign()), [0, 2**24, 2**24 + 1, 2**53, 2**53 + 1, 2**64 - 1]
     table.push(ids, range(6))
     assert [array.ravel().tolist() for array in table.pull_all()] == [ids, list(range(6))]
-    for wrong in (np.array([1.0]), [1.5], [-1], np.array([-1]), [2**64], np.ones((1, 1), int), 7, "12"):
+    for wrong in (np.array([1.0]), [1.5], [-1], np.array([-1]), [2**64], np.ones((1, 1), int), 7, "12", {1, 2}, [True]):
         with pytest.raises(InputError, match="id"):
             table.pull(wrong)
 
 
-@pytest.mark.parametrize("gradients", [[[1, 2, 3]], [1, 2], [[np.nan, 0]], [[1e39, 0]], [["a", "b"]], None], ids=str)
+@pytest.mark.parametrize(
+    "gradients", [[[1, 2, 3]], [1, 2], [[np.nan, 0]], [[1e39, 0]], [[1e20, 0]], [["a", "b"]], None], ids=str
+)
 def test_bad_gradients_are_refused(client, name, gradients):
-    table = client.table(name, 2, optimizer=optim.Add())
+    table = client.table(name, 2, optimizer=optim.FTRL())
     with pytest.raises(InputError, match="The gradients"):
         table.push([1], gradients)
     assert not len(table.pull_all()[0])
@@ -279,6 +281,14 @@ def test_a_table_of_many_pages_is_pulled_whole(client, name):
     table.push(range(50), np.arange(50, dtype=np.float32)[:, None].repeat(dim, 1))
     ids, rows = table.pull_all()
     assert ids.tolist() == rows[:, -1].tolist() == list(range(50))
+
+
+def test_a_client_refuses_to_work_in_a_forked_process(client, name, monkeypatch):
+    table = client.table(name, 1, optimizer=optim.Add())
+    with monkeypatch.context() as forked:
+        forked.setattr("os.getpid", lambda: 1)
+        with pytest.raises(PacelineError, match="connect again"):
+            table.pull([1])
 
 
 def test_a_closed_client_says_so(client, name):

@@ -187,6 +187,22 @@ def test_a_runs_config_repeats_it(tmp_path):
     assert "Non-zero weights: " in done.stdout
 
 
+def test_the_default_rate_of_gradient_descent_suits_online_learning(tmp_path):
+    data = write(tmp_path / "rows", support.synthetic_lines(5000))
+    assert train(data, tmp_path / "run", optimizer="sgd", batch=1)["epochs"][0]["loss"] < 0.6
+
+
+@pytest.mark.parametrize(
+    ("lines", "warning"), [(["1 |a:3", "0 |b"], "has a feature"), (["1 3:1", "2 3:1"], "the label 1")]
+)
+def test_rows_that_cannot_teach_anything_bring_a_warning(tmp_path, lines, warning):
+    notices = []
+    train(
+        write(tmp_path / "rows", lines * 300), tmp_path / "run", bad_rows="skip", observe=lambda _, d: notices.append(d)
+    )
+    assert warning in notices[0]["text"]
+
+
 def test_the_demo_learns():
     assert json.loads(command("demo", "linear", "--rows", 10_000, "--json").stdout)["test"]["auc"] > 0.66
 

@@ -120,7 +120,7 @@ def planted(tmp_path, role, index, code):
 
 
 def test_a_workers_exception_is_shown_first_with_its_role(start, rows, tmp_path):
-    code = ["from paceline.ps.client import RemoteStore", "RemoteStore.commit = lambda *_: 1 / 0"]
+    code = ["from paceline.ps.client import RemoteStore", "RemoteStore.hand_over = lambda *_: 1 / 0"]
     status, errors = ended(start(rows, tmp_path / "run", "--workers", "3", env=planted(tmp_path, "worker", 2, code)))
     assert status == 1
     assert "Error: worker 2: Traceback" in errors
@@ -133,8 +133,8 @@ def test_a_workers_exception_is_shown_first_with_its_role(start, rows, tmp_path)
 def test_a_server_killed_during_a_save_leaves_only_whole_checkpoints(start, rows, tmp_path):
     code = [
         "from paceline.ps.shard import Shard",
-        "dump = Shard.dump",
-        "Shard.dump = lambda self, n: os.kill(os.getpid(), 9) if (self.ledger.step, n) == (6, 1) else dump(self, n)",
+        "parts, dies = Shard.parts, lambda self, n: (self.ledger.step, n) == (6, 1) and os.kill(os.getpid(), 9)",
+        "Shard.parts = lambda self: (dies(self, n) or part for n, part in enumerate(parts(self)))",
     ]
     run, options = tmp_path / "run", ["--exact", "--epochs", "1", "--checkpoint-every", "3"]
     assert ended(start(rows, run, *CLUSTER, *options, env=planted(tmp_path, "server", 1, code)))[0] == 1

@@ -14,7 +14,7 @@ from paceline.settings.schema import SETTINGS
 
 SOURCE = ROOT / "src" / "paceline"
 LAYERS = ["cli", "runs", "serving", "library"]
-LAYERS += ["cluster", "jobs", "training", "ps", "wire", "dense", "data", "tables", "compiled"]
+LAYERS += ["cluster", "jobs", "modules", "training", "ps", "wire", "dense", "data", "tables", "compiled"]
 
 
 def imports(path):
@@ -34,8 +34,11 @@ def test_imports_point_down_the_layers():
             assert not used & set(order[:rank]), path
 
 
-def test_nothing_is_unpickled():
-    assert not [path for path in SOURCE.rglob("*.py") if re.search(r"pickle|pyobj|torch\.load", path.read_text())]
+def test_nothing_is_unpickled_but_a_job_from_the_launchers_pipe():
+    found = [path for path in SOURCE.rglob("*.py") if re.search(r"pickle|pyobj|torch\.load", path.read_text())]
+    assert found == [SOURCE / "modules" / "given.py"]
+    # Its one caller takes the parcel from the pipe that the process inherited from its launcher.
+    assert [path.name for path in SOURCE.rglob("*.py") if ".unwrap(" in path.read_text()] == ["roles.py"]
 
 
 def test_every_setting_is_documented():

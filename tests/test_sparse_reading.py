@@ -46,7 +46,7 @@ def test_libsvm_matches_scikit_learn(tmp_path, seed):
 
 def test_an_index_never_shifts_whatever_each_file_starts_at(tmp_path):
     write(tmp_path / "a", ["1 0:1 5:2"])
-    write(tmp_path / "b", ["-1\t5:3\t", "+1 1:1 # why", "0"])
+    write(tmp_path / "b", ["-1\t5:3\t", "# a note", "+1 1:1 # why", "0"])
     assert read(tmp_path) == [(1, 1, [(0, 1), (5, 2)]), (0, 1, [(5, 3)]), (1, 1, [(1, 1)]), (0, 1, [])]
 
 
@@ -115,7 +115,7 @@ def test_a_bad_row_is_named_or_skipped(tmp_path, good, bad, fault):
     ("files", "reason"),
     [
         ([["label,a,b", "1,2,3"]], "is not a row of libsvm"),
-        ([["1 3:1"], ["1 |a b"]], "look like vw, but the model reads libsvm"),
+        ([["1 3:1"], ["1 |a b"]], "look like vw, but .* calls for libsvm"),
         ([["3:1 4:1"]], "no label column"),
         ([["1|a b"]], "is a tag"),
     ],

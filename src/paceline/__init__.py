@@ -6,23 +6,27 @@ from typing import TYPE_CHECKING, Any
 from paceline.errors import InputError, PacelineError
 
 if TYPE_CHECKING:
-    from paceline import init, optim
+    from paceline import init, nn, optim
+    from paceline.cli.api import check, train
     from paceline.data.sparse import SparseRows
     from paceline.library.client import Client, Clock, connect
     from paceline.library.reader import read_rows
     from paceline.library.service import Cluster, start
     from paceline.library.table import LocalCopy, Table, Ticket
+    from paceline.modules.job import Job
     from paceline.serving.model import Model, load
 
 __version__ = "0.1.0"
 __all__ = [
-    "Client", "Clock", "Cluster", "InputError", "LocalCopy", "Model", "PacelineError", "SparseRows", "Table", "Ticket",
-    "connect", "init", "load", "optim", "read_rows", "start",
+    "Client", "Clock", "Cluster", "InputError", "Job", "LocalCopy", "Model", "PacelineError", "SparseRows", "Table",
+    "Ticket", "check", "connect", "init", "load", "nn", "optim", "read_rows", "start", "train",
 ]  # fmt: skip
 
 # Imported on first use, so that `paceline --help` does not wait for the compiler.
-_MODULES = ("init", "optim")
+_MODULES = ("init", "nn", "optim")
 _HOMES = {
+    "cli.api": ("check", "train"),
+    "modules.job": ("Job",),
     "data.sparse": ("SparseRows",),
     "library.client": ("Client", "Clock", "connect"),
     "library.reader": ("read_rows",),

@@ -13,6 +13,10 @@ class InputError(PacelineError, ValueError):
     exit_status = 2
 
 
+class UserCodeError(PacelineError):
+    """The user's own code raised. The message is its traceback."""
+
+
 class BadRow(InputError):
     """One row cannot be read, though others may."""
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from paceline.training.metrics import shown
+from paceline.training.metrics import running_text, shown
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -29,8 +29,9 @@ def _progress_bar() -> "Progress | None":
 
 
 class Display:
-    def __init__(self) -> None:
-        self._bar = _progress_bar() if sys.stderr.isatty() else None
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._bar = _progress_bar() if sys.stderr.isatty() and not quiet else None
         self._last_step = 0
         self._first: dict[str, Any] | None = None
         self._printed_at = -_PLAIN_LINE_SECONDS
@@ -58,7 +59,7 @@ class Display:
     def _print(self, text: str) -> None:
         if self._bar:
             self._bar.console.print(text)
-        else:
+        elif not self._quiet:
             click.echo(text, err=True)
 
     def _show(self, line: dict[str, Any]) -> None:
@@ -67,10 +68,7 @@ class Display:
         if steps := line["step"] - first["step"]:
             pace = (line["seconds"] - first["seconds"]) / steps
             left = str(timedelta(seconds=round(pace * (self._last_step - line["step"]))))
-        text = (
-            f"{line['step']}/{self._last_step} loss {shown(line['loss'])} AUC {shown(line['auc'])} "
-            f"batch AUC {shown(line['batch_auc'])} left {left}"
-        )
+        text = f"{line['step']}/{self._last_step} {running_text(line)} left {left}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=line["step"], description=text, refresh=True)
         elif time.monotonic() - self._printed_at >= _PLAIN_LINE_SECONDS or line["step"] == self._last_step:
@@ -79,6 +77,9 @@ class Display:
 
 
 def figures_text(figures: dict[str, Any]) -> str:
+    if "logloss" not in figures:  # A user's own loss and metrics.
+        means = ", ".join(f"{name} {shown(mean)}" for name, mean in figures.items() if name != "rows")
+        return f"{means} ({figures['rows']:,} rows)"
     skipped = f", {figures['skipped_rows']:,} skipped" if figures["skipped_rows"] else ""
     return f"AUC {shown(figures['auc'])}, log loss {shown(figures['logloss'])} ({figures['rows']:,} rows{skipped})"
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from paceline import __version__
-from paceline.cli import cluster, data, options, score, train
+from paceline.cli import check, cluster, data, keys, options, score, train
 from paceline.errors import PacelineError, describe_os_error
 from paceline.machine import ONE_LIBRARY_THREAD, keep_freed_memory
 
@@ -24,7 +24,16 @@ def paceline() -> None:
     """Distributed training that gives the same model as one machine, sooner."""
 
 
-for command in (train.train, train.demo, score.evaluate, score.predict, data.data, cluster.cluster):
+for command in (
+    train.train,
+    train.demo,
+    check.check,
+    keys.keys,
+    score.evaluate,
+    score.predict,
+    data.data,
+    cluster.cluster,
+):
     paceline.add_command(command)
 
 

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import click
 
-from paceline.settings.schema import SETTINGS, Settings, attribute, spelling
+from paceline.errors import InputError
+from paceline.settings.schema import JOBS, SETTINGS, Settings, attribute, spelling
+from paceline.settings.sources import Given, gather
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -52,3 +55,47 @@ def default_text(name: str) -> str:
 
 def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
     return {name.rstrip("_"): value for name, value in flags.items() if value not in (None, ())}
+
+
+class TrainCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Refuse `--test days/*`: the shell expands it, and all files but the first would be trained on."""
+        typed = list(args)
+        rest = super().parse_args(ctx, args)
+        data = ctx.params.get("data") or ()
+        for flag, stray in zip(typed, typed[2:], strict=False):
+            if flag in ("--test", "--valid") and stray in data and len(data) > 1:
+                raise InputError(
+                    f"{flag} takes one path, so {stray} would be trained on. Put a glob in quotes, or repeat "
+                    f"{flag} for each file. Training DATA goes before the options."
+                )
+        return rest
+
+
+def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add what `train` and `check` both take."""
+    for option in (
+        json_option,
+        setting_flags(SETTINGS),
+        click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated."),
+        click.option("--config", type=Path, metavar="FILE.toml", help="Settings, such as a run's own config.toml."),
+        click.argument("data", nargs=-1, metavar="[DATA...]"),
+        click.argument("job", required=False, metavar="|".join([*JOBS, "JOB.py"])),
+    ):
+        command = option(command)
+    return command
+
+
+def requested(flags: dict[str, Any], assignments: list[str], config: Path | None, needs_job: bool = True) -> Given:
+    job = flags["job"]
+    kind = job_settings(job) if job is not None or (needs_job and config is None) else {}
+    return gather(given_flags(flags) | kind, assignments, config)
+
+
+def job_settings(job: str | None) -> dict[str, str]:
+    if job is not None and job.endswith(".py"):
+        return {"job": "module", "source": job}
+    if job is None or job not in JOBS:
+        problem = "No job was named" if job is None else f"{job!r:.80} is not a job"
+        raise InputError(f"{problem}. Write {'|'.join(JOBS)} and its DATA, or the JOB.py of your own model.")
+    return {"job": job}

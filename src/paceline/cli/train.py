@@ -8,46 +8,30 @@ from typing import Any
 import click
 
 from paceline.cli.data import write_rows
-from paceline.cli.options import given_flags, json_option, print_json, setting_flags
-from paceline.errors import InputError
-from paceline.settings.schema import JOBS, SETTINGS
+from paceline.cli.options import (
+    TrainCommand,
+    given_flags,
+    job_options,
+    json_option,
+    print_json,
+    requested,
+    setting_flags,
+)
+from paceline.settings.schema import JOBS
 from paceline.settings.sources import Given, gather
 
 _DEMO_TEST_ROWS = 10_000
 
 
-class _TrainCommand(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Refuse `--test days/*`: the shell expands it, and all files but the first would be trained on."""
-        typed = list(args)
-        rest = super().parse_args(ctx, args)
-        data = ctx.params.get("data") or ()
-        for flag, stray in zip(typed, typed[2:], strict=False):
-            if flag in ("--test", "--valid") and stray in data and len(data) > 1:
-                raise InputError(
-                    f"{flag} takes one path, so {stray} would be trained on. Put a glob in quotes, or repeat "
-                    f"{flag} for each file. Training DATA goes before the options."
-                )
-        return rest
-
-
-@click.command(cls=_TrainCommand, short_help="Train a model.")
-@click.argument("job", required=False, metavar="|".join(JOBS))
-@click.argument("data", nargs=-1, metavar="DATA...")
+@click.command(cls=TrainCommand, short_help="Train a model.")
 @click.option("--out", required=True, type=Path, metavar="RUN", help="The run's folder: new, or empty.")
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out, on any cluster.")
-@click.option("--config", type=Path, metavar="FILE.toml", help="Settings, such as a run's own config.toml.")
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated.")
-@setting_flags(SETTINGS)
-@json_option
+@job_options
 def train(out: Path, resume: bool, config: Path | None, assignments: list[str], as_json: bool, **flags: Any) -> None:
-    """Train a model on DATA: files, folders or globs."""
-    job = flags["job"]
-    if (job is None and config is None and not resume) or (job is not None and job not in JOBS):
-        problem = "No job was named" if job is None else f"{job!r} is not a job"
-        raise InputError(f"{problem}. Write: paceline train {'|'.join(JOBS)} DATA... --out RUN.")
-    _run(gather(given_flags(flags), assignments, config), out, resume, as_json)
-    if not as_json:
+    """Train a built-in model on DATA (files, folders or globs), or your own from JOB.py."""
+    given = requested(flags, assignments, config, needs_job=not resume)
+    _run(given, out, resume, as_json)
+    if given.get("job") in JOBS and not as_json and (out / "summary.json").exists():
         click.echo(f"Score new rows with: paceline predict {shlex.quote(str(out))} FILE")
 
 

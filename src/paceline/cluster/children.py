@@ -2,19 +2,22 @@
 
 import json
 import os
+import re
 import selectors
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from paceline.cluster.child import Place
 from paceline.errors import InputError, PacelineError
 from paceline.machine import ONE_LIBRARY_THREAD
+from paceline.wire.message import Message, encode
 
 EXIT_SECONDS = 10.0
 
@@ -25,7 +28,6 @@ class Child:
     index: int
     process: "subprocess.Popen[bytes]"
     status: int
-    log: Path
     unread: bytes = b""
 
     @property
@@ -38,13 +40,14 @@ class Children:
         self.started: list[Child] = []
         self._selector = selectors.DefaultSelector()
 
-    def start(self, place: Place, log: Path, inherited: Sequence[int] = ()) -> None:
+    def start(self, place: Place, log: Path | None, briefing: Message, inherited: Sequence[int] = ()) -> None:
+        """With no `log`, the child's output goes to this process's standard error."""
         reading, writing = os.pipe()
         # -P and PYTHONPATH make the child import exactly what this process did.
         command = [sys.executable, "-P", "-m", "paceline.cluster.child", str(writing), json.dumps(place)]
         with _signals_held():
             try:
-                with log.open("ab") as output:
+                with open(2, "wb", closefd=False) if log is None else log.open("ab") as output:
                     process = subprocess.Popen(
                         command,
                         stdin=subprocess.PIPE,
@@ -55,8 +58,12 @@ class Children:
                     )
             finally:
                 os.close(writing)
-            self.started.append(Child(place.role, place.number, process, reading, log))
+            self.started.append(Child(place.role, place.number, process, reading))
             self._selector.register(reading, selectors.EVENT_READ, self.started[-1])
+        # On a thread, since a large briefing waits for the child to read it.
+        assert process.stdin is not None
+        pipe = open(os.dup(process.stdin.fileno()), "wb")  # noqa: SIM115
+        threading.Thread(target=_brief, args=(pipe, encode(briefing, b"")), daemon=True).start()
 
     def news(self, timeout_s: float) -> list[tuple[Child, str, dict[str, Any]]] | None:
         """Wait on all at once, so that the first failure is the one heard. A death is news of the kind "loss"."""
@@ -83,12 +90,21 @@ class Children:
             self._selector.close()
 
 
-def failure(child: Child, kind: str, details: dict[str, Any], after_a_loss: str) -> PacelineError:
+def _brief(pipe: IO[bytes], frames: list[Any]) -> None:
+    with suppress(OSError), pipe:  # A child that has died is heard of through its other pipe.
+        for frame in map(bytes, frames):
+            pipe.writelines([(len(frame) + 1).to_bytes(8, "little"), frame])
+        pipe.write(bytes(8))
+
+
+def failure(name: str, kind: str, details: dict[str, Any], after_a_loss: str) -> PacelineError:
     """Return the error for news of the kind "error" or "loss"."""
     if kind == "loss":
         return PacelineError(f"{details['message']} {after_a_loss}")
     error = InputError if details["exit_status"] == InputError.exit_status else PacelineError
-    return error(f"{child.name}: {details['message']}")
+    # The coordinator's words about another member start with that member's name.
+    named = details.get("relayed") or re.match(r"(worker|server) [0-9]+: ", details["message"])
+    return error(details["message"] if named else f"{name}: {details['message']}")
 
 
 def _death(child: Child) -> str:

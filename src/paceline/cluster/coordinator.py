@@ -1,121 +1,136 @@
 """The coordinator's view of the workers and servers, as one `Team`. No step waits on it."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
 from paceline.cluster import orders
-from paceline.ps.layout import Layout, Part
+from paceline.cluster.members import Members
+from paceline.cluster.sites import Member
+from paceline.errors import InputError, PacelineError
+from paceline.ps.layout import ModelSpec, Part
 from paceline.training.metrics import Scores
+from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
 from paceline.training.worker import Report
 from paceline.wire.message import Message
-from paceline.wire.sockets import Link, Listener, Network, Silent, refusal, silence
+from paceline.wire.sockets import Link, Silent, silence
 
 _BEAT_SECONDS = 0.4
 _ROLL_CALL_SECONDS = 5.0
 
-log = logging.getLogger(__name__)
-
 
 class RemoteTeam:
-    """`alive` is called whenever anything is heard, so that the launcher knows slow from stuck."""
-
-    def __init__(self, network: Network, listener: Listener, layout: Layout, alive: Callable[[], None]) -> None:
-        self._network, self._listener, self._layout, self._alive = network, listener, layout, alive
-        self._workers: dict[bytes, int] = {}
-        self._servers: list[Link] = []
+    def __init__(self, members: Members, told: dict[Member, dict[str, Any]], setup: Setup, spec: ModelSpec) -> None:
+        """Introduce the members to each other. `told` is what each said when it was ready."""
+        self._members, self._network, self._checking = members, members.listener.network, setup.checking
+        self._own, self._served = setup.layouts(spec)
+        # The workers that hold tensors themselves. They all hold the same.
+        self._holders = members.workers if self._own.spec.dense or self._own.spec.constants else []
         self._generation = 0
-
-    def gather(self, workers: int, timeout_s: float) -> list[dict[str, Any]]:
-        """Wait for every member, tell the workers where the servers are, and return who came."""
-        missing = [("server", n) for n in range(self._layout.servers)] + [("worker", n) for n in range(workers)]
-        members = {}
-        while missing:
-            if (arrival := self._listener.receive(timeout_s)) is None:
-                raise silence([f"{role} {index}" for role, index in missing], timeout_s, "start_timeout")
-            peer, hello = arrival
-            member = hello.fields.get("role"), hello.fields.get("index")
-            if hello.kind != "hello" or member not in missing:
-                self._listener.send(peer, refusal(f"No {member[0]} {member[1]} is expected."))
-                continue
-            role, index = hello.get("role", str), hello.get("index", int)
-            missing.remove((role, index))
-            members[role, index] = dict(hello.fields)
-            if role == "worker":
-                self._workers[peer] = index
-            log.info("%s %d joined", role, index)
-            self._alive()
-        addresses = [members["server", index]["address"] for index in range(self._layout.servers)]
+        addresses = [told["server", index]["address"] for index in range(setup.settings.servers)]
         self._servers = [Link(self._network, address, f"server {n}") for n, address in enumerate(addresses)]
-        for peer in self._workers:
-            self._listener.send(peer, Message("welcome", {"servers": addresses}))
-        return [members[member] for member in sorted(members)]
+        workers = [told["worker", index] for index in range(setup.settings.workers)]
+        if setup.settings.exact and len(kinds := {each["device"].partition(":")[0] for each in workers}) > 1:
+            raise InputError(f"--exact needs one kind of device, but the workers have {' and '.join(sorted(kinds))}.")
+        gpus = {(each["host"], each["gpu"]) for each in workers if each["gpu"]}
+        welcome = {
+            "servers": addresses,
+            "workers": [each["address"] for each in workers],
+            "nccl": len(gpus) == len(workers),
+        }
+        for peer in members.workers:
+            members.listener.send(peer, Message("welcome", welcome))
 
     def reset(self, step: int, age: int) -> None:
         self._generation += 1
-        self._ask_all([self._message("reset", step, age=age)] * len(self._servers))
+        message = self._message("reset", step, age=age, checking=self._checking)
+        self._ask_workers(self._members.workers, message)
+        self._ask_servers([message] * len(self._servers))
 
     def load(self, part: Part) -> None:
         fields = self._message("load", 0).fields
-        self._ask_all([Message("load", fields, share.arrays()) for share in self._layout.split(part)])
+        if own := self._own.split(part)[0]:
+            self._ask_workers(self._holders, Message("load", fields, own.arrays()))
+        self._ask_servers([Message("load", fields, share.arrays()) for share in self._served.split(part)])
 
-    def dump(self, step: int) -> Iterator[Part]:
+    def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
+        for peer in self._holders[:1]:  # It is idle, and so needs no step to wait for.
+            yield from self._parts(lambda message: self._ask_workers([peer], message)[0], 0, gradient)  # noqa: B023
         for server in self._servers:
-            for number in count():
-                server.send(self._message("dump", step, number=number))
-                if (reply := server.receive()).kind == "done":
-                    break
-                self._alive()
-                yield Part.from_arrays(dict(reply.arrays))
+            yield from self._parts(partial(self._ask_server, server), step, gradient)
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | None]:
-        for heard in self._order(orders.train_order(self._generation, first, stop, schedule)):
+        for heard in self._order(self._members.workers, orders.train_order(self._generation, first, stop, schedule)):
             yield from orders.read_reports(*heard) if heard else [None]
         self.usage(stop)  # Answered only once the last step is applied.
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
-        for heard in self._order(self._message("evaluate", step, split=split)):
+        for heard in self._order(self._members.workers, self._message("evaluate", step, split=split)):
             if heard:
                 yield orders.read_scores(heard[1])
 
     def usage(self, step: int) -> list[dict[str, Any]]:
-        return [dict(reply.fields) for reply in self._ask_all([self._message("usage", step)] * len(self._servers))]
+        return [dict(reply.fields) for reply in self._ask_servers([self._message("usage", step)] * len(self._servers))]
 
     def _message(self, kind: str, step: int, **fields: Any) -> Message:
         return Message(kind, {"generation": self._generation, "step": step} | fields)
 
-    def _ask_all(self, questions: Sequence[Message]) -> list[Message]:
+    def _parts(self, ask: Callable[[Message], Message], step: int, gradient: bool) -> Iterator[Part]:
+        for number in count():
+            if (reply := ask(self._message("dump", step, number=number, gradient=gradient))).kind == "done":
+                return
+            yield Part.from_arrays(dict(reply.arrays))
+
+    def _ask_server(self, server: Link, question: Message) -> Message:
+        server.send(question)
+        return self._answer(server)
+
+    def _ask_servers(self, questions: Sequence[Message]) -> list[Message]:
         for server, question in zip(self._servers, questions, strict=True):
             server.send(question)
-        replies = [server.receive() for server in self._servers]
-        self._alive()
-        return replies
+        return list(map(self._answer, self._servers))
 
-    def _order(self, order: Message) -> Iterator[tuple[int, Message] | None]:
-        """Give every worker an order, and yield their messages until all have finished."""
-        for peer in self._workers:
-            self._listener.send(peer, order)
-        busy, silent_s = dict(self._workers), 0.0
+    def _answer(self, server: Link) -> Message:
+        for _ in range(max(1, round(self._network.timeout_s / _BEAT_SECONDS))):
+            try:
+                reply = server.receive(_BEAT_SECONDS)
+            except Silent:
+                self._members.hear(0)
+                self._members.check_lifelines()
+            else:
+                self._members.alive()
+                return reply
+        raise silence([server.name], self._network.timeout_s)
+
+    def _ask_workers(self, peers: list[bytes], question: Message) -> list[Message]:
+        replies = [heard for heard in self._order(peers, question) if heard]
+        for worker, reply in replies:
+            if reply.kind == "refused":
+                raise PacelineError(f"worker {worker} refused: {reply.get('reason', str)}")
+        return [reply for _, reply in replies]
+
+    def _order(self, peers: list[bytes], order: Message) -> Iterator[tuple[int, Message] | None]:
+        """Give these workers an order, and yield their messages until all have finished."""
+        for peer in peers:
+            self._members.listener.send(peer, order)
+        busy, silent_s = {peer: self._members.workers.index(peer) for peer in peers}, 0.0
         while busy:
-            if (arrival := self._listener.receive(_BEAT_SECONDS)) is None:
-                # Counted in beats, not by the clock, so that a suspended job wakes without blaming anyone.
-                if (silent_s := silent_s + _BEAT_SECONDS) >= self._network.timeout_s:
+            began = time.monotonic()
+            if (arrival := self._members.hear(_BEAT_SECONDS)) is None or arrival[0] not in busy:
+                self._members.check_lifelines()
+                # At most a beat is counted, so that a suspended job wakes without blaming anyone.
+                if (silent_s := silent_s + min(time.monotonic() - began, _BEAT_SECONDS)) >= self._network.timeout_s:
                     raise self._blame(sorted(busy.values()))
                 yield None
                 continue
-            peer, message = arrival
-            if peer not in busy:
-                self._listener.send(peer, refusal("The job has all of its members."))
-                continue
             silent_s = 0.0
-            self._alive()
-            if message.kind == "finished":
-                del busy[peer]
+            if arrival[1].kind == "finished":
+                del busy[arrival[0]]
             else:
-                yield busy[peer], message
+                yield busy[arrival[0]], arrival[1]
 
     def _blame(self, busy: list[int]) -> Silent:
         """Name the servers that do not answer or, if all do, the workers that are not waiting for one."""

@@ -24,24 +24,28 @@ def read_train_order(order: Message) -> tuple[int, int, Schedule]:
 
 def scores_message(scores: Scores) -> Message:
     arrays = {name: array for name, array in vars(scores).items() if isinstance(array, np.ndarray)}
-    return Message("scores", {"skipped": scores.skipped}, arrays)
+    return Message("scores", {"skipped": scores.skipped, "totals": scores.totals}, arrays)
 
 
 def read_scores(message: Message) -> Scores:
     logits = message.array("logits", np.float32, None)
+    labels = message.array("labels", np.float32, len(logits))
     weights = message.array("weights", np.float32, len(logits)) if "weights" in message.arrays else None
-    return Scores(logits, message.array("labels", np.float32, len(logits)), message.get("skipped", int), weights)
+    return Scores(logits, labels, message.get("skipped", int), weights, message.fields.get("totals"))
 
 
 def reports_message(reports: list[Report]) -> Message:
     scores = scores_message(pooled(report.scores for report in reports))
-    slices = [(astuple(report.piece), len(report.scores.labels), report.loss, report.costs) for report in reports]
+    slices = [(astuple(each.piece), each.scores.count(), each.loss, each.costs, each.inputs) for each in reports]
     return Message("reports", {**scores.fields, "slices": slices}, scores.arrays)
 
 
 def read_reports(worker: int, message: Message) -> Iterator[Report]:
     scores, first = read_scores(message), 0
-    for identity, rows, loss, costs in message.get("slices", list):
-        piece, own = Slice(*identity), slice(first, first + rows)
-        yield Report(worker, piece, scores.rows(own, len(piece) - rows), loss, costs)
+    for identity, rows, loss, costs, inputs in message.get("slices", list):
+        piece = Slice(*identity)
+        own = scores.rows(slice(first, first + rows), len(piece) - rows)
+        yield Report(
+            worker, piece, Scores.of_totals({"rows": rows, "loss": loss}) if scores.totals else own, loss, costs, inputs
+        )
         first += rows

@@ -1,14 +1,11 @@
-"""A job's private folder. Only its user can enter it, and it holds the sockets, the token and the setup."""
+"""A job's private folder. Only its user can enter it, and it holds the sockets, the token and spooled input."""
 
 import secrets
 import shutil
-import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from paceline.wire.message import Message, decode, encode
 
 _MAX_FOLDER_BYTES = 60  # A socket's whole path must fit in about 100.
 
@@ -35,15 +32,3 @@ class PrivateFolder:
 
     def address(self, role: str, index: int) -> str:
         return f"ipc://{self.path}/{role}{index}"
-
-    def write_setup(self, message: Message) -> None:
-        with (self.path / "setup").open("wb") as file:
-            for frame in map(bytes, encode(message, b"")):
-                file.write(struct.pack("<Q", len(frame)) + frame)
-
-    def read_setup(self) -> Message:
-        frames = []
-        with (self.path / "setup").open("rb") as file:
-            while length := file.read(8):
-                frames.append(file.read(*struct.unpack("<Q", length)))
-        return decode(frames, b"")

@@ -44,6 +44,8 @@ def sniff(name: str, head: list[bytes]) -> FileLayout:
         _check_order(name, [field.decode(errors="replace").strip(' "').upper() for field in rows[0]])
     widths = Counter(map(len, rows[header:]))
     if set(widths) == {1}:
+        if b":" in head[-1] or b"|" in head[-1]:
+            raise InputError(f"{name}, line 1: rows must be {_SHAPE}. For sparse rows, use: paceline train linear.")
         for separator, word in ((b",", "commas"), (b";", "semicolons"), (b" ", "spaces")):
             if head[-1].count(separator) >= NUMBERS:
                 raise InputError(f"{name}, line 1: the columns are separated by {word}. Rows must be {_SHAPE}.")

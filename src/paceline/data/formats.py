@@ -33,8 +33,8 @@ class FormatSniffer:
             self._format = max(votes, key=votes.__getitem__, default="libsvm")
         if votes and self._format not in votes:
             raise InputError(
-                f"{name}, line 1: the rows look like {votes.most_common(1)[0][0]}, but the model reads "
-                f"{self._format}. Each format has its own ids, so give all files in one."
+                f"{name}, line 1: the rows look like {votes.most_common(1)[0][0]}, but --format, the first file "
+                f"or the model calls for {self._format}. Each format has its own ids, so all must agree."
             )
         if self._format == "criteo":
             return criteo.sniff(name, head)

@@ -33,9 +33,8 @@ _TEN, _LAST_TEN, _LAST_DIGIT = (np.uint64(number) for number in (10, *divmod(2**
 
 
 def sniff(format: str, head: list[bytes]) -> FileLayout:
-    comments = next((at for at, record in enumerate(head) if not record.lstrip().startswith(b"#")), len(head))
-    firsts = [b"".join(record.split()[:1]) for record in head[comments:]]
-    return FileLayout(comments, not firsts or not all(b":" in first for first in firsts), format)
+    firsts = [first for record in head if not (first := b"".join(record.split()[:1])).startswith(b"#")]
+    return FileLayout(False, not firsts or not all(b":" in first for first in firsts), format)
 
 
 def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool, fields: bool = False) -> SparseRows:

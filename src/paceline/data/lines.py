@@ -1,4 +1,4 @@
-"""Records of text in memory. A record is a line that is not blank, without its line end."""
+"""Records of text in memory. A record is a line that is neither blank nor a comment, without its line end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from paceline.arrays import Bytes, Indices
 from paceline.compiled.jit import borrowing, compiled, inlined
 from paceline.compiled.memory import count_ones, find_byte, match_bytes, prefetch, trailing_zeros
 
-NEWLINE, RETURN, SPACE, TAB = b"\n\r \t"
+NEWLINE, RETURN, SPACE, TAB, COMMENT = b"\n\r \t#"
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def joined(parts: Sequence[Lines]) -> Lines:
 
 
 @inlined
-def next_line(text: Bytes, start: int, limit: int) -> tuple[int, int, bool]:
+def next_line(text: Bytes, start: int, limit: int, comments: bool) -> tuple[int, int, bool]:
     """Return where the line at `start` stops, where its newline is, and whether it is a record."""
     newline = start + find_byte(np.int64(text.ctypes.data) + start, NEWLINE, limit - start)
     stop = newline
@@ -60,11 +60,11 @@ def next_line(text: Bytes, start: int, limit: int) -> tuple[int, int, bool]:
     first = start
     while first < stop and text[first] == SPACE:
         first += 1
-    return stop, newline, first < stop
+    return stop, newline, first < stop and not (comments and text[first] == COMMENT)
 
 
 @borrowing
-def split(text: Bytes, sizes: Indices, origins: Indices, spans: Indices) -> int:
+def split(text: Bytes, sizes: Indices, origins: Indices, spans: Indices, comments: bool) -> int:
     """Find the records of consecutive stretches of `text`, and return how many there are.
 
     `origins` are the stretches' offsets in the data set. Records that `spans` cannot hold are only counted.
@@ -73,7 +73,7 @@ def split(text: Bytes, sizes: Indices, origins: Indices, spans: Indices) -> int:
     for stretch in range(len(sizes)):
         start, limit = first, first + sizes[stretch]
         while start < limit:
-            stop, newline, is_record = next_line(text, start, limit)
+            stop, newline, is_record = next_line(text, start, limit, comments)
             if is_record and count < len(spans):
                 spans[count, 0], spans[count, 1] = start, stop
                 spans[count, 2] = origins[stretch] + start - first

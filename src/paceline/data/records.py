@@ -31,6 +31,7 @@ BLOCK_ROWS = 128
 MAX_LINE_BYTES = 4 << 20
 
 _SNIFFED_RECORDS = 200
+_WITH_COMMENTS = ("libsvm", "libffm")
 _SCAN_BYTES, _MOST_SCANNERS = 2 << 20, 4
 _DIGEST_BASE = np.uint64(0x9E3779B97F4A7C15)
 _UNLABELLED = {"criteo": " (or lack their last one)", "vw": " (a word that touches the first | is a tag)"}
@@ -40,7 +41,7 @@ _UNLABELLED = {"criteo": " (or lack their last one)", "vw": " (a word that touch
 class FileLayout:
     """What a format learns from a file's first records. It holds for the whole file."""
 
-    header: int = 0  # Records above the rows.
+    header: bool = False
     labelled: bool = True
     format: str = ""
 
@@ -83,7 +84,7 @@ class Records:
         ends = np.append((np.cumsum(sizes) - sizes)[firsts], len(text)).tolist()
         self._read(text, zip(origins[firsts].tolist(), ends, ends[1:], strict=False))
         spans = np.empty((int(np.minimum(self.count - blocks * BLOCK_ROWS, BLOCK_ROWS).sum()), 3), np.int64)
-        if split(text, sizes, origins, spans) != len(spans):
+        if split(text, sizes, origins, spans, self.format in _WITH_COMMENTS) != len(spans):
             raise _changed("A data file")
         return Lines(text, spans)
 
@@ -165,7 +166,9 @@ def _scans(opened: Sequence[TextFile]) -> Iterator[tuple[int, tuple[Indices, np.
     with ThreadPoolExecutor(threads, "scanner") as pool:
         for file in opened:
             for position, text in _whole_lines(file):
-                scanning.append((origin + position - file.start, pool.submit(_scan, text)))
+                scanning.append(
+                    (origin + position - file.start, pool.submit(_scan, text, file.format in _WITH_COMMENTS))
+                )
                 if len(scanning) > threads:
                     yield scanning[0][0], scanning.popleft()[1].result()
             origin += file.size - file.start + 1
@@ -213,11 +216,11 @@ def _whole_lines(file: TextFile) -> Iterator[tuple[int, Bytes]]:
 
 
 @compiled
-def _scan(text: Bytes) -> tuple[Indices, np.uint64]:
+def _scan(text: Bytes, comments: bool) -> tuple[Indices, np.uint64]:
     """Return where the records start, and a polynomial of their hashes, which stretches can combine."""
     starts, count, digest, start = np.empty(len(text) // 2 + 1, np.int32), 0, np.uint64(0), 0
     while start < len(text):
-        stop, newline, is_record = next_line(text, start, len(text))
+        stop, newline, is_record = next_line(text, start, len(text), comments)
         if is_record:
             starts[count] = start
             count += 1

@@ -16,7 +16,7 @@ LARGEST_VALUE = 1e15  # FTRL squares gradients, and float32 must hold the result
 GOOD, NO_LABEL, BAD_LABEL, BAD_VALUE = range(4)
 _FAULTS = {
     NO_LABEL: "a label is expected before {}",
-    BAD_LABEL: "the label {} is not 1, 0 or -1",
+    BAD_LABEL: "the label {} is not 1, 0 or -1; if the file has other classes, relabel it",
     BAD_VALUE: f"the value in {{}} is not a number within ±{LARGEST_VALUE:g}",
 }
 

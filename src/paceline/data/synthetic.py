@@ -44,7 +44,7 @@ def rows_text(format: str, seed: int, first: int, stop: int) -> Iterator[bytes]:
             yield chunk
             continue
         text, spans = np.frombuffer(bytearray(chunk), np.uint8), np.empty((chunk.count(b"\n"), 3), np.int64)
-        split(text, np.array([len(text)]), np.array([0]), spans)
+        split(text, np.array([len(text)]), np.array([0]), spans, False)
         _, labels, numbers, categories = parse_lines(Lines(text, spans), np.ones(len(spans), bool), True)
         yield _write_sparse(labels, *features(numbers, categories), format == "vw", format == "libffm").tobytes()
 

@@ -40,7 +40,7 @@ _LARGEST_WEIGHT = 1e6
 
 
 def sniff(format: str, head: list[bytes]) -> FileLayout:
-    return FileLayout(0, any(map(_has_label, head)), format)
+    return FileLayout(False, any(map(_has_label, head)), format)
 
 
 def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> SparseRows:

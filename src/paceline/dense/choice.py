@@ -1,6 +1,5 @@
-"""Choosing the device and the matrix kernel. The choice is stored with the run."""
+"""Choosing the matrix kernel. The choice is stored with the run."""
 
-import ctypes
 import json
 import time
 import zlib
@@ -19,7 +18,7 @@ from paceline.storage import write_json
 KERNELS = ("native", "blas", "torch")
 
 
-def make_kernel(name: str, device: str = "cpu", precision: str = "fp32", worker: int = 0) -> mlp.Kernel:
+def make_kernel(name: str, device: str = "cpu", precision: str = "fp32") -> mlp.Kernel:
     if name == "native":
         return NativeKernel()
     if name == "blas":
@@ -28,41 +27,24 @@ def make_kernel(name: str, device: str = "cpu", precision: str = "fp32", worker:
         return BlasKernel()
     from paceline.dense.pytorch import TorchKernel
 
-    return TorchKernel(f"cuda:{worker % count_gpus()}" if device == "cuda" else device, precision)
+    return TorchKernel(device, precision)
 
 
-def choose(device: str, kernel: str, precision: str, exact: bool) -> tuple[str, str]:
-    """Return the device and the kernel, with `auto` resolved."""
-    if device == "auto":
-        device = "cuda" if kernel in ("auto", "torch") and count_gpus() else "cpu"
-    elif device != "cpu" and int(device.partition(":")[2] or 0) >= (gpus := count_gpus()):
-        raise InputError(
-            f"--device {device} needs a CUDA GPU, but PyTorch can use {gpus or 'none'} here. Check the "
-            "driver (nvidia-smi) and that PyTorch is a CUDA build, or pass --device cpu."
-        )
-    if device != "cpu" or precision == "bf16":
+def choose(on_gpu: bool, kernel: str, precision: str, exact: bool) -> str:
+    """Return the kernel, with `auto` resolved."""
+    if on_gpu or precision == "bf16":
         if kernel not in ("auto", "torch"):
             raise InputError(f"kernel={kernel} computes only fp32 on the CPU. Set kernel=torch for this job.")
-        return device, "torch"
+        return "torch"
     if kernel != "auto":
-        return device, kernel
+        return kernel
     # With AVX-512 the native kernel runs near the processor's peak, so timing the others is not worth
     # a PyTorch import. Under --exact, a timing must never decide the bits.
-    return device, "native" if exact or "+avx512f" in FEATURES else fastest_kernel()
+    return "native" if exact or "+avx512f" in FEATURES else fastest_kernel()
 
 
 def has_bfloat16() -> bool:
     return not FEATURES.isdisjoint({"+avx512bf16", "+amx-bf16", "+bf16"})
-
-
-def count_gpus() -> int:
-    try:
-        ctypes.CDLL("libcuda.so.1")  # Without a driver, spare the seconds that importing PyTorch takes.
-    except OSError:
-        return 0
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def fastest_kernel() -> str:

@@ -1,30 +1,46 @@
-"""The built-in jobs. Each is only a model, a reader and defaults."""
+"""The kinds of job. Each is only a model, a reader and defaults."""
 
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Protocol, cast
 
 from paceline.data.records import Sniffer
 from paceline.settings.schema import Settings
-from paceline.training.job import Job
-from paceline.training.plan import Dataset
+from paceline.training.job import RowJob
+from paceline.training.learning import Training
+from paceline.training.setup import Setup
+
+Notify = Callable[[str], None]
 
 
 class JobKind(Protocol):
     """What each job's module provides."""
 
-    def sniffer(self, settings: Settings) -> Sniffer: ...
-
-    def on_machine(self, settings: Settings, notify: Callable[[str], None]) -> Settings:
+    def on_machine(self, settings: Settings, notify: Notify) -> Settings:
         """Return the settings with the device, and whatever depends on it, resolved."""
 
-    def defaults(self, settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
+    def open_datasets(self, settings: Settings, spool: Path, notify: Notify) -> dict[str, Any]: ...
+
+    def defaults(self, settings: Settings, train: Any, rows: int) -> dict[str, Any]:
         """Return the automatic settings for training on `rows` of these. They never depend on the cluster."""
 
-    def describe(self, settings: Settings, train: Dataset) -> dict[str, Any]:
-        """Return the features: what the model must remember about how it reads a row."""
+    def settle(
+        self, settings: Settings, datasets: dict[str, Any], stored: dict[str, Any] | None, notify: Notify
+    ) -> dict[str, Any]:
+        """Refuse what cannot work, and return the features: what the model must remember, or has `stored`."""
 
-    def create(self, settings: Settings, features: dict[str, Any], worker: int = 0) -> Job: ...
+    def has_tables(self, features: dict[str, Any]) -> bool: ...
+
+    def training(self, setup: Setup, device: str) -> Training: ...
+
+
+class RowKind(JobKind, Protocol):
+    """A built-in job, which can also score files."""
+
+    def sniffer(self, settings: Settings) -> Sniffer: ...
+
+    def create(self, settings: Settings, features: dict[str, Any], device: str = "cpu") -> RowJob: ...
 
 
 def kind_of(settings: Settings) -> JobKind:

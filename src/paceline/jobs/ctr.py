@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from paceline.data.scaling import Scaling
 from paceline.dense import mlp
 from paceline.dense.choice import choose, has_bfloat16, make_kernel
 from paceline.errors import InputError
+from paceline.jobs.devices import resolved_devices
+from paceline.jobs.text import check_held_out_rows, open_files
 from paceline.ps.layout import ModelSpec, Values
 from paceline.settings.schema import Settings
 from paceline.tables.index import distinct
@@ -25,6 +28,8 @@ from paceline.tables.rules import SGD, Adagrad, Adam
 from paceline.tables.table import TableSpec
 from paceline.training.job import Batch, Gradient, RowGradients
 from paceline.training.plan import Dataset
+from paceline.training.rows import RowTraining
+from paceline.training.setup import Setup
 
 TABLE = "embedding"
 
@@ -40,7 +45,9 @@ def sniffer(settings: Settings) -> Sniffer:
 
 
 def on_machine(settings: Settings, notify: Callable[[str], None]) -> Settings:
-    device, kernel = choose(settings.device, settings.kernel, settings.precision, settings.exact)
+    cpu_only = settings.device == "auto" and settings.kernel not in ("auto", "torch")
+    device = "cpu" if cpu_only else resolved_devices(settings)
+    kernel = choose("cuda" in device, settings.kernel, settings.precision, settings.exact)
     if settings.precision == "bf16" and device == "cpu" and not has_bfloat16():
         notify("Warning: this processor has no bfloat16 instructions, so --precision bf16 is slower than fp32.")
     return replace(settings, device=device, kernel=kernel)
@@ -62,7 +69,27 @@ def _sample(settings: Settings, train: Dataset) -> criteo.CriteoRows:
     return train.parse_sample(_SAMPLE_BLOCKS, criteo.parse, settings.bad_rows == "skip")
 
 
-def describe(settings: Settings, train: Dataset) -> dict[str, Any]:
+def open_datasets(settings: Settings, spool: Path, notify: Callable[[str], None]) -> dict[str, Dataset]:
+    return open_files(settings, sniffer(settings), spool, notify)
+
+
+def settle(
+    settings: Settings, datasets: dict[str, Dataset], stored: dict[str, Any] | None, notify: Callable[[str], None]
+) -> dict[str, Any]:
+    features = stored or _describe(settings, datasets["train"])
+    check_held_out_rows(settings, create(settings, features), datasets)
+    return features
+
+
+def has_tables(features: dict[str, Any]) -> bool:
+    return True
+
+
+def training(setup: Setup, device: str) -> RowTraining:
+    return RowTraining(setup, create(setup.settings, setup.features, device))
+
+
+def _describe(settings: Settings, train: Dataset) -> dict[str, Any]:
     return {
         "hash": HASH_NAME,
         "hash_seeds": list(range(criteo.CATEGORIES)),
@@ -81,10 +108,10 @@ class ClickJob:
     rows_per_thread = 48
     counts_nonzero = False
 
-    def __init__(self, settings: Settings, features: dict[str, Any], worker: int = 0) -> None:
+    def __init__(self, settings: Settings, features: dict[str, Any], device: str = "cpu") -> None:
         if (features["hash"], features["hash_seeds"]) != (HASH_NAME, list(range(criteo.CATEGORIES))):
             raise InputError(f"The model's ids come from the hash {features['hash']}, which this paceline lacks.")
-        self._settings, self._worker = settings, worker
+        self._settings, self._device = settings, device
         self._scaling = Scaling(**features["scaling"])
         self.spec = ModelSpec(
             mlp.shapes(criteo.CATEGORIES * settings.embedding_dim + criteo.NUMBERS, settings.hidden),
@@ -108,13 +135,12 @@ class ClickJob:
     # Made on first use, so that servers never import PyTorch.
     @cached_property
     def _training_kernel(self) -> mlp.Kernel:
-        return make_kernel(self._settings.kernel, self._settings.device, self._settings.precision, self._worker)
+        return make_kernel(self._settings.kernel, self._device, self._settings.precision)
 
     @cached_property
     def _scoring_kernel(self) -> mlp.Kernel:
         """Scores are always fp32, and on a CPU always from the kernel that `predict` uses."""
-        device = self._settings.device
-        return make_kernel("native" if device == "cpu" else "torch", device, "fp32", self._worker)
+        return make_kernel("native" if self._device == "cpu" else "torch", self._device)
 
 
 create = ClickJob

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,25 @@ from paceline.data.lines import Lines
 from paceline.data.records import Records, Sniffer
 from paceline.errors import InputError
 from paceline.jobs import linear_steps
+from paceline.jobs.text import check_held_out_rows, open_files
 from paceline.ps.layout import ModelSpec, Values
 from paceline.ps.shard import Shard
+from paceline.ps.stepping import RuleOptimiser
 from paceline.settings.schema import Settings
 from paceline.tables.index import distinct
 from paceline.tables.rules import FTRL, SGD
 from paceline.tables.table import TableSpec
 from paceline.training.job import Batch, Gradient, RowGradients
 from paceline.training.plan import Dataset
+from paceline.training.rows import RowTraining
+from paceline.training.setup import Setup
 from paceline.training.sums import overflow
 
 TABLE, INTERCEPT = "weights", "intercept"
 
 _BATCH, _SGD_RATE = 128, 0.5
 _ONE_EPOCH_ROWS, _FEWEST_ROWS, _MOST_EPOCHS = 100_000, 2000, 10
-_SAMPLE_BLOCKS = 8
+_SAMPLE_BLOCKS = 32
 
 
 def sniffer(settings: Settings) -> Sniffer:
@@ -45,12 +50,37 @@ def defaults(settings: Settings, train: Dataset, rows: int) -> dict[str, Any]:
         sample = train.parse_sample(128, PARSERS[settings.format], settings.bad_rows == "skip")
         common_ids = 10 * len(distinct(sample.ids)[0]) <= len(sample)
         epochs = min(_MOST_EPOCHS, -(-(_ONE_EPOCH_ROWS if common_ids else _FEWEST_ROWS) // rows))
-    return {"batch": _BATCH, "epochs": epochs} | ({"lr": _SGD_RATE} if settings.optimizer == "sgd" else {})
+    # A mean over fewer rows is noisier, and needs shorter steps.
+    rate = float(f"{_SGD_RATE * (min(settings.batch or _BATCH, _BATCH) / _BATCH) ** 0.75:.2g}")
+    return {"batch": _BATCH, "epochs": epochs} | ({"lr": rate} if settings.optimizer == "sgd" else {})
 
 
-def describe(settings: Settings, train: Dataset) -> dict[str, Any]:
-    train.parse_sample(_SAMPLE_BLOCKS, PARSERS[settings.format], settings.bad_rows == "skip")
-    return {"hash": HASH_NAME}
+def open_datasets(settings: Settings, spool: Path, notify: Callable[[str], None]) -> dict[str, Dataset]:
+    return open_files(settings, sniffer(settings), spool, notify)
+
+
+def settle(
+    settings: Settings, datasets: dict[str, Dataset], stored: dict[str, Any] | None, notify: Callable[[str], None]
+) -> dict[str, Any]:
+    features = stored or {"hash": HASH_NAME}
+    sample = datasets["train"].parse_sample(_SAMPLE_BLOCKS, PARSERS[settings.format], settings.bad_rows == "skip")
+    if not len(sample.ids):
+        hint = " A word that touches a | is a namespace." if settings.format == "vw" else ""
+        notify(f"Warning: not one of {len(sample):,} sampled rows has a feature.{hint}")
+    if len(sample) >= _FEWEST_ROWS // 10 and len(set(sample.labels.tolist())) == 1:
+        notify(
+            f"Warning: all {len(sample):,} sampled rows have the label {sample.labels[0]:g}. Labels are 1, and 0 or -1."
+        )
+    check_held_out_rows(settings, create(settings, features), datasets)
+    return features
+
+
+def has_tables(features: dict[str, Any]) -> bool:
+    return True
+
+
+def training(setup: Setup, device: str) -> RowTraining:
+    return RowTraining(setup, create(setup.settings, setup.features, device))
 
 
 @dataclass(frozen=True)
@@ -68,14 +98,14 @@ class LinearJob:
     rows_per_thread = 4096
     counts_nonzero = True
 
-    def __init__(self, settings: Settings, features: dict[str, Any], worker: int = 0) -> None:
+    def __init__(self, settings: Settings, features: dict[str, Any], device: str = "cpu") -> None:
         if features["hash"] != HASH_NAME:
             raise InputError(f"The model's ids come from the hash {features['hash']}, which this paceline lacks.")
         self._parse = PARSERS[settings.format]
         ftrl = FTRL(settings.alpha, settings.beta, settings.l1, settings.l2)
-        rule = ftrl if settings.optimizer == "ftrl" else SGD(settings.lr)
+        self._rule = ftrl if settings.optimizer == "ftrl" else SGD(settings.lr)
         bits = settings.exact_bits if settings.exact else None
-        self.spec = ModelSpec({INTERCEPT: (1,)}, {TABLE: TableSpec(1)}, rule, bits)
+        self.spec = ModelSpec({INTERCEPT: (1,)}, {TABLE: TableSpec(1)}, self._rule, bits)
 
     def initial_values(self) -> dict[str, Floats]:
         return {INTERCEPT: np.zeros(1, np.float32)}
@@ -90,14 +120,15 @@ class LinearJob:
         return self._batch(records, lines, batch, True, skip_bad)
 
     def take_steps(self, shard: Shard, steps: LinearBatch) -> Floats:
-        table, rule, bits = shard.tables[TABLE], self.spec.rule, self.spec.fixed_point_bits
+        assert isinstance(shard.optimiser, RuleOptimiser)
+        table, rule, bits = shard.tables[TABLE], self._rule, self.spec.fixed_point_bits
         slots = table.admit(steps.ids[TABLE])
         logits = np.empty(len(steps), np.float32)
         fits = linear_steps.take_steps(
             (steps.offsets, steps.places, steps.values),
             (steps.labels, _weights(steps)),
             (steps.step_rows, steps.step_ids),
-            (table.rows, slots, shard.dense[INTERCEPT]),
+            (table.rows, slots, shard.optimiser.blocks[INTERCEPT]),
             (rule.code, np.array(rule.constants(1), np.float32), rule.takes_mean, bits or 0),
             linear_steps.scratch(steps.step_ids, 1 + rule.states),
             logits,

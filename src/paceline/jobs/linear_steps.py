@@ -51,7 +51,7 @@ def _logit(features: Features, row: int, weights: Floats, intercept: np.float32)
         even += weights[places[at]] * values[at]
         odd += weights[places[at + _ONE]] * values[at + _ONE]
         at += _ONE + _ONE
-    return even + odd + (weights[places[at]] * values[at] if at < stop else np.float32(0))  # type: ignore[no-any-return]
+    return even + odd + (weights[places[at]] * values[at] if at < stop else np.float32(0))
 
 
 @compiled

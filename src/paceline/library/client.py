@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from paceline.library.definition import (
     whole,
 )
 from paceline.library.exchange import Exchange
-from paceline.library.inputs import checked_range, checked_rows, checked_timeout
+from paceline.library.inputs import checked_path, checked_range, checked_rows, checked_timeout
 from paceline.library.opening import Pages, open_table
 from paceline.library.registry import MAX_CLOCK_WORKERS
 from paceline.library.table import Table
@@ -134,12 +133,12 @@ class Client:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every table, with its optimiser state, to a folder. An earlier save there is replaced."""
         self.flush()
-        saving.save(self._connection, Path(path).resolve())
+        saving.save(self._connection, checked_path(path))
 
     def load(self, path: str | os.PathLike[str]) -> list[str]:
         """Create the saved tables, or put back their saved rows where they exist. Return their names."""
         self.flush()
-        return saving.load(self._connection, Path(path))
+        return saving.load(self._connection, checked_path(path))
 
     def usage(self) -> list[dict[str, int]]:
         """Return each server's count of stored `ids`, and the `bytes` of its tables."""

@@ -1,11 +1,13 @@
 """A client's channels and the sockets beneath them. Whichever thread waits reads the replies for all."""
 
 import math
+import os
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import zmq
 
@@ -14,6 +16,7 @@ from paceline.library.channel import Channel
 from paceline.wire.sockets import Link, Network
 
 _TURN_SECONDS = 0.005  # The longest that a waiting thread keeps the others out.
+_ONE_PROCESS = "A client and its tables stay in the process that connected. Pass the address, and connect again."
 
 
 class Exchange:
@@ -22,7 +25,10 @@ class Exchange:
         self._poller = zmq.Poller()
         self._ends: dict[object, tuple[Link, Channel]] = {}
         self._gate, self._lock = threading.Lock(), threading.Lock()
-        self.closed = False
+        self.closed, self._owner = False, os.getpid()
+
+    def __reduce__(self) -> NoReturn:
+        raise PacelineError(_ONE_PROCESS)
 
     def open(self, address: str, name: str) -> Channel:
         link = Link(self._network, address, name)
@@ -33,6 +39,8 @@ class Exchange:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Hold the sockets. The gate stops a thread that lets go from taking them straight back."""
+        if os.getpid() != self._owner:  # Its sockets' threads were left behind, so it would wait for ever.
+            raise PacelineError(_ONE_PROCESS)
         with self._gate:
             self._lock.acquire()
         try:

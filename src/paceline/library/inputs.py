@@ -2,7 +2,10 @@
 
 import math
 import operator
+import os
+from collections.abc import Sequence
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +13,15 @@ import numpy as np
 from paceline.arrays import Floats, Ids
 from paceline.errors import InputError
 
+_FLOAT32 = float(np.finfo(np.float32).max)
+
 
 def checked_ids(ids: Any) -> Ids:
     """Floats are refused, since they cannot tell large neighbours apart."""
     try:
         if not hasattr(ids, "__array__"):
+            if not isinstance(ids, Sequence) or any(type(each) is bool for each in ids[:1]):
+                raise TypeError(f"{ids!r:.60} is not one")
             return np.fromiter(map(operator.index, ids), np.uint64)  # numpy would take some lists as floats.
         array = np.asarray(ids)
     except (TypeError, OverflowError) as error:
@@ -26,7 +33,7 @@ def checked_ids(ids: Any) -> Ids:
     return np.require(array, np.uint64, ["C", "A", "W"])
 
 
-def checked_rows(rows: Any, count: int, dim: int, what: str) -> Floats:
+def checked_rows(rows: Any, count: int, dim: int, what: str, largest: float = _FLOAT32) -> Floats:
     """With one value for a key, shape [n] is taken too."""
     try:
         with np.errstate(over="ignore"):
@@ -36,9 +43,11 @@ def checked_rows(rows: Any, count: int, dim: int, what: str) -> Floats:
     if array.shape != (count, dim) and not (array.shape == (count,) and (dim == 1 or count == 0)):
         raise InputError(f"{what} have shape {list(array.shape)}, but must have [{count}, {dim}].")
     array = array.reshape(count, dim)
-    if not np.isfinite(array).all():
-        row = int(np.isfinite(array).all(axis=1).argmin())
-        raise InputError(f"{what} are not finite as float32, first in row {row}. Nothing was changed.")
+    if not (fits := np.abs(array) <= largest).all():
+        row = int(fits.all(axis=1).argmin())
+        raise InputError(
+            f"{what} are not finite or not within ±{largest:.2g}, first in row {row}. Nothing was changed."
+        )
     return array
 
 
@@ -50,6 +59,12 @@ def checked_range(keys: object, name: str, size: int | None, what: str) -> range
     if not isinstance(keys, range) or keys.step != 1 or not 0 <= keys.start < keys.stop <= size:
         raise InputError(f"{what} is {keys!r:.60}, but must be range(start, stop) with 0 <= start < stop <= {size}.")
     return keys
+
+
+def checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"The path is {path!r:.60}, but must name a folder.")
+    return Path(path).resolve()
 
 
 def checked_timeout(seconds: object) -> float | None:

@@ -28,7 +28,9 @@ def read_rows(
 
     The rows of all files are cut into `splits` equal stretches, counted from 0. Each row is in one.
     """
-    given = read_values({"data": data, "batch": whole("batch", batch, 1), "format": format, "bad_rows": bad_rows})
+    given = read_values(
+        {"data": data, "batch": whole("batch", batch, 1), "format": format, "bad_rows": bad_rows}, "read_rows: "
+    )
     splits = whole("splits", splits, 1)
     split = whole("split", split, 0, splits - 1)
     with tempfile.TemporaryDirectory(prefix="paceline-") as spool:

@@ -27,10 +27,9 @@ _IDLE_SECONDS = 60.0
 log = logging.getLogger(__name__)
 
 
-def play(place: Place, tell: Observer, resources: ExitStack) -> None:
+def play(place: Place, setup: Message, tell: Observer, resources: ExitStack) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     private = PrivateFolder(Path(place.private))
-    setup = private.read_setup()
     network = resources.enter_context(Network(private.token, setup.get("timeout", float)))
     listener = Listener(network, private.address(place.role, place.number))
     log.info("%s %d listens on %s", place.role, place.number, listener.address)

@@ -35,7 +35,7 @@ class Cluster:
         with ExitStack() as held:
             self._private = held.enter_context(PrivateFolder.create())
             self._children, self._timeout_s = held.enter_context(closing(Children())), timeout_s
-            self._private.write_setup(Message("setup", {"servers": servers, "timeout": timeout_s}))
+            self._briefing = Message("briefing", {"servers": servers, "timeout": timeout_s})
             self.address = f"{self._private.address('coordinator', 0)}#{self._private.token}"
             self._start("coordinator", 0)
             for index in range(servers):
@@ -57,8 +57,7 @@ class Cluster:
 
     def add_server(self) -> None:
         """Start one more server, and move its part of every table to it. Clients pause, then follow."""
-        if not self._stop.alive:
-            raise PacelineError("The cluster has stopped. Start another.")
+        self._check_running()
         index = whole("The count of servers", len(self._children.started), 1, LOGICAL_SHARDS) - 1
         self._start("server", index)
         self._await({index})
@@ -70,11 +69,16 @@ class Cluster:
     def wait(self) -> NoReturn:
         """Block until one of the processes fails, and raise that."""
         while True:
+            self._check_running()
             self._hear(_IDLE_SECONDS)
+
+    def _check_running(self) -> None:
+        if not self._stop.alive:
+            raise PacelineError("The cluster has stopped. Start another.")
 
     def _start(self, role: str, index: int) -> None:
         place = Place(role, index, "paceline.library.roles", str(self._private.path), 0, None)
-        self._children.start(place, Path(self._private.path, f"{role}{index}.log"))
+        self._children.start(place, Path(self._private.path, f"{role}{index}.log"), self._briefing)
 
     def _await(self, servers: set[int]) -> None:
         deadline = time.monotonic() + self._timeout_s
@@ -89,7 +93,7 @@ class Cluster:
         joined = set()
         for child, kind, details in self._children.news(timeout_s) or ():
             if kind != "joined":
-                raise failure(child, kind, details, "Start a new cluster, and load the last save.")
+                raise failure(child.name, kind, details, "Start a new cluster, and load the last save.")
             joined.add(details["index"])
         return joined
 

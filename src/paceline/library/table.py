@@ -13,11 +13,13 @@ from paceline.library.connection import Call, Connection, Moved
 from paceline.library.definition import Definition
 from paceline.library.inputs import checked_ids, checked_range, checked_rows, checked_timeout
 from paceline.library.server import MAX_CALL_BYTES
-from paceline.tables.rules import Assign
+from paceline.tables.rules import Add, Assign
 from paceline.wire.message import Message
 from paceline.wire.sockets import Silent
 
 Result = TypeVar("Result")
+
+_LARGEST_GRADIENT = 1e15  # Rules add up squares, and float32 must hold the result.
 
 
 class Ticket(Generic[Result]):
@@ -51,6 +53,7 @@ class Table:
         self._connection, self._fields = connection, {"table": definition.describe()}
         self.name, self.dim, self.size = definition.name, definition.spec.dim, definition.size
         self.optimizer, self.created, self.own = definition.rule, created, own
+        self._steps_by_gradient = not isinstance(self.optimizer, Add | Assign)
 
     def pull(self, ids: Any, *, timeout: float | None = None) -> Floats:
         """Return float32 [n, dim] rows in the order asked. An id never pushed reads as its first values."""
@@ -70,7 +73,9 @@ class Table:
         if self.own and len(wanted) and not (int(wanted.min()) in self.own and int(wanted.max()) in self.own):
             stray = wanted.min() if int(wanted.min()) not in self.own else wanted.max()
             raise InputError(f"The id {stray} is outside {self.own}, this client's keys of {self.name!r}.")
-        rows = checked_rows(gradients, len(wanted), self.dim, "The gradients")
+        rows = checked_rows(
+            gradients, len(wanted), self.dim, "The gradients", *[_LARGEST_GRADIENT] * self._steps_by_gradient
+        )
         call = Call("push", self._fields, everywhere=self.optimizer.counts_steps and len(wanted) > 0)
         self._connection.submit(call, wanted, rows, checked_timeout(timeout))
         return Ticket(self._connection, call, lambda: None)

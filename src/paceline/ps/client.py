@@ -1,12 +1,14 @@
 """A worker's side of the servers."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.arrays import Array, Floats, Ids, Indices, on_host
 from paceline.compiled.jit import compiled
+from paceline.ps.clipping import clipped_share
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
 from paceline.wire.message import Message
@@ -20,64 +22,49 @@ _SEND_BYTES = 256 << 10
 class RemoteStore:
     """A `Store` over one link to each server. Every slice goes to every server, even with nothing in it."""
 
+    everyone_steps = False
+
     def __init__(self, layout: Layout, links: Sequence[Link], worker: int) -> None:
         self._layout, self._links, self._worker = layout, links, worker
         self.generation = 0
         self.communication_seconds = self.wait_seconds = 0.0
         self.gradient_bytes = 0
         self._fields: dict[str, int] = {}
+        self._ids: Mapping[str, Ids] = {}
         self._places: dict[str, list[Indices]] = {}
-        self._ids: list[dict[str, Ids]] = []
         self._unsent: list[dict[str, Array]] = [{} for _ in range(layout.servers)]
+        self._norm_is_whole = False
 
     def warm_up(self) -> None:
         """Compile what a step needs, so that the first one meets no deadline late."""
-        nothing = np.zeros((0, 1), np.float32)
-        put_rows(nothing, self._layout.route(np.zeros(0, np.uint64))[0], nothing)
+        if self._layout.spec.tables:
+            nothing = np.zeros((0, 1), np.float32)
+            put_rows(nothing, self._layout.route(np.zeros(0, np.uint64))[0], nothing)
 
     def claim(self, stop: int) -> int | None:
-        start = time.perf_counter()
         self._links[0].send(Message("claim", {"generation": self.generation, "step": 0, "stop": stop}))
-        step = self._links[0].receive().get("step", int)
-        self.wait_seconds += time.perf_counter() - start
+        step = self._reply(self._links[0]).get("step", int)
         return step if step < stop else None
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        start = time.perf_counter()
         self._fields = vars(piece) | {"generation": self.generation, "worker": self._worker}
-        self._places = {name: self._layout.route(wanted) for name, wanted in ids.items()}
-        self._ids = [
-            {name: wanted.take(self._places[name][server]) for name, wanted in ids.items()}
-            for server in range(len(self._links))
-        ]
-        for link, own in zip(self._links, self._ids, strict=True):
-            link.send(Message("pull", self._fields, own))
-        self.communication_seconds += time.perf_counter() - start
+        self._ask("pull", ids)
 
     def receive(self) -> Values:
-        spec = self._layout.spec
-        values = Values(
-            {name: np.empty(shape, np.float32) for name, shape in spec.dense.items()},
-            {
-                name: np.empty((sum(map(len, places)), spec.tables[name].dim), np.float32)
-                for name, places in self._places.items()
-            },
-        )
-        for server, link in enumerate(self._links):
-            start = time.perf_counter()
-            reply = link.receive()
-            ready = time.perf_counter()
-            self._fill(values, server, reply)
-            self.wait_seconds += ready - start
-            self.communication_seconds += time.perf_counter() - ready
-        return values
+        return self._answers(dense=True)
 
-    def push(self, name: str, sums: Array) -> None:
-        start = time.perf_counter()
+    def look_up(self, name: str, ids: Ids) -> Floats:
+        self._ask("look up", {name: ids})
+        return self._answers(dense=False).rows[name]
+
+    def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
+        start, sums = time.perf_counter(), on_host(sums)
+        if ids is not None:
+            self._ids, self._places = {name: ids}, {name: self._layout.route(ids)}
         for server, unsent in enumerate(self._unsent):
-            if name in self._places:
+            if name in self._layout.spec.tables:
                 unsent[name] = sums.take(self._places[name][server], axis=0)
-                unsent[f"{name}/ids"] = self._ids[server][name]
+                unsent[f"{name}/ids"] = self._ids[name].take(self._places[name][server])
             elif stretch := self._layout.stretches[server].get(name):
                 unsent[name] = sums.reshape(-1)[stretch]
             travels = self._links[server].network.arena is None
@@ -86,17 +73,62 @@ class RemoteStore:
         self.communication_seconds += time.perf_counter() - start
 
     def commit(self, rows: int) -> None:
+        self.hand_over(rows)
+        if self._layout.shares_norm and self._layout.spec.clip_norm is not None:
+            self.release(clipped_share(self.norm_terms(), self._layout.spec.clip_norm))
+
+    def hand_over(self, rows: int) -> None:
         start = time.perf_counter()
         for server in range(len(self._links)):
             self._send(server, self._fields | {"rows": rows})
         self.communication_seconds += time.perf_counter() - start
 
-    def _fill(self, values: Values, server: int, reply: Message) -> None:
-        for name, stretch in self._layout.stretches[server].items():
-            values.dense[name].reshape(-1)[stretch] = reply.array(name, np.float32, stretch.stop - stretch.start)
-        for name, rows in values.rows.items():
-            places = self._places[name][server]
-            put_rows(rows, places, reply.array(name, np.float32, len(places), rows.shape[1]))
+    def norm_terms(self) -> list[Mapping[str, Array]]:
+        """Wait until the step is summed, and return each server's terms of its squared norm."""
+        for link in self._links:
+            link.send(Message("norm", self._fields))
+        replies = [self._reply(link) for link in self._links]
+        self._norm_is_whole = all(reply.kind == "terms" for reply in replies)
+        return [reply.arrays for reply in replies]
+
+    def release(self, clipped: float) -> None:
+        # A server lacks the terms only if it is past the step, and then another worker has told them all.
+        for link in self._links if self._norm_is_whole else ():
+            link.send(Message("release", {**self._fields, "clipped": clipped}))
+
+    def _ask(self, kind: str, ids: Mapping[str, Ids]) -> None:
+        start = time.perf_counter()
+        self._ids, self._places = ids, {name: self._layout.route(wanted) for name, wanted in ids.items()}
+        for server, link in enumerate(self._links):
+            link.send(Message(kind, self._fields, {name: ids[name].take(self._places[name][server]) for name in ids}))
+        self.communication_seconds += time.perf_counter() - start
+
+    def _answers(self, dense: bool) -> Values:
+        spec = self._layout.spec
+        values = Values(
+            {}, {name: np.empty((len(ids), spec.tables[name].dim), np.float32) for name, ids in self._ids.items()}
+        )
+        for server, link in enumerate(self._links):
+            reply = self._reply(link)
+            start = time.perf_counter()
+            for name, stretch in self._layout.stretches[server].items() if dense else ():
+                dtype = np.float32 if spec.rule else getattr(reply.arrays.get(name), "dtype", np.float32)
+                flat = reply.array(name, dtype, stretch.stop - stretch.start)
+                if flat.size == math.prod(spec.dense[name]):
+                    values.dense[name] = flat.reshape(spec.dense[name])
+                else:
+                    values.dense.setdefault(name, np.empty(spec.dense[name], dtype)).reshape(-1)[stretch] = flat
+            for name, rows in values.rows.items():
+                places = self._places[name][server]
+                put_rows(rows, places, reply.array(name, np.float32, len(places), rows.shape[1]))
+            self.communication_seconds += time.perf_counter() - start
+        return values
+
+    def _reply(self, link: Link) -> Message:
+        start = time.perf_counter()
+        reply = link.receive()
+        self.wait_seconds += time.perf_counter() - start
+        return reply
 
     def _send(self, server: int, fields: Mapping[str, int]) -> None:
         arrays, self._unsent[server] = self._unsent[server], {}

@@ -5,7 +5,8 @@ size. Only the map from those to servers depends on the cluster.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,23 +14,41 @@ from paceline.arrays import Array, Floats, Ids, Indices
 from paceline.compiled.jit import compiled
 from paceline.compiled.keyed import mix
 from paceline.tables.rules import Rule
-from paceline.tables.table import TableSpec
+from paceline.tables.table import PAGE_BYTES, TableSpec
 
 _SHARD_BITS = 10
 LOGICAL_SHARDS = 1 << _SHARD_BITS
 _CHUNK_VALUES = 4096
 
+VALUE, CONSTANT, GRADIENT = "value", "constant", "gradient"
+
 
 @dataclass(frozen=True)
 class ModelSpec:
-    dense: dict[str, tuple[int, ...]]
+    dense: dict[str, tuple[int, ...]]  # in the order in which their gradients come
     tables: dict[str, TableSpec]
-    rule: Rule
+    rule: Rule | None  # None: the user's optimiser, which gets whole tensors, and may get no gradient for some.
     fixed_point_bits: int | None = None  # Under --exact, gradients are int64 with this many binary places.
+    buffers: tuple[str, ...] = ()  # Among `dense`. What is pushed for one is its change, which is averaged.
+    constants: tuple[str, ...] = ()  # Tensors that never change, and so stay with the workers.
+    clip_norm: float | None = None
+    double: bool = False
 
     @property
     def gradient_dtype(self) -> type:
-        return np.float32 if self.fixed_point_bits is None else np.int64
+        return np.int64 if self.fixed_point_bits is not None else np.float64 if self.double else np.float32
+
+    @property
+    def takes_mean(self) -> bool:
+        """Whether a step's sum is divided by its rows. A user's floats come as shares of the mean already."""
+        return self.fixed_point_bits is not None if self.rule is None else self.rule.takes_mean
+
+    def divided(self, allreduce: bool) -> tuple["ModelSpec", "ModelSpec"]:
+        """Return what each worker holds, and what the servers hold."""
+        no_dense = replace(self, dense={}, buffers=())
+        return replace(self if allreduce else no_dense, tables={}), replace(
+            no_dense if allreduce else self, constants=()
+        )
 
 
 @dataclass(frozen=True)
@@ -45,17 +64,37 @@ class Part:
     """A bounded piece of a model's state, the unit of saving and restoring.
 
     A dense stretch is keyed by its tensor and offset, and is [1 + states, length]. A table's is ids and
-    rows of [n, 1 + states, dim].
+    rows of [n, 1 + states, dim]. A user's tensors are whole, keyed by name and by what they hold: the
+    VALUE, a CONSTANT, or some optimiser state.
     """
 
     dense: dict[tuple[str, int], Floats]
     tables: dict[str, tuple[Ids, Floats]]
+    whole: dict[tuple[str, str], Array] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.dense or self.tables or self.whole)
+
+    @classmethod
+    def bounded(cls, whole: dict[tuple[str, str], Array]) -> Iterator["Part"]:
+        """Yield whole tensors in parts that end once they have a page's size."""
+        part, size = cls({}, {}), 0
+        for key, array in whole.items():
+            part.whole[key], size = array, size + array.nbytes
+            if size >= PAGE_BYTES:
+                yield part
+                part, size = cls({}, {}), 0
+        if part:
+            yield part
+
+    def copy(self) -> "Part":
+        return Part.from_arrays({key: array.copy() for key, array in self.arrays().items()})
 
     def arrays(self) -> dict[str, Array]:
         named: dict[str, Array] = {f"dense/{name}/{at}": block for (name, at), block in self.dense.items()}
         for name, (ids, rows) in self.tables.items():
             named |= {f"ids/{name}": ids, f"rows/{name}": rows}
-        return named
+        return named | {f"whole/{slot}/{name}": array for (name, slot), array in self.whole.items()}
 
     @classmethod
     def from_arrays(cls, named: dict[str, Array]) -> "Part":
@@ -65,20 +104,41 @@ class Part:
             if kind == "dense":
                 name, _, offset = name.rpartition("/")
                 part.dense[name, int(offset)] = array
+            elif kind == "whole":
+                slot, _, name = name.partition("/")
+                part.whole[name, slot] = array
             elif kind == "ids":
                 part.tables[name] = array, named[f"rows/{name}"]
         return part
 
 
 class Layout:
-    """`slack` is how many steps early a slice may be computed. With None, whole batches apply on arrival."""
+    """`slack` is how many steps early a slice may be computed. With None, whole batches apply on arrival.
 
-    def __init__(self, spec: ModelSpec, servers: int, slack: int | None = 0) -> None:
+    With `partial`, other parameters of the model lie outside these servers.
+    """
+
+    def __init__(self, spec: ModelSpec, servers: int, slack: int | None = 0, partial: bool = False) -> None:
         self.spec, self.servers, self.slack = spec, servers, slack
-        self._owners = even_owners(servers)
+        self.shares_norm = spec.clip_norm is not None and (partial or servers > 1)
+        self._owners = even_owners(max(1, servers))
         # For each server, its one stretch of each flattened tensor.
         self.stretches: list[dict[str, slice]] = [{} for _ in range(servers)]
-        for number, (name, shape) in enumerate(spec.dense.items()):
+        if spec.rule is None:
+            self._place_whole()
+        else:
+            self._place_in_chunks()
+
+    def _place_whole(self) -> None:
+        loads = [0] * self.servers
+        for name, shape in sorted(self.spec.dense.items(), key=lambda item: -math.prod(item[1])):
+            lightest = loads.index(min(loads))
+            self.stretches[lightest][name] = slice(0, math.prod(shape))
+            loads[lightest] += math.prod(shape)
+
+    def _place_in_chunks(self) -> None:
+        servers = self.servers
+        for number, (name, shape) in enumerate(self.spec.dense.items()):
             size = math.prod(shape)
             chunks = -(-size // _CHUNK_VALUES)
             cuts = [min(size, chunks * turn // servers * _CHUNK_VALUES) for turn in range(servers + 1)]
@@ -92,7 +152,7 @@ class Layout:
         return route(ids, self._owners, self.servers)
 
     def split(self, part: Part) -> list[Part]:
-        """Return each server's share of a part that any other layout may have written."""
+        """Return each server's share of a part that any other layout may have written. The rest is left out."""
         shares = [Part({}, {}) for _ in range(self.servers)]
         for (name, offset), block in part.dense.items():
             for share, stretches in zip(shares, self.stretches, strict=True):
@@ -100,9 +160,14 @@ class Layout:
                 start, stop = max(offset, owned.start), min(offset + block.shape[1], owned.stop)
                 if start < stop:
                     share.dense[name, start] = block[:, start - offset : stop - offset]
-        for name, (ids, rows) in part.tables.items():
+        for name in part.tables.keys() & self.spec.tables.keys():
+            ids, rows = part.tables[name]
             for share, places in zip(shares, self.route(ids), strict=True):
                 share.tables[name] = ids[places], rows[places]
+        for (name, slot), array in part.whole.items():
+            for share, stretches in zip(shares, self.stretches, strict=True):
+                if name in stretches or (name in self.spec.constants and slot in (VALUE, CONSTANT)):
+                    share.whole[name, slot] = array
         return shares
 
 

@@ -1,20 +1,20 @@
 """One server's parameters and optimiser state. A one-process job has a single shard, called directly."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.arrays import Array, Floats, Ids, Indices, on_host
 from paceline.compiled.jit import compiled
+from paceline.ps.clipping import clipped_share, dense_term, table_terms
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import ArrivalLedger, Ledger, Slice
+from paceline.ps.stepping import Optimiser, RuleOptimiser
 from paceline.tables.index import distinct
 from paceline.tables.table import Table
-
-_ONLY_ROW = np.zeros(1, np.int64)
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Contribution:
     sums: dict[str, Array] = field(default_factory=dict)
     ids: dict[str, Ids] = field(default_factory=dict)
     read_at: int | None = None  # The steps that had been applied when its values were pulled.
+    step: int = 0
 
 
 class Staleness(NamedTuple):
@@ -38,73 +39,101 @@ class Staleness(NamedTuple):
         return Staleness(self.slices + 1, self.total + missed, max(self.most, missed))
 
 
+@dataclass
+class Summed:
+    """A step's gradient: these sums times `scale`."""
+
+    number: int  # among the steps applied, from 1
+    dense: dict[str, Array]
+    tables: dict[str, tuple[Ids, Array]]
+    scale: float
+    terms: dict[str, Array] = field(default_factory=dict)  # of its squared norm, if it is to be clipped
+
+
 class Shard:
     """`age` is the count of steps that the state had already taken when this run's step 0 began."""
 
-    def __init__(self, layout: Layout, server: int, step: int = 0, age: int = 0, stateful: bool = True) -> None:
-        self.staleness = Staleness()
+    def __init__(
+        self, layout: Layout, server: int, step: int = 0, age: int = 0, optimiser: Optimiser | None = None
+    ) -> None:
         self.spec, self.stretches, self._age = layout.spec, layout.stretches[server], age
-        states = self.spec.rule.states if stateful else 0
+        self._shares_norm = layout.shares_norm
+        self.optimiser = optimiser or RuleOptimiser(layout, server)
         self.ledger: Ledger[Contribution] = ArrivalLedger(step) if layout.slack is None else Ledger(step, layout.slack)
-        self.tables = {name: Table(spec, states) for name, spec in self.spec.tables.items()}
-        self.dense = {
-            name: np.zeros((1, 1 + states, stretch.stop - stretch.start), np.float32)
-            for name, stretch in self.stretches.items()
-        }
-
-    def dense_values(self) -> dict[str, Floats]:
-        """Return flat views, which the next step changes."""
-        return {name: block[0, 0] for name, block in self.dense.items()}
+        self.tables = {name: Table(spec, self.optimiser.states(name)) for name, spec in self.spec.tables.items()}
+        self.staleness = Staleness()
+        self.held: dict[int, Summed] = {}  # Steps that are summed, and wait to hear the global norm.
+        self.keeps_last = False
+        self.last: Summed | None = None
 
     def table_rows(self, ids: Mapping[str, Ids]) -> dict[str, Floats]:
         return {name: self.tables[name].read(wanted) for name, wanted in ids.items()}
 
     def push(self, piece: Slice, contribution: Contribution) -> None:
         """Take a slice's gradients, and apply the step once its slices cover the batch."""
-        for step, complete in self.ledger.add(piece, contribution):
+        contribution.step = piece.step
+        for number, complete in self.ledger.add(piece, contribution):
             for each in complete:
-                missed = 0 if each.read_at is None else step - 1 - each.read_at
+                missed = 0 if each.read_at is None else number - 1 - each.read_at
                 self.staleness = self.staleness.with_slice(missed)
-            self._apply([each for each in complete if each.rows], step)
+            # If every row was skipped, the step counts, and changes nothing.
+            if contributions := [each for each in complete if each.rows]:
+                self.held[complete[0].step] = summed = self._summed(number, contributions)
+                if not self._shares_norm:
+                    most = self.spec.clip_norm
+                    self.release(complete[0].step, 1.0 if most is None else clipped_share([summed.terms], most))
+
+    def release(self, step: int, clipped: float) -> None:
+        """Apply a step that is held, with its gradient multiplied by `clipped`."""
+        if (summed := self.held.pop(step, None)) is None:
+            return
+        if self.keeps_last:  # Copied, since an optimiser may change a gradient in place.
+            self.last = replace(summed, dense={name: on_host(sums).copy() for name, sums in summed.dense.items()})
+        number = self._age + summed.number
+        for name, (ids, sums) in summed.tables.items():
+            slots = self.tables[name].admit(ids)
+            self.optimiser.step_table(name, self.tables[name].rows, slots, sums, summed.scale * clipped, number)
+        self.optimiser.step_dense(summed.dense, summed.scale, clipped, number)
 
     def usage(self) -> dict[str, Any]:
-        held = sum(table.nbytes for table in self.tables.values())
-        held += sum(block.nbytes for block in self.dense.values())
+        held = self.optimiser.nbytes + sum(table.nbytes for table in self.tables.values())
         return {"ids": sum(map(len, self.tables.values())), "bytes": held, "staleness": self.staleness}
 
-    def dump(self, number: int) -> Part | None:
-        """Return that part of the state, as views, or None past the last."""
-        if self.dense and number == 0:
-            return Part({(name, self.stretches[name].start): block[0] for name, block in self.dense.items()}, {})
-        number -= bool(self.dense)
+    def parts(self) -> Iterator[Part]:
+        """Yield the whole state, as views."""
+        yield from self.optimiser.parts()
         for name, table in self.tables.items():
-            if number < table.pages:
-                return Part({}, {name: table.page(number)})
-            number -= table.pages
-        return None
+            yield from (Part({}, {name: table.page(number)}) for number in range(table.pages))
+
+    def gradient(self) -> Part:
+        """Return the last step's gradient, before clipping, if `keeps_last` was set."""
+        last = self.last or Summed(0, {}, {}, 1.0)
+        dense: dict[Any, Array] = {
+            (name, self.stretches[name].start): sums.reshape(1, -1) * last.scale for name, sums in last.dense.items()
+        }
+        tables: dict[str, Any] = {name: (ids, sums[:, None] * last.scale) for name, (ids, sums) in last.tables.items()}
+        return Part(dense, tables)
 
     def load(self, part: Part) -> None:
         """Take this shard's share of a part. Optimiser state is kept as far as both sides have it."""
-        for (name, offset), block in part.dense.items():
-            start, own = offset - self.stretches[name].start, self.dense[name][0]
-            own[: len(block), start : start + block.shape[1]] = block[: len(own)]
+        self.optimiser.load(part)
         for name, (ids, rows) in part.tables.items():
             self.tables[name].restore(ids, rows)
 
-    def _apply(self, contributions: Sequence[Contribution], step: int) -> None:
-        if not contributions:
-            return  # Every row was skipped: the step counts, and changes nothing.
-        rule = self.spec.rule
-        rows = sum(each.rows for each in contributions) if rule.takes_mean else 1
-        scale = 2.0 ** -(self.spec.fixed_point_bits or 0) / rows
-        for name, block in self.dense.items():
-            total = reduce(np.add, (each.sums[name] for each in contributions))
-            rule.apply(block, _ONLY_ROW, total.reshape(1, -1), scale, self._age + step)
-        for name, table in self.tables.items():
-            gradients = [(each.ids[name], each.sums[name]) for each in contributions]
-            ids, sums = gradients[0] if len(gradients) == 1 else summed_by_id(gradients)
-            slots = table.admit(ids)
-            rule.apply(table.rows, slots, sums, scale, self._age + step)
+    def _summed(self, number: int, contributions: Sequence[Contribution]) -> Summed:
+        rows = sum(each.rows for each in contributions) if self.spec.takes_mean else 1
+        summed = Summed(number, {}, {}, 2.0 ** -(self.spec.fixed_point_bits or 0) / rows)
+        for name in self.stretches:
+            if sums := [each.sums[name] for each in contributions if name in each.sums]:
+                summed.dense[name] = reduce(np.add, sums)
+        for name in self.tables:
+            if gradients := [(each.ids[name], each.sums[name]) for each in contributions if name in each.sums]:
+                summed.tables[name] = gradients[0] if len(gradients) == 1 else summed_by_id(gradients)
+        if self.spec.clip_norm is not None:
+            learned = summed.dense.keys() - self.spec.buffers
+            summed.terms = {name: dense_term(summed.dense[name], summed.scale) for name in learned}
+            summed.terms |= {name: table_terms(*each, summed.scale) for name, each in summed.tables.items()}
+        return summed
 
 
 def summed_by_id(gradients: Sequence[tuple[Ids, Array]]) -> tuple[Ids, Array]:

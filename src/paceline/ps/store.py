@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from paceline.arrays import Array, Ids
+from paceline.arrays import Array, Floats, Ids
 from paceline.ps.layout import Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
@@ -12,9 +12,16 @@ from paceline.ps.shard import Contribution, Shard
 class Store(Protocol):
     """A slice goes through request, receive, push for each gradient, then commit. Scoring stops at receive."""
 
-    communication_seconds: float
-    wait_seconds: float
-    gradient_bytes: int
+    everyone_steps: bool  # Whether a worker with no rows in a step must still go through it.
+
+    @property
+    def communication_seconds(self) -> float: ...
+
+    @property
+    def wait_seconds(self) -> float: ...
+
+    @property
+    def gradient_bytes(self) -> int: ...
 
     def claim(self, stop: int) -> int | None:
         """Under async, return a step before `stop` that nobody else has taken, if one is left."""
@@ -24,8 +31,11 @@ class Store(Protocol):
 
     def receive(self) -> Values: ...
 
-    def push(self, name: str, sums: Array) -> None:
-        """Hand over a gradient, summed over the slice's rows. The caller must not change it afterwards."""
+    def look_up(self, name: str, ids: Ids) -> Floats:
+        """After `receive`, return more rows of a table."""
+
+    def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
+        """Hand over a gradient for good. A table's is for the ids requested, or for these distinct `ids`."""
 
     def commit(self, rows: int) -> None:
         """Close the slice, which had this many good rows."""
@@ -33,7 +43,7 @@ class Store(Protocol):
 
 class LocalStore:
     communication_seconds = wait_seconds = 0.0
-    gradient_bytes = 0
+    gradient_bytes, everyone_steps = 0, False
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
@@ -47,11 +57,16 @@ class LocalStore:
 
     def receive(self) -> Values:
         shapes = self.shard.spec.dense
-        dense = {name: flat.reshape(shapes[name]) for name, flat in self.shard.dense_values().items()}
+        dense = {name: flat.reshape(shapes[name]) for name, flat in self.shard.optimiser.values().items()}
         return Values(dense, self.shard.table_rows(self._contribution.ids))
 
-    def push(self, name: str, sums: Array) -> None:
+    def look_up(self, name: str, ids: Ids) -> Floats:
+        return self.shard.tables[name].read(ids)
+
+    def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
         self._contribution.sums[name] = sums
+        if ids is not None:
+            self._contribution.ids[name] = ids
 
     def commit(self, rows: int) -> None:
         self._contribution.rows = rows

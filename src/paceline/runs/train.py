@@ -1,30 +1,53 @@
-"""Training from start to end: in this process, or on a cluster that it launches."""
+"""Training from start to end: in this process, on a cluster that it launches, or as one member of another's."""
 
 import logging
+import os
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from paceline.cluster.environment import read_seat
+from paceline.cluster.launcher import Launch
 from paceline.cluster.private import PrivateFolder
+from paceline.cluster.sites import Site
 from paceline.errors import InputError
 from paceline.jobs import kind_of
+from paceline.jobs.devices import numbered
+from paceline.modules import given as given_job
 from paceline.runs import inherit
-from paceline.runs.prepare import prepare
-from paceline.settings.sources import Given, write_config
+from paceline.runs.prepare import prepare, with_collective
+from paceline.settings.sources import Given, build, write_config
 from paceline.training.driver import Driver, Observer
 from paceline.training.folder import RunFolder, this_process
 from paceline.training.setup import Setup
 from paceline.training.team import LocalTeam
 
+if TYPE_CHECKING:
+    from paceline.modules.job import Job
 
-def train(given: Given, out: Path, *, resume: bool, observe: Observer) -> dict[str, Any]:
+_CHECK_STEPS = 10
+
+
+def train(
+    given: Given, out: Path, *, resume: bool, observe: Observer, job: "Job | None" = None, checking: bool = False
+) -> dict[str, Any]:
     """Return the run's summary. A new run's folder is made only once its settings and data have passed."""
 
     def notify(text: str) -> None:
         observe("notice", {"text": text})
 
     folder, last = RunFolder(out.absolute()), None
+    seat = read_seat(os.environ, given) if given.get("on") == "env" else None
+    if seat is not None:
+        given = given | {"workers": seat.workers} | ({"servers": seat.servers} if seat.servers else {})
+    typed = given
     with ExitStack() as held:
+        held.enter_context(given_job.running(job))
+        private = held.enter_context(PrivateFolder.create())
+        site = Site.of(typed, seat) if given.get("on") != "ray" else Site(typed)
+        if seat is not None and not seat.hosts_coordinator:
+            return Launch(site, private, folder, observe, given_job.wrap(job) if job else b"").follow()
         if resume:
             if not folder.config.is_file():
                 raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
@@ -35,8 +58,17 @@ def train(given: Given, out: Path, *, resume: bool, observe: Observer) -> dict[s
         origin = last
         if last is None and "from" in given:
             given, origin = inherit.continued(given)
-        private = held.enter_context(PrivateFolder.create())
+        if job is not None:  # An object takes the place of the file that an earlier run named.
+            given = {name: value for name, value in given.items() if name != "source"}
         setup = prepare(given, folder.path, private.path, origin, last is not None, notify)
+        placer = None
+        if setup.settings.on == "ray":
+            from paceline.cluster.on_ray import ray_placer
+
+            placer = held.enter_context(ray_placer(private.path))
+            site = Site.of(typed, host=placer.host)
+        setup = replace(with_collective(setup, site.is_open), checking=checking)
+        parcel = given_job.wrap(job) if job and setup.settings.workers else b""
         if last is not None:
             inherit.check_resumable(setup, last)
             done = last.progress.step
@@ -53,35 +85,46 @@ def train(given: Given, out: Path, *, resume: bool, observe: Observer) -> dict[s
             notify(line)
         if not setup.settings.workers:
             return _train_here(setup, observe)
-        from paceline.cluster.launcher import launch
+        return Launch(site, private, folder, observe, parcel).lead(setup, claim, placer.place if placer else None)
 
-        return launch(setup, private, claim, observe)
+
+def check(given: Given, scratch: Path, *, observe: Observer, job: "Job | None" = None) -> dict[str, Any]:
+    """Compare one process with the cluster that is given, or else with 2 workers and 2 servers."""
+    settings = build(given)
+    if not (settings.workers or settings.servers or settings.on == "env"):
+        given = given | {"workers": 2} | ({} if settings.allreduce else {"servers": 2})
+    length = {} if "steps" in given else {"steps": _CHECK_STEPS}
+    return train(given | length, scratch, resume=False, observe=observe, job=job, checking=True)
 
 
 def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
-    folder, job = RunFolder(setup.folder), kind_of(setup.settings).create(setup.settings, setup.features)
+    folder, training = (
+        RunFolder(setup.folder),
+        kind_of(setup.settings).training(setup, numbered(setup.settings.device, 0)),
+    )
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:
-            with closing(LocalTeam(setup, job)) as team:
-                return Driver(setup, job, team, observe).run()
+            with closing(LocalTeam(setup, training)) as team:
+                return Driver(setup, training, team, observe).run()
         except Exception as error:
             logging.getLogger("paceline").error("%s", error)
             raise
 
 
 def _describe(setup: Setup) -> list[str]:
-    given, plan = setup.settings, setup.plan()
-    sizes = {split: len(data) for split, data in setup.datasets.items()} | {"train": plan.rows}
-    length = f"epochs {given.epochs}" if given.steps is None else f"steps {given.steps}"
-    place = f"workers {given.workers}, servers {given.servers}" if given.workers else "one process"
-    applying = given.stored()
-    rates = ", ".join(f"{name} {applying[name]:g}" for name in ("lr", "alpha", "beta", "l1", "l2") if name in applying)
-    dense = f", {given.precision}, {given.kernel} kernel" if "kernel" in applying else ""
+    given, applying = setup.settings, setup.settings.stored()
+    sizes = {split: len(data) for split, data in setup.datasets.items()} | {"train": setup.plan().rows}
+    learning = [setup.features.get("optimizer", given.optimizer)]
+    learning += [f"{name} {applying[name]:g}" for name in ("lr", "alpha", "beta", "l1", "l2") if name in applying]
+    learning += [f"batch {given.batch}", f"epochs {given.epochs}" if given.steps is None else f"steps {given.steps}"]
+    learning += [f"seed {given.seed}", *[f"exact in grains of {given.grain}"] * given.exact, *{given.sync} - {"sync"}]
+    running = [f"workers {given.workers}, servers {given.servers}" if given.workers else "one process"]
+    running += [*[f"all-reduce ({given.collective})"] * given.allreduce, f"threads {given.threads}", given.device]
+    running += [given.precision, f"{given.kernel} kernel"] if "kernel" in applying else []
+    rows = ", ".join(f"{rows:,} {split}" for split, rows in sizes.items())
     return [
-        "Rows: " + ", ".join(f"{rows:,} {split}" for split, rows in sizes.items()) + f" ({given.format})",
-        f"Learning: {given.optimizer}, {rates}, batch {given.batch}, {length}, seed {given.seed}"
-        + (f", exact in grains of {given.grain}" if given.exact else "")
-        + (f", {given.sync}" if given.sync != "sync" else ""),
-        f"Running: {place}, threads {given.threads}, {given.device}{dense}",
+        f"Rows: {rows}" + (f" ({given.format})" if "format" in applying else ""),
+        f"Learning: {', '.join(learning)}",
+        f"Running: {', '.join(running)}",
     ]

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
 from paceline.data.records import index_records
 from paceline.errors import InputError
-from paceline.jobs import kind_of
+from paceline.jobs import RowKind, kind_of
 from paceline.machine import usable_cores
 from paceline.ps.layout import Layout
 from paceline.ps.shard import Shard
+from paceline.ps.stepping import RuleOptimiser
 from paceline.ps.store import LocalStore
+from paceline.serving.module import StoredModule
 from paceline.settings.sources import read_values
 from paceline.training import checkpoints, metrics, scoring
 from paceline.training.compute import Compute
@@ -42,13 +44,15 @@ class Model:
     """
 
     def __init__(self, checkpoint: checkpoints.Checkpoint) -> None:
-        self._settings = replace(checkpoint.settings, device="cpu")
-        self._kind = kind_of(self._settings)
-        self._job = self._kind.create(self._settings, checkpoint.features)
-        self.step = checkpoint.progress.step
-        self._shard = Shard(Layout(self._job.spec, 1), 0, stateful=False)
-        for part in checkpoint.parts():
-            self._shard.load(part)
+        self._settings, self.step = replace(checkpoint.settings, device="cpu"), checkpoint.progress.step
+        self._module = StoredModule(checkpoint) if self._settings.job == "module" else None
+        if self._module is None:
+            self._kind = cast(RowKind, kind_of(self._settings))
+            self._job = self._kind.create(self._settings, checkpoint.features)
+            layout = Layout(self._job.spec, 1)
+            self._shard = Shard(layout, 0, optimiser=RuleOptimiser(layout, 0, stateful=False))
+            for part in checkpoint.parts():
+                self._shard.load(part)
 
     def predict(self, data: Data, *, bad_rows: str = "error") -> Floats:
         """Return each row's probability of a positive label, in order. With bad_rows="skip", NaN for bad rows."""
@@ -70,16 +74,29 @@ class Model:
 
     def arrays(self) -> dict[str, Array]:
         """Return copies of the parameters. A table is "<name>.ids", sorted, and "<name>.rows"."""
+        if self._module is not None:
+            return self._module.arrays()
         shard = self._shard
         arrays: dict[str, Array] = {
-            name: flat.reshape(shard.spec.dense[name]).copy() for name, flat in shard.dense_values().items()
+            name: flat.reshape(shard.spec.dense[name]).copy() for name, flat in shard.optimiser.values().items()
         }
         for name, table in shard.tables.items():
             order = table.ids.argsort()
             arrays |= {f"{name}.ids": table.ids[order], f"{name}.rows": table.rows[order, 0]}
         return arrays
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return the tensors of a user's own model, for its `load_state_dict`."""
+        if self._module is None:
+            raise InputError(f"This is a {self._settings.job} model, which has no module. Use arrays().")
+        return self._module.state_dict()
+
     def _score(self, data: Data, bad_rows: str, need_labels: bool) -> Iterator[tuple[Indices, metrics.Scores]]:
+        if self._module is not None:
+            raise InputError(
+                "This run is of your own model, which only your code can feed. In Python, write: "
+                "module.load_state_dict(paceline.load(RUN).state_dict())"
+            )
         given = read_values({"data": data, "bad_rows": bad_rows})
         store = LocalStore(self._shard)
         with (

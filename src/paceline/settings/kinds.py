@@ -13,6 +13,8 @@ def whole(least: int, most: int = 2**63 - 1) -> Kind:
     def read(value: Any) -> int:
         if isinstance(value, str) and re.fullmatch(r"\s*[+-]?[0-9][0-9_]{0,30}\s*", value):
             value = int(value.replace("_", ""))
+        if hasattr(value, "__index__") and not isinstance(value, bool):
+            value = value.__index__()
         if type(value) is not int or not least <= value <= most:
             limit = f"of at least {least}" if most == 2**63 - 1 else f"from {least} to {most}"
             raise ValueError(f"a whole number {limit}")
@@ -49,6 +51,12 @@ def matching(pattern: str, expected: str) -> Kind:
 
 def one_of(*names: str) -> Kind:
     return matching("|".join(names), f"one of {', '.join(names)}" if len(names) > 1 else names[0])
+
+
+def devices(value: Any) -> str:
+    listed = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).replace(" ", "")
+    one = r"(cpu|cuda(:[0-9]{1,4})?)"
+    return str(matching(rf"auto|{one}(,{one})*", "auto, cpu, cuda or cuda:N, or a list of those")(listed))
 
 
 def switch(value: Any) -> bool:

@@ -7,13 +7,15 @@ from typing import Any
 from paceline.settings import kinds
 from paceline.settings.kinds import Kind, list_of, number, one_of, positive, switch, whole
 
-JOBS = ("ctr", "linear")
+JOBS = ("ctr", "linear")  # built in
+KINDS = (*JOBS, "module")  # and a user's own
 FORMATS = ("libsvm", "libffm", "vw", "criteo")
 
 # Where jobs differ in what a setting may be. The first is the job's default.
 CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
     "ctr": {"optimizer": ("adam", "adagrad", "sgd"), "format": ("auto", "criteo")},
     "linear": {"optimizer": ("ftrl", "sgd"), "device": ("auto", "cpu")},
+    "module": {},
 }
 
 
@@ -41,7 +43,7 @@ def _setting(
     help: str,
     *,
     flag: str | None = None,
-    jobs: tuple[str, ...] = JOBS,
+    jobs: tuple[str, ...] = KINDS,
     automatic: bool = False,
 ) -> Any:
     return field(default=default, metadata={"about": About(kind, scope, help, flag, jobs, automatic)})
@@ -55,43 +57,46 @@ _seconds = number("a number of seconds above 0 and at most 1000000", lambda valu
 _sync = kinds.matching(r"sync|async|ssp:(0|[1-9][0-9]{0,2})", "sync, async, or ssp:N with N from 0 to 999")
 _strength = number("a number from 0 to 1e12", lambda value: 0 <= value <= 1e12)
 _rate = number("a number above 0 and below 1e38", lambda value: 0 < value < 1e38)
-_device = kinds.matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")
+_address = kinds.matching(r"(?=.)[a-z0-9_.-]*(:[0-9]{1,5})?", "an IPv4 host or a name, with or without :PORT")
 
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    job: str = _setting("ctr", one_of(*JOBS), MODEL, "What to train.")
-    data: tuple[str, ...] = _setting((), kinds.paths, FREE, "Training files, folders or globs.")
+    job: str = _setting("ctr", one_of(*KINDS), MODEL, "What to train. A JOB.py is a module.")
+    source: str | None = _setting(None, kinds.path, FREE, "The file that defines the job.", jobs=("module",))
+    data: tuple[str, ...] = _setting((), kinds.paths, FREE, "Training files, folders or globs.", jobs=JOBS)
 
     epochs: int = _setting(
         1, whole(1), FREE, "Passes over the training rows.", flag="N", automatic=True)
     steps: int | None = _setting(
         None, whole(0), LAUNCH, "Stop after step N, over as many epochs as that takes.", flag="N")
     batch: int = _setting(
-        1, whole(1, 2**24), COURSE, "Rows in a step, over all workers.", flag="N", automatic=True)
+        0, whole(1, 2**24), COURSE, "Rows in a step, over all workers.", flag="N", automatic=True)
     optimizer: str = _setting(
         "adam", one_of("adam", "adagrad", "sgd", "ftrl"), MODEL,
-        "For ctr: adam, adagrad or sgd. For linear: ftrl or sgd.", flag="NAME", automatic=True)
+        "For ctr: adam, adagrad or sgd. For linear: ftrl or sgd.", flag="NAME", automatic=True, jobs=JOBS)
     lr: float = _setting(
-        1.0, _rate, COURSE, "Learning rate. FTRL has --alpha instead.", flag="X", automatic=True)
+        1.0, _rate, COURSE, "Learning rate. FTRL has --alpha instead.", flag="X", automatic=True, jobs=JOBS)
     seed: int = _setting(
         0, whole(0), COURSE, "Keys the first values, the shuffling and --fraction.", flag="N")
     shuffle: bool = _setting(
         True, switch, COURSE, "Visit the rows in a seeded order, new in each epoch.", flag="")
 
     valid: tuple[str, ...] = _setting(
-        (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA")
+        (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA", jobs=JOBS)
     holdout: float = _setting(
         0.0, _part, COURSE, "Validate on this last share of the training rows.", flag="FRACTION")
     test: tuple[str, ...] = _setting(
-        (), kinds.paths, FREE, "Rows that score the final model. Can be repeated.", flag="DATA")
+        (), kinds.paths, FREE, "Rows that score the final model. Can be repeated.", flag="DATA", jobs=JOBS)
     fraction: float = _setting(
         1.0, _share, COURSE, "Train on this seeded share of the rows.", flag="X")
     format: str = _setting(
-        "auto", one_of("auto", *FORMATS), MODEL, "How rows are written: libsvm, libffm, vw or criteo.", flag="NAME")
+        "auto", one_of("auto", *FORMATS), MODEL, "How rows are written: libsvm, libffm, vw or criteo.", flag="NAME",
+        jobs=JOBS)
     bad_rows: str = _setting(
-        "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip")
+        "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip",
+        jobs=JOBS)
 
     model: str = _setting(
         "dnn", one_of("dnn"), MODEL, "The network.", flag="NAME", jobs=_CTR)
@@ -114,14 +119,30 @@ class Settings:
         0.0, _strength, MODEL, "FTRL's L2 penalty.", flag="X", jobs=_LINEAR)
 
     workers: int = _setting(
-        0, whole(0, 1024), LAUNCH, "Worker processes. With no workers and no servers, the job is one process.",
+        0, whole(0, 1024), LAUNCH, "Worker processes. Alone, it means all-reduce. With none, the job is one process.",
         flag="N")
     servers: int = _setting(
         0, whole(0, 1024), LAUNCH, "Parameter server processes.", flag="N")
     threads: int = _setting(
         1, whole(1, 1024), LAUNCH, "Computing threads in each worker.", flag="N", automatic=True)
     device: str = _setting(
-        "auto", _device, LAUNCH, "auto, cpu, cuda or cuda:N, for the dense layers.", flag="NAME")
+        "auto", kinds.devices, LAUNCH, "auto, cpu, cuda or cuda:N; or a list with one for each worker.", flag="NAME")
+    allreduce: bool = _setting(
+        False, switch, LAUNCH, "Sum dense gradients among the workers. On with --workers alone.", automatic=True)
+    collective: str = _setting(
+        "auto", one_of("auto", "torch", "ring"), LAUNCH, "All-reduce through torch (gloo or NCCL), or paceline's ring.")
+    on: str = _setting(
+        "local", one_of("local", "ray", "env"), LAUNCH, "Who starts the processes.", flag="local|ray|env")
+    listen: str | None = _setting(
+        None, _address, LAUNCH, "The address and first port to bind.", flag="HOST[:PORT]")
+    advertise: str | None = _setting(
+        None, _address, LAUNCH, "Where others reach those, if that differs.", flag="HOST[:PORT]")
+    coordinator: str | None = _setting(
+        None, _address, LAUNCH, "The coordinator's HOST:PORT, or either part of it.")
+    keys: str | None = _setting(
+        None, kinds.path, LAUNCH, "The key file, from `paceline keys new`.", flag="FILE")
+    trusted_network: bool = _setting(
+        False, switch, LAUNCH, "Let gloo and NCCL, which do not encrypt, run between machines.")
     shares: tuple[float, ...] = _setting(
         (), list_of(positive), LAUNCH, "Each worker's share of a batch. Equal if not given.")
     shared_memory: bool = _setting(
@@ -178,7 +199,7 @@ def attribute(name: str) -> str:
 
 def why_inapplicable(name: str, settings: Settings) -> str | None:
     if settings.job not in SETTINGS[name].jobs:
-        return f"does not apply to {settings.job}"
+        return f"does not apply to {settings.job}" if settings.job in JOBS else "is the job's own to define"
     if name in ("grain", "exact_bits") and not settings.exact:
         return "applies only with --exact"
     if name in ("alpha", "beta", "l1", "l2") and settings.optimizer != "ftrl":

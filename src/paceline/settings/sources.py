@@ -25,6 +25,9 @@ _DERIVED_FROM = {
     "format": ("data",),
     "embedding_init": ("optimizer",),
     "threads": ("workers", "servers"),
+    "servers": ("allreduce",),
+    "allreduce": ("workers", "servers", "sync"),
+    "collective": ("workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network"),
     "shares": ("workers", "sync"),
     "kernel": ("device", "precision"),
     "device": ("kernel",),
@@ -68,6 +71,8 @@ def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Pa
     filed, resolved = _read_toml(config)
     changed = {name for name in given if given[name] != filed.get(name)}
     outdated = {name for name, sources in _DERIVED_FROM.items() if resolved and changed.intersection(sources)}
+    if resolved and not filed.get("servers"):  # It had none, which is not to forbid the one that a job may need.
+        outdated |= {"servers"} if changed & {"workers", "sync", "on"} else set()
     return {name: value for name, value in filed.items() if name not in outdated} | given
 
 

@@ -2,24 +2,23 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
-from paceline.data.lines import Lines
 from paceline.errors import PacelineError
 from paceline.ps.ledger import Slice
-from paceline.training.job import Batch
 
 
 class ReadAhead:
-    """One thread reads, in order. It parses too, unless several `parsers` are asked for."""
+    """One thread reads, in order, and parses unless there are several `parsers`. With none, nothing is ahead."""
 
     def __init__(
-        self, read: Callable[[Slice], Lines], parse: Callable[[Lines], Batch], timeout_s: float, parsers: int = 1
+        self, read: Callable[[Slice], Any], parse: Callable[[Any], Any], timeout_s: float, parsers: int = 1
     ) -> None:
         self._read, self._parse, self._timeout_s = read, parse, timeout_s
-        self.depth = 2 * parsers
+        self._ahead, self.depth = parsers > 0, max(1, 2 * parsers)
         self._reader = ThreadPoolExecutor(1, "reader")
         self._parsers = ThreadPoolExecutor(parsers, "parser") if parsers > 1 else None
-        self._coming: dict[Slice, Future[Batch]] = {}
+        self._coming: dict[Slice, Future[Any]] = {}
 
     def close(self) -> None:
         for threads in filter(None, (self._reader, self._parsers)):
@@ -27,10 +26,12 @@ class ReadAhead:
 
     def expect(self, pieces: Iterable[Slice]) -> None:
         """Start on these slices, and forget any others."""
-        self._coming = {piece: self._start(piece) for piece in pieces}
+        self._coming = {piece: self._start(piece) for piece in pieces if self._ahead}
 
-    def take(self, piece: Slice) -> Batch:
+    def take(self, piece: Slice) -> Any:
         """Return any slice, expected or not. An error in reading it is raised only now."""
+        if not self._ahead:
+            return self._parse(self._read(piece))
         reading = self._start(piece)
         if not reading.done() and not wait([reading], self._timeout_s).done:
             raise PacelineError(
@@ -39,7 +40,7 @@ class ReadAhead:
             )
         return reading.result()
 
-    def _start(self, piece: Slice) -> Future[Batch]:
+    def _start(self, piece: Slice) -> Future[Any]:
         if piece in self._coming:
             return self._coming.pop(piece)
         if self._parsers is None:

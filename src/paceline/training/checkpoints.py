@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError, PacelineError
-from paceline.ps.layout import Part
+from paceline.ps.layout import CONSTANT, Part
 from paceline.ps.saved import MANIFEST, read_manifest, read_parts, write
 from paceline.settings.schema import Settings
 from paceline.settings.sources import build, read_values
@@ -121,7 +121,7 @@ def _at_epoch(run: Path, paths: dict[int, Path], epoch: int) -> Checkpoint:
 
 def _finite(parts: Iterable[Part], step: int) -> Iterator[Part]:
     for part in parts:
-        for array in part.arrays().values():
-            if array.dtype.kind == "f":
+        for key, array in part.arrays().items():
+            if array.dtype.kind == "f" and not key.startswith(f"whole/{CONSTANT}/"):  # A mask may hold infinities.
                 check_finite(array, step)
         yield part

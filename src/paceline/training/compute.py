@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from paceline.arrays import Array, Floats
-from paceline.training.job import Batch, Gradient, Job, Network, RowGradients
+from paceline.training.job import Batch, Gradient, Network, RowGradients, RowJob
 from paceline.training.sums import Sum
 
 Item = TypeVar("Item")
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 
 class Compute:
-    def __init__(self, job: Job, threads: int) -> None:
+    def __init__(self, job: RowJob, threads: int) -> None:
         self._job, self._threads = job, threads
         self._pool = ThreadPoolExecutor(max(1, threads - 1), "compute")
 

@@ -12,7 +12,7 @@ from paceline.ps.shard import Staleness
 from paceline.storage import write_json
 from paceline.training import checkpoints, folder, metrics
 from paceline.training.checkpoints import Checkpoint
-from paceline.training.job import Job
+from paceline.training.learning import Training
 from paceline.training.progress import Progress
 from paceline.training.setup import Setup
 from paceline.training.tally import Tally
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Driver:
-    def __init__(self, setup: Setup, job: Job, team: Team, observe: Observer) -> None:
+    def __init__(self, setup: Setup, job: Training, team: Team, observe: Observer) -> None:
         self._setup, self._job, self._team, self._observe = setup, job, team, observe
         self._folder = folder.RunFolder(setup.folder)
         self._steps_per_epoch, self._last_step = setup.plan().steps_per_epoch, setup.last_step()
@@ -62,8 +62,8 @@ class Driver:
     def _restore(self) -> Progress:
         if self._setup.origin is None:
             self._team.reset(0, 0)
-            values = self._job.initial_values()
-            self._team.load(Part({(name, 0): array.reshape(1, -1) for name, array in values.items()}, {}))
+            for part in self._job.initial_parts():
+                self._team.load(part)
             return Progress()
         origin = Checkpoint.open(Path(self._setup.origin))
         progress = origin.progress
@@ -139,4 +139,4 @@ def _counted(parts: Iterable[Part], progress: Progress) -> Iterator[Part]:
 def _server_figures(usage: list[dict[str, Any]]) -> dict[str, Any]:
     seen = [Staleness(*server.pop("staleness")) for server in usage]
     mean = sum(each.total for each in seen) / max(1, sum(each.slices for each in seen))
-    return {"servers": usage, "staleness": {"max": max(each.most for each in seen), "mean": mean}}
+    return {"servers": usage, "staleness": {"max": max((each.most for each in seen), default=0), "mean": mean}}

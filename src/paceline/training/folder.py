@@ -59,6 +59,7 @@ class RunFolder:
 
     @contextmanager
     def logging_as(self, role: str, index: int) -> Iterator[None]:
+        self.log_file(role, index).parent.mkdir(parents=True, exist_ok=True)  # A machine may have a folder of its own.
         handler = logging.FileHandler(self.log_file(role, index), encoding="utf-8", errors="backslashreplace")
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger = logging.getLogger("paceline")

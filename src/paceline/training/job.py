@@ -1,4 +1,4 @@
-"""What the step loop needs from a job: a parser, a model and its parameters."""
+"""What a job that reads rows of text provides: a parser, a model and its parameters."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ class Network(Protocol):
         """Fill `logits[rows]`, and yield the summed loss's gradients, always in the same order."""
 
 
-class Job(Protocol):
+class RowJob(Protocol):
     spec: ModelSpec
     # Work is not split over threads below this many rows each.
     rows_per_thread: int

@@ -1,5 +1,6 @@
 """AUC and log loss: exact over a whole set, and running over recent steps."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import numpy as np
 from paceline.arrays import Array, Floats
 
 _WINDOW_ROWS = 20_000
+_NOTHING = np.empty(0, np.float32)
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,22 @@ class Scores:
     labels: Floats
     skipped: int = 0
     weights: Floats | None = None  # None if every row weighs 1
+    totals: dict[str, float] | None = None  # A user's model has only these: rows, and sums of the loss and metrics.
+
+    @classmethod
+    def of_totals(cls, totals: dict[str, float]) -> "Scores":
+        return cls(_NOTHING, _NOTHING, totals=totals)
+
+    def count(self) -> int:
+        return int(self.totals["rows"]) if self.totals else len(self.labels)
 
     def weight(self) -> float:
-        return len(self.labels) if self.weights is None else float(self.weights.sum(dtype=np.float64))
+        return self.count() if self.weights is None else float(self.weights.sum(dtype=np.float64))
 
     def loss(self) -> float:
         """Return the weighted sum of the log losses."""
+        if self.totals:
+            return self.totals["loss"]
         against = np.where(self.labels > 0, -self.logits, self.logits).astype(np.float64)
         losses = np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))
         return float((losses if self.weights is None else losses * self.weights).sum())
@@ -63,12 +75,14 @@ def _weighted_auc(scores: Array, positive: Array, weights: Array) -> float | Non
 
 def evaluate(parts: Iterable[Scores]) -> dict[str, Any]:
     """Pool every part's rows. AUC ranks the probabilities that `predict` writes, so it can be recomputed."""
-    nothing = np.empty(0, np.float32)
-    ranked, losses = [Scores(nothing, nothing)], []
+    ranked, losses = [Scores(_NOTHING, _NOTHING)], []
     for part in parts:
         ranked.append(replace(part, logits=probabilities(part.logits)))
         losses.append(part.loss())
     whole = pooled(ranked)
+    if whole.totals:
+        means = {name: total / whole.count() for name, total in whole.totals.items()}
+        return {name: mean if math.isfinite(mean) else None for name, mean in means.items()} | {"rows": whole.count()}
     return {
         "rows": len(whole.labels),
         "auc": auc(whole.logits, whole.labels, whole.weights),
@@ -82,6 +96,10 @@ def pooled(parts: Iterable[Scores]) -> Scores:
     every = list(parts)
     if len(every) == 1:
         return every[0]
+    if totals := [part.totals for part in every if part.totals]:
+        # Sorted, so that the order of arrival does not show in the last digit.
+        names = dict.fromkeys(name for each in totals for name in each)
+        return Scores.of_totals({name: sum(sorted(each.get(name, math.nan) for each in totals)) for name in names})
     weights = None
     if any(part.weights is not None for part in every):
         weights = np.concatenate(
@@ -106,6 +124,8 @@ class Meter:
 
     def add(self, scores: Scores, loss: float) -> None:
         self._loss, self._weight = self._loss + loss, self._weight + scores.weight()
+        if scores.totals:
+            return
         self._recent.append(scores)
         self._recent_rows += len(scores.labels)
         while len(self._recent) > _WINDOW_ROWS or self._recent_rows - len(self._recent[0].labels) >= _WINDOW_ROWS:
@@ -113,14 +133,21 @@ class Meter:
 
     def read(self) -> dict[str, float | None]:
         """Return the loss since the last reading, the AUC of a recent window, and that of the last batch."""
-        window, last = pooled(self._recent), self._recent[-1].rows(slice(-self._batch, None))
         loss = self._loss / self._weight if self._weight else None
         self._loss = self._weight = 0.0
+        if not self._recent:
+            return {"loss": loss}
+        window, last = pooled(self._recent), self._recent[-1].rows(slice(-self._batch, None))
         return {
             "loss": loss,
             "auc": auc(window.logits, window.labels, window.weights),
             "batch_auc": auc(last.logits, last.labels, last.weights),
         }
+
+
+def running_text(figures: dict[str, Any]) -> str:
+    names = {"loss": "loss", "auc": "AUC", "batch_auc": "batch AUC"}
+    return " ".join(f"{label} {shown(figures[name])}" for name, label in names.items() if name in figures)
 
 
 def shown(figure: float | None) -> str:

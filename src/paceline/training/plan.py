@@ -63,21 +63,22 @@ def kept_rows(rows: int, fraction: float) -> int:
     return min(rows, max(1, round(rows * fraction)))
 
 
-class BatchPlan:
-    """An epoch permutes the blocks, then the rows within each window of blocks. One window is in memory."""
+def cut_for_holdout(rows: int, holdout: float) -> int:
+    """Return where the held-out rows start."""
+    cut = rows - round(rows * holdout)
+    if not 0 < cut < rows:
+        raise InputError(
+            f"--holdout {holdout} of {rows} rows leaves none to {'validate' if cut else 'train'} on. "
+            "Change it, or give more rows."
+        )
+    return cut
 
-    def __init__(
-        self, dataset: Dataset, batch: int, *, seed: int = 0, shuffle: bool = False, fraction: float = 1.0
-    ) -> None:
-        self.dataset, self.batch, self._seed, self._shuffle = dataset, batch, seed, shuffle
-        self.rows = kept_rows(len(dataset), fraction)
-        self.steps_per_epoch = -(-self.rows // batch)
-        self._bounds = (dataset.records.count, dataset.first, dataset.stop, self.rows)
-        self._fraction_key = key_for(seed, "fraction")
-        self._window_blocks = _SHUFFLED_BLOCKS if shuffle else _UNSHUFFLED_BLOCKS
-        self._counts: Indices | None = None
-        self._epoch: tuple[int, Indices, Indices] | None = None
-        self._window: tuple[tuple[int, int], Lines] | None = None
+
+class Batches:
+    """How an epoch's rows are cut into steps."""
+
+    def __init__(self, rows: int, batch: int) -> None:
+        self.rows, self.batch, self.steps_per_epoch = rows, batch, -(-rows // batch)
 
     def size(self, step: int) -> int:
         """Return the positions in a step's batch. An epoch's last batch may be short."""
@@ -90,6 +91,25 @@ class BatchPlan:
         """Return up to `count` batches of one epoch as one slice, of their first step."""
         size = min(count * self.batch, self.rows - step % self.steps_per_epoch * self.batch)
         return Slice(step, 0, size, size)
+
+    def steps_in(self, piece: Slice) -> int:
+        return -(-piece.size // self.batch)
+
+
+class BatchPlan(Batches):
+    """An epoch permutes the blocks, then the rows within each window of blocks. One window is in memory."""
+
+    def __init__(
+        self, dataset: Dataset, batch: int, *, seed: int = 0, shuffle: bool = False, fraction: float = 1.0
+    ) -> None:
+        super().__init__(kept_rows(len(dataset), fraction), batch)
+        self.dataset, self._seed, self._shuffle = dataset, seed, shuffle
+        self._bounds = (dataset.records.count, dataset.first, dataset.stop, self.rows)
+        self._fraction_key = key_for(seed, "fraction")
+        self._window_blocks = _SHUFFLED_BLOCKS if shuffle else _UNSHUFFLED_BLOCKS
+        self._counts: Indices | None = None
+        self._epoch: tuple[int, Indices, Indices] | None = None
+        self._window: tuple[tuple[int, int], Lines] | None = None
 
     def read(self, piece: Slice) -> Lines:
         """Return the records at a slice's positions. They may share the text of their whole window."""

@@ -26,12 +26,17 @@ class Progress:
         return self.epochs[number - 1]
 
     def best_step(self) -> int | None:
-        """Return the step with the best validation AUC, among the epochs' ends and this step.
+        """Return the step with the best validation AUC, or a user's lowest loss, among the epochs' ends and this step.
 
         A stop in mid-epoch is no longer a candidate once the run goes on, so resuming changes nothing.
         """
         measured = {each["step"]: each["valid"] for each in self.epochs if each["complete"] and each["valid"]}
         if self.valid:
             measured[self.step] = self.valid
-        ranks = {step: (valid["auc"] or 0, -valid["logloss"]) for step, valid in measured.items() if valid["rows"]}
+        losses = {step: valid.get("logloss", valid.get("loss")) for step, valid in measured.items()}
+        ranks = {
+            step: (valid["auc"] or 0 if "logloss" in valid else 0, -loss)
+            for step, valid in measured.items()
+            if (loss := losses[step]) is not None
+        }
         return max(ranks, key=ranks.__getitem__, default=None)

@@ -9,7 +9,7 @@ from paceline.errors import PacelineError
 from paceline.ps.ledger import Slice
 from paceline.ps.store import Store
 from paceline.training.compute import Compute
-from paceline.training.job import Batch, Job
+from paceline.training.job import Batch, RowJob
 from paceline.training.metrics import Scores
 from paceline.training.plan import BatchPlan, Dataset
 
@@ -17,7 +17,7 @@ _BATCH_ROWS = 4096
 
 
 def batches(
-    job: Job, dataset: Dataset, *, need_labels: bool, skip_bad: bool, worker: int = 0, workers: int = 1
+    job: RowJob, dataset: Dataset, *, need_labels: bool, skip_bad: bool, worker: int = 0, workers: int = 1
 ) -> Iterator[tuple[Batch, int]]:
     """Yield a worker's batches in file order, each with its count of rows, good and bad."""
     plan = BatchPlan(dataset, _BATCH_ROWS)
@@ -26,7 +26,7 @@ def batches(
         yield job.parse(dataset.records, lines, need_labels=need_labels, skip_bad=skip_bad), len(lines)
 
 
-def score(job: Job, compute: Compute, store: Store, step: int, batch: Batch, size: int) -> Scores:
+def score(job: RowJob, compute: Compute, store: Store, step: int, batch: Batch, size: int) -> Scores:
     store.request(Slice(step, 0, 0, 0), batch.ids)
     logits = compute.logits(job.network(store.receive(), training=False), batch)
     check_finite(logits, step)
@@ -36,5 +36,6 @@ def score(job: Job, compute: Compute, store: Store, step: int, batch: Batch, siz
 def check_finite(values: Floats, step: int) -> None:
     if not np.isfinite(values).all():
         raise PacelineError(
-            f"Training has diverged: after step {step} the model is no longer finite. Lower --lr or --alpha."
+            f"Training has diverged: after step {step} the model is no longer finite. "
+            "Lower the learning rate: --lr, --alpha, or your optimiser's."
         )

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from paceline.data.records import Records, TextFile
+from paceline.ps.layout import Layout, ModelSpec
 from paceline.settings.schema import Settings
 from paceline.settings.sources import build, read_values
+from paceline.training.items import ItemPlan, Items
 from paceline.training.plan import BatchPlan, Dataset
 from paceline.training.shares import Schedule
 from paceline.wire.message import Message
@@ -17,15 +19,20 @@ from paceline.wire.message import Message
 class Setup:
     settings: Settings
     features: dict[str, Any]  # What the job learned from its sample of the rows. Stored with the model.
-    datasets: dict[str, Dataset]  # train, and valid and test where there are any
+    datasets: dict[str, Dataset | Items]  # train, and valid and test where there are any
     folder: str
     origin: str | None = None  # The checkpoint to start from.
     resumed: bool = False  # Whether that checkpoint is this run's own.
+    checking: bool = False  # Whether this is `paceline check`, and no training.
 
-    def plan(self) -> BatchPlan:
-        given = self.settings
-        train = self.datasets["train"]
-        return BatchPlan(train, given.batch, seed=given.seed, shuffle=given.shuffle, fraction=given.fraction)
+    def plan(self) -> BatchPlan | ItemPlan:
+        given, train = self.settings, self.datasets["train"]
+        order: dict[str, Any] = {"seed": given.seed, "shuffle": given.shuffle, "fraction": given.fraction}
+        return (
+            ItemPlan(train, given.batch, **order)
+            if isinstance(train, Items)
+            else BatchPlan(train, given.batch, **order)
+        )
 
     def last_step(self) -> int:
         steps = self.settings.steps
@@ -39,27 +46,34 @@ class Setup:
         """Identify the rows that shape the model. Test rows do not."""
         return {split: data.fingerprint for split, data in self.datasets.items() if split != "test"}
 
+    def layouts(self, spec: ModelSpec) -> tuple[Layout, Layout]:
+        """Return the layout of what each worker holds itself, and that of the servers."""
+        given = self.settings
+        own, served = spec.divided(given.allreduce)
+        return Layout(own, 1, partial=bool(spec.tables)), Layout(served, given.servers, given.slack, given.allreduce)
+
     def to_message(self) -> Message:
-        datasets = {
-            split: [
-                [*map(asdict, data.records.files)],
-                data.records.count,
-                data.records.digest,
-                data.first,
-                data.stop,
-            ]
-            for split, data in self.datasets.items()
-        }
-        fields = vars(self) | {"settings": self.settings.stored(), "datasets": datasets}
-        return Message("setup", fields, {split: data.records.block_offsets for split, data in self.datasets.items()})
+        datasets, offsets = {}, {}
+        for split, data in self.datasets.items():
+            if isinstance(data, Items):
+                datasets[split] = asdict(data)
+            else:
+                records, offsets[split] = data.records, data.records.block_offsets
+                datasets[split] = {"files": [*map(asdict, records.files)], "count": records.count}
+                datasets[split] |= {"digest": records.digest, "first": data.first, "stop": data.stop}
+        return Message("setup", vars(self) | {"settings": self.settings.stored(), "datasets": datasets}, offsets)
 
     @classmethod
     def from_message(cls, message: Message) -> "Setup":
-        datasets = {}
-        for split, (files, count, digest, first, stop) in message.get("datasets", dict).items():
-            offsets = message.array(split, np.int64, None)
-            records = Records(tuple(TextFile(**file) for file in files), count, digest, offsets)
-            datasets[split] = Dataset(records, first, stop)
+        datasets: dict[str, Dataset | Items] = {}
+        for split, data in message.get("datasets", dict).items():
+            if "files" in data:
+                files, offsets = tuple(TextFile(**file) for file in data["files"]), message.array(split, np.int64, None)
+                datasets[split] = Dataset(
+                    Records(files, data["count"], data["digest"], offsets), data["first"], data["stop"]
+                )
+            else:
+                datasets[split] = Items(**data)
         settings = build(read_values(message.get("settings", dict)))
         fields: dict[str, Any] = {**message.fields, "settings": settings, "datasets": datasets}
         return cls(**fields)

@@ -26,7 +26,7 @@ class Sum:
         assert self._total is not None
         return self._total
 
-    def add(self, gradient: Gradient) -> None:
+    def add(self, gradient: Gradient | Array) -> None:
         if self._bits is not None:
             self._add_exactly(gradient, self._bits)
         elif isinstance(gradient, RowGradients):
@@ -34,7 +34,7 @@ class Sum:
         else:
             self._total = gradient if self._total is None else self._total + gradient
 
-    def _add_exactly(self, gradient: Gradient, bits: int) -> None:
+    def _add_exactly(self, gradient: Gradient | Array, bits: int) -> None:
         scale = np.float32(2.0**bits)
         if isinstance(gradient, RowGradients):
             fits = _add_rows_fixed(self.total, gradient.places, gradient.values, scale)
@@ -49,7 +49,7 @@ class Sum:
 def overflow(name: str, bits: int) -> PacelineError:
     return PacelineError(
         f"The gradient of {name} is beyond {FIXED_LIMIT >> bits:,}, the most that --exact can add. If training "
-        "has diverged, lower --lr. If the features are that large, lower --set exact_bits."
+        "has diverged, lower the learning rate (--lr). If the values are that large, lower --set exact_bits."
     )
 
 

@@ -78,7 +78,7 @@ class Tally:
 
     def _charge(self, report: Report) -> None:
         worker = self._workers[report.worker]
-        worker["rows"] += len(report.scores.labels)
+        worker["rows"] += report.scores.count()
         for name in _TIMES:
             worker[name] += report.costs[name]
         self._gradient_bytes += int(report.costs["gradient_bytes"])
@@ -90,7 +90,7 @@ class Tally:
         reports.sort(key=lambda report: report.piece)
         scores, loss = pooled(report.scores for report in reports), sum(report.loss for report in reports)
         epoch = progress.epoch(progress.step // self._steps_per_epoch + 1)
-        rows, earlier = len(scores.labels), progress.epoch_weight if epoch["rows"] else 0.0
+        rows, earlier = scores.count(), progress.epoch_weight if epoch["rows"] else 0.0
         progress.epoch_weight = earlier + scores.weight()
         if progress.epoch_weight:
             epoch["loss"] = ((epoch["loss"] or 0) * earlier + loss) / progress.epoch_weight

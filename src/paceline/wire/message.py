@@ -16,7 +16,7 @@ MAGIC = b"PACE\x01"
 MAX_HEADER_BYTES = 1 << 24
 MAX_FRAME_BYTES = 1 << 32
 
-_DTYPES = {name: np.dtype(name) for name in ("<f4", "<f8", "<i8", "<u8", "|u1")}
+_DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bhiqBHIQefdFD"}
 
 _SHARED_BYTES = 1 << 10  # Less than this is not worth a slab.
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -100,7 +100,7 @@ def _starts(sizes: Iterable[int]) -> list[int]:
 
 
 def _size(name: str, dtype: str, shape: list[int]) -> int:
-    if type(name) is not str or type(shape) is not list or len(shape) > 8:
+    if type(name) is not str or type(shape) is not list or len(shape) > 32:
         raise ValueError("an array needs a name and a short list of lengths")
     size = _DTYPES[dtype].itemsize
     for length in shape:

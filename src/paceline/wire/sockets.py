@@ -6,8 +6,10 @@ import time
 from collections.abc import Sequence
 
 import zmq
+from zmq.utils import z85
 
 from paceline.errors import PacelineError
+from paceline.wire import keys
 from paceline.wire.arena import Arena
 from paceline.wire.message import MAX_FRAME_BYTES, BadMessage, Message, decode, encode
 
@@ -29,7 +31,9 @@ class Silent(PacelineError, TimeoutError):
 class Network:
     """One process's sockets. Closing it closes them all. With an `arena`, every peer must share it."""
 
-    def __init__(self, token: str, timeout_s: float, arena: Arena | None = None) -> None:
+    def __init__(self, token: str, timeout_s: float, arena: Arena | None = None, secret: str | None = None) -> None:
+        """With a `secret`, traffic is encrypted, and only others who have it can complete a handshake."""
+        self.private_key = z85.encode(keys.derived(secret, "curve")) if secret else None
         self.token, self.timeout_s, self.arena = token.encode(), timeout_s, arena
         self.context = zmq.Context()
 
@@ -53,6 +57,15 @@ class _Endpoint:
         self.socket.maxmsgsize = MAX_FRAME_BYTES
         self.socket.linger = 0
         self._patience_ms = -1
+        # The kernel notices a machine that has vanished, and never mistakes a busy process for one.
+        self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle, self.socket.tcp_keepalive_intvl = 1, 30, 10
+        if network.private_key:
+            # Both ends have the one key pair. Its public half is never sent in the clear, so it is a secret too.
+            self.socket.curve_secretkey = network.private_key
+            if kind == zmq.ROUTER:
+                self.socket.curve_server = True
+            else:
+                self.socket.curve_publickey = self.socket.curve_serverkey = zmq.curve_public(network.private_key)
 
     def _write(self, envelope: list[bytes], message: Message, to: str) -> None:
         if not self._sent(envelope, message, 0):
@@ -121,13 +134,15 @@ class Link(_Endpoint):
 class Listener(_Endpoint):
     """An address that many links reach."""
 
-    def __init__(self, network: Network, address: str) -> None:
+    def __init__(self, network: Network, address: str, setting: str = "--listen") -> None:
         super().__init__(network, zmq.ROUTER)
         self.socket.router_mandatory = True  # A full queue makes the sender wait, and loses nothing.
         try:
             self.socket.bind(address)
         except zmq.ZMQError as error:
-            raise PacelineError(f"Cannot listen on {address}: {error}.") from None
+            raise PacelineError(
+                f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}. Change {setting}."
+            ) from None
         self.address = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def receive(self, timeout_s: float) -> tuple[bytes, Message] | None:
@@ -144,6 +159,14 @@ class Listener(_Endpoint):
 
     def send(self, peer: bytes, message: Message) -> None:
         self._write([peer], message, "a peer")
+
+    def reaches(self, peer: bytes) -> bool:
+        """Return whether a peer is still connected. It gets a message "ping", which it must pass over."""
+        try:
+            self.socket.send_multipart([peer, *encode(Message("ping"), self.network.token)], _NOW)
+        except zmq.ZMQError as error:
+            return error.errno != zmq.EHOSTUNREACH
+        return True
 
     def offer(self, peer: bytes, message: Message) -> bool:
         """Send without waiting. Return False if the peer's queue is full."""

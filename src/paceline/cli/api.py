@@ -1,0 +1,54 @@
+"""`paceline train` and `paceline check` as Python functions."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from paceline.cli.display import Display
+from paceline.cli.options import job_settings
+from paceline.modules.job import Job
+from paceline.runs import train as runs
+from paceline.settings.sources import Given, gather
+
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    job: Job | PathLike,
+    data: Any = None,
+    *,
+    out: PathLike,
+    resume: bool = False,
+    config: PathLike | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train, and return the run's summary. `job` is a `Job`, the path of one, or "ctr" or "linear" with their `data`.
+
+    Every setting is a keyword, such as workers=2, shuffle=False or from_="run". Progress goes to standard error.
+    """
+    given = _given(job, data, config, settings)
+    with Display(quiet) as display:
+        return runs.train(given, Path(out), resume=resume, observe=display.observe, job=_object(job))
+
+
+def check(
+    job: Job | PathLike, data: Any = None, *, config: PathLike | None = None, quiet: bool = False, **settings: Any
+) -> dict[str, Any]:
+    """Compare one process with the cluster, and return what `paceline check --json` prints."""
+    given = _given(job, data, config, settings)
+    with Display(quiet) as display, tempfile.TemporaryDirectory(prefix="paceline-check-") as scratch:
+        return runs.check(given, Path(scratch), observe=display.observe, job=_object(job))
+
+
+def _object(job: object) -> Job | None:
+    return job if isinstance(job, Job) else None
+
+
+def _given(job: Job | PathLike, data: Any, config: PathLike | None, settings: dict[str, Any]) -> Given:
+    named = {name.rstrip("_"): value for name, value in (settings | {"data": data}).items() if value is not None}
+    if "no_shuffle" in named:
+        named["shuffle"] = not named.pop("no_shuffle")
+    kind = {"job": "module"} if isinstance(job, Job) else job_settings(str(job))
+    return gather(named | kind, (), None if config is None else Path(config))

@@ -1,0 +1,68 @@
+"""Who may join a job. Pure bookkeeping, with no sockets and no clock."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from paceline import __version__
+from paceline.cluster.sites import Member
+from paceline.settings.schema import SETTINGS, Settings, attribute, spelling
+
+# Each process may have its own. The data is compared by content instead.
+_PERSONAL = {"data", "valid", "test", "source", "from", "threads", "device", "kernel", "keys", "shared_memory"}
+_PERSONAL |= {"listen", "advertise", "coordinator", "timeout", "start_timeout"}
+_REMEMBERED = 8
+
+
+class Admission:
+    def __init__(self, settings: Settings, typed: Mapping[str, Any]) -> None:
+        self._typed = typed
+        self.expected = [("server", n) for n in range(settings.servers)] + [
+            ("worker", n) for n in range(settings.workers)
+        ]
+        self.seated: dict[bytes, Member] = {}
+        self.ready: dict[Member, dict[str, Any]] = {}
+        self.turned_away: list[str] = []
+
+    def missing(self) -> list[str]:
+        return [name_of(member) for member in self.expected if member not in self.ready]
+
+    def admit(self, peer: bytes, hello: Mapping[str, Any]) -> str | None:
+        """Give the peer its seat, or return why not."""
+        member = next((each for each in self.expected if each == (hello.get("role"), hello.get("index"))), None)
+        reason = self._difference(hello)
+        if reason is None and member is None:
+            reason = f"its rank is not among the job's: {', '.join(map(name_of, self.expected[:20]))}"
+        if reason is None and member in self.seated.values() and self.seated.get(peer) != member:
+            reason = "its rank is a duplicate: another process has joined with it. Give each its own"
+        if member is not None and reason is None:
+            self.seated[peer] = member
+            return None
+        return self._noted(f"{hello.get('role')!s:.20} {hello.get('index')!s:.20}: {reason}.")
+
+    def unseat(self, member: Member, why: str) -> str:
+        """Free the seat of a member that failed before it was ready, for another to take."""
+        self.seated = {peer: each for peer, each in self.seated.items() if each != member}
+        self.ready.pop(member, None)
+        return self._noted(f"{name_of(member)}: {why}")
+
+    def _noted(self, reason: str) -> str:
+        self.turned_away = [*self.turned_away, reason][-_REMEMBERED:]
+        return reason
+
+    def _difference(self, hello: Mapping[str, Any]) -> str | None:
+        if hello.get("version") != __version__:
+            return f"its version of paceline is {hello.get('version')!s:.40}, and the coordinator's {__version__}"
+        theirs = hello["typed"] if isinstance(hello.get("typed"), dict) else {}
+        for name in (name for name in SETTINGS if name not in _PERSONAL):
+            if (their_value := _value(theirs, name)) != (ours := _value(self._typed, name)):
+                return f"its {spelling(name)} is {their_value!s:.80}, and the coordinator's {ours}. Give all the same"
+        return None
+
+
+def name_of(member: Member) -> str:
+    return f"{member[0]} {member[1]}"
+
+
+def _value(typed: Mapping[str, Any], name: str) -> Any:
+    value = typed.get(name, "automatic" if SETTINGS[name].automatic else getattr(Settings, attribute(name)))
+    return list(value) if isinstance(value, tuple) else value

@@ -1,0 +1,127 @@
+"""Placing a job's workers and servers on Ray. The coordinator stays here, beside the run's folder."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from paceline.cluster.briefing import Briefing, secret_for
+from paceline.cluster.child import Place
+from paceline.cluster.children import Children, failure
+from paceline.cluster.launcher import PROGRAM, after_a_loss
+from paceline.cluster.private import PrivateFolder
+from paceline.cluster.sites import Member
+from paceline.errors import InputError, PacelineError
+from paceline.training.folder import RunFolder
+from paceline.training.setup import Setup
+from paceline.wire.addresses import LOOPBACK, Address, facing, is_loopback
+
+_IDLE_SECONDS = 60.0
+_PRIVATE_STORE_BYTES = 200 << 20
+
+
+class RayPlacer:
+    def __init__(self, ray: Any) -> None:
+        self._ray = ray
+        self._tasks: dict[Any, str] = {}
+        here = ray.util.get_node_ip_address()
+        self._others = [
+            node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] != here
+        ]
+        self.host = facing(self._others[0]) if self._others else LOOPBACK  # as the other nodes see this machine
+
+    def place(self, briefings: dict[Member, Briefing], setup: Setup) -> Callable[[], None]:
+        settings, resources = setup.settings, self._ray.cluster_resources()
+        share = resources.get("CPU", 0) / settings.workers
+        cores = min(settings.threads, int(share)) if share >= 1 else int(share * 100) / 100
+        wants_gpu = settings.device == "cuda" or (
+            settings.device == "cpu" and "device" not in briefings["worker", 0].typed
+        )
+        gpus = int(wants_gpu and resources.get("GPU", 0) >= settings.workers)
+        task = self._ray.remote(max_retries=0, scheduling_strategy="SPREAD")(_run_member)
+        for member, briefing in briefings.items():
+            needs = {"num_cpus": cores, "num_gpus": gpus} if member[0] == "worker" else {"num_cpus": 0}
+            # The secret stays off Ray's own connections: each node reads its copy of the key file.
+            sent = replace(briefing, secret=briefing.secret and "", spread=True, local_rank=0 if gpus else member[1])
+            sent = replace(sent, typed={"threads": settings.threads} | sent.typed)
+            self._tasks[task.options(**needs).remote(member, sent, list(sys.path))] = " ".join(map(str, member))
+        return self._look
+
+    def close(self) -> None:
+        for task in self._tasks:
+            self._ray.cancel(task, force=True)
+
+    def _look(self) -> None:
+        for task in self._ray.wait(list(self._tasks), timeout=0)[0]:
+            name = self._tasks.pop(task)
+            try:
+                failed = self._ray.get(task)
+            except self._ray.exceptions.RayError as error:
+                raise PacelineError(f"Ray lost {name}: {error}") from None
+            if failed is not None:
+                raise failure(name, *failed)
+
+
+@contextmanager
+def ray_placer(scratch: Path) -> Iterator[RayPlacer]:
+    """Use the Ray that this process is connected to, or the one at RAY_ADDRESS, or else start a private one."""
+    with ExitStack() as held:
+        private = not os.environ.get("RAY_ADDRESS") and not (
+            "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        )
+        if private:
+            # Without this file in its home, Ray asks cloud metadata addresses where it runs.
+            (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+            held.enter_context(_variables(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
+        try:
+            import ray
+        except ImportError:
+            raise InputError("--on ray needs Ray. In paceline's source folder, run: pip install '.[ray]'") from None
+        if not ray.is_initialized():
+            options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+            if private:
+                options |= {"address": "local", "include_dashboard": False, "object_store_memory": _PRIVATE_STORE_BYTES}
+                options |= {"_node_ip_address": LOOPBACK, "_temp_dir": str(scratch)}
+            try:
+                with _variables(**({"HOME": str(scratch)} if private else {})):
+                    ray.init(**options)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                raise PacelineError(f"Cannot start or reach Ray: {error} Check RAY_ADDRESS.") from None
+            held.callback(ray.shutdown)
+        yield held.enter_context(closing(RayPlacer(ray)))
+
+
+def _run_member(member: Member, briefing: Briefing, paths: list[str]) -> tuple[str, dict[str, Any], str] | None:
+    """Runs on a Ray node, as the launcher of one process. Returns how that failed, if it did."""
+    sys.path.extend(path for path in paths if path not in sys.path and os.path.exists(path))
+    meeting, log = Address.parse(briefing.coordinator), RunFolder(briefing.folder).log_file(*member)
+    try:
+        if not is_loopback(meeting.host):
+            own = Address(facing(meeting.host), Address.parse(briefing.listen.rstrip("*")).port)
+            briefing = replace(briefing, listen=own.endpoint, advertise="")
+        if briefing.secret is not None:
+            briefing = replace(briefing, secret=secret_for([meeting.host], briefing.typed.get("keys")))
+    except InputError as error:
+        return "error", {"message": str(error), "exit_status": error.exit_status}, ""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with PrivateFolder.create() as private, closing(Children()) as children:
+        children.start(Place(*member, PROGRAM, str(private.path), 0, None), log, briefing.to_message())
+        while True:  # The member keeps the deadlines.
+            for _, kind, details in children.news(_IDLE_SECONDS) or ():
+                if kind in ("done", "error", "loss"):
+                    return None if kind == "done" or details.get("relayed") else (kind, details, after_a_loss(log))
+
+
+@contextmanager
+def _variables(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})

@@ -1,0 +1,148 @@
+"""The job of a user's own PyTorch model."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.arrays import digest
+from paceline.errors import InputError
+from paceline.jobs.devices import resolved_devices
+from paceline.modules import diagnosis
+from paceline.modules.built import Built
+from paceline.modules.features import spec_of
+from paceline.modules.learner import ModuleLearner
+from paceline.modules.optimiser import ModuleOptimiser
+from paceline.modules.reading import ItemReader
+from paceline.modules.source import job_from, user_code
+from paceline.modules.survey import acting_on_slices, survey
+from paceline.modules.tensors import to_array
+from paceline.ps.layout import CONSTANT, VALUE, Layout, Part
+from paceline.ps.ledger import Slice
+from paceline.settings.schema import Settings
+from paceline.training.items import ItemPlan, Items
+from paceline.training.plan import cut_for_holdout
+from paceline.training.setup import Setup
+
+_BATCH, _EXAMPLE_ROWS = 64, 8
+
+
+def on_machine(settings: Settings, notify: Callable[[str], None]) -> Settings:
+    return replace(settings, device=resolved_devices(settings))
+
+
+def open_datasets(settings: Settings, spool: Path, notify: Callable[[str], None]) -> dict[str, Items]:
+    job = job_from(settings.source)
+    if settings.holdout and job.valid is not None:
+        raise InputError("The job's valid and --holdout both choose the validation rows. Give only one.")
+    spans = {}
+    for split, source in (("train", "data"), ("valid", "valid"), ("test", "test")):
+        if (dataset := getattr(job, source)) is not None:
+            with user_code():
+                spans[split] = source, 0, len(dataset)
+            if not spans[split][2]:
+                raise InputError(f"The job's {source} has no items.")
+    if settings.holdout:
+        count = spans["train"][2]
+        cut = cut_for_holdout(count, settings.holdout)
+        spans |= {"train": ("data", 0, cut), "valid": ("data", cut, count)}
+    return {
+        split: Items(source, first, stop, ItemReader(job, source, settings.seed).digest(first, stop))
+        for split, (source, first, stop) in spans.items()
+    }
+
+
+def defaults(settings: Settings, train: Items, rows: int) -> dict[str, Any]:
+    return {"batch": _BATCH, "epochs": 1}
+
+
+def settle(
+    settings: Settings, datasets: dict[str, Items], stored: dict[str, Any] | None, notify: Callable[[str], None]
+) -> dict[str, Any]:
+    built, example = (
+        Built(job_from(settings.source), settings.seed),
+        np.arange(min(_EXAMPLE_ROWS, len(datasets["train"]))),
+    )
+    features = survey(built, lambda: ItemReader(built.job, "data", settings.seed).read(example, 0))
+    if stored is not None:
+        _check_same_model(features, stored)
+        features["tables"] = stored["tables"]
+    if settings.workers > 1 and not settings.exact and (layers := acting_on_slices(built)):
+        notify(
+            f"Warning: the model's {' and '.join(layers)} will act on each worker's slice, so the result will not be "
+            "that of one process. --exact gives one result on every cluster."
+        )
+    return features
+
+
+def has_tables(features: dict[str, Any]) -> bool:
+    return bool(features["tables"])
+
+
+def _check_same_model(now: dict[str, Any], stored: dict[str, Any]) -> None:
+    def parts(features: dict[str, Any]) -> dict[str, Any]:
+        tensors = {name: f"{each['dtype']} {each['shape']}" for name, each in features["tensors"].items()}
+        tables = {name: f"a table of {spec['dim']}" for name, spec in features["tables"].items()}
+        return tensors | tables | {"the optimiser": features["optimizer"]}
+
+    has, had = parts(now), parts(stored)
+    for name in sorted(has.keys() | had.keys()):
+        if has.get(name) != had.get(name):
+            raise InputError(
+                f"The job has changed: {name} was {had.get(name, 'absent')} and is {has.get(name, 'absent')}. "
+                "Put it back, or train from scratch."
+            )
+
+
+class ModuleTraining:
+    """A `Training`. The model is built when it is first needed."""
+
+    counts_nonzero = False
+
+    def __init__(self, setup: Setup, device: str) -> None:
+        self._setup, self._device = setup, device
+        self.spec = spec_of(setup.settings, setup.features)
+        if setup.settings.exact and device != "cpu":
+            torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+
+    @cached_property
+    def _built(self) -> Built:
+        built = Built(job_from(self._setup.settings.source), self._setup.settings.seed, self._device)
+        shapes = {name: list(built.tensor(name).shape) for name in [*built.parameters, *built.buffer_names]}
+        expected = {name: each["shape"] for name, each in self._setup.features["tensors"].items()}
+        for name in sorted(shapes.keys() | expected.keys()):
+            if shapes.get(name) != expected.get(name):
+                raise InputError(
+                    f"The model differs from the coordinator's: {name} is {shapes.get(name, 'absent')} here, and "
+                    f"{expected.get(name, 'absent')} there. Give every process the same job."
+                )
+        return built
+
+    def initial_parts(self) -> Iterator[Part]:
+        slots = dict.fromkeys(self.spec.dense, VALUE) | dict.fromkeys(self.spec.constants, CONSTANT)
+        return Part.bounded({(name, slot): to_array(self._built.tensor(name)) for name, slot in slots.items()})
+
+    def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> ModuleOptimiser:
+        if not in_worker:
+            torch.set_num_threads(1)
+        return ModuleOptimiser(self._built, layout, index, step, in_worker)
+
+    def learner(self, alone: bool) -> ModuleLearner:
+        return ModuleLearner(self._setup, self._built, self.spec, alone)
+
+    def digests(self) -> dict[str, str]:
+        built = self._built
+        found = {f"tensor {name}": digest([to_array(built.tensor(name))]) for name in self._setup.features["tensors"]}
+        return found | {f"attribute {name}": each for name, each in diagnosis.attribute_digests(built).items()}
+
+    def diagnose(self, piece: Slice) -> list[str]:
+        plan, reader = self._setup.plan(), ItemReader(self._built.job, "data", self._setup.settings.seed)
+        assert isinstance(plan, ItemPlan)
+        return diagnosis.diagnose(self._built, reader, plan.indices(piece))
+
+
+training = ModuleTraining

@@ -1,0 +1,83 @@
+"""A user's model as one process has built it: its tensors by name, its tables, and its optimiser."""
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.errors import InputError
+from paceline.modules.embedding import _TableModule
+from paceline.modules.job import Job
+from paceline.modules.source import seed_all, user_code
+
+
+class Parameters(list[torch.nn.Parameter]):
+    """What the job's `optimizer` gets. `module` lets it form groups by name."""
+
+    module: torch.nn.Module
+
+
+class Built:
+    def __init__(self, job: Job, seed: int, device: str = "cpu") -> None:
+        self.job, self.device = job, torch.device(device)
+        seed_all(seed)
+        with user_code():
+            module = job.model()
+            if not isinstance(module, torch.nn.Module):
+                raise InputError(f"The job's model returned a {type(module).__name__}, not a torch.nn.Module.")
+            self.module = module.to(self.device)
+        named = dict(module.named_modules())
+        if any(isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in named.values()):
+            raise InputError("The job's model is wrapped in DistributedDataParallel. Return the plain module.")
+        if lazy := [name for name, each in module.named_parameters() if torch.nn.parameter.is_lazy(each)]:
+            raise InputError(f"{lazy[0]} has no shape yet. Call the model once on an example before returning it.")
+        self.tables = {name: each for name, each in named.items() if isinstance(each, _TableModule)}
+        # A part that the user left in eval mode, such as a frozen backbone, stays so. A whole model does not.
+        self._modes = [(each, each.training or not module.training) for each in named.values()]
+        self.set_training(True)
+
+    def set_training(self, training: bool) -> None:
+        self.module.train(training)
+        for each, mode in self._modes if training else ():
+            each.training = each.training and mode
+
+    @cached_property
+    def parameters(self) -> dict[str, Tensor]:
+        """Tied parameters appear once, and the tables' stand-ins not at all."""
+        stand_ins = {id(table.rows) for table in self.tables.values()}
+        return {name: each for name, each in self.module.named_parameters() if id(each) not in stand_ins}
+
+    @cached_property
+    def buffer_names(self) -> list[str]:
+        stand_ins = {id(table.ids) for table in self.tables.values()}
+        return [name for name, each in self.module.named_buffers() if id(each) not in stand_ins]
+
+    def tensor(self, name: str) -> Tensor:
+        """A buffer is looked up anew each time, since a module may replace it."""
+        return self.parameters[name] if name in self.parameters else self.module.get_buffer(name)
+
+    def make_optimiser(self, step: int) -> tuple[torch.optim.Optimizer, Any]:
+        """Return the user's optimiser and their scheduler, which has been brought to `step`."""
+        parameters = Parameters(self.module.parameters())
+        parameters.module = self.module
+        with user_code(), warnings.catch_warnings():
+            optimiser = self.job.optimizer(parameters)
+            if not isinstance(optimiser, torch.optim.Optimizer):
+                raise InputError(f"The job's optimizer returned a {type(optimiser).__name__}, not one torch optimiser.")
+            scheduler: Any = self.job.schedule and self.job.schedule(optimiser)
+            if self.job.schedule and not hasattr(scheduler, "step"):
+                raise InputError(f"The job's schedule returned a {type(scheduler).__name__}, not a scheduler.")
+            warnings.simplefilter("ignore")  # A scheduler warns if it is stepped before its optimiser.
+            for _ in range(step if scheduler else 0):
+                scheduler.step()
+        return optimiser, scheduler
+
+    def loss(self, batch: Any) -> Tensor:
+        with user_code():
+            loss = self.job.loss(self.module, batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise InputError(f"The job's loss returned {found}, but must return one tensor value: the rows' mean.")
+        return loss.reshape(())

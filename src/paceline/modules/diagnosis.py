@@ -1,0 +1,92 @@
+"""Experiments on a user's model that tell why slices of a batch do not add up to the whole."""
+
+import math
+from typing import Any
+
+import torch
+
+from paceline.arrays import Indices, digest
+from paceline.modules.built import Built
+from paceline.modules.reading import ItemReader
+from paceline.modules.source import seed_all
+from paceline.modules.survey import acting_on_slices
+from paceline.modules.tensors import arrays_in, moved
+
+_EXACT = "or pass --exact, under which it acts on fixed grains and every cluster gives the same bits"
+
+
+def attribute_digests(built: Built) -> dict[str, str]:
+    """Identify what the modules hold beside their parameters and buffers."""
+    standard = vars(torch.nn.Module()).keys() | {"_spec", "_flat_weights", "_flat_weight_refs"}
+    derived = ("weight", "_orig")  # Recomputed from parameters by weight_norm and its kin.
+    return {
+        f"{name}.{key}".lstrip("."): digest(arrays_in(value))
+        for name, module in built.module.named_modules()
+        for key, value in vars(module).items()
+        if key not in standard and not (key.endswith(derived) and module._forward_pre_hooks)
+    }
+
+
+def diagnose(built: Built, reader: ItemReader, indices: Indices) -> list[str]:
+    causes, layers, whole = [], acting_on_slices(built), reader.read(indices, 0)
+    attributes, buffers = attribute_digests(built), {name: built.tensor(name).clone() for name in built.buffer_names}
+
+    def loss(rows: Any, seed: int = 0) -> float:
+        seed_all(seed)
+        torch.cuda.manual_seed_all(seed)
+        with torch.no_grad():
+            value = built.loss(moved(rows, built.device)).item()
+            for name, was in buffers.items():
+                built.tensor(name).copy_(was)
+        return value
+
+    first, again, reseeded = loss(whole), loss(whole), loss(whole, 1)
+    changed = [name for name, found in attribute_digests(built).items() if found != attributes.get(name)]
+    if names := layers.get("batch normalisation"):
+        causes.append(
+            f"Batch normalisation ({_listed(names)}) takes its statistics from each worker's slice, not from the "
+            f"whole batch. Use GroupNorm or LayerNorm, {_EXACT}."
+        )
+    if changed:
+        causes.append(
+            f"Hidden state: {_listed(changed)} changes as the model runs, but is neither a parameter nor a buffer, so "
+            "each process has its own and no checkpoint holds it. Register it as a buffer, or compute it from the batch."
+        )
+    elif first != again:
+        causes.append(
+            "Hidden state or unseeded randomness: the same rows and parameters gave two losses. Look for a global, "
+            "a counter or a generator of the job's own. Keep state in buffers, and draw from torch's generator."
+        )
+    if "dropout" in layers or (first == again != reseeded):
+        where = f" ({_listed(layers['dropout'])})" if "dropout" in layers else ""
+        causes.append(
+            f"Dropout or other randomness{where} draws anew for each worker's slice. The model is as good, but not "
+            f"the same. Accept that, {_EXACT}."
+        )
+    built.set_training(False)  # Without dropout and batch statistics, only the loss's own form is left.
+    try:
+        if (cause := _not_a_mean(loss, reader, indices, whole)) or causes:
+            return causes + cause
+    finally:
+        built.set_training(True)
+    return _not_a_mean(loss, reader, indices, whole)
+
+
+def _not_a_mean(loss: Any, reader: ItemReader, indices: Indices, whole: Any) -> list[str]:
+    cut, total = max(1, len(indices) // 3), loss(whole)
+    if len(indices) < 2 or total != loss(whole) or total != loss(whole, 1):
+        return []
+    first, second = loss(reader.read(indices[:cut], 0)), loss(reader.read(indices[cut:], 0))
+    if math.isclose(total, (cut * first + (len(indices) - cut) * second) / len(indices), rel_tol=2e-5, abs_tol=1e-7):
+        return []
+    if math.isclose(total, first + second, rel_tol=1e-4):
+        return ["The loss is a sum over the rows, so a slice's is on another scale. Return the mean: reduction='mean'."]
+    return [
+        "The loss is not a mean over rows: its rows depend on each other, as with a root or a maximum over the batch, "
+        "class weights or ignored targets, in-batch negatives, or statistics of the batch. Compute a loss for each row "
+        "alone (reduction='none'), and return its mean."
+    ]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(name or "the model" for name in names[:4]) + ", ..." * (len(names) > 4)

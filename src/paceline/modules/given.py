@@ -1,0 +1,46 @@
+"""The job that this process is running. One that is not in a file reaches the workers as a parcel."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import cloudpickle
+
+from paceline.errors import InputError
+from paceline.modules.job import Job
+
+
+@dataclass
+class Given:
+    job: Job | None = None
+    importing: bool = False
+
+
+GIVEN: ContextVar[Given] = ContextVar("given")
+
+
+@contextmanager
+def running(job: Job | None) -> Iterator[None]:
+    if GIVEN.get(Given()).importing:
+        raise InputError('The job\'s file starts training as it is imported. Put that under if __name__ == "__main__".')
+    token = GIVEN.set(Given(job))
+    try:
+        yield
+    finally:
+        GIVEN.reset(token)
+
+
+def wrap(job: Job) -> bytes:
+    """A parcel holds code. It may travel only through a pipe that a child inherits, or through Ray."""
+    try:
+        return bytes(cloudpickle.dumps(job))
+    except Exception as error:
+        raise InputError(
+            f"The job cannot be sent to the workers ({error}). Put it in a file, and train that."
+        ) from None
+
+
+def unwrap(parcel: bytes) -> Job:
+    job: Job = cloudpickle.loads(parcel)
+    return job

@@ -1,0 +1,212 @@
+"""What the step loop does with a slice of a user's model: forward, backward, and hand each gradient over."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.arrays import Array, Ids
+from paceline.errors import InputError, PacelineError
+from paceline.modules.built import Built
+from paceline.modules.reading import ItemReader
+from paceline.modules.source import seed_all, seed_for, user_code
+from paceline.modules.tensors import arrays_in, moved, to_array, to_tensor
+from paceline.ps.layout import ModelSpec
+from paceline.ps.ledger import Slice
+from paceline.ps.shard import summed_by_id
+from paceline.ps.store import Store
+from paceline.training.items import ItemPlan, Items
+from paceline.training.metrics import Scores
+from paceline.training.setup import Setup
+from paceline.training.sums import Sum
+
+
+@dataclass(frozen=True)
+class ModuleBatch:
+    pieces: list[tuple[Slice, Any]]  # The slice's batch or, under --exact, each grain's.
+    ids: dict[str, Ids] = field(default_factory=dict)  # None are known before the model runs.
+
+
+class ModuleLearner:
+    """A `Learner`. It reads on the computing thread, since a data set and dropout share the global generators."""
+
+    stride, parsers = 1, 0
+
+    def __init__(self, setup: Setup, built: Built, spec: ModelSpec, alone: bool) -> None:
+        self._setup, self._settings, self._built, self._spec = setup, setup.settings, built, spec
+        plan = setup.plan()
+        assert isinstance(plan, ItemPlan)
+        self._plan, self._reader = plan, ItemReader(built.job, "data", setup.settings.seed)
+        # With the only slice, in floats, the buffers that the forward pass leaves are the next step's.
+        self._averaged = () if alone and not self._settings.exact else spec.buffers
+        self._learned = {name: built.parameters[name] for name in spec.dense if name not in spec.buffers}
+        self._idle = [each for name, each in built.parameters.items() if name in spec.constants and each.requires_grad]
+        self._store: Store | None = None
+        self._looked_up: list[tuple[str, Ids, Tensor]] = []
+        self._handed_over: set[str] = set()
+        for name, table in built.tables.items():
+            table._source = partial(self._rows, name, name not in setup.features["frozen_tables"])
+        # Each gradient leaves the moment that it is complete, while the rest of the backward pass goes on.
+        self._hooks = [
+            each.register_post_accumulate_grad_hook(partial(self._hand_over, name))  # type: ignore[no-untyped-call]
+            for name, each in self._learned.items()
+            if not alone and not self._settings.exact
+        ]
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1 if self._settings.exact else self._settings.threads)
+
+    def close(self) -> None:
+        torch.set_num_threads(self._threads)
+        for hook in self._hooks:
+            hook.remove()
+        for table in self._built.tables.values():
+            table._source = None
+
+    def warm_up(self) -> None:
+        """Running the user's code an extra time could change its state."""
+
+    def read(self, piece: Slice) -> ModuleBatch:
+        grain = self._settings.grain if self._settings.exact else len(piece)
+        starts, epoch = range(piece.start, piece.stop, grain), piece.step // self._plan.steps_per_epoch
+        grains = [Slice(piece.step, start, min(start + grain, piece.stop), piece.size) for start in starts]
+        return ModuleBatch([(each, self._reader.read(self._plan.indices(each), epoch)) for each in grains])
+
+    def parse(self, batch: ModuleBatch) -> ModuleBatch:
+        return batch
+
+    def inputs(self, batch: ModuleBatch) -> list[Array]:
+        return list(arrays_in([rows for _, rows in batch.pieces]))
+
+    def learn(self, store: Store, piece: Slice, batch: ModuleBatch) -> Scores:
+        self._take_values(store)
+        bits, loss = self._spec.fixed_point_bits, 0.0
+        dense: dict[str, Sum] = {}
+        tables: dict[str, list[tuple[Ids, Array]]] = defaultdict(list)
+
+        def add(name: str, gradient: Tensor) -> None:
+            if bits is None:
+                store.push(name, gradient)  # type: ignore[arg-type]
+            else:
+                dense.setdefault(name, Sum(name, bits, None)).add(to_array(gradient).reshape(-1))
+
+        for grain, rows in batch.pieces:
+            # Fixed point adds sums over rows, which the shard divides. Floats add shares of the batch's mean.
+            loss += len(grain) * self._backward(grain, rows, len(grain) / (1 if bits else piece.size), add)
+            for name, ids, found in self._looked_up:
+                if found.grad is not None:
+                    (total := Sum(name, bits, None)).add(found.grad.numpy())
+                    tables[name].append((ids, total.total))
+        for name, total in dense.items():
+            store.push(name, total.total)
+        for name, gradients in tables.items():
+            ids, sums = summed_by_id(gradients)
+            store.push(name, sums.astype(self._spec.gradient_dtype, copy=False), ids)
+        store.commit(len(piece))
+        return Scores.of_totals({"rows": len(piece), "loss": loss})
+
+    def evaluate(self, store: Store, split: str, step: int, worker: int, workers: int) -> Iterator[Scores]:
+        items, built, seed = self._setup.datasets[split], self._built, self._settings.seed
+        assert isinstance(items, Items)
+        plan, reader = ItemPlan(items, self._settings.batch), ItemReader(built.job, items.source, seed)
+        store.request(Slice(step, 0, 0, 0), {})
+        self._take_values(store)
+        built.set_training(False)
+        try:
+            for number in range(worker, plan.steps_per_epoch, workers):
+                rows = moved(reader.read(plan.indices(plan.whole(number)), 0), built.device)
+                seed_all(seed_for(seed, split, number))
+                with torch.no_grad():
+                    means = {"loss": built.loss(rows).item()} | self._metrics(rows)
+                size = plan.size(number)
+                yield Scores.of_totals({name: mean * size for name, mean in means.items()} | {"rows": size})
+        finally:
+            built.set_training(True)
+
+    def _metrics(self, rows: Any) -> dict[str, float]:
+        with user_code():
+            found = {} if self._built.job.metrics is None else self._built.job.metrics(self._built.module, rows)
+        try:
+            return {str(name): float(value) for name, value in found.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise InputError(
+                "The job's metrics must return a dict of single numbers, each a mean over the rows."
+            ) from None
+
+    def _take_values(self, store: Store) -> None:
+        self._store, self._handed_over = store, set()
+        for name, array in store.receive().dense.items():
+            tensor = self._built.tensor(name)
+            tensor.data.copy_(to_tensor(array, tensor.dtype))
+
+    def _backward(self, grain: Slice, rows: Any, weight: float, add: Callable[[str, Tensor], None]) -> float:
+        built, self._looked_up = self._built, []
+        before = {name: built.tensor(name).clone() for name in self._averaged}
+        constants = self._versions()
+        seed_all(seed := seed_for(self._settings.seed, "step", grain.step, grain.start))
+        if built.device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
+        loss = built.loss(moved(rows, built.device))
+        if loss.requires_grad:  # These rows may have used nothing that learns.
+            with user_code():
+                loss.backward(torch.full_like(loss, weight))  # type: ignore[no-untyped-call]
+        if not math.isfinite(value := loss.item()):
+            raise PacelineError(
+                f"Training has diverged: the loss of step {grain.step + 1} is {value}. "
+                "Lower the learning rate, give the job a clip_norm, or check the data for NaN."
+            )
+        for name, parameter in self._learned.items():
+            if parameter.grad is not None:
+                add(name, _taken(parameter))
+        for parameter in self._idle:
+            parameter.grad = None
+        for name, was in before.items():
+            now = built.tensor(name)
+            change = torch.where(now == was, 0, now.double() - was.double()) * weight
+            now.data.copy_(was)
+            add(name, change.to(torch.float64 if self._spec.double else torch.float32))
+        self._check_constants(constants)
+        return value
+
+    def _hand_over(self, name: str, parameter: Tensor) -> None:
+        assert self._store is not None
+        if name in self._handed_over:
+            raise InputError(
+                f"{name} got a gradient twice in one step. The loss must not call backward, and "
+                "torch.utils.checkpoint needs use_reentrant=False."
+            )
+        self._handed_over.add(name)
+        self._store.push(name, _taken(parameter))  # type: ignore[arg-type]
+
+    def _rows(self, name: str, learns: bool, ids: Ids) -> Tensor:
+        assert self._store is not None
+        rows = torch.from_numpy(
+            self._store.look_up(name, ids) if len(ids) else np.zeros((0, self._spec.tables[name].dim), np.float32)
+        )
+        if learns and torch.is_grad_enabled():
+            self._looked_up.append((name, ids, rows.requires_grad_()))
+        return rows
+
+    def _versions(self) -> Mapping[str, tuple[int, int]]:
+        names = self._built.buffer_names if self._settings.workers else ()
+        tensors = {name: self._built.tensor(name) for name in names if name in self._spec.constants}
+        return {name: (id(tensor), tensor._version) for name, tensor in tensors.items()}
+
+    def _check_constants(self, before: Mapping[str, tuple[int, int]]) -> None:
+        for name, version in self._versions().items():
+            if version != before[name]:
+                raise InputError(
+                    f"The buffer {name} stayed as it was on the first batch, but is written now, so the workers' "
+                    "copies would drift apart. Change it in every training step, or in none."
+                )
+
+
+def _taken(parameter: Tensor) -> Tensor:
+    gradient, parameter.grad = parameter.grad, None
+    assert gradient is not None
+    return gradient.to_dense() if gradient.is_sparse else gradient

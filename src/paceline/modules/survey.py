@@ -1,0 +1,118 @@
+"""Looking a model over before it is trained: what learns, what moves, what is constant, and what cannot work."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.errors import InputError
+from paceline.modules.built import Built
+from paceline.modules.table_rules import table_rule
+from paceline.modules.tensors import to_array
+
+
+def survey(built: Built, example: Callable[[], Any]) -> dict[str, Any]:
+    """Return the features. `example` gives a batch, on which buffers show whether they move."""
+    optimiser, scheduler = built.make_optimiser(0)
+    _refuse_what_cannot_work(built, optimiser, scheduler)
+    stepped = {id(each) for group in optimiser.param_groups for each in group["params"]}
+    learned = [name for name, each in built.parameters.items() if each.requires_grad and id(each) in stepped]
+    types = {built.parameters[name].dtype for name in learned} or {torch.float32}
+    if types not in ({torch.float32}, {torch.float64}):
+        raise InputError(
+            f"The model learns in {' and '.join(sorted(map(str, types)))}, but must learn all in float32 or all in "
+            "float64. For lower precision, keep float32 parameters and use torch.autocast in the loss."
+        )
+    rules = {name: table_rule(name, table, optimiser) for name, table in built.tables.items()}
+    if not learned and not any(rules.values()):
+        raise InputError("The job's optimizer holds no parameter that requires a gradient, so nothing would learn.")
+    moving = _moving_buffers(built, example)
+    roles = dict.fromkeys([*built.parameters, *built.buffer_names], "constant")
+    roles |= dict.fromkeys(learned, "learned") | dict.fromkeys(moving, "moving")
+    return {
+        "tensors": {
+            name: {"role": role, "shape": list(built.tensor(name).shape), "dtype": str(built.tensor(name).dtype)[6:]}
+            | {"left_out": role == "constant" and built.tensor(name).requires_grad}
+            for name, role in roles.items()
+        },
+        "tables": {name: asdict(table._spec) for name, table in built.tables.items()},
+        "frozen_tables": [name for name, rule in rules.items() if rule is None],
+        "state_dict": _state_names(built),
+        "double": types == {torch.float64},
+        "clip_norm": None if built.job.clip_norm is None else float(built.job.clip_norm),
+        "optimizer": type(optimiser).__name__,
+    }
+
+
+def acting_on_slices(built: Built) -> dict[str, list[str]]:
+    """Return the layers whose result depends on how a batch is cut."""
+    found: dict[str, list[str]] = {"batch normalisation": [], "dropout": []}
+    for name, each in built.module.named_modules():
+        if isinstance(each, nn.modules.batchnorm._BatchNorm) and (each.training or each.running_mean is None):
+            found["batch normalisation"].append(name)
+        rate = each.p if isinstance(each, nn.modules.dropout._DropoutNd) else getattr(each, "dropout", 0)
+        if each.training and isinstance(rate, float | int) and rate > 0:
+            found["dropout"].append(name)
+    return {kind: names for kind, names in found.items() if names}
+
+
+def _refuse_what_cannot_work(built: Built, optimiser: torch.optim.Optimizer, scheduler: Any) -> None:
+    if _needs_an_argument(optimiser.step):
+        raise InputError(
+            f"{type(optimiser).__name__} computes the loss several times within a step, but a step here has one "
+            "summed gradient. Use an optimiser that needs no closure, such as SGD or Adam."
+        )
+    if scheduler and _needs_an_argument(scheduler.step):
+        raise InputError(f"{type(scheduler).__name__} needs a metric. Use a schedule that depends on the step alone.")
+    own = set(map(id, built.module.parameters()))
+    if any(id(each) not in own for group in optimiser.param_groups for each in group["params"]):
+        raise InputError(
+            "The job's optimizer holds a tensor of another model. Build it from the parameters that it gets."
+        )
+    for name, each in built.module.named_modules():
+        if isinstance(each, nn.SyncBatchNorm):
+            raise InputError(f"{name} is a SyncBatchNorm, which needs a process group. Use BatchNorm or GroupNorm.")
+        if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm is not None:
+            raise InputError(
+                f"{name} has max_norm, which changes its weights outside the optimiser. Normalise its output."
+            )
+
+
+def _needs_an_argument(step: Callable[..., Any]) -> bool:
+    arguments = inspect.signature(step).parameters.values()
+    return any(
+        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "self"
+        for each in arguments
+    )
+
+
+def _moving_buffers(built: Built, example: Callable[[], Any]) -> list[str]:
+    before = {name: built.tensor(name).clone() for name in built.buffer_names}
+    if not before:
+        return []
+    with torch.no_grad():
+        built.loss(example())
+        moving = []
+        for name, was in before.items():
+            if (now := built.tensor(name)).shape != was.shape:
+                raise InputError(
+                    f"The buffer {name} changes its shape. Give it its final shape when the model is made."
+                )
+            if to_array(now).tobytes() != to_array(was).tobytes():
+                moving.append(name)
+                now.copy_(was)
+    return moving
+
+
+def _state_names(built: Built) -> dict[str, list[str]]:
+    """Return, for each name in the state_dict, what holds it: ["tensor", name], or ["ids" | "rows", table]."""
+    holders = {id(built.tensor(name)): ["tensor", name] for name in [*built.parameters, *built.buffer_names]}
+    for name, table in built.tables.items():
+        holders |= {id(table.ids): ["ids", name], id(table.rows): ["rows", name]}
+    state = built.module.state_dict(keep_vars=True)
+    if strays := [name for name, value in state.items() if id(value) not in holders]:
+        raise InputError(f"The state_dict's {strays[0]} is neither a parameter nor a buffer. Register it as one.")
+    return {name: holders[id(value)] for name, value in state.items()}

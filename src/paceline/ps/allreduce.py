@@ -1,0 +1,132 @@
+"""Dense gradients summed among the workers, each of which then steps its own copy. Tables stay on servers."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Ids
+from paceline.ps.client import RemoteStore
+from paceline.ps.clipping import clipped_share
+from paceline.ps.layout import ModelSpec, Values
+from paceline.ps.ledger import Slice
+from paceline.ps.shard import Contribution, Shard
+from paceline.ps.store import LocalStore
+from paceline.wire.ring import Collective
+
+# A bucket leaves as soon as it is full, and travels while the rest of the backward pass is computed.
+_BUCKET_VALUES = 1 << 20
+
+
+@dataclass
+class _Bucket:
+    places: dict[str, slice]
+    values: Any  # The last bucket ends with the count of rows, and of slices that used each tensor.
+
+
+class AllReduceStore:
+    """A `Store`. Every worker takes part in every step, even with no rows in it."""
+
+    everyone_steps = True
+
+    def __init__(self, spec: ModelSpec, local: LocalStore, collective: Collective, tables: RemoteStore) -> None:
+        self._spec, self._local, self._collective, self._tables = spec, local, collective, tables
+        self._buckets = _cut(spec, collective)
+        self._bucket_of = {name: bucket for bucket in self._buckets for name in bucket.places}
+        self._piece = Slice(0, 0, 0, 0)
+        self._pushed: set[str] = set()
+        self._travelling: list[Callable[[], None]] = []
+        self._communication_seconds = self._wait_seconds = 0.0
+        self._bytes = 0
+
+    @property
+    def communication_seconds(self) -> float:
+        return self._communication_seconds + self._tables.communication_seconds
+
+    @property
+    def wait_seconds(self) -> float:
+        return self._wait_seconds + self._tables.wait_seconds
+
+    @property
+    def gradient_bytes(self) -> int:
+        return self._bytes + self._tables.gradient_bytes
+
+    def claim(self, stop: int) -> int | None:
+        raise AssertionError("async keeps everything on servers")
+
+    def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
+        self._piece, self._pushed, self._travelling = piece, set(), []
+        self._local.request(piece, {})
+        self._tables.request(piece, ids)
+
+    def receive(self) -> Values:
+        return Values(self._local.receive().dense, self._tables.receive().rows)
+
+    def look_up(self, name: str, ids: Ids) -> Floats:
+        return self._tables.look_up(name, ids)
+
+    def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
+        if name in self._spec.tables:
+            self._tables.push(name, sums, ids)
+            return
+        start, bucket = time.perf_counter(), self._bucket_of[name]
+        self._collective.put(bucket.values[bucket.places[name]], sums)
+        self._pushed.add(name)
+        # In one order on every worker, whichever tensors its own rows happened to use.
+        for ready in self._buckets[len(self._travelling) : -1]:
+            if not self._pushed.issuperset(ready.places):
+                break
+            self._send(ready)
+        self._communication_seconds += time.perf_counter() - start
+
+    def commit(self, rows: int) -> None:
+        if len(self._piece):
+            self._tables.hand_over(rows)
+        start, names = time.perf_counter(), list(self._spec.dense)
+        counts = self._buckets[-1].values[-2 - len(names) :]
+        # The rows in two digits, since float32 cannot add up every count exactly.
+        own = [*divmod(rows, 1024), *(name in self._pushed for name in names)]
+        self._collective.put(counts, np.array(own, self._spec.gradient_dtype))
+        for bucket in self._buckets[len(self._travelling) :]:
+            for name in bucket.places.keys() - self._pushed:
+                bucket.values[bucket.places[name]] = 0
+            self._send(bucket)
+        sent = time.perf_counter()
+        for wait in self._travelling:
+            wait()
+        self._communication_seconds += sent - start
+        self._wait_seconds += time.perf_counter() - sent
+        thousands, ones, *uses = map(int, counts.tolist())
+        used = [name for name, count in zip(names, uses, strict=True) if count]
+        sums = {name: self._bucket_of[name].values[self._bucket_of[name].places[name]] for name in used}
+        self._apply(self._local.shard, Contribution(1024 * thousands + ones, sums))
+
+    def _apply(self, shard: Shard, total: Contribution) -> None:
+        step, size = self._piece.step, self._piece.size
+        shard.push(Slice(step, 0, size, size), total)
+        if step in shard.held and self._spec.clip_norm is not None:
+            share = clipped_share([shard.held[step].terms, *self._tables.norm_terms()], self._spec.clip_norm)
+            self._tables.release(share)
+            shard.release(step, share)
+
+    def _send(self, bucket: _Bucket) -> None:
+        self._bytes += bucket.values.nbytes
+        self._travelling.append(self._collective.start_sum(bucket.values))
+
+
+def _cut(spec: ModelSpec, collective: Collective) -> list[_Bucket]:
+    groups: list[dict[str, slice]] = [{}]
+    sizes = [0]
+    for name, shape in spec.dense.items():
+        if sizes[-1] >= _BUCKET_VALUES:
+            groups, sizes = [*groups, {}], [*sizes, 0]
+        groups[-1][name] = slice(sizes[-1], sizes[-1] + math.prod(shape))
+        sizes[-1] += math.prod(shape)
+    sizes[-1] += 2 + len(spec.dense)
+    return [
+        _Bucket(places, collective.buffer(size, spec.gradient_dtype))
+        for places, size in zip(groups, sizes, strict=True)
+    ]

@@ -1,0 +1,31 @@
+"""The global norm of a step's gradient, from terms that do not depend on where the parameters lie."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from paceline.arrays import Array, Ids, on_host
+from paceline.errors import PacelineError
+from paceline.ps.layout import LOGICAL_SHARDS, even_owners, route
+
+
+def dense_term(sums: Array, scale: float) -> Array:
+    return np.array([np.square(on_host(sums), dtype=np.float64).sum() * scale**2])
+
+
+def table_terms(ids: Ids, sums: Array, scale: float) -> Array:
+    """Return a term for each logical shard, which is never split, added up in order of id."""
+    order = ids.argsort()
+    squares = np.square(sums[order], dtype=np.float64).sum(axis=1) * scale**2
+    places = route(ids[order], even_owners(LOGICAL_SHARDS), LOGICAL_SHARDS)
+    shards = np.repeat(np.arange(LOGICAL_SHARDS), list(map(len, places)))
+    return np.bincount(shards, squares[np.concatenate(places)], LOGICAL_SHARDS).astype(np.float64)
+
+
+def clipped_share(terms: Iterable[Mapping[str, Array]], most: float) -> float:
+    """Return the factor of torch.nn.utils.clip_grad_norm_. An exact sum makes the terms' order irrelevant."""
+    norm = math.sqrt(math.fsum(term for own in terms for array in own.values() for term in array.tolist()))
+    if not math.isfinite(norm):
+        raise PacelineError("Training has diverged: the gradient is no longer finite. Lower the learning rate.")
+    return min(1.0, most / (norm + 1e-6))

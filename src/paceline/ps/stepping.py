@@ -1,0 +1,72 @@
+"""How a shard steps its parameters once a step's gradients are summed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Indices, on_host
+from paceline.ps.layout import Layout, Part
+
+_ONLY_ROW = np.zeros(1, np.int64)
+
+
+class Optimiser(Protocol):
+    """One shard's dense tensors with their state, and the arithmetic for its tables' rows."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def values(self) -> dict[str, Array]:
+        """Return flat views of what a worker needs for a step. The next step changes them."""
+
+    def states(self, table: str) -> int: ...
+
+    def step_table(self, table: str, rows: Floats, slots: Indices, sums: Array, scale: float, step: int) -> None: ...
+
+    def step_dense(self, sums: Mapping[str, Array], scale: float, clipped: float, step: int) -> None:
+        """End a step. A gradient is `sums * scale * clipped`, and a tensor without one is left alone."""
+
+    def parts(self) -> Iterator[Part]: ...
+
+    def load(self, part: Part) -> None: ...
+
+
+class RuleOptimiser:
+    """Steps everything by the model's one rule. A dense stretch is one long row."""
+
+    def __init__(self, layout: Layout, server: int, stateful: bool = True) -> None:
+        assert layout.spec.rule is not None
+        self._rule, self._stretches = layout.spec.rule, layout.stretches[server]
+        self._states = self._rule.states if stateful else 0
+        self.blocks = {
+            name: np.zeros((1, 1 + self._states, stretch.stop - stretch.start), np.float32)
+            for name, stretch in self._stretches.items()
+        }
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks.values())
+
+    def values(self) -> dict[str, Array]:
+        return {name: block[0, 0] for name, block in self.blocks.items()}
+
+    def states(self, table: str) -> int:
+        return self._states
+
+    def step_table(self, table: str, rows: Floats, slots: Indices, sums: Array, scale: float, step: int) -> None:
+        self._rule.apply(rows, slots, sums, scale, step)
+
+    def step_dense(self, sums: Mapping[str, Array], scale: float, clipped: float, step: int) -> None:
+        for name, total in sums.items():
+            self._rule.apply(self.blocks[name], _ONLY_ROW, on_host(total).reshape(1, -1), scale * clipped, step)
+
+    def parts(self) -> Iterator[Part]:
+        if self.blocks:
+            yield Part({(name, self._stretches[name].start): block[0] for name, block in self.blocks.items()}, {})
+
+    def load(self, part: Part) -> None:
+        """Optimiser state is kept as far as both sides have it."""
+        for (name, offset), block in part.dense.items():
+            start, own = offset - self._stretches[name].start, self.blocks[name][0]
+            own[: len(block), start : start + block.shape[1]] = block[: len(own)]

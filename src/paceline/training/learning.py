@@ -1,0 +1,58 @@
+"""What the step loop, the servers and the driver need from any kind of job."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from paceline.arrays import Array
+from paceline.ps.layout import Layout, ModelSpec, Part
+from paceline.ps.ledger import Slice
+from paceline.ps.stepping import Optimiser
+from paceline.ps.store import Store
+from paceline.training.metrics import Scores
+
+
+class Learner(Protocol):
+    """A worker's side of a job."""
+
+    stride: int  # The most steps that one slice may hold.
+    parsers: int  # Threads that work ahead of the step. With 0, each slice is read when it is needed.
+
+    @property
+    def read(self) -> Callable[[Slice], Any]: ...
+
+    def parse(self, read: Any, /) -> Any:
+        """Return a batch, whose `ids` are the table rows that it is known to need."""
+
+    def inputs(self, batch: Any) -> list[Array]:
+        """Return arrays that tell this batch from any other."""
+
+    def learn(self, store: Store, piece: Slice, batch: Any) -> Scores:
+        """Take a slice from the store's `receive` to its `commit`."""
+
+    def evaluate(self, store: Store, split: str, step: int, worker: int, workers: int) -> Iterator[Scores]:
+        """Score this worker's batches of a split. No row is padded or repeated."""
+
+    def warm_up(self) -> None:
+        """Compile a step on throwaway state, so that the first real one meets no deadline late."""
+
+    def close(self) -> None: ...
+
+
+class Training(Protocol):
+    """A job as one process holds it."""
+
+    spec: ModelSpec
+    counts_nonzero: bool  # Whether the summary tells how many of the tables' values are not zero.
+
+    def initial_parts(self) -> Iterator[Part]: ...
+
+    def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> Optimiser:
+        """Return an empty one that stands after `step`. In a worker it may step the learner's own tensors."""
+
+    def learner(self, alone: bool) -> Learner: ...
+
+    def digests(self) -> dict[str, str]:
+        """Identify what this process made for itself, and so might have made differently from the others."""
+
+    def diagnose(self, piece: Slice) -> list[str]:
+        """Return the reasons why slices of this batch might not add up to the whole, each with its remedy."""

@@ -1,0 +1,217 @@
+"""The click job under every launcher, against one process, bit for bit."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+
+import pytest
+from support import (
+    COMMAND,
+    DEADLINE_S,
+    assert_same_bits,
+    command,
+    is_running,
+    json_lines,
+    members,
+    state,
+    train,
+    wait_until,
+)
+
+JOB = ["--hidden", "24,16", "--embedding-dim", "4", "--batch", "100", "--epochs", "1", "--exact", "--threads", "1"]
+
+
+def can_unshare():
+    tools = shutil.which("ip") and shutil.which("unshare") and shutil.which("nsenter")
+    return bool(tools) and not subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode
+
+
+needs_namespaces = pytest.mark.skipif(not can_unshare(), reason="network namespaces need iproute2 and root")
+
+
+@pytest.fixture(scope="module")
+def alone(rows, tmp_path_factory):
+    run = tmp_path_factory.mktemp("alone")
+    train(rows, run, exact=True)
+    return state(run)
+
+
+@pytest.fixture
+def start(rows, tmp_path):
+    started = []
+
+    def start(variables, *options, before=(), data=rows, out="run"):
+        arguments = [*before, *COMMAND, "train", "ctr", data, *JOB, *options, "--out", tmp_path / out, "--json"]
+        environment = (
+            os.environ | {"XDG_CONFIG_HOME": str(tmp_path)} | dict(each.split("=") for each in variables.split())
+        )
+        errors = (tmp_path / f"errors-{len(started)}").open("w+")
+        process = subprocess.Popen(
+            list(map(str, arguments)), stdout=subprocess.PIPE, stderr=errors, env=environment, process_group=0
+        )
+        process.said = lambda: open(errors.name).read()  # noqa: SIM115
+        started.append((process, errors))
+        return process
+
+    yield start
+    for process, errors in started:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+        errors.close()
+
+
+def ended(process, status=0):
+    output = process.communicate(timeout=DEADLINE_S)[0]
+    assert process.returncode == status, process.said()
+    return output
+
+
+def free_ports(count):
+    """Below the range that the system hands out, and with the coordinator's port free beside each."""
+    found = []
+    for port in range(10_000 + os.getpid() % 900 * 20, 31_000):
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + 1009)),
+        ):
+            found.append(port)
+        if len(found) == count:
+            return found
+
+
+def rank(number, size, port, host="127.0.0.1"):
+    return f"RANK={number} WORLD_SIZE={size} MASTER_ADDR={host} MASTER_PORT={port}"
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--set", "collective=ring", "--listen", "127.0.0.2"]], ids=["gloo", "ring over tcp"]
+)
+def test_all_reduce_beside_a_server(start, alone, tmp_path, options):
+    assert len(json.loads(ended(start("", "--workers", 3, *options)))["servers"]) == 1
+    assert_same_bits(state(tmp_path / "run"), alone)
+
+
+def test_torchrun(start, alone, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 3, "--no-python"]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
+    ended(start("", "--on", "env", "--servers", 1, before=torchrun))
+    assert_same_bits(state(tmp_path / "run"), alone)
+    assert sorted(members(tmp_path / "run")) == [("coordinator", 0), ("server", 0), ("worker", 0), ("worker", 1)]
+
+
+def test_paddles_variables(start, alone, tmp_path):
+    ports = free_ports(2)
+    shared = f"PADDLE_TRAINERS=2 PADDLE_PSERVER_IP=127.0.0.1 PADDLE_PSERVER_PORTS={ports[0]},{ports[1]}"
+    everyone = [
+        start(f"{shared} PADDLE_TRAINING_ROLE={role} PADDLE_TRAINER_ID={number}", "--on", "env")
+        for role in ("TRAINER", "PSERVER")
+        for number in range(2)
+    ]
+    assert [json.loads(ended(each))["rows"] for each in everyone] == [1050] * 4
+    assert_same_bits(state(tmp_path / "run"), alone)
+    assert members(tmp_path / "run")["server", 1]["address"] == f"tcp://127.0.0.1:{ports[1]}"
+
+
+@needs_namespaces
+def test_ray(start, alone, tmp_path):
+    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    ended(start("RAY_ADDRESS=", "--on", "ray", "--workers", 2, "--servers", 2, before=isolated))
+    assert_same_bits(state(tmp_path / "run"), alone)
+    wait_until(
+        lambda: not any(is_running(each["pid"]) for each in members(tmp_path / "run").values()), "all have ended"
+    )
+
+
+@pytest.fixture
+def machines():
+    """Three network namespaces on one bridge, as the commands that enter them."""
+    with ExitStack() as held:
+        holders = []
+        for _ in range(3):
+            holder = ["unshare", "--net", "sh", "-c", "echo ready; read never"]
+            holders.append(held.enter_context(subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)))
+            holders[-1].stdout.readline()
+        entries = [["nsenter", "--net", "--target", str(holder.pid)] for holder in holders]
+        steps = [(0, "link add wire type bridge")]
+        for number in (1, 2):
+            steps.append((0, f"link add port{number} type veth peer name wire netns {holders[number].pid}"))
+            steps.append((0, f"link set port{number} master wire up"))
+        for number in range(3):
+            steps += [
+                (number, each)
+                for each in ("link set lo up", f"addr add 10.9.0.{number + 1}/24 dev wire", "link set wire up")
+            ]
+        for number, step in steps:
+            subprocess.run([*entries[number], "ip", *step.split()], check=True)
+        yield entries
+
+
+@needs_namespaces
+@pytest.mark.parametrize(
+    "options", [["--servers", 1], [], ["--set", "trusted_network=true"]], ids=["server", "ring", "gloo"]
+)
+def test_three_machines_with_their_own_files_and_folders(start, machines, rows, alone, tmp_path, options):
+    def on(number, *more):
+        data = shutil.copytree(rows, tmp_path / f"rows{number}", dirs_exist_ok=True)
+        return start(
+            rank(number, 3, 29500, "10.9.0.1"),
+            "--on",
+            "env",
+            *options,
+            *more,
+            before=machines[number],
+            data=data,
+            out=str(number),
+        )
+
+    assert b"paceline keys new" in ended(on(1), 2)
+    command("keys", "new", tmp_path / "keys")
+    for process in [on(number, "--keys", tmp_path / "keys") for number in range(3)]:
+        ended(process)
+    assert_same_bits(state(tmp_path / "0"), alone)
+    assert [[path.name for path in (tmp_path / number).iterdir()] for number in "12"] == [["logs"]] * 2
+    assert ("through gloo" in (tmp_path / "1/logs/worker1.log").read_text()) == ("--set" in options)
+
+
+def test_strays_are_refused_by_name_and_the_job_goes_on(start, unseen_rows, alone, tmp_path):
+    (port,), options = free_ports(1), ["--on", "env", "--servers", 1]
+    first, second = (start(rank(number, 3, port), *options) for number in (0, 2))
+    wait_until((tmp_path / "run/logs/server0.log").exists, "the server is in")
+    strays = {
+        "duplicate": start(rank(2, 3, port), *options),
+        "--seed is 4": start(rank(1, 3, port), *options, "--seed", 4),
+        "train data differs": start(rank(1, 3, port), *options, data=unseen_rows),
+    }
+    for reason, stray in strays.items():
+        assert reason in json.loads(ended(stray, 2))["error"]
+    wait_until(lambda: "for worker 1." in first.said(), "it says who is missing")
+    assert all(reason in first.said() for reason in strays)
+    for process in (start(rank(1, 3, port), *options), first, second):
+        ended(process)
+    assert_same_bits(state(tmp_path / "run"), alone)
+
+
+def test_both_sides_give_up_at_the_deadline_and_say_who_is_missing(start):
+    ports, options = free_ports(2), ["--on", "env", "--set", "start_timeout=2"]
+    leader, follower = start(rank(0, 3, ports[0]), *options), start(rank(1, 3, ports[1]), *options)
+    assert "worker 1, worker 2 for 2 seconds" in json.loads(ended(leader, 1))["error"]
+    assert f"coordinator at tcp://127.0.0.1:{ports[1] + 1009}" in json.loads(ended(follower, 1))["error"]
+
+
+@pytest.mark.parametrize(("victim", "named"), [(2, "server 0: its connection has closed"), (0, "coordinator")])
+def test_a_lost_launcher_ends_the_others_and_is_named(start, tmp_path, victim, named):
+    (port,), metrics = free_ports(1), tmp_path / "run/metrics.jsonl"
+    everyone = [start(rank(number, 3, port), "--on", "env", "--servers", 1, "--steps", 10**9) for number in range(3)]
+    wait_until(lambda: metrics.exists() and json_lines(metrics), "step 1")
+    everyone.pop(victim).kill()
+    assert all(named in json.loads(ended(each, 1))["error"] for each in everyone)
+    wait_until(
+        lambda: not any(is_running(each["pid"]) for each in members(tmp_path / "run").values()), "all have ended"
+    )
