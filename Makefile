@@ -20,6 +20,7 @@ bench: install
 	$(BIN)/python benchmarks/linear_speed.py
 	$(BIN)/python benchmarks/server_speed.py
 	$(BIN)/python benchmarks/staleness.py
+	$(BIN)/python benchmarks/module_speed.py
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'

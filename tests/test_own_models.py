@@ -10,7 +10,7 @@ import own_jobs
 import pytest
 import torch
 from own_jobs import BATCH, All, Cnn, Mlp, TwoTowers, comparable, elaborate, job, plain_loop
-from support import DEADLINE_S, arrays, assert_close, assert_same_bits, command, members
+from support import DEADLINE_S, ROOT, arrays, assert_close, assert_same_bits, command, members
 from torch import nn
 
 import paceline
@@ -233,6 +233,11 @@ def test_the_users_traceback_comes_first(tmp_path, monkeypatch, cluster):
     assert (done.returncode, last) == (1, "KeyError: 'row 40'")
     assert heading == f"Error: {'worker 1: ' * bool(cluster)}Traceback (most recent call last):"
     assert 'job.py", line 11, in loss' in frame
+
+
+def test_the_example_learns(tmp_path):
+    summary = paceline.train(ROOT / "examples/two_towers.py", out=tmp_path, epochs=3, batch=256, threads=1, quiet=True)
+    assert summary["test"]["accuracy"] > 0.9
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

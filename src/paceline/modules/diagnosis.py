@@ -50,7 +50,7 @@ def diagnose(built: Built, reader: ItemReader, indices: Indices) -> list[str]:
     if changed:
         causes.append(
             f"Hidden state: {_listed(changed)} changes as the model runs, but is neither a parameter nor a buffer, so "
-            "each process has its own and no checkpoint holds it. Register it as a buffer, or compute it from the batch."
+            "each process has its own and no checkpoint holds it. Register it as a buffer, or do without it."
         )
     elif first != again:
         causes.append(
