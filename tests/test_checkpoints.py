@@ -61,7 +61,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(copy, rows, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(checkpoints, "write_json", fail)
+    monkeypatch.setattr("paceline.ps.saved.write_json", fail)
     with pytest.raises(PacelineError, match=r"No space left.*--resume"):
         train(rows, copy, resume=True, epochs=3)
     assert len(list((copy / "checkpoints").iterdir())) == 6

@@ -10,6 +10,8 @@ import torch
 from paceline.compiled.tile import FEATURES
 from paceline.dense import choice, mlp
 from paceline.errors import InputError
+from paceline.jobs import ctr, devices
+from paceline.settings.schema import Settings
 
 
 def passes(kernel, values, inputs, errors):
@@ -95,9 +97,9 @@ def test_kernels_are_timed_once_and_never_under_exact(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(choice, "FEATURES", frozenset({"+avx2"}))
     monkeypatch.setattr(choice, "time_kernels", lambda: timings.append(1) or {"native": 2, "blas": 1, "torch": 3})
-    assert choice.choose("cpu", "auto", "fp32", exact=True) == ("cpu", "native")
+    assert choice.choose(False, "auto", "fp32", exact=True) == "native"
     assert not timings
-    assert [choice.choose("cpu", "auto", "fp32", exact=False)[1] for _ in range(2)] == ["blas", "blas"]
+    assert [choice.choose(False, "auto", "fp32", exact=False) for _ in range(2)] == ["blas", "blas"]
     assert len(timings) == 1
 
 
@@ -106,10 +108,16 @@ def test_every_kernel_takes_part_in_the_timing():
 
 
 def test_a_gpu_is_used_where_there_is_one_and_refused_where_not(monkeypatch):
-    monkeypatch.setattr(choice, "count_gpus", lambda: 1)
-    assert choice.choose("auto", "auto", "fp32", exact=False) == ("cuda", "torch")
-    with pytest.raises(InputError, match="can use 1 here"):
-        choice.choose("cuda:1", "auto", "fp32", exact=False)
-    monkeypatch.setattr(choice, "count_gpus", lambda: 0)
+    def placed(device):
+        settings = ctr.on_machine(Settings(device=device), print)
+        return settings.device, settings.kernel
+
+    monkeypatch.setattr(devices, "count_gpus", lambda: 2)
+    assert placed("auto") == ("cuda", "torch")
+    assert [devices.numbered("cuda", worker) for worker in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert [devices.named_for(placed("cuda:1,cpu")[0], worker) for worker in range(2)] == ["cuda:1", "cpu"]
+    with pytest.raises(InputError, match="can use 2 here"):
+        placed("cpu,cuda:2")
+    monkeypatch.setattr(devices, "count_gpus", lambda: 0)
     with pytest.raises(InputError, match=r"needs a CUDA GPU.*--device cpu"):
-        choice.choose("cuda", "auto", "fp32", exact=False)
+        placed("cuda")

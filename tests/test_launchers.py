@@ -90,9 +90,7 @@ def rank(number, size, port, host="127.0.0.1"):
     return f"RANK={number} WORLD_SIZE={size} MASTER_ADDR={host} MASTER_PORT={port}"
 
 
-@pytest.mark.parametrize(
-    "options", [[], ["--set", "collective=ring", "--listen", "127.0.0.2"]], ids=["gloo", "ring over tcp"]
-)
+@pytest.mark.parametrize("options", [[], ["--set", "collective=ring", "--listen", "127.0.0.2"]], ids=["gloo", "ring"])
 def test_all_reduce_beside_a_server(start, alone, tmp_path, options):
     assert len(json.loads(ended(start("", "--workers", 3, *options)))["servers"]) == 1
     assert_same_bits(state(tmp_path / "run"), alone)

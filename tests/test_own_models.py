@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import own_jobs
@@ -14,7 +15,13 @@ from support import DEADLINE_S, ROOT, arrays, assert_close, assert_same_bits, co
 from torch import nn
 
 import paceline
-from paceline import InputError, PacelineError
+from paceline import InputError, PacelineError, optim
+from paceline.ps.allreduce import AllReduceStore
+from paceline.ps.client import RemoteStore
+from paceline.ps.layout import Layout, ModelSpec
+from paceline.ps.ledger import Slice
+from paceline.ps.shard import Shard
+from paceline.ps.store import LocalStore
 
 train = partial(paceline.train, batch=BATCH, steps=20, shuffle=False, device="cpu", threads=1, quiet=True)
 SHAPES = {
@@ -45,6 +52,22 @@ def test_groups_schedule_and_clipping_match_a_plain_loop_on_every_cluster(tmp_pa
         "accuracy": own_jobs.accuracy(model, test)["accuracy"].item(),
     }
     assert summary["test"] == pytest.approx(expected)
+
+
+def test_buckets_leave_in_one_order_whichever_tensors_a_worker_used():
+    sent, spec = [], ModelSpec(dict.fromkeys("abc", (1 << 20,)), {}, optim.SGD(1.0))
+    collective = SimpleNamespace(buffer=np.zeros, put=np.copyto, start_sum=lambda values: sent.append(values[0]) or int)
+    local = LocalStore(Shard(Layout(spec, 1), 0))
+    store = AllReduceStore(spec, local, collective, RemoteStore(Layout(spec.divided(True)[1], 0), [], 0))
+    for step, (names, early, every) in enumerate([("abc", [1, 2], [1, 2, 3]), ("cb", [], [0, 2, 3])]):
+        sent.clear()
+        store.request(Slice(step, 0, 1, 1), {})
+        for name in names:
+            store.push(name, np.full(1 << 20, 1 + "abc".index(name), np.float32))
+        assert sent == early
+        store.commit(1)
+        assert sent == every
+    assert [values[0] for values in local.shard.optimiser.values().values()] == [-1, -4, -6]
 
 
 def test_workers_alone_need_no_server_for_a_model_without_tables(tmp_path):
@@ -216,7 +239,7 @@ job = paceline.Job(model=Net, data=range(50), loss=loss, optimizer=lambda each: 
 
 
 def test_a_script_without_a_main_guard_learns_from_a_constant_table_that_no_seed_repeats(tmp_path):
-    ending = "paceline.train(job, out='run', workers=2, servers=1, epochs=150)\nprint('once')"
+    ending = "paceline.train(job, out='run', workers=2, servers=1, batch=5, epochs=15)\nprint('once')"
     (tmp_path / "script.py").write_text(SCRIPT + ending)
     assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, timeout=DEADLINE_S) == b"once\n"
     assert arrays(tmp_path / "run")["weight"].item() == pytest.approx(3, abs=0.01)

@@ -114,8 +114,17 @@ def test_a_frozen_member_is_named_at_the_deadline(endless, victim):
 
 def planted(tmp_path, role, index, code):
     """An environment in which one of a job's processes runs `code` as it starts."""
-    test = f"""if '["{role}", {index},' in sys.orig_argv[-1]:"""
-    write(tmp_path / "site" / "sitecustomize.py", ["import os, sys", test, *("    " + line for line in code)])
+    script = [
+        "import os, sys",
+        "if 'paceline.cluster.brood' in sys.orig_argv:",
+        "    from paceline.cluster import child",
+        "    def run(place, status, really=child.run):",
+        f"        if place[:2] == {(role, index)}:",
+        *(" " * 12 + line for line in code),
+        "        really(place, status)",
+        "    child.run = run",
+    ]
+    write(tmp_path / "site" / "sitecustomize.py", script)
     return os.environ | {"PYTHONPATH": str(tmp_path / "site")}
 
 

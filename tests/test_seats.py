@@ -53,7 +53,8 @@ MASTER = "WORLD_SIZE=5 MASTER_ADDR=a MASTER_PORT=6170"
             True,
         ),
         (
-            "TRAINING_ROLE=PSERVER PADDLE_TRAINERS=3 PADDLE_PSERVER_IPS=a,b PADDLE_PSERVER_PORT=6170 PADDLE_CURRENT_IP=b",
+            "TRAINING_ROLE=PSERVER PADDLE_TRAINERS=3 PADDLE_PSERVER_IPS=a,b PADDLE_PSERVER_PORT=6170 "
+            "PADDLE_CURRENT_IP=b",
             ("server", 1),
             "a",
             False,

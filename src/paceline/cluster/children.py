@@ -9,10 +9,10 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from paceline.cluster.child import Place
 from paceline.errors import InputError, PacelineError
@@ -22,12 +22,19 @@ from paceline.wire.message import Message, encode
 EXIT_SECONDS = 10.0
 
 
+class Birth(NamedTuple):
+    place: Place
+    log: Path | None  # None: this process's standard error
+    briefing: Message
+
+
 @dataclass
 class Child:
     role: str
     index: int
-    process: "subprocess.Popen[bytes]"
     status: int
+    lifeline: int
+    pid: int | None = None  # Known once it has been forked.
     unread: bytes = b""
 
     @property
@@ -38,32 +45,36 @@ class Child:
 class Children:
     def __init__(self) -> None:
         self.started: list[Child] = []
+        self._broods: list[subprocess.Popen[bytes]] = []
         self._selector = selectors.DefaultSelector()
 
-    def start(self, place: Place, log: Path | None, briefing: Message, inherited: Sequence[int] = ()) -> None:
-        """With no `log`, the child's output goes to this process's standard error."""
-        reading, writing = os.pipe()
-        # -P and PYTHONPATH make the child import exactly what this process did.
-        command = [sys.executable, "-P", "-m", "paceline.cluster.child", str(writing), json.dumps(place)]
-        with _signals_held():
-            try:
-                with open(2, "wb", closefd=False) if log is None else log.open("ab") as output:
-                    process = subprocess.Popen(
-                        command,
-                        stdin=subprocess.PIPE,
-                        stdout=output,
-                        stderr=output,
-                        pass_fds=[writing, *inherited],
-                        env=os.environ | ONE_LIBRARY_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                    )
-            finally:
-                os.close(writing)
-            self.started.append(Child(place.role, place.number, process, reading))
-            self._selector.register(reading, selectors.EVENT_READ, self.started[-1])
-        # On a thread, since a large briefing waits for the child to read it.
-        assert process.stdin is not None
-        pipe = open(os.dup(process.stdin.fileno()), "wb")  # noqa: SIM115
-        threading.Thread(target=_brief, args=(pipe, encode(briefing, b"")), daemon=True).start()
+    def start(self, births: Sequence[Birth], imports: Sequence[str] = (), inherited: Sequence[int] = ()) -> None:
+        """Start these from one parent, which first imports their program and `imports`."""
+        with _signals_held(), ExitStack() as theirs:
+            plans = []
+            for place, log, briefing in births:
+                (status, telling), (briefed, lifeline) = os.pipe(), os.pipe()
+                self.started.append(Child(place.role, place.number, status, lifeline))
+                self._selector.register(status, selectors.EVENT_READ, self.started[-1])
+                output = os.dup(2) if log is None else os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                plans.append((place, briefed, output, telling))
+                for descriptor in (briefed, output, telling):
+                    theirs.callback(os.close, descriptor)
+                # On a thread, since a large briefing waits for the child to read it.
+                pipe = open(os.dup(lifeline), "wb")  # noqa: SIM115
+                threading.Thread(target=_brief, args=(pipe, encode(briefing, b"")), daemon=True).start()
+            first = births[0].place
+            plan = {"children": plans, "imports": [first.program, *imports], "private": first.private}
+            # -P and PYTHONPATH make the children import exactly what this process did.
+            brood = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "paceline.cluster.brood", json.dumps(plan)],
+                stdin=subprocess.PIPE,
+                stdout=plans[0][2],
+                stderr=plans[0][2],
+                pass_fds=[*inherited, *(descriptor for _, *own in plans for descriptor in own)],
+                env=os.environ | ONE_LIBRARY_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+            self._broods.append(brood)
 
     def news(self, timeout_s: float) -> list[tuple[Child, str, dict[str, Any]]] | None:
         """Wait on all at once, so that the first failure is the one heard. A death is news of the kind "loss"."""
@@ -71,9 +82,15 @@ class Children:
         ready = self._selector.select(timeout_s)
         for child in (key.data for key, _ in ready):
             if not (written := os.read(child.status, 1 << 16)):
-                heard.append((child, "loss", {"message": _death(child)}))
+                heard.append((child, "loss", {"message": _death(child, None)}))
             *lines, child.unread = (child.unread + written).split(b"\n")
-            heard += [(child, kind, details) for kind, details in map(json.loads, lines)]
+            for kind, details in _parsed(lines):
+                if kind == "forked":
+                    child.pid = details["pid"]
+                elif kind == "exited":
+                    heard.append((child, "loss", {"message": _death(child, details["status"])}))
+                else:
+                    heard.append((child, kind, details))
         return heard if ready else None
 
     def close(self) -> None:
@@ -82,12 +99,25 @@ class Children:
         with _signals_held():
             children, self.started = self.started, []
             for child in children:
-                child.process.kill()
-            for child in children:
-                with suppress(subprocess.TimeoutExpired):
-                    child.process.communicate(timeout=EXIT_SECONDS)
                 os.close(child.status)
+            for brood in self._broods:
+                brood.terminate()
+                brood.send_signal(signal.SIGCONT)
+            for brood in self._broods:
+                with suppress(subprocess.TimeoutExpired):
+                    brood.wait(EXIT_SECONDS)
+                brood.kill()
+                brood.communicate()
+            for child in children:
+                os.close(child.lifeline)
+            self._broods = []
             self._selector.close()
+
+
+def _parsed(lines: list[bytes]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for line in lines:
+        with suppress(ValueError):  # Empty, or cut short by a kill.
+            yield json.loads(line)
 
 
 def _brief(pipe: IO[bytes], frames: list[Any]) -> None:
@@ -107,16 +137,13 @@ def failure(name: str, kind: str, details: dict[str, Any], after_a_loss: str) ->
     return error(details["message"] if named else f"{name}: {details['message']}")
 
 
-def _death(child: Child) -> str:
-    how = "stopped reporting"
-    with suppress(subprocess.TimeoutExpired):
-        status = child.process.wait(EXIT_SECONDS)
-        how = f"exited with status {status}"
-        with suppress(ValueError):
-            how = f"was killed by {signal.Signals(-status).name}"
-        if status == -signal.SIGKILL:
-            how += " (by someone, or for lack of memory)"
-    return f"{child.name} (process {child.process.pid}) {how}."
+def _death(child: Child, status: int | None) -> str:
+    how = "stopped reporting" if status is None else f"exited with status {status}"
+    with suppress(ValueError):
+        how = f"was killed by {signal.Signals(-(status or 0)).name}"
+    if status == -signal.SIGKILL:
+        how += " (by someone, or for lack of memory)"
+    return f"{child.name} (process {child.pid or 'not yet started'}) {how}."
 
 
 @contextmanager

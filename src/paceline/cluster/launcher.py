@@ -10,10 +10,11 @@ from typing import Any
 
 from paceline.cluster.briefing import Briefing
 from paceline.cluster.child import Place
-from paceline.cluster.children import EXIT_SECONDS, Children, failure
+from paceline.cluster.children import EXIT_SECONDS, Birth, Children, failure
 from paceline.cluster.private import PrivateFolder
 from paceline.cluster.sites import COORDINATOR, Member, Site
 from paceline.errors import PacelineError
+from paceline.settings.schema import Settings
 from paceline.training.driver import Observer
 from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
@@ -53,10 +54,17 @@ class Launch:
             if shared is not None:
                 held.callback(os.close, shared)
             children = held.enter_context(closing(Children()))
-            for member, briefing in (briefings | {COORDINATOR: own}).items():
-                place = Place(*member, PROGRAM, str(self.private.path), len(children.started), shared)
-                inherited = [claim] if shared is None else [claim, shared]
-                children.start(place, self.folder.log_file(*member), briefing.to_message(), inherited)
+            births = [
+                Birth(
+                    Place(*member, PROGRAM, str(self.private.path), number, shared),
+                    self.folder.log_file(*member),
+                    told.to_message(),
+                )
+                for number, (member, told) in enumerate((briefings | {COORDINATOR: own}).items())
+            ]
+            # A check's reference is born apart, so that it differs from the workers as another machine would.
+            for brood in filter(None, [births[:-1], births[-1:]] if setup.checking else [births]):
+                children.start(brood, _imports(settings), [claim] if shared is None else [claim, shared])
             # The coordinator watches the others, and speaks at least once within each of its own deadlines.
             return self._watch(children, (settings.start_timeout, settings.timeout), look)
 
@@ -66,9 +74,9 @@ class Launch:
         assert seat is not None
         member = seat.role, seat.index
         with closing(Children()) as children:
-            place = Place(*member, PROGRAM, str(self.private.path), 0, None)
+            place = Place(*member, PROGRAM, str(self.private.path))
             # It may not touch the run's folder before it is let in, so until then it writes where this does.
-            children.start(place, None, self._briefing(member, seat.local_rank).to_message())
+            children.start([Birth(place, None, self._briefing(member, seat.local_rank).to_message())])
             return self._watch(children, None, lambda: None)
 
     def _briefing(self, member: Member, offset: int) -> Briefing:
@@ -106,6 +114,12 @@ class Launch:
             f"No word from coordinator 0 for {patience:g} seconds. See {self.folder.log_file(*COORDINATOR)}. "
             "If it is slow and not stuck, allow more with --set timeout=SECONDS."
         )
+
+
+def _imports(settings: Settings) -> list[str]:
+    """Return the slow imports that several of a job's processes need. The second is what a torch optimiser loads."""
+    needs_torch = settings.kernel == "torch" or (settings.allreduce and settings.collective == "torch")
+    return [f"paceline.jobs.{settings.job}", *["torch._dynamo"] * (settings.job == "module"), *["torch"] * needs_torch]
 
 
 def after_a_loss(log: Path) -> str:

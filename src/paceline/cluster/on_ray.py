@@ -11,7 +11,7 @@ from typing import Any
 
 from paceline.cluster.briefing import Briefing, secret_for
 from paceline.cluster.child import Place
-from paceline.cluster.children import Children, failure
+from paceline.cluster.children import Birth, Children, failure
 from paceline.cluster.launcher import PROGRAM, after_a_loss
 from paceline.cluster.private import PrivateFolder
 from paceline.cluster.sites import Member
@@ -109,7 +109,7 @@ def _run_member(member: Member, briefing: Briefing, paths: list[str]) -> tuple[s
         return "error", {"message": str(error), "exit_status": error.exit_status}, ""
     log.parent.mkdir(parents=True, exist_ok=True)
     with PrivateFolder.create() as private, closing(Children()) as children:
-        children.start(Place(*member, PROGRAM, str(private.path), 0, None), log, briefing.to_message())
+        children.start([Birth(Place(*member, PROGRAM, str(private.path)), log, briefing.to_message())])
         while True:  # The member keeps the deadlines.
             for _, kind, details in children.news(_IDLE_SECONDS) or ():
                 if kind in ("done", "error", "loss"):

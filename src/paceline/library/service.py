@@ -4,11 +4,10 @@ import os
 import time
 import weakref
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any, NoReturn
 
 from paceline.cluster.child import Place
-from paceline.cluster.children import Children, failure
+from paceline.cluster.children import Birth, Children, failure
 from paceline.cluster.private import PrivateFolder
 from paceline.errors import PacelineError
 from paceline.library.definition import whole
@@ -37,9 +36,7 @@ class Cluster:
             self._children, self._timeout_s = held.enter_context(closing(Children())), timeout_s
             self._briefing = Message("briefing", {"servers": servers, "timeout": timeout_s})
             self.address = f"{self._private.address('coordinator', 0)}#{self._private.token}"
-            self._start("coordinator", 0)
-            for index in range(servers):
-                self._start("server", index)
+            self._start([("coordinator", 0), *(("server", index) for index in range(servers))])
             self._await(set(range(servers)))
             # Not tied to this object, so that `connect(start().address)` keeps its servers.
             self._stop = weakref.finalize(Cluster, _close_if_owner, held.pop_all(), os.getpid())
@@ -53,13 +50,13 @@ class Cluster:
     @property
     def processes(self) -> list[dict[str, Any]]:
         """Each process's `role`, `index` and `pid`."""
-        return [{"role": each.role, "index": each.index, "pid": each.process.pid} for each in self._children.started]
+        return [{"role": each.role, "index": each.index, "pid": each.pid} for each in self._children.started]
 
     def add_server(self) -> None:
         """Start one more server, and move its part of every table to it. Clients pause, then follow."""
         self._check_running()
         index = whole("The count of servers", len(self._children.started), 1, LOGICAL_SHARDS) - 1
-        self._start("server", index)
+        self._start([("server", index)])
         self._await({index})
 
     def stop(self) -> None:
@@ -76,9 +73,10 @@ class Cluster:
         if not self._stop.alive:
             raise PacelineError("The cluster has stopped. Start another.")
 
-    def _start(self, role: str, index: int) -> None:
-        place = Place(role, index, "paceline.library.roles", str(self._private.path), 0, None)
-        self._children.start(place, Path(self._private.path, f"{role}{index}.log"), self._briefing)
+    def _start(self, members: list[tuple[str, int]]) -> None:
+        folder = self._private.path
+        places = [Place(*member, "paceline.library.roles", str(folder)) for member in members]
+        self._children.start([Birth(each, folder / f"{each.role}{each.number}.log", self._briefing) for each in places])
 
     def _await(self, servers: set[int]) -> None:
         deadline = time.monotonic() + self._timeout_s

@@ -18,7 +18,8 @@ from paceline.ps.store import LocalStore
 from paceline.wire.ring import Collective
 
 # A bucket leaves as soon as it is full, and travels while the rest of the backward pass is computed.
-_BUCKET_VALUES = 1 << 20
+# The first is small so that it starts early, and later ones grow, since each has a fixed cost.
+_BUCKET_VALUES = (1 << 18, 1 << 20, 1 << 22)
 
 
 @dataclass
@@ -121,7 +122,7 @@ def _cut(spec: ModelSpec, collective: Collective) -> list[_Bucket]:
     groups: list[dict[str, slice]] = [{}]
     sizes = [0]
     for name, shape in spec.dense.items():
-        if sizes[-1] >= _BUCKET_VALUES:
+        if sizes[-1] >= _BUCKET_VALUES[min(len(sizes), len(_BUCKET_VALUES)) - 1]:
             groups, sizes = [*groups, {}], [*sizes, 0]
         groups[-1][name] = slice(sizes[-1], sizes[-1] + math.prod(shape))
         sizes[-1] += math.prod(shape)
