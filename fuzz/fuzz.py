@@ -110,5 +110,8 @@ if __name__ == "__main__":
         for number, seed in enumerate(SEEDS[target]):
             Path(corpus, str(number)).write_bytes(seed)
         one_input = wire if target == "wire" else lambda data: rows(target, data)
-        atheris.Setup([sys.argv[0], corpus, "-max_len=600", *options], atheris.instrument_func(one_input))
+        atheris.Setup(
+            [sys.argv[0], corpus, "-max_len=600", "-len_control=0", "-keep_seed=1", *options],
+            atheris.instrument_func(one_input),
+        )
         atheris.Fuzz()

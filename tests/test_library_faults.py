@@ -29,6 +29,7 @@ from paceline.library.roles import with_one_more
 from paceline.library.server import TableServer
 from paceline.ps.layout import even_owners
 from paceline.tables.table import TableSpec
+from paceline.wire import keys
 from paceline.wire.message import Message
 
 TABLE = Definition("t", TableSpec(1), None, optim.Add()).describe()
@@ -269,6 +270,19 @@ def test_a_stopped_cluster_is_named_at_the_deadline(cluster):
     assert not any(map(is_running, pids))
     with pytest.raises(TimeoutError, match="No answer from server 0, server 1"), client:
         table.pull(range(50), timeout=0.1)
+
+
+def test_over_the_network_a_client_needs_the_key_file(tmp_path):
+    for name in ("ours", "other"):
+        keys.create(tmp_path / name)
+    with paceline.start(listen="127.0.0.2", keys=tmp_path / "ours") as cluster:
+        assert cluster.address.startswith("tcp://127.0.0.2:")
+        with pytest.raises(TimeoutError, match="key file"):
+            paceline.connect(cluster.address, keys=tmp_path / "other", timeout=0.3)
+        with paceline.connect(cluster.address, keys=tmp_path / "ours") as client:
+            client.table("w", dim=1, optimizer=optim.Add()).push(range(9), np.ones(9))
+            cluster.add_server()
+            assert client.table("w").pull(range(9)).sum() == 9
 
 
 def test_a_script_needs_no_main_guard_no_pytorch_and_no_clean_up(tmp_path):

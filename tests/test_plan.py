@@ -91,6 +91,19 @@ def test_slices_cover_the_batch_and_never_cut_a_grain(seed):
     assert all(piece.start % grain == 0 for piece in pieces if piece)
 
 
+@pytest.mark.parametrize("grain", [2, 8])
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_batch_normalisation_is_never_left_with_one_row_of_a_larger_batch(grain, workers):
+    schedule = Schedule.constant((1,) * workers, grain, spare=1)
+    for size in range(2, 40):
+        whole = Slice(0, 0, size, size)
+        pieces = filter(None, (schedule.slice_of(worker, whole) for worker in range(workers)))
+        grains = [each for piece in pieces for each in schedule.grains_of(piece)]
+        assert grains == schedule.grains_of(whole)
+        assert min(map(len, grains)) >= 2
+        assert sum(map(len, grains)) == size
+
+
 def test_new_shares_take_effect_at_their_step():
     schedule = Schedule((0, 5), ((90, 9, 1), (1, 1, 2)))
     sizes = [[len(schedule.slice_of(worker, Slice(step, 0, 100, 100))) for worker in range(3)] for step in (4, 5)]

@@ -18,7 +18,7 @@ def train_order(generation: int, first: int, stop: int, schedule: Schedule) -> M
 
 def read_train_order(order: Message) -> tuple[int, int, Schedule]:
     shares = tuple(map(tuple, order.get("shares", list)))
-    schedule = Schedule(tuple(order.get("first_steps", list)), shares, order.get("grain", int))
+    schedule = Schedule(tuple(order.get("first_steps", list)), shares, order.get("grain", int), order.get("spare", int))
     return order.get("first", int), order.get("stop", int), schedule
 
 

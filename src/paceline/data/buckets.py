@@ -33,7 +33,7 @@ def _bucket(number: float) -> int:
         bucket = int(_SMALL_BUCKETS[np.uint64(size)])
     else:
         bucket = int(4 * size) if size <= 2 else 9 + int(math.log(size) ** 2)
-    return -1 - bucket if number < 0 else bucket
+    return 2 * bucket + (number < 0)
 
 
 @compiled

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Ids
+from paceline.cluster.briefing import secret_for
 from paceline.errors import InputError
 from paceline.library import saving
 from paceline.library.connection import Connection, Moved
@@ -30,20 +31,26 @@ from paceline.library.registry import MAX_CLOCK_WORKERS
 from paceline.library.table import Table
 from paceline.tables.rules import RULES, Rule
 from paceline.tables.table import PAGE_BYTES
+from paceline.wire.addresses import Address
 from paceline.wire.message import Message
 from paceline.wire.sockets import Network
 
 
-def connect(address: str, *, timeout: float = 60.0) -> "Client":
-    """Register with a cluster. `timeout` is the seconds that any call waits, unless it is given its own."""
+def connect(address: str, *, timeout: float = 60.0, keys: str | os.PathLike[str] | None = None) -> "Client":
+    """Register with a cluster. `timeout` is the seconds that any call waits, unless it is given its own.
+
+    `keys` names the key file of a cluster that listens on the network, if it is not in the usual place.
+    """
     endpoint, _, token = str(address).strip().rpartition("#")
-    if not endpoint.startswith("ipc:///") or not token:
+    if not endpoint.startswith(("ipc:///", "tcp://")) or not token:
         raise InputError(
             "That is not a cluster's address. Pass cluster.address, or what `paceline cluster start` prints."
         )
     if not (timeout_s := checked_timeout(timeout)):
         raise InputError(f"timeout is {timeout}, but must be a number of seconds above 0.")
-    exchange = Exchange(Network(token, timeout_s))
+    networked = endpoint.startswith("tcp:")
+    secret = secret_for([Address.parse(endpoint).host], os.fspath(keys or "")) if networked else None
+    exchange = Exchange(Network(token, timeout_s, secret=secret))
     try:
         return Client(Connection(exchange, endpoint, timeout_s))
     except BaseException:

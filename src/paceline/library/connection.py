@@ -58,7 +58,7 @@ class Connection:
         self._moved: list[_Share] = []
         self._stale = self._registering = False
         self._unheard_error: PacelineError | None = None
-        advice = "Check that its cluster is running, and that the address is whole, with the part after #."
+        advice = "Check that its cluster is running, that the address has its part after #, and any key file."
         self._adopt(self.ask("register", advice=advice))
 
     @property

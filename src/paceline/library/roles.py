@@ -7,18 +7,18 @@ import time
 from collections import deque
 from contextlib import ExitStack
 from itertools import chain, count
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from paceline.arrays import Array, Indices
+from paceline.cluster.briefing import Briefing
 from paceline.cluster.child import Place
-from paceline.cluster.private import PrivateFolder
 from paceline.library.registry import Registry, Roster
 from paceline.library.server import TableServer
 from paceline.ps.layout import LOGICAL_SHARDS, even_owners, route
 from paceline.training.driver import Observer
+from paceline.wire.addresses import Address, advertised
 from paceline.wire.message import Message
 from paceline.wire.sockets import Link, Listener, Network
 
@@ -27,23 +27,24 @@ _IDLE_SECONDS = 60.0
 log = logging.getLogger(__name__)
 
 
-def play(place: Place, setup: Message, tell: Observer, resources: ExitStack) -> None:
+def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    private = PrivateFolder(Path(place.private))
-    network = resources.enter_context(Network(private.token, setup.get("timeout", float)))
-    listener = Listener(network, private.address(place.role, place.number))
+    briefing = Briefing.from_message(told)
+    network = resources.enter_context(Network(briefing.token, briefing.typed["timeout"], secret=briefing.secret))
+    listener = Listener(network, briefing.listen)
     log.info("%s %d listens on %s", place.role, place.number, listener.address)
     if place.role == "server":
-        _serve(listener, Link(network, private.address("coordinator", 0), "coordinator 0"), place.number)
+        hello = {"index": place.number, "address": advertised(listener.address, Address.parse(briefing.advertise))}
+        _serve(listener, Link(network, briefing.coordinator, "coordinator 0"), Message("hello", hello))
     else:
-        _coordinate(listener, [private.address("server", n) for n in range(setup.get("servers", int))], tell)
+        _coordinate(listener, [""] * briefing.typed["servers"], tell)
 
 
-def _serve(listener: Listener, coordinator: Link, index: int) -> None:
+def _serve(listener: Listener, coordinator: Link, hello: Message) -> None:
     server = TableServer()
     server.warm_up()
     gc.freeze()
-    coordinator.send(Message("hello", {"index": index, "address": listener.address}))
+    coordinator.send(hello)
     while True:
         if (arrival := listener.receive(_IDLE_SECONDS)) and (reply := server.handle(arrival[1])):
             # A client that has stopped reading must not stop the others. It will ask again.
@@ -67,6 +68,7 @@ def _coordinate(listener: Listener, addresses: list[str], tell: Observer) -> Non
             tell("joined", {"index": index})
         elif type(index) is int and index in missing:
             missing.remove(index)
+            addresses[index] = message.get("address", str)  # Nobody has the cluster's address before all are in.
             tell("joined", {"index": index})
 
 

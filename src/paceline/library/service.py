@@ -4,24 +4,38 @@ import os
 import time
 import weakref
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from paceline.cluster.child import Place
 from paceline.cluster.children import Birth, Children, failure
 from paceline.cluster.private import PrivateFolder
+from paceline.cluster.sites import COORDINATOR, Site
 from paceline.errors import PacelineError
 from paceline.library.definition import whole
 from paceline.library.inputs import checked_timeout
 from paceline.ps.layout import LOGICAL_SHARDS
-from paceline.wire.message import Message
+from paceline.settings.sources import read_values
 from paceline.wire.sockets import Silent
 
 _IDLE_SECONDS = 60.0
 
 
-def start(servers: int = 1, *, timeout: float = 300.0) -> "Cluster":
-    """Start a coordinator and servers on this machine, and return once they are ready, within `timeout`."""
-    return Cluster(whole("servers", servers, 1, LOGICAL_SHARDS), checked_timeout(timeout) or 0.0)
+def start(
+    servers: int = 1,
+    *,
+    timeout: float = 300.0,
+    listen: str | None = None,
+    advertise: str | None = None,
+    keys: str | os.PathLike[str] | None = None,
+) -> "Cluster":
+    """Start a coordinator and servers on this machine, and return once they are ready, within `timeout`.
+
+    With `listen`, as HOST or HOST:PORT, clients on other machines can reach them, given the key file.
+    """
+    network = {"listen": listen, "advertise": advertise, "keys": keys}
+    site = Site.of(read_values({name: value for name, value in network.items() if value is not None}, "start: "))
+    return Cluster(whole("servers", servers, 1, LOGICAL_SHARDS), checked_timeout(timeout) or 0.0, site)
 
 
 class Cluster:
@@ -30,13 +44,13 @@ class Cluster:
     `address` admits a client, so keep it as you would a password.
     """
 
-    def __init__(self, servers: int, timeout_s: float) -> None:
+    def __init__(self, servers: int, timeout_s: float, site: Site) -> None:
         with ExitStack() as held:
             self._private = held.enter_context(PrivateFolder.create())
             self._children, self._timeout_s = held.enter_context(closing(Children())), timeout_s
-            self._briefing = Message("briefing", {"servers": servers, "timeout": timeout_s})
-            self.address = f"{self._private.address('coordinator', 0)}#{self._private.token}"
-            self._start([("coordinator", 0), *(("server", index) for index in range(servers))])
+            self._site = replace(site, typed=site.typed | {"servers": servers, "timeout": timeout_s})
+            self.address = f"{site.briefing(COORDINATOR, 0, self._private, '').coordinator}#{self._private.token}"
+            self._start([COORDINATOR, *(("server", index) for index in range(servers))])
             self._await(set(range(servers)))
             # Not tied to this object, so that `connect(start().address)` keeps its servers.
             self._stop = weakref.finalize(Cluster, _close_if_owner, held.pop_all(), os.getpid())
@@ -74,9 +88,12 @@ class Cluster:
             raise PacelineError("The cluster has stopped. Start another.")
 
     def _start(self, members: list[tuple[str, int]]) -> None:
-        folder = self._private.path
-        places = [Place(*member, "paceline.library.roles", str(folder)) for member in members]
-        self._children.start([Birth(each, folder / f"{each.role}{each.number}.log", self._briefing) for each in places])
+        folder, births = self._private.path, []
+        for role, index in members:
+            briefing = self._site.briefing((role, index), 1 + index, self._private, "").to_message()
+            place = Place(role, index, "paceline.library.roles", str(folder))
+            births.append(Birth(place, folder / f"{role}{index}.log", briefing))
+        self._children.start(births)
 
     def _await(self, servers: set[int]) -> None:
         deadline = time.monotonic() + self._timeout_s

@@ -1,6 +1,7 @@
 """A user's model as one process has built it: its tensors by name, its tables, and its optimiser."""
 
 import warnings
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +58,10 @@ class Built:
     def tensor(self, name: str) -> Tensor:
         """A buffer is looked up anew each time, since a module may replace it."""
         return self.parameters[name] if name in self.parameters else self.module.get_buffer(name)
+
+    def versions(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+        """Return what changes when these tensors are replaced or written to."""
+        return {name: (id(tensor := self.tensor(name)), tensor._version) for name in names}
 
     def make_optimiser(self, step: int) -> tuple[torch.optim.Optimizer, Any]:
         """Return the user's optimiser and their scheduler, which has been brought to `step`."""

@@ -47,6 +47,8 @@ class ModuleLearner:
         self._averaged = () if alone and not self._settings.exact else spec.buffers
         self._learned = {name: built.parameters[name] for name in spec.dense if name not in spec.buffers}
         self._idle = [each for name, each in built.parameters.items() if name in spec.constants and each.requires_grad]
+        self._watched = [name for name in built.buffer_names if name in spec.constants and not alone]
+        self._schedule = setup.schedule()
         self._store: Store | None = None
         self._looked_up: list[tuple[str, Ids, Tensor]] = []
         self._handed_over: set[str] = set()
@@ -72,9 +74,8 @@ class ModuleLearner:
         """Running the user's code an extra time could change its state."""
 
     def read(self, piece: Slice) -> ModuleBatch:
-        grain = self._settings.grain if self._settings.exact else len(piece)
-        starts, epoch = range(piece.start, piece.stop, grain), piece.step // self._plan.steps_per_epoch
-        grains = [Slice(piece.step, start, min(start + grain, piece.stop), piece.size) for start in starts]
+        epoch = piece.step // self._plan.steps_per_epoch
+        grains = self._schedule.grains_of(piece) if self._settings.exact else [piece]
         return ModuleBatch([(each, self._reader.read(self._plan.indices(each), epoch)) for each in grains])
 
     def parse(self, batch: ModuleBatch) -> ModuleBatch:
@@ -147,7 +148,7 @@ class ModuleLearner:
     def _backward(self, grain: Slice, rows: Any, weight: float, add: Callable[[str, Tensor], None]) -> float:
         built, self._looked_up = self._built, []
         before = {name: built.tensor(name).clone() for name in self._averaged}
-        constants = self._versions()
+        constants = built.versions(self._watched)
         seed_all(seed := seed_for(self._settings.seed, "step", grain.step, grain.start))
         if built.device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
@@ -192,13 +193,8 @@ class ModuleLearner:
             self._looked_up.append((name, ids, rows.requires_grad_()))
         return rows
 
-    def _versions(self) -> Mapping[str, tuple[int, int]]:
-        names = self._built.buffer_names if self._settings.workers else ()
-        tensors = {name: self._built.tensor(name) for name in names if name in self._spec.constants}
-        return {name: (id(tensor), tensor._version) for name, tensor in tensors.items()}
-
     def _check_constants(self, before: Mapping[str, tuple[int, int]]) -> None:
-        for name, version in self._versions().items():
+        for name, version in self._built.versions(self._watched).items():
             if version != before[name]:
                 raise InputError(
                     f"The buffer {name} stayed as it was on the first batch, but is written now, so the workers' "

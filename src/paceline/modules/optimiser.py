@@ -64,8 +64,8 @@ class ModuleOptimiser:
         for name, total in sums.items():
             tensor, change = self._built.tensor(name), torch.as_tensor(total)
             if name in self._buffers:
-                mean = (change.double() * scale).view(tensor.shape).to(tensor.device)
-                tensor.data += (mean if tensor.is_floating_point() else mean.round()).to(tensor.dtype)
+                moved = tensor.double() + (change.double() * scale).view(tensor.shape).to(tensor.device)
+                tensor.data.copy_(moved if tensor.is_floating_point() else moved.round())
                 continue
             if (factor := scale * clipped) != 1 or not change.is_floating_point():
                 change = (change if change.is_floating_point() else change.double()) * factor

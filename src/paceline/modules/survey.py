@@ -39,6 +39,7 @@ def survey(built: Built, example: Callable[[], Any]) -> dict[str, Any]:
             for name, role in roles.items()
         },
         "tables": {name: asdict(table._spec) for name, table in built.tables.items()},
+        "normalises_batches": "batch normalisation" in acting_on_slices(built),
         "frozen_tables": [name for name, rule in rules.items() if rule is None],
         "state_dict": _state_names(built),
         "double": types == {torch.float64},
@@ -93,15 +94,16 @@ def _moving_buffers(built: Built, example: Callable[[], Any]) -> list[str]:
     before = {name: built.tensor(name).clone() for name in built.buffer_names}
     if not before:
         return []
+    versions = built.versions(before)
     with torch.no_grad():
         built.loss(example())
-        moving = []
+        moving, written = [], built.versions(before)
         for name, was in before.items():
             if (now := built.tensor(name)).shape != was.shape:
                 raise InputError(
                     f"The buffer {name} changes its shape. Give it its final shape when the model is made."
                 )
-            if to_array(now).tobytes() != to_array(was).tobytes():
+            if written[name] != versions[name] or to_array(now).tobytes() != to_array(was).tobytes():
                 moving.append(name)
                 now.copy_(was)
     return moving

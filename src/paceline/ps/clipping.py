@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Array, Ids, on_host
+from paceline.arrays import Array, Ids
 from paceline.errors import PacelineError
 from paceline.ps.layout import LOGICAL_SHARDS, even_owners, route
 
 
-def dense_term(sums: Array, scale: float) -> Array:
-    return np.array([np.square(on_host(sums), dtype=np.float64).sum() * scale**2])
+def dense_term(sums: Any, scale: float) -> Array:
+    # A tensor is measured where it lies. Under --exact there are only arrays.
+    square = np.square(sums, dtype=np.float64).sum() if isinstance(sums, np.ndarray) else float(sums.norm()) ** 2
+    return np.array([square * scale**2])
 
 
 def table_terms(ids: Ids, sums: Array, scale: float) -> Array:

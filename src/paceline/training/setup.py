@@ -40,7 +40,8 @@ class Setup:
 
     def schedule(self) -> Schedule:
         given = self.settings
-        return Schedule.constant(given.shares or (1.0,) * max(1, given.workers), given.grain)
+        spare = int(self.features.get("normalises_batches", False))  # One row alone has no statistics.
+        return Schedule.constant(given.shares or (1.0,) * max(1, given.workers), max(given.grain, 1 + spare), spare)
 
     def fingerprints(self) -> dict[str, str]:
         """Identify the rows that shape the model. Test rows do not."""

@@ -14,20 +14,24 @@ class Schedule:
     first_steps: tuple[int, ...]
     shares: tuple[tuple[float, ...], ...]
     grain: int = 1
+    spare: int = 0  # So many rows at a batch's end join the last grain, and do not make one of their own.
 
     @classmethod
-    def constant(cls, shares: tuple[float, ...], grain: int = 1) -> "Schedule":
-        return cls((0,), (shares,), grain)
+    def constant(cls, shares: tuple[float, ...], grain: int = 1, spare: int = 0) -> "Schedule":
+        return cls((0,), (shares,), grain, spare)
 
     def slice_of(self, worker: int, batch: Slice) -> Slice:
         """Return a worker's part of a whole batch, which may be empty."""
         shares = self.shares[bisect.bisect_right(self.first_steps, batch.step) - 1]
         running = [0.0, *itertools.accumulate(shares)]
-        grains = -(-batch.size // self.grain)
-        start, stop = (
-            min(batch.size, round(grains * (running[edge] / running[-1])) * self.grain) for edge in (worker, worker + 1)
-        )
+        grains = max(1, -(-(batch.size - self.spare) // self.grain))
+        edges = (round(grains * (running[edge] / running[-1])) for edge in (worker, worker + 1))
+        start, stop = (batch.size if edge == grains else edge * self.grain for edge in edges)
         return Slice(batch.step, start, stop, batch.size)
+
+    def grains_of(self, piece: Slice) -> list[Slice]:
+        inner = range(piece.start + self.grain, min(piece.stop, piece.size - self.spare), self.grain)
+        return [Slice(piece.step, *span, piece.size) for span in itertools.pairwise([piece.start, *inner, piece.stop])]
 
 
 def default_grain(batch: int) -> int:
