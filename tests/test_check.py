@@ -30,6 +30,16 @@ class Remembers(nn.Module):
         return hidden
 
 
+class Counts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.tensor(0))
+
+    def forward(self, hidden):
+        self.rows += len(hidden)
+        return hidden
+
+
 class Noise(nn.Module):
     def forward(self, hidden):
         return hidden + torch.randn_like(hidden)
@@ -54,6 +64,7 @@ def counting(calls=itertools.count(1)):  # noqa: B008
         (job(Cnn, loss=lambda m, b: functional.cross_entropy(m(*b[:2]), b[2], torch.tensor([1.0, 9]))), "not a mean"),
         (job(partial(Cnn, Remembers)), "Hidden state: layers.1.mean"),
         (job(Cnn, loss=counting()), "Hidden state or"),
+        (job(partial(Cnn, Counts)), "Hidden state: the buffer layers.1.rows"),
         (job(All), None),
     ],
 )

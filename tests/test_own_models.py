@@ -196,6 +196,8 @@ def test_the_best_epoch_has_the_lowest_validation_loss(tmp_path):
         ({"model": lambda: nn.LazyLinear(2)}, {}, "no shape yet"),
         ({"loss": lambda model, batch: model(*batch[:2])}, {}, r"shape \[8, 2\]"),
         ({"data": torch.utils.data.DataLoader(own_jobs.data())}, {}, "map-style"),
+        ({"data": (torch.ones(9, 2), torch.ones(9))}, {}, "TensorDataset"),
+        ({"test": own_jobs.data(), "metrics": lambda *_: {"loss": 0}}, {}, "another name"),
         ({"data": []}, {}, "no items"),
         ({}, {"lr": 0.1}, "the job's own to define"),
         ({}, {"workers": 2, "device": "cpu,cpu,cpu"}, "3 devices for 2 workers"),
@@ -214,6 +216,21 @@ def test_a_changed_model_is_not_resumed(tmp_path):
         train(job(Mlp, optimizer=torch.optim.Adam), out=tmp_path, resume=True)
     with pytest.raises(InputError, match="load_state_dict"):
         paceline.load(tmp_path).predict("rows")
+
+
+def test_a_loss_with_no_gradient_stops_the_job(tmp_path):
+    with pytest.raises(InputError, match="has no gradient"):
+        train(job(Mlp, loss=lambda *given: own_jobs.loss(*given).detach()), out=tmp_path)
+
+
+def test_the_callers_generators_go_on_as_if_nothing_had_run(tmp_path):
+    def draws(between):
+        for seed in (torch.manual_seed, np.random.seed, random.seed):
+            seed(5)
+        between()
+        return torch.rand(1).item(), np.random.rand(), random.random()
+
+    assert draws(lambda: train(job(Mlp), out=tmp_path, steps=2)) == draws(int)
 
 
 def test_a_loss_that_is_not_finite_stops_the_job(tmp_path):

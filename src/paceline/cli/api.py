@@ -1,9 +1,15 @@
 """`paceline train` and `paceline check` as Python functions."""
 
 import os
+import random
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from paceline.cli.display import Display
 from paceline.cli.options import job_settings
@@ -29,7 +35,7 @@ def train(
     Every setting is a keyword, such as workers=2, shuffle=False or from_="run". Progress goes to standard error.
     """
     given = _given(job, data, config, settings)
-    with Display(quiet) as display:
+    with _generators_kept(), Display(quiet) as display:
         return runs.train(given, Path(out), resume=resume, observe=display.observe, job=_object(job))
 
 
@@ -38,8 +44,24 @@ def check(
 ) -> dict[str, Any]:
     """Compare one process with the cluster, and return what `paceline check --json` prints."""
     given = _given(job, data, config, settings)
-    with Display(quiet) as display, tempfile.TemporaryDirectory(prefix="paceline-check-") as scratch:
+    with (
+        _generators_kept(),
+        Display(quiet) as display,
+        tempfile.TemporaryDirectory(prefix="paceline-check-") as scratch,
+    ):
         return runs.check(given, Path(scratch), observe=display.observe, job=_object(job))
+
+
+@contextmanager
+def _generators_kept() -> Iterator[None]:
+    """A run seeds the global generators, and the caller's own draws must not repeat because of that."""
+    torch, states = sys.modules.get("torch"), (random.getstate(), np.random.get_state())
+    try:
+        with torch.random.fork_rng(None if torch.cuda.is_initialized() else []) if torch else nullcontext():
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def _object(job: object) -> Job | None:

@@ -44,7 +44,8 @@ class Members:
                 progress, moved_at = now, time.monotonic()
             elif time.monotonic() - moved_at >= timeout_s:
                 refused = "".join(f"\nTurned away: {reason}" for reason in admission.turned_away)
-                raise Silent(f"{silence(missing, timeout_s, 'start_timeout')}{refused}")
+                keyed = " A peer with another key file is not heard." * bool(self.listener.network.private_key)
+                raise Silent(f"{silence(missing, timeout_s, 'start_timeout')}{keyed}{refused}")
             if time.monotonic() - said_at >= min(NOTICE_SECONDS, timeout_s / 2) and admission.missing():
                 said_at = time.monotonic()
                 self._notice(f"Waiting at {self.listener.address} for {', '.join(admission.missing())}.")

@@ -68,6 +68,14 @@ def settle(
         np.arange(min(_EXAMPLE_ROWS, len(datasets["train"]))),
     )
     features = survey(built, lambda: ItemReader(built.job, "data", settings.seed).read(example, 0))
+    # Tried now, so that a slip in them does not wait for an epoch's end.
+    if built.job.metrics and (held_out := datasets.get("valid") or datasets.get("test")):
+        built.set_training(False)
+        with torch.no_grad():
+            built.metrics(
+                ItemReader(built.job, held_out.source, settings.seed).read(example[: len(held_out)] + held_out.first, 0)
+            )
+        built.set_training(True)
     if stored is not None:
         _check_same_model(features, stored)
         features["tables"] = stored["tables"]

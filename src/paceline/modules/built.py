@@ -79,6 +79,17 @@ class Built:
                 scheduler.step()
         return optimiser, scheduler
 
+    def metrics(self, batch: Any) -> dict[str, float]:
+        with user_code():
+            found = {} if self.job.metrics is None else self.job.metrics(self.module, batch)
+        try:
+            means = {str(name): float(value) for name, value in found.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise InputError("The job's metrics must return a dict of numbers, each a mean over the rows.") from None
+        if taken := sorted(means.keys() & {"loss", "rows"}):
+            raise InputError(f"The job's metrics hold {taken[0]!r}, which is reported already. Give it another name.")
+        return means
+
     def loss(self, batch: Any) -> Tensor:
         with user_code():
             loss = self.job.loss(self.module, batch)

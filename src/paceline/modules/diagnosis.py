@@ -31,12 +31,16 @@ def diagnose(built: Built, reader: ItemReader, indices: Indices) -> list[str]:
     causes, layers, whole = [], acting_on_slices(built), reader.read(indices, 0)
     attributes, buffers = attribute_digests(built), {name: built.tensor(name).clone() for name in built.buffer_names}
 
+    written: set[str] = set()
+
     def loss(rows: Any, seed: int = 0) -> float:
         seed_all(seed)
         torch.cuda.manual_seed_all(seed)
         with torch.no_grad():
             value = built.loss(moved(rows, built.device)).item()
             for name, was in buffers.items():
+                if digest(arrays_in(built.tensor(name))) != digest(arrays_in(was)):
+                    written.add(name)
                 built.tensor(name).copy_(was)
         return value
 
@@ -47,10 +51,16 @@ def diagnose(built: Built, reader: ItemReader, indices: Indices) -> list[str]:
             f"Batch normalisation ({_listed(names)}) takes its statistics from each worker's slice, not from the "
             f"whole batch. Use GroupNorm or LayerNorm, {_EXACT}."
         )
+    if own := sorted(name for name in written if name.rpartition(".")[0] not in layers.get("batch normalisation", ())):
+        causes.append(
+            f"Hidden state: the buffer {_listed(own)} is updated from each worker's slice, and the changes are "
+            f"averaged, which suits neither a count nor a value that the same pass reads. "
+            f"Keep only a running mean, {_EXACT}."
+        )
     if changed:
         causes.append(
             f"Hidden state: {_listed(changed)} changes as the model runs, but is neither a parameter nor a buffer, so "
-            "each process has its own and no checkpoint holds it. Register it as a buffer, or do without it."
+            "each process has its own and no checkpoint holds it. Do without it, or make it a buffer."
         )
     elif first != again:
         causes.append(

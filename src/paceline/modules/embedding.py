@@ -19,8 +19,11 @@ from paceline.tables.table import Table, TableSpec
 class _TableModule(torch.nn.Module):
     ids: Tensor
 
-    def __init__(self, dim: int, std: float, optimizer: Rule | None, padding_idx: int | None) -> None:
+    def __init__(self, sizes: tuple[int, ...], std: float, optimizer: Rule | None, padding_idx: int | None) -> None:
         super().__init__()
+        if len(sizes) > 1:
+            raise TypeError(f"A table has no size, since it grows. Write {type(self).__name__}({sizes[1]!r}).")
+        (dim,) = sizes
         if isinstance(dim, bool) or not isinstance(dim, int) or dim < 1 or not 0 <= std < 1e37:
             raise ValueError(f"dim must be a whole number above 0 and std at least 0, not {dim!r} and {std!r}.")
         if optimizer is not None and type(optimizer) not in RULES.values():
@@ -73,9 +76,9 @@ class Embedding(_TableModule):
     """
 
     def __init__(
-        self, dim: int, *, std: float = 0.1, optimizer: Rule | None = None, padding_idx: int | None = None
+        self, dim: int, *size: int, std: float = 0.1, optimizer: Rule | None = None, padding_idx: int | None = None
     ) -> None:
-        super().__init__(dim, std, optimizer, padding_idx)
+        super().__init__((dim, *size), std, optimizer, padding_idx)
 
     def forward(self, ids: Tensor) -> Tensor:
         places, rows, padding = self._looked_up(ids)
@@ -89,14 +92,14 @@ class EmbeddingBag(_TableModule):
     def __init__(
         self,
         dim: int,
-        *,
+        *size: int,
         mode: str = "mean",
         std: float = 0.1,
         optimizer: Rule | None = None,
         padding_idx: int | None = None,
         include_last_offset: bool = False,
     ) -> None:
-        super().__init__(dim, std, optimizer, padding_idx)
+        super().__init__((dim, *size), std, optimizer, padding_idx)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(self, ids: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:

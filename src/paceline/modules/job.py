@@ -47,6 +47,8 @@ class Job:
             given = getattr(self, name)
             iterated = any(kind.__name__ == "IterableDataset" for kind in type(given).__mro__)
             indexed = hasattr(given, "__len__") and hasattr(given, "__getitem__") and not isinstance(given, str)
+            if isinstance(given, tuple) and 0 < len(given) < 5 and all(getattr(each, "ndim", 0) for each in given):
+                raise InputError(f"The job's {name} is a tuple of arrays. Write torch.utils.data.TensorDataset(...).")
             if (given is not None or name == "data") and (iterated or not indexed):
                 raise InputError(
                     f"The job's {name} is a {type(given).__name__}, but must be a map-style data set, with a length "

@@ -26,6 +26,8 @@ from paceline.training.metrics import Scores
 from paceline.training.setup import Setup
 from paceline.training.sums import Sum
 
+_MOST_BARREN = 16
+
 
 @dataclass(frozen=True)
 class ModuleBatch:
@@ -48,6 +50,7 @@ class ModuleLearner:
         self._learned = {name: built.parameters[name] for name in spec.dense if name not in spec.buffers}
         self._idle = [each for name, each in built.parameters.items() if name in spec.constants and each.requires_grad]
         self._watched = [name for name in built.buffer_names if name in spec.constants and not alone]
+        self._barren = 0
         self._schedule = setup.schedule()
         self._store: Store | None = None
         self._looked_up: list[tuple[str, Ids, Tensor]] = []
@@ -123,21 +126,11 @@ class ModuleLearner:
                 rows = moved(reader.read(plan.indices(plan.whole(number)), 0), built.device)
                 seed_all(seed_for(seed, split, number))
                 with torch.no_grad():
-                    means = {"loss": built.loss(rows).item()} | self._metrics(rows)
+                    means = {"loss": built.loss(rows).item()} | built.metrics(rows)
                 size = plan.size(number)
                 yield Scores.of_totals({name: mean * size for name, mean in means.items()} | {"rows": size})
         finally:
             built.set_training(True)
-
-    def _metrics(self, rows: Any) -> dict[str, float]:
-        with user_code():
-            found = {} if self._built.job.metrics is None else self._built.job.metrics(self._built.module, rows)
-        try:
-            return {str(name): float(value) for name, value in found.items()}
-        except (AttributeError, TypeError, ValueError, RuntimeError):
-            raise InputError(
-                "The job's metrics must return a dict of single numbers, each a mean over the rows."
-            ) from None
 
     def _take_values(self, store: Store) -> None:
         self._store, self._handed_over = store, set()
@@ -153,7 +146,11 @@ class ModuleLearner:
         if built.device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
         loss = built.loss(moved(rows, built.device))
-        if loss.requires_grad:  # These rows may have used nothing that learns.
+        # A slice's rows may have used nothing that learns, but not a whole batch's, nor slice after slice.
+        self._barren = 0 if loss.requires_grad else self._barren + (_MOST_BARREN if len(grain) == grain.size else 1)
+        if self._barren >= _MOST_BARREN:
+            raise InputError("The job's loss has no gradient. Look for detach, item or no_grad on its way.")
+        if loss.requires_grad:
             with user_code():
                 loss.backward(torch.full_like(loss, weight))  # type: ignore[no-untyped-call]
         if not math.isfinite(value := loss.item()):

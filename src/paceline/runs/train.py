@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from paceline.modules.job import Job
 
 _CHECK_STEPS = 10
+_LAUNCHERS_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PADDLE_TRAINERS", "PADDLE_TRAINERS_NUM")
 
 
 def train(
@@ -41,6 +42,10 @@ def train(
     seat = read_seat(os.environ, given) if given.get("on") == "env" else None
     if seat is not None:
         given = given | {"workers": seat.workers} | ({"servers": seat.servers} if seat.servers else {})
+    elif "on" not in given and any(os.environ.get(name, "1") != "1" for name in _LAUNCHERS_SIZES):
+        notify(
+            "Warning: a launcher has started several processes, and each will train alone. Add --on env to join them."
+        )
     typed = given
     with ExitStack() as held:
         held.enter_context(given_job.running(job))

@@ -19,6 +19,8 @@ def default_path() -> Path:
 
 
 def create(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name the file to write, such as {path / 'keys'}.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
