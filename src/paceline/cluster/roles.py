@@ -14,6 +14,7 @@ from paceline.cluster.joining import Lifeline, introduce, on_this_machine
 from paceline.cluster.members import Members
 from paceline.cluster.working import work
 from paceline.jobs import kind_of
+from paceline.machine import wake_without_preempting
 from paceline.modules import given
 from paceline.ps.server import Server
 from paceline.settings.schema import Settings
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> None:
+    wake_without_preempting()
     briefing = Briefing.from_message(told)
     resources.enter_context(given.running(given.unwrap(briefing.parcel) if briefing.parcel else None))
     timeout_s = briefing.typed.get("timeout", Settings.timeout)

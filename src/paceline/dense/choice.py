@@ -17,6 +17,8 @@ from paceline.storage import write_json
 
 KERNELS = ("native", "blas", "torch")
 
+_NATIVE_EDGE = 0.95  # In a near tie it wins within a whole step, as measured.
+
 
 def make_kernel(name: str, device: str = "cpu", precision: str = "fp32") -> mlp.Kernel:
     if name == "native":
@@ -55,6 +57,7 @@ def fastest_kernel() -> str:
         if (remembered := json.loads(note.read_text())) in KERNELS:
             return str(remembered)
     seconds = time_kernels()
+    seconds["native"] *= _NATIVE_EDGE
     winner = min(seconds, key=seconds.__getitem__)
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
