@@ -45,7 +45,7 @@ def read_seat(environment: Mapping[str, str], given: Mapping[str, Any]) -> Seat:
     host = seat.coordinator.host
     if not host or not seat.coordinator.port:
         raise InputError("The launcher's variables do not say where to meet. Give --set coordinator=HOST:PORT.")
-    if host != "localhost" and not host.startswith("127.") and is_loopback(host):
+    if not _means_loopback(host) and is_loopback(host):
         # Listening there would shut the other machines out.
         advertise = Address.parse(given.get("advertise")).host
         if not (advertise and seat.hosts_coordinator):
@@ -92,9 +92,7 @@ def _from_paddle(variables: _Variables, given: Mapping[str, Any]) -> Seat:
         raise InputError(f"--servers is {given['servers']}, but the variables list {len(servers)}. Leave it out.")
     first = next(iter(servers or trainers), Address(""))
     meeting, own_host = _beside(first), variables.text("POD_IP", "PADDLE_CURRENT_IP")
-    alone = bool(first.host) and all(
-        each.host.startswith("127.") or each.host == "localhost" for each in servers + trainers
-    )
+    alone = bool(first.host) and all(_means_loopback(each.host) for each in servers + trainers)
     if role == "PSERVER":
         index = _paddle_server_index(variables, servers, own_host)
         return Seat("server", index, workers, len(servers), meeting, index == 0, servers[index])
@@ -138,7 +136,7 @@ def _paddle_server_index(variables: _Variables, servers: list[Address], own_host
 def _from_torchrun(variables: _Variables, given: Mapping[str, Any]) -> Seat:
     rank, size = variables.number("RANK"), variables.number("WORLD_SIZE")
     master = Address(variables.text("MASTER_ADDR"), variables.number("MASTER_PORT", default=0))
-    alone = master.host.startswith("127.") or master.host == "localhost"
+    alone = _means_loopback(master.host)
     local = variables.number("LOCAL_WORLD_SIZE", default=size if alone else 1)
     place = rank, size, variables.number("LOCAL_RANK", default=rank if alone else 0), local
     return _ranked("RANK", place, _beside(master), given)
@@ -167,6 +165,11 @@ def _ranked(name: str, place: tuple[int, int, int, int], meeting: Address, given
         meeting = Address(LOOPBACK, meeting.port)  # All are on this machine, so no port need be open to others.
     role, index = ("worker", rank) if rank < workers else ("server", rank - workers)
     return Seat(role, index, workers, servers, meeting, rank == 0, Address(""), local_rank, min(local, workers))
+
+
+def _means_loopback(host: str) -> bool:
+    """Whether loopback was asked for, and is not just what a machine's name resolves to."""
+    return host == "localhost" or host.startswith("127.")
 
 
 def _beside(taken: Address) -> Address:

@@ -20,6 +20,7 @@ from paceline.dense import mlp
 from paceline.dense.choice import choose, has_bfloat16, make_kernel
 from paceline.errors import InputError
 from paceline.jobs.devices import resolved_devices
+from paceline.jobs.logistic import logit_error
 from paceline.jobs.text import check_held_out_rows, open_files
 from paceline.ps.layout import ModelSpec, Values
 from paceline.settings.schema import Settings
@@ -179,10 +180,7 @@ def _inputs(embeddings: Floats, places: Indices, numbers: Floats) -> Floats:
 
 @compiled
 def _logit_errors(logits: Floats, labels: Floats) -> Floats:
-    """Return the log loss's derivative, sigmoid(logit) - label."""
     errors = np.empty(len(logits), np.float32)
     for row in range(len(logits)):
-        error = 1 / (1 + np.exp(-np.float64(logits[row]))) - labels[row]
-        # Smaller errors teach nothing, and their products would be slow denormal numbers.
-        errors[row] = 0 if abs(error) < 1e-12 else error
+        errors[row] = logit_error(logits[row], labels[row], np.float32(1))
     return errors

@@ -5,6 +5,7 @@ import numpy as np
 from paceline.arrays import Array, Floats, Ids, Indices
 from paceline.compiled.jit import borrowing, compiled, inlined
 from paceline.compiled.memory import prefetch
+from paceline.jobs.logistic import logit_error
 from paceline.tables.rules import step_row
 from paceline.training.sums import FIXED_LIMIT, fixed
 
@@ -55,14 +56,6 @@ def _logit(features: Features, row: int, weights: Floats, intercept: np.float32)
 
 
 @compiled
-def _error(logit: np.float32, label: np.float32, weight: np.float32) -> np.float32:
-    """Return the derivative of a row's weighted log loss."""
-    error = (1 / (1 + np.exp(-np.float64(logit))) - label) * weight
-    # Smaller errors teach nothing, and their squares would be slow denormal numbers.
-    return np.float32(0 if abs(error) < 1e-12 else error)
-
-
-@compiled
 def logits(features: Features, weights: Floats, intercept: np.float32) -> Floats:
     found = np.empty(len(features[0]) - 1, np.float32)
     for row in range(len(found)):
@@ -75,7 +68,7 @@ def terms(offsets: Indices, values: Floats, logits: Floats, labels: Floats, weig
     """Return each row's term of the intercept's gradient, and each feature's term of its weight's."""
     errors, found = np.empty(len(logits), np.float32), np.empty(offsets[-1] - offsets[0], np.float32)
     for row in range(len(logits)):
-        errors[row] = _error(logits[row], labels[row], weights[row])
+        errors[row] = logit_error(logits[row], labels[row], weights[row])
         for at in range(offsets[row], offsets[row + 1]):
             found[at - offsets[0]] = errors[row] * values[at]
     return errors, found
@@ -121,7 +114,7 @@ def take_steps(
         for row in range(step_rows[step], step_rows[step + 1]):
             found[row] = _logit(features, row, weights, weights[count])
         for row in range(step_rows[step], step_rows[step + 1]):
-            error = _error(found[row], labels[row], row_weights[row])
+            error = logit_error(found[row], labels[row], row_weights[row])
             if bits:
                 exact[count] += fixed(error, scale)
                 largest = max(largest, abs(exact[count]))

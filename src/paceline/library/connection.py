@@ -64,7 +64,7 @@ class Connection:
     @property
     def roster(self) -> Roster:
         """Return the servers, once any change that is under way has been followed."""
-        self._wait(self._settled, None)
+        self._wait(lambda: not self._stale, None)
         return self._roster
 
     def ask(self, kind: str, timeout_s: float | None = None, advice: str = "", **fields: Any) -> Message:
@@ -83,7 +83,7 @@ class Connection:
         """Send copies of the arrays, once every server's queue has room."""
 
         def attempt() -> bool:
-            if not self._settled() or any(channel.is_full() for channel in self._servers):
+            if self._stale or any(channel.is_full() for channel in self._servers):
                 return False
             call.order = next(self._orders)
             self._spread(_Share(call, 0, ids, rows, None, range(len(self._servers))))
@@ -95,7 +95,7 @@ class Connection:
 
     def finish(self, call: Call, timeout_s: float | None) -> None:
         if call.unanswered:
-            self._wait(lambda: (self._settled(), not call.unanswered)[1], timeout_s, call=call)
+            self._wait(lambda: not call.unanswered, timeout_s, call=call)
         if call.error is not None:
             self._unheard_error = None if self._unheard_error is call.error else self._unheard_error
             raise call.error
@@ -103,7 +103,7 @@ class Connection:
     def flush(self, timeout_s: float | None = None) -> None:
         """Wait for every call made so far, and raise any refusal that nobody has seen."""
         last = next(self._orders)
-        self._wait(lambda: (self._settled(), next(iter(self._open_calls), last) >= last)[1], timeout_s)
+        self._wait(lambda: next(iter(self._open_calls), last) >= last, timeout_s)
         error, self._unheard_error = self._unheard_error, None
         if error is not None:
             raise error
@@ -127,16 +127,20 @@ class Connection:
     def _wait(
         self, attempt: Callable[[], bool], timeout_s: float | None, advice: str = "", call: Call | None = None
     ) -> None:
+        def follow_then_attempt() -> bool:
+            self._follow_change()
+            return attempt()
+
         timeout_s = self.timeout_s if timeout_s is None else timeout_s
-        if not self.exchange.wait(attempt, timeout_s):
+        if not self.exchange.wait(follow_then_attempt, timeout_s):
             owing = (
                 {share.server for share in call.unanswered} if call and not self._stale else range(len(self._servers))
             )
             silent = [self._servers[server] for server in sorted(owing) if self._servers[server].unanswered]
             raise _silence(silent or [self._coordinator], timeout_s, advice)
 
-    def _settled(self) -> bool:
-        """Follow a change of servers, and return whether none is under way.
+    def _follow_change(self) -> None:
+        """If the servers have changed, ask for the new roster.
 
         A share is sent elsewhere only after its server has said that it did not apply it, and only when
         all have answered. So it applies once, and in its turn.
@@ -144,7 +148,6 @@ class Connection:
         if self._stale and not self._registering and not any(channel.unanswered for channel in self._servers):
             self._registering = True
             self._coordinator.submit(Request(Message("register"), self._adopt), time.monotonic())
-        return not self._stale
 
     def _adopt(self, reply: Message) -> None:
         addresses, known = reply.get("servers", list), len(self._servers)

@@ -1,13 +1,13 @@
 """What a table is: its shape, its rule and its first values."""
 
 import math
-import operator
 from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any
 
 from paceline.compiled.keyed import key_for
 from paceline.errors import InputError
+from paceline.settings import kinds
 from paceline.tables.rules import Rule, describe_rule, rule_from
 from paceline.tables.table import TableSpec
 from paceline.wire.message import BadMessage
@@ -90,10 +90,10 @@ def first_values(name: str, dim: int, init: object) -> TableSpec:
 
 
 def whole(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) <= most:
-        limit = f"of at least {least}" if most == 2**63 - 1 else f"from {least} to {most}"
-        raise InputError(f"{name} is {value!r:.60}, but must be a whole number {limit}.")
-    return operator.index(value)
+    try:
+        return int(kinds.whole(least, most)(None if isinstance(value, str) else value))  # Text is for flags.
+    except ValueError as expected:
+        raise InputError(f"{name} is {value!r:.60}, but must be {expected}.") from None
 
 
 def checked_name(name: object) -> str:

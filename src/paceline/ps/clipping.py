@@ -8,7 +8,7 @@ import numpy as np
 
 from paceline.arrays import Array, Ids
 from paceline.errors import PacelineError
-from paceline.ps.layout import LOGICAL_SHARDS, even_owners, route
+from paceline.ps.layout import LOGICAL_SHARDS, logical_shards
 
 
 def dense_term(sums: Any, scale: float) -> Array:
@@ -21,9 +21,7 @@ def table_terms(ids: Ids, sums: Array, scale: float) -> Array:
     """Return a term for each logical shard, which is never split, added up in order of id."""
     order = ids.argsort()
     squares = np.square(sums[order], dtype=np.float64).sum(axis=1) * scale**2
-    places = route(ids[order], even_owners(LOGICAL_SHARDS), LOGICAL_SHARDS)
-    shards = np.repeat(np.arange(LOGICAL_SHARDS), list(map(len, places)))
-    return np.bincount(shards, squares[np.concatenate(places)], LOGICAL_SHARDS).astype(np.float64)
+    return np.bincount(logical_shards(ids[order]), squares, LOGICAL_SHARDS).astype(np.float64)
 
 
 def clipped_share(terms: Iterable[Mapping[str, Array]], most: float) -> float:

@@ -20,7 +20,7 @@ _SHARD_BITS = 10
 LOGICAL_SHARDS = 1 << _SHARD_BITS
 _CHUNK_VALUES = 4096
 
-VALUE, CONSTANT, GRADIENT = "value", "constant", "gradient"
+VALUE, CONSTANT = "value", "constant"
 
 
 @dataclass(frozen=True)
@@ -182,11 +182,24 @@ def route(ids: Ids, owners: Indices, servers: int) -> list[Indices]:
 
 
 @compiled
+def _shard_of(row_id: np.uint64) -> np.uint64:
+    return mix(row_id) >> np.uint64(64 - _SHARD_BITS)
+
+
+@compiled
+def logical_shards(ids: Ids) -> Indices:
+    shards = np.empty(len(ids), np.int64)
+    for at in range(len(ids)):
+        shards[at] = _shard_of(ids[at])
+    return shards
+
+
+@compiled
 def _group_by_owner(ids: Ids, owners: Indices, servers: int) -> tuple[Indices, Indices]:
     owner = np.empty(len(ids), np.int64)
     cuts = np.zeros(servers + 1, np.int64)
     for at in range(len(ids)):
-        owner[at] = owners[mix(ids[at]) >> np.uint64(64 - _SHARD_BITS)]
+        owner[at] = owners[_shard_of(ids[at])]
         cuts[owner[at] + 1] += 1
     for server in range(servers):
         cuts[server + 1] += cuts[server]

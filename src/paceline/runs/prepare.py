@@ -1,11 +1,10 @@
 """From what the user gave to a `Setup`, refusing what cannot work before any process starts."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from paceline.errors import InputError
-from paceline.jobs import kind_of
+from paceline.jobs import Notify, kind_of
 from paceline.machine import usable_cores
 from paceline.settings.schema import Settings
 from paceline.settings.sources import Given, build
@@ -14,8 +13,6 @@ from paceline.training.plan import Dataset, kept_rows
 from paceline.training.setup import Setup
 from paceline.training.shares import default_grain
 from paceline.training.sums import MAX_EXACT_THREADS
-
-Notify = Callable[[str], None]
 
 
 def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, resumed: bool, notify: Notify) -> Setup:
