@@ -14,7 +14,7 @@ from paceline.settings.schema import SETTINGS
 
 SOURCE = ROOT / "src" / "paceline"
 LAYERS = ["cli", "runs", "serving", "library"]
-LAYERS += ["cluster", "jobs", "modules", "training", "ps", "wire", "dense", "data", "tables", "compiled"]
+LAYERS += ["cluster", "jobs", "modules", "training", "ps", "graph", "wire", "dense", "data", "tables", "compiled"]
 
 
 def imports(path):

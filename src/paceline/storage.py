@@ -1,5 +1,6 @@
 """Writing files so that a reader, or a crash, never sees half of one."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -27,6 +28,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
         file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def json_checksum(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def sync_folder(path: Path) -> None:

@@ -30,7 +30,7 @@ def train(
     quiet: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Train, and return the run's summary. `job` is a `Job`, the path of one, or "ctr" or "linear" with their `data`.
+    """Train, and return the run's summary. `job` is a `Job`, the path of one, or a built-in job's name, with `data`.
 
     Every setting is a keyword, such as workers=2, shuffle=False or from_="run". Progress goes to standard error.
     """

@@ -27,28 +27,38 @@ def data() -> None:
 @click.option("--format", type=click.Choice(FORMATS), help="For linear.  [default: libsvm]")
 @json_option
 def generate(job: str, rows: int, out: Path, seed: int, files: int | None, format: str | None, as_json: bool) -> None:
-    """Write synthetic rows, with skewed ids and a planted signal."""
+    """Write synthetic rows, with skewed ids and a planted signal. For graph, a power-law graph of so many nodes."""
+    if job == "graph" and (format or files):
+        raise InputError("A graph is always nodes.csv, edges.csv and features.npy. Leave --format and --files out.")
     if job == "ctr" and format not in (None, "criteo"):
         raise InputError(f"ctr reads Criteo rows, not {format}. Leave --format out, or generate rows for linear.")
     written = write_rows(job, out, rows, seed, files or -(-rows // _ROWS_IN_FILE), format)
     if as_json:
         print_json({"rows": rows, "files": list(map(str, written))})
     else:
-        click.echo(f"Wrote {rows:,} synthetic rows to {out}.")
+        click.echo(f"Wrote {rows:,} synthetic {'nodes' if job == 'graph' else 'rows'} to {out}.")
 
 
 def write_rows(job: str, out: Path, rows: int, seed: int, files: int, format: str | None = None) -> list[Path]:
     from paceline.data.synthetic import rows_text
 
+    empty_folder(out)
+    if job == "graph":
+        from paceline.graph.synthetic import write_graph
+
+        return write_graph(out, rows, seed)
     format = format or _USUAL_FORMAT[job]
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot create --out {describe_os_error(error)} Name another folder.") from None
-    if any(out.iterdir()):
-        raise InputError(f"--out {out} is not empty. Name a new folder, so that no old rows mix in.")
     paths = [out / f"part-{number:05d}.{'tsv' if format == 'criteo' else format}" for number in range(files)]
     for number, path in enumerate(paths):
         with replacing(path) as file:
             file.writelines(rows_text(format, seed, rows * number // files, rows * (number + 1) // files))
     return paths
+
+
+def empty_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create --out {describe_os_error(error)} Name another folder.") from None
+    if any(out.iterdir()):
+        raise InputError(f"--out {out} is not empty. Name a new folder, so that no old files mix in.")

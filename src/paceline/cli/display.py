@@ -48,6 +48,8 @@ class Display:
             self._print(details["text"])
         elif kind == "epoch":
             self._print(_epoch_line(details))
+        elif kind == "partition":
+            self._print("\n".join(partition_lines(details)))
         elif kind == "metrics":
             self._show(details)
         elif kind == "start":
@@ -81,13 +83,16 @@ def figures_text(figures: dict[str, Any]) -> str:
         means = ", ".join(f"{name} {shown(mean)}" for name, mean in figures.items() if name != "rows")
         return f"{means} ({figures['rows']:,} rows)"
     skipped = f", {figures['skipped_rows']:,} skipped" if figures["skipped_rows"] else ""
-    return f"AUC {shown(figures['auc'])}, log loss {shown(figures['logloss'])} ({figures['rows']:,} rows{skipped})"
+    accuracy = f"accuracy {shown(figures['accuracy'])}, " if "accuracy" in figures else ""
+    rows = f"({figures['rows']:,} rows{skipped})"
+    return f"{accuracy}AUC {shown(figures['auc'])}, log loss {shown(figures['logloss'])} {rows}"
 
 
 def summary_lines(summary: dict[str, Any]) -> list[str]:
     speed = f", {summary['rows_per_second']:,.0f} rows a second" if summary["rows_per_second"] else ""
     amount = f"{summary['steps']:,} steps ({summary['rows']:,} rows over all epochs)"
     lines = [f"Trained {amount} in {summary['seconds']:.1f} s{speed}."]
+    lines += _cost_lines(summary) if summary["limit"] else []
     if summary["skipped_rows"]:
         lines.append(f"Bad rows skipped: {summary['skipped_rows']:,}.")
     if "nonzero_weights" in summary:
@@ -97,6 +102,44 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     if summary["final_step"] != summary["steps"]:
         lines.append(f"The final model is that of step {summary['final_step']:,}, the best on validation.")
     return lines + [f"{split.title()}: {figures_text(summary[split])}" for split in ("valid", "test") if summary[split]]
+
+
+def partition_lines(report: dict[str, Any]) -> list[str]:
+    speeds = (", by emulated speeds" if report.get("emulated") else ", by measured speeds") * report.get("measured", 0)
+    lines = [f"Partition: {report['method']}{speeds}; {report['cut_edges']:,} edges cut ({report['cut']:.1%})"]
+    for number, part in enumerate(report["parts"]):
+        held = part["feature_bytes"] + part.get("cache_bytes", 0)
+        cache = f" + {_bytes(part['cache_bytes'])} of cache" if "cache_bytes" in part else ""
+        lines.append(
+            f"  part {number}: {part['achieved_share']:.1%} of the training nodes ({part['train_nodes']:,}; target "
+            f"{part['target_share']:.1%}), {part['nodes']:,} nodes, {_bytes(part['feature_bytes'])} of features{cache} "
+            f"({held / report['feature_bytes']:.0%} of all)"
+        )
+    return lines
+
+
+def _cost_lines(summary: dict[str, Any]) -> list[str]:
+    lines = []
+    for number, worker in enumerate(summary["workers"]):
+        times = ", ".join(
+            f"{label} {worker[f'{name}_seconds']:.1f} s"
+            for name, label in (("compute",) * 2, ("reading",) * 2, ("communication",) * 2, ("wait", "waiting"))
+        )
+        hits = f", cache hits {rate:.0%}" if (rate := worker.get("cache_hit_rate")) is not None else ""
+        slowed = f" (emulated slowdown {summary['emulated']['slowdown'][number]:g})" if summary["emulated"] else ""
+        lines.append(
+            f"Worker {number}{slowed}: {worker['rows']:,} rows, {times}; utilisation {worker['utilisation']:.0%}{hits}"
+        )
+    if summary["gradient_bytes"]:
+        kinds = {"gradient_bytes": "of gradients", "pull_bytes": "pulled", "feature_bytes": "of features"}
+        traffic = ", ".join(f"{_bytes(summary[name])} {label}" for name, label in kinds.items() if summary[name])
+        lines.append(f"Traffic: {traffic}. Imbalance {summary['imbalance']:.1%}.")
+    return [*lines, summary["limit"]]
+
+
+def _bytes(count: float) -> str:
+    power = min(4, (len(str(max(0, int(count)))) - 1) // 3)
+    return f"{count / 1000**power:.{1 if power else 0}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def _epoch_line(epoch: dict[str, Any]) -> str:

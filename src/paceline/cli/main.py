@@ -6,12 +6,13 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from typing import NoReturn
 
 import click
 
 from paceline import __version__
-from paceline.cli import check, cluster, data, keys, options, score, train
+from paceline.cli import check, cluster, data, keys, options, partition, score, train
 from paceline.errors import PacelineError, describe_os_error
 from paceline.machine import ONE_LIBRARY_THREAD, keep_freed_memory
 
@@ -32,6 +33,7 @@ for command in (
     score.evaluate,
     score.predict,
     data.data,
+    partition.partition,
     cluster.cluster,
 ):
     paceline.add_command(command)
@@ -44,6 +46,7 @@ class _Interrupted(BaseException):
 def main() -> NoReturn:
     os.environ.update(ONE_LIBRARY_THREAD)
     keep_freed_memory()
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)

@@ -29,22 +29,26 @@ def _scoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-@click.command("eval", short_help="Measure a model's AUC and log loss.")
+@click.command("eval", short_help="Measure a model's AUC, log loss and accuracy.")
 @_scoring_options
-def evaluate(run: Path, data: list[str], checkpoint: str | None, bad_rows: str | None, as_json: bool) -> None:
-    """Measure the exact AUC and the log loss of RUN's model on labelled DATA."""
+@click.option("--split", metavar="train|valid|test|all", help="Of a graph.  [default: test, or all if it has none]")
+def evaluate(
+    run: Path, data: list[str], checkpoint: str | None, bad_rows: str | None, split: str | None, as_json: bool
+) -> None:
+    """Measure the exact AUC and the log loss of RUN's model on labelled DATA, and for a graph the accuracy."""
     from paceline.cli.display import figures_text
 
-    figures = _load(run, checkpoint).evaluate(data, bad_rows=bad_rows or "error")
+    figures = _load(run, checkpoint).evaluate(data, bad_rows=bad_rows or "error", split=split)
     if as_json:
         print_json(figures)
     else:
-        click.echo(figures_text(figures))
+        click.echo((f"{figures['split'].title()}: " if "split" in figures else "") + figures_text(figures))
 
 
 @click.command(short_help="Score new rows.")
 @_scoring_options
 @click.option("-o", "--output", type=Path, metavar="FILE", help="Write here instead of to standard output.")
+@click.option("--embeddings", is_flag=True, help="For a graph, add each node's embedding.")
 def predict(
     run: Path,
     data: list[str],
@@ -52,16 +56,22 @@ def predict(
     bad_rows: str | None,
     as_json: bool,
     output: Path | None,
+    embeddings: bool,
 ) -> None:
     """Write the probability of a click for each row of DATA, one a line, in order.
 
     The label column may be there, blank, or removed. A skipped row gets nan.
+    For a graph, write CSV with each node's id, predicted label and probability.
     """
     if output == Path("-"):
         output = None
     if output is not None:
         _check_output(output, run, data)
-    batches = _load(run, checkpoint).predict_batches(data, bad_rows=bad_rows or "error")
+    model = _load(run, checkpoint)
+    if model.job == "graph" or embeddings:
+        _predict_nodes(model.predict_nodes(data, embeddings=embeddings), output, as_json)
+        return
+    batches = model.predict_batches(data, bad_rows=bad_rows or "error")
     rows, skipped, predictions = 0, 0, []
     with _opened(output) as file:
         for batch in batches:
@@ -76,6 +86,17 @@ def predict(
     if as_json:
         result = {"predictions": predictions} if output is None else {"output": str(output)}
         print_json({"rows": rows - skipped, "skipped_rows": skipped} | result)
+
+
+def _predict_nodes(found: dict[str, Any], output: Path | None, as_json: bool) -> None:
+    from paceline.cli.nodes import write_csv
+
+    if output is not None or not as_json:
+        with _opened(output) as file:
+            write_csv(found, file)
+    if as_json:
+        result = {name: each.tolist() for name, each in found.items()} if output is None else {"output": str(output)}
+        print_json({"rows": len(found["node"]), "skipped_rows": 0} | result)
 
 
 def _load(run: Path, checkpoint: str | None) -> "paceline.Model":

@@ -20,7 +20,7 @@ from paceline.cli.options import (
 from paceline.settings.schema import JOBS
 from paceline.settings.sources import Given, gather
 
-_DEMO_TEST_ROWS = 10_000
+_DEMO_ROWS, _DEMO_TEST_ROWS, _DEMO_NODES = 100_000, 10_000, 10_000
 
 
 @click.command(cls=TrainCommand, short_help="Train a model.")
@@ -32,25 +32,28 @@ def train(out: Path, resume: bool, config: Path | None, assignments: list[str], 
     given = requested(flags, assignments, config, needs_job=not resume)
     _run(given, out, resume, as_json)
     if given.get("job") in JOBS and not as_json and (out / "summary.json").exists():
-        click.echo(f"Score new rows with: paceline predict {shlex.quote(str(out))} FILE")
+        what = ("nodes", "GRAPH") if given["job"] == "graph" else ("rows", "FILE")
+        click.echo(f"Score new {what[0]} with: paceline predict {shlex.quote(str(out))} {what[1]}")
 
 
 @click.command(short_help="Train on synthetic rows, on 2 servers and 2 workers.")
 @click.argument("job", type=click.Choice(JOBS), default="ctr")
-@click.option("--rows", type=click.IntRange(1), default=100_000, show_default=True, help="Training rows.")
+@click.option("--rows", type=click.IntRange(1), help="Training rows, or nodes.  [default: 100000, or 10000 nodes]")
 @click.option("--out", type=Path, metavar="RUN", help="Keep the run in this folder.")
 @setting_flags(["epochs", "seed", "workers", "servers"])
 @json_option
-def demo(rows: int, out: Path | None, as_json: bool, **flags: Any) -> None:
+def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> None:
     """Generate synthetic rows and train on them, by default on 2 servers and 2 workers."""
     chosen = given_flags(flags)
     cluster = {} if chosen.keys() & {"workers", "servers"} else {"workers": 2, "servers": 2}
     given = gather(cluster | chosen)
     with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
         click.echo("Generating synthetic rows. The first run also compiles, for about a minute.", err=True)
-        train_files = write_rows(given["job"], Path(scratch, "train"), rows, seed=0, files=3)
-        test_files = write_rows(given["job"], Path(scratch, "test"), _DEMO_TEST_ROWS, seed=1, files=1)
-        given |= gather({"data": train_files, "test": test_files})
+        job = given["job"]
+        rows = rows or (_DEMO_NODES if job == "graph" else _DEMO_ROWS)
+        given |= gather({"data": write_rows(job, Path(scratch, "train"), rows, seed=0, files=3)})
+        if job != "graph":
+            given |= gather({"test": write_rows(job, Path(scratch, "test"), _DEMO_TEST_ROWS, seed=1, files=1)})
         _run(given, out or Path(scratch, "run"), False, as_json)
     if not as_json:
         click.echo(f"These figures are on synthetic rows. For your own: paceline train {given['job']} DATA --out RUN")

@@ -1,4 +1,4 @@
-"""The coordinator's view of the workers and servers, as one `Team`. No step waits on it."""
+"""The coordinator's view of the workers and servers, as one `Team`."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,9 @@ from paceline.cluster import orders
 from paceline.cluster.members import Members
 from paceline.cluster.sites import Member
 from paceline.errors import InputError, PacelineError
+from paceline.ps.compression import RESIDUAL
 from paceline.ps.layout import ModelSpec, Part
+from paceline.training.learning import Partitioned
 from paceline.training.metrics import Scores
 from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
@@ -29,7 +31,7 @@ class RemoteTeam:
         self._own, self._served = setup.layouts(spec)
         # The workers that hold tensors themselves. They all hold the same.
         self._holders = members.workers if self._own.spec.dense or self._own.spec.constants else []
-        self._generation = 0
+        self._generation, self._compressing = 0, setup.settings.compress != "none"
         addresses = [told["server", index]["address"] for index in range(setup.settings.servers)]
         self._servers = [Link(self._network, address, f"server {n}") for n, address in enumerate(addresses)]
         workers = [told["worker", index] for index in range(setup.settings.workers)]
@@ -39,6 +41,7 @@ class RemoteTeam:
         welcome = {
             "servers": addresses,
             "workers": [each["address"] for each in workers],
+            "features": [each.get("features") for each in workers],
             "nccl": len(gpus) == len(workers),
         }
         for peer in members.workers:
@@ -54,18 +57,40 @@ class RemoteTeam:
         fields = self._message("load", 0).fields
         if own := self._own.split(part)[0]:
             self._ask_workers(self._holders, Message("load", fields, own.arrays()))
+        if self._compressing and any(slot == RESIDUAL for _, slot in part.whole):
+            self._ask_workers(self._members.workers, Message("load residuals", fields, part.arrays()))
+            return
         self._ask_servers([Message("load", fields, share.arrays()) for share in self._served.split(part)])
 
     def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
         for peer in self._holders[:1]:  # It is idle, and so needs no step to wait for.
-            yield from self._parts(lambda message: self._ask_workers([peer], message)[0], 0, gradient)  # noqa: B023
+            yield from self._parts(partial(self._ask_worker, peer), "dump", 0, gradient)
         for server in self._servers:
-            yield from self._parts(partial(self._ask_server, server), step, gradient)
+            yield from self._parts(partial(self._ask_server, server), "dump", step, gradient)
+        for peer in self._members.workers if self._compressing and not gradient else ():
+            yield from self._parts(partial(self._ask_worker, peer), "dump residuals", step, False)
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | None]:
-        for heard in self._order(self._members.workers, orders.train_order(self._generation, first, stop, schedule)):
+        for heard in self._order(self._members.workers, self._message("train", first, stop=stop, **vars(schedule))):
             yield from orders.read_reports(*heard) if heard else [None]
         self.usage(stop)  # Answered only once the last step is applied.
+
+    def reschedule(self, schedule: Schedule) -> None:
+        for peer in self._members.workers:
+            self._members.listener.send(peer, Message("schedule", vars(schedule)))
+
+    def settle_in(self, training: Partitioned) -> dict[str, Any]:
+        """Give each worker its part of the data, and return the report on the parts."""
+        order, report = training.partition(
+            lambda: [
+                each.get("speed", float)
+                for each in self._ask_workers(self._members.workers, self._message("measure", 0))
+            ]
+        )
+        order = Message("occupy", {**order.fields, **self._message("occupy", 0).fields}, order.arrays)
+        for part, held in zip(report["parts"], self._ask_workers(self._members.workers, order), strict=True):
+            part |= held.fields
+        return report
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
         for heard in self._order(self._members.workers, self._message("evaluate", step, split=split)):
@@ -78,9 +103,9 @@ class RemoteTeam:
     def _message(self, kind: str, step: int, **fields: Any) -> Message:
         return Message(kind, {"generation": self._generation, "step": step} | fields)
 
-    def _parts(self, ask: Callable[[Message], Message], step: int, gradient: bool) -> Iterator[Part]:
+    def _parts(self, ask: Callable[[Message], Message], kind: str, step: int, gradient: bool) -> Iterator[Part]:
         for number in count():
-            if (reply := ask(self._message("dump", step, number=number, gradient=gradient))).kind == "done":
+            if (reply := ask(self._message(kind, step, number=number, gradient=gradient))).kind == "done":
                 return
             yield Part.from_arrays(dict(reply.arrays))
 
@@ -105,8 +130,11 @@ class RemoteTeam:
                 return reply
         raise silence([server.name], self._network.timeout_s)
 
+    def _ask_worker(self, peer: bytes, question: Message) -> Message:
+        return self._ask_workers([peer], question)[0]
+
     def _ask_workers(self, peers: list[bytes], question: Message) -> list[Message]:
-        replies = [heard for heard in self._order(peers, question) if heard]
+        replies = sorted(filter(None, self._order(peers, question)), key=lambda heard: heard[0])
         for worker, reply in replies:
             if reply.kind == "refused":
                 raise PacelineError(f"worker {worker} refused: {reply.get('reason', str)}")

@@ -69,7 +69,8 @@ def on_this_machine(setup: Setup, place: Place, briefing: Briefing) -> tuple[Set
         device = named_for(typed.get("device", "auto"), place.number)
         resolved = kind.on_machine(replace(settings, on="local", device=device, kernel=kernel), lambda _: None)
         threads = typed.get("threads", max(1, usable_cores() // briefing.local_workers))
-        settings, device = replace(settings, kernel=resolved.kernel, threads=threads), resolved.device
+        own = {"kernel": resolved.kernel, "threads": threads, "prefetch": typed.get("prefetch", settings.prefetch)}
+        settings, device = replace(settings, **own), resolved.device
     if briefing.spread or settings.job == "module":
         datasets = kind.open_datasets(settings, Path(place.private), lambda _: None)
         for split in sorted(datasets.keys() | setup.datasets.keys()) if not setup.checking else ():

@@ -101,7 +101,7 @@ def _run_member(member: Member, briefing: Briefing, paths: list[str]) -> tuple[s
     meeting, log = Address.parse(briefing.coordinator), RunFolder(briefing.folder).log_file(*member)
     try:
         if not is_loopback(meeting.host):
-            own = Address(facing(meeting.host), Address.parse(briefing.listen.rstrip("*")).port)
+            own = Address(facing(meeting.host), Address.parse(briefing.listen).port)
             briefing = replace(briefing, listen=own.endpoint, advertise="")
         if briefing.secret is not None:
             briefing = replace(briefing, secret=secret_for([meeting.host], briefing.typed.get("keys")))

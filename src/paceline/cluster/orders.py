@@ -12,23 +12,20 @@ from paceline.training.worker import Report
 from paceline.wire.message import Message
 
 
-def train_order(generation: int, first: int, stop: int, schedule: Schedule) -> Message:
-    return Message("train", {"generation": generation, "first": first, "stop": stop} | vars(schedule))
-
-
-def read_train_order(order: Message) -> tuple[int, int, Schedule]:
-    shares = tuple(map(tuple, order.get("shares", list)))
-    schedule = Schedule(tuple(order.get("first_steps", list)), shares, order.get("grain", int), order.get("spare", int))
-    return order.get("first", int), order.get("stop", int), schedule
+def read_schedule(order: Message) -> Schedule:
+    first_steps, shares = tuple(order.get("first_steps", list)), tuple(map(tuple, order.get("shares", list)))
+    return Schedule(first_steps, shares, order.get("grain", int), order.get("spare", int), order.fields["until"])
 
 
 def scores_message(scores: Scores) -> Message:
     arrays = {name: array for name, array in vars(scores).items() if isinstance(array, np.ndarray)}
-    return Message("scores", {"skipped": scores.skipped, "totals": scores.totals}, arrays)
+    return Message(
+        "scores", {"skipped": scores.skipped, "totals": scores.totals, "classes": scores.logits.ndim == 2}, arrays
+    )
 
 
 def read_scores(message: Message) -> Scores:
-    logits = message.array("logits", np.float32, None)
+    logits = message.array("logits", np.float32, *[None] * (1 + message.get("classes", bool)))
     labels = message.array("labels", np.float32, len(logits))
     weights = message.array("weights", np.float32, len(logits)) if "weights" in message.arrays else None
     return Scores(logits, labels, message.get("skipped", int), weights, message.fields.get("totals"))

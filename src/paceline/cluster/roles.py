@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from paceline.settings.schema import Settings
 from paceline.training.check import Checker
 from paceline.training.driver import Driver, Observer
 from paceline.training.folder import RunFolder, this_process
-from paceline.training.learning import Training
+from paceline.training.learning import Partitioned, Training
 from paceline.training.setup import Setup
 from paceline.wire.addresses import Address, advertised
 from paceline.wire.arena import Arena
@@ -83,11 +84,17 @@ def _coordinate(setup: Setup, briefing: Briefing, network: Network, tell: Observ
         device = told["worker", 0]["device"] if setup.checking and not briefing.spread else "cpu"
         training = kind_of(setup.settings).training(setup, device)
         team = RemoteTeam(members, told, setup, training.spec)
+        partition = None
+        if isinstance(training, Partitioned):
+            partition = team.settle_in(training)
+            folder.record_event("partition", **partition)
+            tell("partition", partition)
+            setup = replace(setup, settings=replace(setup.settings, speeds=tuple(partition["speeds"])))
         if setup.checking:
             workers = [each for (role, _), each in told.items() if role == "worker"]
             result = Checker(setup, training, team, workers, tell).run()
         else:
-            result = Driver(setup, training, team, tell).run()
+            result = Driver(setup, training, team, tell, partition).run()
     except Exception as error:
         members.dismiss(Message("error", described(error)))
         raise

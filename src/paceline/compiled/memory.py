@@ -88,3 +88,17 @@ def trailing_zeros(_typing: Any, word: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(0))
 
     return types.int64(types.uint64), emit
+
+
+@intrinsic
+def widen(_typing: Any, value: Any) -> Any:
+    """Return a float32 as it is, and the uint16 bits of a finite half-precision number as a float32."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        if value == types.float32:
+            return arguments[0]
+        # The sign stays on top, the rest moves into place, and a product mends the exponent. Any processor can.
+        bits = builder.and_(builder.shl(builder.sext(arguments[0], _INT32), _INT32(13)), _INT32(-0x70000001))
+        return builder.fmul(builder.bitcast(bits, ir.FloatType()), ir.FloatType()(2.0**112))
+
+    return types.float32(value), emit

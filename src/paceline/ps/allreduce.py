@@ -40,20 +40,7 @@ class AllReduceStore:
         self._piece = Slice(0, 0, 0, 0)
         self._pushed: set[str] = set()
         self._travelling: list[Callable[[], None]] = []
-        self._communication_seconds = self._wait_seconds = 0.0
-        self._bytes = 0
-
-    @property
-    def communication_seconds(self) -> float:
-        return self._communication_seconds + self._tables.communication_seconds
-
-    @property
-    def wait_seconds(self) -> float:
-        return self._wait_seconds + self._tables.wait_seconds
-
-    @property
-    def gradient_bytes(self) -> int:
-        return self._bytes + self._tables.gradient_bytes
+        self.costs = tables.costs
 
     def claim(self, stop: int) -> int | None:
         raise AssertionError("async keeps everything on servers")
@@ -81,7 +68,7 @@ class AllReduceStore:
             if not self._pushed.issuperset(ready.places):
                 break
             self._send(ready)
-        self._communication_seconds += time.perf_counter() - start
+        self.costs["communication_seconds"] += time.perf_counter() - start
 
     def commit(self, rows: int) -> None:
         if len(self._piece):
@@ -98,8 +85,8 @@ class AllReduceStore:
         sent = time.perf_counter()
         for wait in self._travelling:
             wait()
-        self._communication_seconds += sent - start
-        self._wait_seconds += time.perf_counter() - sent
+        self.costs["communication_seconds"] += sent - start
+        self.costs["wait_seconds"] += time.perf_counter() - sent
         thousands, ones, *uses = map(int, counts.tolist())
         used = [name for name, count in zip(names, uses, strict=True) if count]
         sums = {name: self._bucket_of[name].values[self._bucket_of[name].places[name]] for name in used}
@@ -114,8 +101,12 @@ class AllReduceStore:
             shard.release(step, share)
 
     def _send(self, bucket: _Bucket) -> None:
-        self._bytes += bucket.values.nbytes
-        self._travelling.append(self._collective.start_sum(bucket.values))
+        lossy = self._tables.compression.lossy(list(bucket.places), self._piece)
+        front = len(lossy.residual) if lossy else 0
+        size = bucket.values[front:].nbytes + (lossy.codec.size(front) if lossy else 0)
+        for name in ("gradient_bytes", "dense_gradient_bytes"):
+            self.costs[name] += size
+        self._travelling.append(self._collective.start_sum(bucket.values, lossy))
 
 
 def _cut(spec: ModelSpec, collective: Collective) -> list[_Bucket]:

@@ -3,14 +3,18 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices, on_host
 from paceline.compiled.jit import compiled
 from paceline.ps.clipping import clipped_share
+from paceline.ps.compression import Compression
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
+from paceline.ps.store import Costs
+from paceline.wire.codecs import HALF, decoded
 from paceline.wire.message import Message
 from paceline.wire.sockets import Link
 
@@ -24,12 +28,14 @@ class RemoteStore:
 
     everyone_steps = False
 
-    def __init__(self, layout: Layout, links: Sequence[Link], worker: int) -> None:
+    def __init__(
+        self, layout: Layout, links: Sequence[Link], worker: int, compression: Compression | None = None
+    ) -> None:
         self._layout, self._links, self._worker = layout, links, worker
-        self.generation = 0
-        self.communication_seconds = self.wait_seconds = 0.0
-        self.gradient_bytes = 0
-        self._fields: dict[str, int] = {}
+        self.compression = compression or Compression(layout.spec)
+        self.generation, self.costs = 0, Costs(float)
+        self._piece = Slice(0, 0, 0, 0)
+        self._fields: dict[str, Any] = {}
         self._ids: Mapping[str, Ids] = {}
         self._places: dict[str, list[Indices]] = {}
         self._unsent: list[dict[str, Array]] = [{} for _ in range(layout.servers)]
@@ -47,7 +53,11 @@ class RemoteStore:
         return step if step < stop else None
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        self._fields = vars(piece) | {"generation": self.generation, "worker": self._worker}
+        self._piece, self._fields = piece, vars(piece) | {"generation": self.generation, "worker": self._worker}
+        if self.compression.name != "none":
+            self._fields["compress"] = self.compression.name
+        if self.compression.pulls and len(piece):  # Scoring gets the values whole.
+            self._fields["half"] = True
         self._ask("pull", ids)
 
     def receive(self) -> Values:
@@ -61,16 +71,20 @@ class RemoteStore:
         start, sums = time.perf_counter(), on_host(sums)
         if ids is not None:
             self._ids, self._places = {name: ids}, {name: self._layout.route(ids)}
+        lossy = self.compression.lossy([name], self._piece)
         for server, unsent in enumerate(self._unsent):
             if name in self._layout.spec.tables:
-                unsent[name] = sums.take(self._places[name][server], axis=0)
+                rows = sums.take(self._places[name][server], axis=0)
+                # A residual for each id would be another table, so rows lose no more than half precision does.
+                unsent[name] = HALF.encode(rows.reshape(-1)) if "compress" in self._fields else rows
                 unsent[f"{name}/ids"] = self._ids[name].take(self._places[name][server])
             elif stretch := self._layout.stretches[server].get(name):
-                unsent[name] = sums.reshape(-1)[stretch]
+                unsent[name] = lossy.encode(sums.reshape(-1), stretch) if lossy else sums.reshape(-1)[stretch]
+                self.costs["dense_gradient_bytes"] += unsent[name].nbytes
             travels = self._links[server].network.arena is None
             if travels and sum(array.nbytes for array in unsent.values()) >= _SEND_BYTES:
                 self._send(server, self._fields)
-        self.communication_seconds += time.perf_counter() - start
+        self.costs["communication_seconds"] += time.perf_counter() - start
 
     def commit(self, rows: int) -> None:
         self.hand_over(rows)
@@ -81,7 +95,7 @@ class RemoteStore:
         start = time.perf_counter()
         for server in range(len(self._links)):
             self._send(server, self._fields | {"rows": rows})
-        self.communication_seconds += time.perf_counter() - start
+        self.costs["communication_seconds"] += time.perf_counter() - start
 
     def norm_terms(self) -> list[Mapping[str, Array]]:
         """Wait until the step is summed, and return each server's terms of its squared norm."""
@@ -101,7 +115,7 @@ class RemoteStore:
         self._ids, self._places = ids, {name: self._layout.route(wanted) for name, wanted in ids.items()}
         for server, link in enumerate(self._links):
             link.send(Message(kind, self._fields, {name: ids[name].take(self._places[name][server]) for name in ids}))
-        self.communication_seconds += time.perf_counter() - start
+        self.costs["communication_seconds"] += time.perf_counter() - start
 
     def _answers(self, dense: bool) -> Values:
         spec = self._layout.spec
@@ -111,29 +125,36 @@ class RemoteStore:
         for server, link in enumerate(self._links):
             reply = self._reply(link)
             start = time.perf_counter()
+            self.costs["pull_bytes"] += sum(array.nbytes for array in reply.arrays.values())
             for name, stretch in self._layout.stretches[server].items() if dense else ():
                 dtype = np.float32 if spec.rule else getattr(reply.arrays.get(name), "dtype", np.float32)
-                flat = reply.array(name, dtype, stretch.stop - stretch.start)
+                flat = _pulled(reply, name, dtype, stretch.stop - stretch.start)
                 if flat.size == math.prod(spec.dense[name]):
                     values.dense[name] = flat.reshape(spec.dense[name])
                 else:
-                    values.dense.setdefault(name, np.empty(spec.dense[name], dtype)).reshape(-1)[stretch] = flat
+                    values.dense.setdefault(name, np.empty(spec.dense[name], flat.dtype)).reshape(-1)[stretch] = flat
             for name, rows in values.rows.items():
                 places = self._places[name][server]
-                put_rows(rows, places, reply.array(name, np.float32, len(places), rows.shape[1]))
-            self.communication_seconds += time.perf_counter() - start
+                put_rows(rows, places, _pulled(reply, name, np.float32, len(places), rows.shape[1]))
+            self.costs["communication_seconds"] += time.perf_counter() - start
         return values
 
     def _reply(self, link: Link) -> Message:
         start = time.perf_counter()
         reply = link.receive()
-        self.wait_seconds += time.perf_counter() - start
+        self.costs["wait_seconds"] += time.perf_counter() - start
         return reply
 
-    def _send(self, server: int, fields: Mapping[str, int]) -> None:
+    def _send(self, server: int, fields: Mapping[str, Any]) -> None:
         arrays, self._unsent[server] = self._unsent[server], {}
-        self.gradient_bytes += sum(array.nbytes for array in arrays.values())
+        self.costs["gradient_bytes"] += sum(array.nbytes for array in arrays.values())
         self._links[server].send(Message("push", fields, arrays))
+
+
+def _pulled(reply: Message, name: str, dtype: Any, *shape: int) -> Array:
+    if name in reply.arrays:
+        return reply.array(name, dtype, *shape)
+    return decoded(reply, f"{name}/half", HALF, math.prod(shape)).reshape(shape)
 
 
 @compiled

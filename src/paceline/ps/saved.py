@@ -12,7 +12,7 @@ import safetensors.numpy
 from paceline import __version__
 from paceline.errors import InputError
 from paceline.ps.layout import LOGICAL_SHARDS, Part
-from paceline.storage import check_format, replacing, sync_folder, write_json
+from paceline.storage import check_format, json_checksum, replacing, sync_folder, write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -25,7 +25,7 @@ def write(draft: Path, parts: Iterable[Part], describe: Callable[[], dict[str, A
     checksums = dict(_write_part(draft, number, part) for number, part in enumerate(parts))
     manifest = {"format": FORMAT, "paceline": __version__, "logical_shards": LOGICAL_SHARDS}
     manifest |= describe() | {"parts": checksums}
-    write_json(draft / MANIFEST, manifest | {"sha256": _manifest_checksum(manifest)})
+    write_json(draft / MANIFEST, manifest | {"sha256": json_checksum(manifest)})
     sync_folder(draft)
 
 
@@ -40,7 +40,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not isinstance(manifest, dict):
         raise _damaged(file, "is not a manifest")
     check_format(file, manifest.get("format"), FORMAT)
-    if manifest.pop("sha256", None) != _manifest_checksum(manifest):
+    if manifest.pop("sha256", None) != json_checksum(manifest):
         raise _damaged(file, "does not match its checksum")
     return manifest
 
@@ -66,10 +66,6 @@ def _write_part(folder: Path, number: int, part: Part) -> tuple[str, str]:
     with replacing(folder / name) as file:
         file.write(content)
     return name, hashlib.sha256(content).hexdigest()
-
-
-def _manifest_checksum(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
 def _damaged(file: Path, problem: str) -> InputError:

@@ -1,16 +1,18 @@
 """A shard behind messages. It holds no socket, so tests can drive it with any order of messages."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from paceline.arrays import Array, Floats
+from paceline.arrays import Array
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
 from paceline.ps.stepping import Optimiser
 from paceline.tables.rules import SGD
+from paceline.wire.codecs import HALF, Codec, codec_named, decoded
 from paceline.wire.message import BadMessage, Message
 from paceline.wire.sockets import refusal
 
@@ -34,7 +36,7 @@ class Server:
         self._generation = generation
         self.shard = Shard(self._layout, self._index, step, age, self._optimiser(step) if self._optimiser else None)
         self._unclaimed = step
-        self._dense: dict[str, Floats] | None = None
+        self._dense: dict[bool, dict[str, Array]] = {}  # As pulls get them, by whether in half precision.
         self._waiting: dict[bytes, Message] = {}  # A peer asks one question at a time.
         self._incomplete: dict[Slice, Contribution] = {}
         # Kept for one step past its own: a slice that reached only some servers is redone with the same values.
@@ -57,7 +59,7 @@ class Server:
         step, held = ledger.step, len(shard.held)
         yield from self._answer(peer, message)
         if (ledger.step, len(shard.held)) != (step, held):
-            self._dense = None
+            self._dense = {}
             self._incomplete = {key: each for key, each in self._incomplete.items() if not ledger.is_applied(key.step)}
             self._served = {
                 piece: reply
@@ -126,7 +128,7 @@ class Server:
             part = next(self._dumping, None)
             return Message("done") if part is None else Message("part", arrays=part.arrays())
         if message.kind == "load":
-            self._dense = None
+            self._dense = {}
             shard.load(Part.from_arrays(dict(message.arrays)))
             return Message("done")
         raise BadMessage(f"A server does not know the message {message.kind!r:.60}.")
@@ -137,31 +139,45 @@ class Server:
             if piece not in self._served:
                 raise BadMessage(f"The values for {piece} are gone.")
             return self._served[piece]
-        if self._dense is None:
+        if (half := "half" in message.fields) not in self._dense:
             # Copied once a step, because replies are sent from this memory while the next step is applied.
-            self._dense = {name: flat.copy() for name, flat in self.shard.optimiser.values().items()}
-        reply = Message("values", {"step": ledger.step}, self._dense | self._rows(message))
+            values = self.shard.optimiser.values()
+            self._dense[half] = {name: flat.copy() for name, flat in (self._halved(values) if half else values).items()}
+        reply = Message("values", {"step": ledger.step}, self._dense[half] | self._rows(message))
         if len(piece):
             self._served[piece] = reply
         return reply
 
-    def _rows(self, message: Message) -> dict[str, Floats]:
+    def _rows(self, message: Message) -> dict[str, Array]:
         asked = [name for name in self.shard.tables if name in message.arrays]
-        return self.shard.table_rows({name: message.array(name, np.uint64, None) for name in asked})
+        rows = self.shard.table_rows({name: message.array(name, np.uint64, None) for name in asked})
+        return self._halved(rows) if "half" in message.fields else rows
+
+    def _halved(self, values: dict[str, Array]) -> dict[str, Array]:
+        buffers = self.shard.spec.buffers
+        whole = {name: each for name, each in values.items() if each.dtype != np.float32 or name in buffers}
+        return whole | {f"{name}/half": HALF.encode(values[name].reshape(-1)) for name in values if name not in whole}
 
     def _push(self, message: Message) -> None:
         piece, shard = Slice.named_in(message), self.shard
         if not shard.ledger.wants(piece):
             return
         contribution = self._incomplete.setdefault(piece, Contribution())
-        dtype = shard.spec.gradient_dtype
+        codec = codec_named(message.get("compress", str)) if "compress" in message.fields else None
+
+        def gradient(name: str, codec: Codec | None, *shape: int) -> Array:
+            if codec is None or name in shard.spec.buffers:
+                return message.array(name, shard.spec.gradient_dtype, *shape)
+            values = decoded(message, name, codec, math.prod(shape))
+            return values.astype(shard.spec.gradient_dtype, copy=False).reshape(shape)
+
         for name, stretch in shard.stretches.items():
             if name in message.arrays:
-                contribution.sums[name] = message.array(name, dtype, stretch.stop - stretch.start)
+                contribution.sums[name] = gradient(name, codec, stretch.stop - stretch.start)
         for name, table in shard.tables.items():
             if name in message.arrays:
                 ids = message.array(f"{name}/ids", np.uint64, None)
-                contribution.sums[name] = message.array(name, dtype, len(ids), table.spec.dim)
+                contribution.sums[name] = gradient(name, codec and HALF, len(ids), table.spec.dim)
                 contribution.ids[name] = ids
         if "rows" in message.fields:
             contribution.rows = message.get("rows", int)

@@ -1,5 +1,7 @@
 """What the step loop asks of the parameters' home, and the answer for one process."""
 
+import time
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -8,20 +10,14 @@ from paceline.ps.layout import Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
 
+Costs = defaultdict[str, float]  # Running totals by name: seconds, bytes, and counts.
+
 
 class Store(Protocol):
     """A slice goes through request, receive, push for each gradient, then commit. Scoring stops at receive."""
 
     everyone_steps: bool  # Whether a worker with no rows in a step must still go through it.
-
-    @property
-    def communication_seconds(self) -> float: ...
-
-    @property
-    def wait_seconds(self) -> float: ...
-
-    @property
-    def gradient_bytes(self) -> int: ...
+    costs: Costs
 
     def claim(self, stop: int) -> int | None:
         """Under async, return a step before `stop` that nobody else has taken, if one is left."""
@@ -41,12 +37,16 @@ class Store(Protocol):
         """Close the slice, which had this many good rows."""
 
 
+def computing_clock(store: Store) -> float:
+    """Return a time that stands still while the store communicates or waits."""
+    return time.perf_counter() - store.costs["communication_seconds"] - store.costs["wait_seconds"]
+
+
 class LocalStore:
-    communication_seconds = wait_seconds = 0.0
-    gradient_bytes, everyone_steps = 0, False
+    everyone_steps = False
 
     def __init__(self, shard: Shard) -> None:
-        self.shard = shard
+        self.shard, self.costs = shard, Costs(float)
         self._piece, self._contribution = Slice(0, 0, 0, 0), Contribution()
 
     def claim(self, stop: int) -> int | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from paceline.errors import InputError
 from paceline.jobs import Notify, kind_of
 from paceline.machine import usable_cores
-from paceline.settings.schema import Settings
+from paceline.settings.schema import Settings, spelling
 from paceline.settings.sources import Given, build
 from paceline.training.checkpoints import Checkpoint
 from paceline.training.plan import Dataset, kept_rows
@@ -27,6 +27,7 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
         settings = replace(settings, grain=default_grain(settings.batch))
     features = kind.settle(settings, datasets, origin.features if origin else None, notify)
     settings = _place_parameters(settings, given, kind.has_tables(features))
+    settings = _plan_traffic(settings, given)
     return Setup(settings, features, datasets, str(folder), str(origin.path.absolute()) if origin else None, resumed)
 
 
@@ -36,9 +37,12 @@ def with_collective(setup: Setup, off_loopback: bool) -> Setup:
     exposed = off_loopback and not settings.trusted_network
     if settings.allreduce and settings.collective == "torch" and exposed:
         raise InputError("collective=torch is not encrypted. Between machines, it needs --set trusted_network=true.")
+    compressed = settings.compress != "none"
+    if settings.allreduce and settings.collective == "torch" and compressed:
+        raise InputError("collective=torch cannot add compressed gradients. Leave it out, and the ring is used.")
     if not settings.allreduce or settings.collective != "auto":
         return setup
-    return replace(setup, settings=replace(settings, collective="ring" if exposed else "torch"))
+    return replace(setup, settings=replace(settings, collective="ring" if exposed or compressed else "torch"))
 
 
 def _place_on_machine(settings: Settings, given: Given, notify: Notify) -> Settings:
@@ -49,8 +53,9 @@ def _place_on_machine(settings: Settings, given: Given, notify: Notify) -> Setti
     if not workers and (unused := [name for name in ("listen", "advertise", "coordinator") if name in given]):
         raise InputError(f"One process opens no socket, so {unused[0]} does not apply. Add --workers, or leave it out.")
     computing, cores, devices = max(1, workers), usable_cores(), settings.device.split(",")
-    if settings.shares and len(settings.shares) != computing:
-        raise InputError(f"shares has {len(settings.shares)} values for {computing} workers. Give one for each.")
+    for name in ("shares", "speeds", "slowdown", "memory"):
+        if (count := len(getattr(settings, name))) not in (0, computing, name == "memory"):
+            raise InputError(f"{spelling(name)} has {count} values for {computing} workers. Give one for each.")
     if len(devices) not in (1, computing):
         raise InputError(f"--device lists {len(devices)} devices for {computing} workers. Give one, or one for each.")
     settings = kind_of(settings).on_machine(settings, notify)
@@ -79,3 +84,22 @@ def _place_parameters(settings: Settings, given: Given, has_tables: bool) -> Set
     if not allreduce and given.get("collective", "auto") != "auto":
         raise InputError("collective applies only to all-reduce, which is --workers with no --servers. Leave it out.")
     return replace(settings, allreduce=allreduce, servers=max(settings.servers, int(needs_server)))
+
+
+def _plan_traffic(settings: Settings, given: Given) -> Settings:
+    compressed = settings.compress != "none"
+    for name, used in (("compress", compressed), ("slowdown", settings.slowdown), ("memory", settings.memory)):
+        if used and not settings.workers:
+            raise InputError(f"{spelling(name)} applies only to a cluster. Add --workers, or leave it out.")
+    if settings.compress_pulls and not settings.servers:
+        raise InputError("compress_pulls applies only where there are servers to pull from. Leave it out.")
+    if settings.shares and (settings.speeds or given.get("balance")):
+        raise InputError("shares fixes the slices, so --balance and --speeds do not apply. Give --speeds instead.")
+    if settings.slack is None and given.get("balance"):
+        raise InputError("--balance does not apply to --sync async, where faster workers take more batches.")
+    fixed = settings.shares or settings.slack is None or settings.partition in ("equal", "random")
+    return replace(
+        settings,
+        balance=given.get("balance", not fixed),
+        compress_pulls=given.get("compress_pulls", compressed and settings.servers > 0),
+    )

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from paceline.modules.job import Job
 
 _CHECK_STEPS = 10
+_PRINTED_RATES = ("lr", "alpha", "beta", "l1", "l2", "dropout", "input_dropout", "weight_decay")
 _LAUNCHERS_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PADDLE_TRAINERS", "PADDLE_TRAINERS_NUM")
 
 
@@ -121,12 +122,17 @@ def _describe(setup: Setup) -> list[str]:
     given, applying = setup.settings, setup.settings.stored()
     sizes = {split: len(data) for split, data in setup.datasets.items()} | {"train": setup.plan().rows}
     learning = [setup.features.get("optimizer", given.optimizer)]
-    learning += [f"{name} {applying[name]:g}" for name in ("lr", "alpha", "beta", "l1", "l2") if name in applying]
+    learning += [f"{name} {applying[name]:g}" for name in _PRINTED_RATES if name in applying]
+    if given.job == "graph":
+        learning += [f"{given.aggregator} aggregator", f"best epoch by {given.best_by}"]
+        learning += [f"{name} {','.join(map(str, applying[name]))}" for name in ("hidden", "fanouts")]
     learning += [f"batch {given.batch}", f"epochs {given.epochs}" if given.steps is None else f"steps {given.steps}"]
     learning += [f"seed {given.seed}", *[f"exact in grains of {given.grain}"] * given.exact, *{given.sync} - {"sync"}]
     running = [f"workers {given.workers}, servers {given.servers}" if given.workers else "one process"]
     running += [*[f"all-reduce ({given.collective})"] * given.allreduce, f"threads {given.threads}", given.device]
     running += [given.precision, f"{given.kernel} kernel"] if "kernel" in applying else []
+    running += ["balanced"] * (given.balance and given.workers > 1) + [*{given.compress} - {"none"}]
+    running += [f"emulated slowdown {':'.join(f'{each:g}' for each in given.slowdown)}"] if given.slowdown else []
     rows = ", ".join(f"{rows:,} {split}" for split, rows in sizes.items())
     return [
         f"Rows: {rows}" + (f" ({given.format})" if "format" in applying else ""),

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Indices
+from paceline.arrays import Array, Indices
 from paceline.data.records import index_records
 from paceline.errors import InputError
 from paceline.jobs import RowKind, kind_of
@@ -24,6 +24,9 @@ from paceline.settings.sources import read_values
 from paceline.training import checkpoints, metrics, scoring
 from paceline.training.compute import Compute
 from paceline.training.plan import Dataset
+
+if TYPE_CHECKING:
+    from paceline.serving.graph import GraphScorer
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Sequence[PathLike]
@@ -40,33 +43,64 @@ def load(run: PathLike, checkpoint: str | None = None) -> "Model":
 class Model:
     """Made by `paceline.load`. `data` is a file, a folder, a glob, or a list of them.
 
-    `step` is the number of steps that its run had taken.
+    `job` is its kind, and `step` the number of steps that its run had taken.
     """
 
     def __init__(self, checkpoint: checkpoints.Checkpoint) -> None:
         self._settings, self.step = replace(checkpoint.settings, device="cpu"), checkpoint.progress.step
+        self.job = self._settings.job
         self._module = StoredModule(checkpoint) if self._settings.job == "module" else None
-        if self._module is None:
+        self._graph: GraphScorer | None = None
+        if self._settings.job == "graph":
+            from paceline.serving import graph
+
+            self._graph = graph.GraphScorer(self._settings, checkpoint.features, self.step)
+        elif self._module is None:
             self._kind = cast(RowKind, kind_of(self._settings))
             self._job = self._kind.create(self._settings, checkpoint.features)
-            layout = Layout(self._job.spec, 1)
+        if self._module is None:
+            layout = Layout((self._graph or self._job).spec, 1)
             self._shard = Shard(layout, 0, optimiser=RuleOptimiser(layout, 0, stateful=False))
             for part in checkpoint.parts():
                 self._shard.load(part)
 
-    def predict(self, data: Data, *, bad_rows: str = "error") -> Floats:
-        """Return each row's probability of a positive label, in order. With bad_rows="skip", NaN for bad rows."""
+    def predict(self, data: Data, *, bad_rows: str = "error") -> Array:
+        """Return each row's probability of a positive label, in order. With bad_rows="skip", NaN for bad rows.
+
+        For a graph, return each node's predicted label.
+        """
+        if self._graph is not None:
+            return self.predict_nodes(data)["prediction"]
         return np.concatenate([np.empty(0, np.float32), *self.predict_batches(data, bad_rows=bad_rows)])
 
-    def predict_batches(self, data: Data, *, bad_rows: str = "error") -> Iterator[Floats]:
+    def predict_nodes(self, data: Data, *, embeddings: bool = False) -> dict[str, Array]:
+        """Return a graph's `node` ids, with each one's `prediction`, `probability` and perhaps `embedding`.
+
+        The probability is that of the prediction or, with two classes, that of the second.
+        """
+        if self._graph is None:
+            raise InputError(f"This is a {self.job} model, and only a graph's has nodes and their embeddings.")
+        return self._graph.predict(self.arrays(), read_values({"data": data})["data"], embeddings)
+
+    def predict_batches(self, data: Data, *, bad_rows: str = "error") -> Iterator[Array]:
         """Yield the values of `predict` a few thousand at a time, for files of any size."""
+        if self._graph is not None:
+            yield self.predict(data)
+            return
         for positions, scores in self._score(data, bad_rows, need_labels=False):
             chances = np.full(len(positions) + scores.skipped, np.nan, np.float32)
             chances[positions] = metrics.probabilities(scores.logits)
             yield chances
 
-    def evaluate(self, data: Data, *, bad_rows: str = "error") -> dict[str, Any]:
-        """Return `rows`, `skipped_rows`, the exact `auc` and `logloss`. An undefined figure is None."""
+    def evaluate(self, data: Data, *, bad_rows: str = "error", split: str | None = None) -> dict[str, Any]:
+        """Return `rows`, `skipped_rows`, the exact `auc` and `logloss`. An undefined figure is None.
+
+        For a graph, also the `accuracy`, on a `split`: by default test, or all labelled nodes if it has none.
+        """
+        if self._graph is not None:
+            return self._graph.evaluate(self.arrays(), read_values({"data": data})["data"], split)
+        if split is not None:
+            raise InputError(f"This is a {self.job} model, and only a graph has splits. Leave it out.")
         figures = metrics.evaluate(scores for _, scores in self._score(data, bad_rows, need_labels=True))
         if not figures["rows"]:
             raise InputError(f"All {figures['skipped_rows']:,} rows are bad. Stop skipping them to see why.")
@@ -101,7 +135,7 @@ class Model:
         store = LocalStore(self._shard)
         with (
             tempfile.TemporaryDirectory(prefix="paceline-") as spool,
-            closing(Compute(self._job, usable_cores())) as compute,
+            closing(Compute(self._job.spec, usable_cores(), self._job.rows_per_thread)) as compute,
         ):
             records = index_records(given["data"], self._kind.sniffer(self._settings), Path(spool))
             if need_labels:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 Kind = Callable[[Any], Any]
@@ -82,6 +83,40 @@ def path(value: Any) -> str:
         raise ValueError("a path")
     # Absolute, so that a run's config.toml repeats it from any folder.
     return "/dev/stdin" if value == "-" else os.path.abspath(os.path.expanduser(value))
+
+
+def size(value: Any) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?", str(value).strip().lower())
+    if match is None or not float(match[1]):
+        raise ValueError("a count of bytes, such as 512M or 4G")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def fanout(value: Any) -> int:
+    with suppress(ValueError):
+        if count := whole(-1, 10_000)(value):
+            return int(count)
+    raise ValueError("a whole number from 1 to 10000, or -1 for all")
+
+
+def compression(value: Any) -> str:
+    name, colon, share = str(value).lower().partition(":")
+    with suppress(ValueError):
+        if name == "topk" and 0 < float(share) <= 1:
+            return f"topk:{float(share)}"
+    if colon or name not in ("none", "fp16", "int8"):
+        raise ValueError("none, fp16, int8, or topk:FRACTION with a fraction above 0 and at most 1")
+    return name
+
+
+def word_or(words: tuple[str, ...], other: Kind) -> Kind:
+    def read(value: Any) -> Any:
+        try:
+            return value.lower() if isinstance(value, str) and value.lower() in words else other(value)
+        except ValueError as error:
+            raise ValueError(f"{', '.join(words)}, or {error}") from None
+
+    return read
 
 
 def paths(value: Any) -> tuple[str, ...]:

@@ -7,14 +7,17 @@ from typing import Any
 from paceline.settings import kinds
 from paceline.settings.kinds import Kind, list_of, number, one_of, positive, switch, whole
 
-JOBS = ("ctr", "linear")  # built in
+ROW_JOBS = ("ctr", "linear")  # which read rows of text
+JOBS = (*ROW_JOBS, "graph")  # built in
 KINDS = (*JOBS, "module")  # and a user's own
 FORMATS = ("libsvm", "libffm", "vw", "criteo")
+PARTITIONERS = ("capacity", "equal", "random")
 
 # Where jobs differ in what a setting may be. The first is the job's default.
 CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
     "ctr": {"optimizer": ("adam", "adagrad", "sgd"), "format": ("auto", "criteo")},
     "linear": {"optimizer": ("ftrl", "sgd"), "device": ("auto", "cpu")},
+    "graph": {"optimizer": ("adam", "adagrad", "sgd"), "kernel": ("auto", "native", "torch")},
     "module": {},
 }
 
@@ -50,13 +53,15 @@ def _setting(
 
 
 MODEL, COURSE, FREE, LAUNCH = Scope
-_CTR, _LINEAR = ("ctr",), ("linear",)
+_CTR, _LINEAR, _GRAPH = ("ctr",), ("linear",), ("graph",)
 _share = number("a number above 0 and at most 1", lambda value: 0 < value <= 1)
 _part = number("a number of at least 0 and below 1", lambda value: 0 <= value < 1)
 _seconds = number("a number of seconds above 0 and at most 1000000", lambda value: 0 < value <= 1e6)
 _sync = kinds.matching(r"sync|async|ssp:(0|[1-9][0-9]{0,2})", "sync, async, or ssp:N with N from 0 to 999")
 _strength = number("a number from 0 to 1e12", lambda value: 0 <= value <= 1e12)
 _rate = number("a number above 0 and below 1e38", lambda value: 0 < value < 1e38)
+_factor = number("a number from 1 to 1000", lambda value: 1 <= value <= 1000)
+_speed = number("a number from 1e-9 to 1e9", lambda value: 1e-9 <= value <= 1e9)
 _address = kinds.matching(r"(?=.)[a-z0-9_.-]*(:[0-9]{1,5})?", "an IPv4 host or a name, with or without :PORT")
 
 
@@ -75,7 +80,7 @@ class Settings:
         0, whole(1, 2**24), COURSE, "Rows in a step, over all workers.", flag="N", automatic=True)
     optimizer: str = _setting(
         "adam", one_of("adam", "adagrad", "sgd", "ftrl"), MODEL,
-        "For ctr: adam, adagrad or sgd. For linear: ftrl or sgd.", flag="NAME", automatic=True, jobs=JOBS)
+        "For ctr and graph: adam, adagrad or sgd. For linear: ftrl or sgd.", flag="NAME", automatic=True, jobs=JOBS)
     lr: float = _setting(
         1.0, _rate, COURSE, "Learning rate. FTRL has --alpha instead.", flag="X", automatic=True, jobs=JOBS)
     seed: int = _setting(
@@ -84,25 +89,26 @@ class Settings:
         True, switch, COURSE, "Visit the rows in a seeded order, new in each epoch.", flag="")
 
     valid: tuple[str, ...] = _setting(
-        (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA", jobs=JOBS)
+        (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA", jobs=ROW_JOBS)
     holdout: float = _setting(
         0.0, _part, COURSE, "Validate on this last share of the training rows.", flag="FRACTION")
     test: tuple[str, ...] = _setting(
-        (), kinds.paths, FREE, "Rows that score the final model. Can be repeated.", flag="DATA", jobs=JOBS)
+        (), kinds.paths, FREE, "Rows that score the final model. Can be repeated.", flag="DATA", jobs=ROW_JOBS)
     fraction: float = _setting(
         1.0, _share, COURSE, "Train on this seeded share of the rows.", flag="X")
     format: str = _setting(
         "auto", one_of("auto", *FORMATS), MODEL, "How rows are written: libsvm, libffm, vw or criteo.", flag="NAME",
-        jobs=JOBS)
+        jobs=ROW_JOBS)
     bad_rows: str = _setting(
         "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip",
-        jobs=JOBS)
+        jobs=ROW_JOBS)
 
     model: str = _setting(
         "dnn", one_of("dnn"), MODEL, "The network.", flag="NAME", jobs=_CTR)
     hidden: tuple[int, ...] = _setting(
-        (400, 400, 400), list_of(whole(1, 16384)), MODEL, "Widths of the ReLU layers.", flag="N,N,...",
-        jobs=_CTR)
+        (400, 400, 400), list_of(whole(1, 16384)), MODEL,
+        "Widths of the ReLU layers: 400,400,400 for ctr. For graph, one width serves all.", flag="N,N,...",
+        jobs=(*_CTR, *_GRAPH), automatic=True)
     embedding_dim: int = _setting(
         10, whole(1, 1024), MODEL, "Values for each id.", flag="N", jobs=_CTR)
     embedding_init: float = _setting(
@@ -117,6 +123,47 @@ class Settings:
         0.0, _strength, MODEL, "FTRL's L1 penalty, which keeps weights at zero.", flag="X", jobs=_LINEAR)
     l2: float = _setting(
         0.0, _strength, MODEL, "FTRL's L2 penalty.", flag="X", jobs=_LINEAR)
+
+    aggregator: str = _setting(
+        "mean", one_of("mean", "meanpool", "maxpool", "lstm"), MODEL, "How a node's neighbours are combined.",
+        flag="mean|meanpool|maxpool|lstm", jobs=_GRAPH)
+    pool_width: int = _setting(
+        256, whole(1, 16384), MODEL, "The most values that a pooling or LSTM aggregator gives.", jobs=_GRAPH)
+    fanouts: tuple[int, ...] = _setting(
+        (25, 10), list_of(kinds.fanout), MODEL, "Neighbours drawn at each hop, nearest first: one for each layer. "
+        "-1: all.", flag="N,N,...", jobs=_GRAPH)
+    symmetric: bool = _setting(
+        False, switch, MODEL, "Let every edge run both ways.", flag="", jobs=_GRAPH)
+    normalize: bool = _setting(
+        False, switch, MODEL, "Standardise dense features, or scale sparse rows to length 1.", flag="", jobs=_GRAPH)
+    dropout: float = _setting(
+        0.5, _part, COURSE, "The share of hidden values dropped in training.", flag="X", jobs=_GRAPH, automatic=True)
+    input_dropout: float = _setting(
+        0.0, _part, COURSE, "The share of features dropped in training.", jobs=_GRAPH, automatic=True)
+    weight_decay: float = _setting(
+        0.0, _strength, COURSE, "This times each weight is added to its gradient.", flag="X", jobs=_GRAPH,
+        automatic=True)
+    class_weights: str | tuple[float, ...] = _setting(
+        "none", kinds.word_or(("none", "balanced"), list_of(positive)), COURSE,
+        "Weigh each class's nodes in the loss.", flag="none|balanced|X,X,...", jobs=_GRAPH)
+    best_by: str = _setting(
+        "accuracy", one_of("accuracy", "auc", "logloss"), COURSE, "The validation figure that chooses the best epoch.",
+        jobs=_GRAPH, automatic=True)
+    validation: str = _setting(
+        "exact", one_of("exact", "sampled"), COURSE, "Validate on all neighbours, or on one fixed draw of them.",
+        jobs=_GRAPH, automatic=True)
+    half_features: bool = _setting(
+        False, switch, COURSE, "Hold and send features in half precision.", flag="", jobs=_GRAPH)
+    partition: str = _setting(
+        "capacity", kinds.word_or(PARTITIONERS, kinds.path), LAUNCH,
+        "METIS parts by speed, equal METIS parts, random ones, or saved ones.", flag="capacity|equal|random|DIR",
+        jobs=_GRAPH)
+    cache: float | None = _setting(
+        None, number("a number from 0 to 1", lambda value: 0 <= value <= 1), LAUNCH,
+        "The share of all features that a worker copies from others. 0.5 / workers if not given.", jobs=_GRAPH)
+    memory: tuple[int, ...] = _setting(
+        (), list_of(kinds.size), LAUNCH, "The most that each worker may hold of features, cache included.",
+        flag="4G,1G,...", jobs=_GRAPH)
 
     workers: int = _setting(
         0, whole(0, 1024), LAUNCH, "Worker processes. Alone, it means all-reduce. With none, the job is one process.",
@@ -144,7 +191,21 @@ class Settings:
     trusted_network: bool = _setting(
         False, switch, LAUNCH, "Let gloo and NCCL, which do not encrypt, run between machines.")
     shares: tuple[float, ...] = _setting(
-        (), list_of(positive), LAUNCH, "Each worker's share of a batch. Equal if not given.")
+        (), list_of(_speed), LAUNCH, "Each worker's fixed share of a batch.")
+    balance: bool = _setting(
+        True, switch, LAUNCH, "Resize the workers' slices by their measured speeds.", flag="on|off", automatic=True)
+    speeds: tuple[float, ...] = _setting(
+        (), list_of(_speed), LAUNCH, "The workers' relative speeds to start from, instead of measured ones.",
+        flag="A,B,...")
+    slowdown: tuple[float, ...] = _setting(
+        (), list_of(_factor), LAUNCH, "Emulate slower workers: each computes this many times as long.", flag="A,B,...")
+    compress: str = _setting(
+        "none", kinds.compression, LAUNCH, "Send smaller gradients, and carry what is left out to the next step.",
+        flag="none|fp16|int8|topk:FRACTION")
+    compress_pulls: bool = _setting(
+        False, switch, LAUNCH, "Pull values from servers in half precision. On with --compress.", automatic=True)
+    prefetch: bool = _setting(
+        True, switch, LAUNCH, "Read, sample and fetch features ahead of the step.", jobs=JOBS)
     shared_memory: bool = _setting(
         True, switch, LAUNCH, "Let local processes hand over arrays in shared memory, beside their sockets.")
     timeout: float = _setting(
@@ -167,7 +228,7 @@ class Settings:
         "fp32", one_of("fp32", "bf16"), COURSE, "Of the hidden layers' products.", flag="fp32|bf16", jobs=_CTR)
     kernel: str = _setting(
         "auto", one_of("auto", "native", "blas", "torch"), LAUNCH,
-        "Matrix kernel: auto, native, blas or torch.", jobs=_CTR)
+        "Matrix kernel: auto, native, blas or torch.", jobs=(*_CTR, *_GRAPH))
 
     checkpoint_every: int = _setting(
         0, whole(0), FREE, "Also save every so many steps. 0: only after each epoch.", flag="STEPS")
@@ -206,7 +267,9 @@ def why_inapplicable(name: str, settings: Settings) -> str | None:
         return "applies only with --optimizer ftrl"
     if name == "lr" and settings.optimizer == "ftrl":
         return "does not apply to FTRL, whose rate is --alpha"
-    if name == "shares" and settings.sync == "async":
+    if name == "pool_width" and settings.aggregator == "mean":
+        return "does not apply to --aggregator mean"
+    if name in ("shares", "speeds") and settings.sync == "async" and (name, settings.job) != ("speeds", "graph"):
         return "does not apply to --sync async, where workers take whole batches"
     return None
 

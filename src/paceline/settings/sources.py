@@ -27,9 +27,14 @@ _DERIVED_FROM = {
     "threads": ("workers", "servers"),
     "servers": ("allreduce",),
     "allreduce": ("workers", "servers", "sync"),
-    "collective": ("workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network"),
-    "shares": ("workers", "sync"),
-    "kernel": ("device", "precision"),
+    "collective": ("workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network", "compress"),
+    "shares": ("workers", "sync", "balance", "speeds"),
+    "speeds": ("workers", "sync", "partition", "shares"),
+    **dict.fromkeys(("slowdown", "memory"), ("workers",)),
+    "balance": ("workers", "servers", "sync", "shares", "partition"),
+    "compress_pulls": ("compress", "workers", "servers", "allreduce"),
+    "pool_width": ("aggregator",),
+    "kernel": ("device", "precision", "aggregator"),
     "device": ("kernel",),
     "grain": ("batch", "exact"),
     "exact_bits": ("exact",),
@@ -85,6 +90,8 @@ def build(given: Mapping[str, Any]) -> Settings:
     settings = Settings(**{attribute(name): value for name, value in values.items()})
     if settings.exact and settings.slack != 0:
         raise InputError(f"--exact cannot hold under --sync {settings.sync}, where timing matters. Leave one out.")
+    if settings.exact and (settings.compress != "none" or settings.compress_pulls):
+        raise InputError("--exact cannot hold under compression, which rounds each worker's sums. Leave one out.")
     for name in given:
         if reason := why_inapplicable(name, settings):
             raise InputError(f"{spelling(name)} {reason}. Leave it out.")

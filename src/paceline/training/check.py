@@ -44,7 +44,7 @@ class Checker:
         self, setup: Setup, training: Training, cluster: Team, workers: list[dict[str, Any]], observe: Observer
     ) -> None:
         self._setup, self._training, self._cluster, self._observe = setup, training, cluster, observe
-        self._alone = replace(setup, settings=replace(setup.settings, workers=0, shares=(), sync="sync"))
+        self._alone = replace(setup, settings=replace(setup.settings, workers=0, shares=(), speeds=(), sync="sync"))
         coarse = setup.settings.precision == "bf16" or any(each["device"] != "cpu" for each in workers)
         self._slack = _COARSE if coarse else 1
         ours = training.digests()
@@ -124,7 +124,9 @@ class Checker:
         return recurring[0] if len(recurring) >= max(_RECURRENCES, len(steps) // 2) else None
 
     def _causes(self, fault: _Step) -> list[str]:
-        causes = []
+        settings, causes = self._setup.settings, []
+        if settings.compress != "none" or settings.compress_pulls:
+            causes.append("Compression rounds what is sent, so it promises only the same quality. Check without it.")
         if fault.other_inputs:
             causes.append(
                 f"The data differs between processes: worker {fault.other_inputs[0]} read other values for the same "

@@ -11,8 +11,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from paceline.arrays import Array, Floats
-from paceline.training.job import Batch, Gradient, Network, RowGradients, RowJob
+from paceline.arrays import Array, Floats, Indices
+from paceline.ps.layout import ModelSpec
+from paceline.training.job import Batch, Differentiable, Gradient, Network, RowGradients
 from paceline.training.sums import Sum
 
 Item = TypeVar("Item")
@@ -20,8 +21,8 @@ Result = TypeVar("Result")
 
 
 class Compute:
-    def __init__(self, job: RowJob, threads: int) -> None:
-        self._job, self._threads = job, threads
+    def __init__(self, spec: ModelSpec, threads: int, rows_per_thread: int) -> None:
+        self._spec, self._threads, self._rows_per_thread = spec, threads, rows_per_thread
         self._pool = ThreadPoolExecutor(max(1, threads - 1), "compute")
 
     def close(self) -> None:
@@ -29,17 +30,17 @@ class Compute:
 
     def logits(self, network: Network, batch: Batch) -> Floats:
         # Pieces of one size, so that no kernel's rounding depends on the number of threads.
-        size = 4 * self._job.rows_per_thread
+        size = 4 * self._rows_per_thread
         pieces = [slice(start, start + size) for start in range(0, len(batch), size)]
         done = self._each(lambda lane: [network.logits(batch, rows) for rows in lane], self._lanes(pieces))
         return np.concatenate([np.empty(0, np.float32), *itertools.chain(*done)])
 
     def gradients(
-        self, network: Network, batch: Batch, grain: int | None, logits: Floats
+        self, network: Differentiable, batch: Batch, grain: int | None, logits: Floats
     ) -> Iterator[tuple[str, Array]]:
         """Fill `logits`, and yield each parameter's gradient as soon as it is summed over the batch."""
-        spec = self._job.spec
-        lanes = self._lanes([network.gradients(batch, rows, logits) for rows in self._pieces(batch, grain)])
+        spec = self._spec
+        lanes = self._lanes([network.gradients(batch, rows, logits) for rows in self.pieces(batch.positions, grain)])
 
         def advance(lane: Sequence[Iterator[tuple[str, Gradient]]]) -> tuple[str, Array]:
             name, first = next(lane[0])
@@ -56,12 +57,12 @@ class Compute:
             sums = self._each(advance, lanes)
             yield sums[0][0], reduce(np.add, (total for _, total in sums))
 
-    def _pieces(self, batch: Batch, grain: int | None) -> list[slice]:
+    def pieces(self, positions: Indices, grain: int | None) -> list[slice]:
         if grain is None:
-            count = max(1, min(self._threads, len(batch) // self._job.rows_per_thread))
-            cuts = [len(batch) * piece // count for piece in range(count + 1)]
+            count = max(1, min(self._threads, len(positions) // self._rows_per_thread))
+            cuts = [len(positions) * piece // count for piece in range(count + 1)]
         else:
-            cuts = [*np.flatnonzero(np.diff(batch.positions // grain, prepend=-1)).tolist(), len(batch)]
+            cuts = [*np.flatnonzero(np.diff(positions // grain, prepend=-1)).tolist(), len(positions)]
         return [slice(start, stop) for start, stop in itertools.pairwise(cuts) if start < stop]
 
     def _lanes(self, pieces: list[Item]) -> list[list[Item]]:

@@ -11,12 +11,15 @@ from paceline.ps.layout import Part
 from paceline.ps.shard import Staleness
 from paceline.storage import write_json
 from paceline.training import checkpoints, folder, metrics
+from paceline.training.balance import Balancer
 from paceline.training.checkpoints import Checkpoint
+from paceline.training.costs import Accounts, effort_in
 from paceline.training.learning import Training
 from paceline.training.progress import Progress
 from paceline.training.setup import Setup
 from paceline.training.tally import Tally
 from paceline.training.team import Team
+from paceline.training.worker import Report
 
 # Hears ("notice", {"text"}), ("start", {"step", "last_step"}), ("metrics", line) and ("epoch", record).
 Observer = Callable[[str, dict[str, Any]], None]
@@ -25,18 +28,26 @@ log = logging.getLogger(__name__)
 
 
 class Driver:
-    def __init__(self, setup: Setup, job: Training, team: Team, observe: Observer) -> None:
-        self._setup, self._job, self._team, self._observe = setup, job, team, observe
+    def __init__(
+        self, setup: Setup, job: Training, team: Team, observe: Observer, partition: dict[str, Any] | None = None
+    ) -> None:
+        self._setup, self._job, self._team, self._observe, self._partition = setup, job, team, observe, partition
         self._folder = folder.RunFolder(setup.folder)
         self._steps_per_epoch, self._last_step = setup.plan().steps_per_epoch, setup.last_step()
 
     def run(self) -> dict[str, Any]:
-        progress = self._restore()
+        settings, progress = self._setup.settings, self._restore()
+        progress.best_by = settings.best_by if settings.job == "graph" else None
+        self._accounts, earlier_seconds = Accounts(settings, progress.step), progress.seconds
+        self._balancer = None
+        if settings.balance and settings.workers > 1 and settings.slack is not None:
+            batch = min(settings.batch, self._setup.plan().rows)
+            self._balancer = Balancer(self._setup.schedule(), batch, progress.step, settings.slack)
         self._folder.summary.unlink(missing_ok=True)
         self._folder.forget_metrics_after(progress.step)
         self._observe("start", {"step": progress.step, "last_step": self._last_step})
         self._folder.record_event("resume" if self._setup.resumed else "start", step=progress.step)
-        tally = Tally(progress, self._steps_per_epoch, self._setup.settings, self._emit)
+        tally = Tally(progress, self._steps_per_epoch, settings, self._emit)
         if self._last_step == 0 and not self._setup.resumed:
             self._pause(progress, tally)
         while progress.step < self._last_step:
@@ -52,8 +63,9 @@ class Driver:
             "rows_per_second": progress.rows / progress.seconds if progress.seconds else None,
             "epochs": progress.epochs,
             **_server_figures(self._team.usage(progress.step)),
-            **tally.costs(),
+            **self._accounts.summary(progress.seconds - earlier_seconds),
         }
+        summary |= {"partition": self._partition} if self._partition else {}
         summary |= self._score_final_model(progress)
         write_json(self._folder.summary, summary)
         self._folder.record_event("finish", step=progress.step)
@@ -85,12 +97,27 @@ class Driver:
     def _train(self, progress: Progress, tally: Tally, stop: int) -> None:
         epoch = progress.epoch(progress.step // self._steps_per_epoch + 1)
         began = tally.tick()
-        for report in self._team.train(progress.step, stop, self._setup.schedule()):
-            tally.add(report)
+        schedule = self._balancer.schedule if self._balancer else self._setup.schedule()
+        for report in self._team.train(progress.step, stop, schedule):
+            if report is not None:
+                self._accounts.charge(report)
+            if (completed := tally.add(report)) and self._balancer:
+                self._rebalance(self._balancer, completed, progress.step)
         assert progress.step == stop
         tally.write_line()
-        epoch["seconds"] += tally.tick() - began
+        epoch["seconds"] += (seconds := tally.tick() - began)
         epoch["complete"] = stop % self._steps_per_epoch == 0
+        self._accounts.training_seconds += seconds
+
+    def _rebalance(self, balancer: Balancer, completed: list[list[Report]], step: int) -> None:
+        before = balancer.schedule
+        for reports in completed:
+            balancer.observe(map(effort_in, reports))
+        if balancer.renew(step):
+            self._team.reschedule(balancer.schedule)
+            if (shares := balancer.schedule.shares[-1]) != before.shares[-1]:
+                parts, emulated = [round(each / sum(shares), 4) for each in shares], bool(self._setup.settings.slowdown)
+                self._folder.record_event("rebalance", step=before.until, shares=parts, emulated=emulated)
 
     def _pause(self, progress: Progress, tally: Tally) -> None:
         """Validate if an epoch or the run has ended, and save."""

@@ -34,13 +34,15 @@ class RowGradients(NamedTuple):
 Gradient = Floats | RowGradients
 
 
-class Network(Protocol):
+class Differentiable(Protocol):
     """A model at one step's values. Several threads call it at once, each for its own rows."""
-
-    def logits(self, batch: Any, rows: slice) -> Floats: ...
 
     def gradients(self, batch: Any, rows: slice, logits: Floats) -> Iterator[tuple[str, Gradient]]:
         """Fill `logits[rows]`, and yield the summed loss's gradients, always in the same order."""
+
+
+class Network(Differentiable, Protocol):
+    def logits(self, batch: Any, rows: slice) -> Floats: ...
 
 
 class RowJob(Protocol):

@@ -1,7 +1,7 @@
 """What the step loop, the servers and the driver need from any kind of job."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 from paceline.arrays import Array
 from paceline.ps.layout import Layout, ModelSpec, Part
@@ -9,6 +9,8 @@ from paceline.ps.ledger import Slice
 from paceline.ps.stepping import Optimiser
 from paceline.ps.store import Store
 from paceline.training.metrics import Scores
+from paceline.wire.message import Message
+from paceline.wire.sockets import Listener
 
 
 class Learner(Protocol):
@@ -56,3 +58,22 @@ class Training(Protocol):
 
     def diagnose(self, piece: Slice) -> list[str]:
         """Return the reasons why slices of this batch might not add up to the whole, each with its remedy."""
+
+
+@runtime_checkable
+class Partitioned(Protocol):
+    """A `Training` whose workers each hold a part of the data, and fetch the rest from each other."""
+
+    def partition(self, measure: Callable[[], Sequence[float]]) -> tuple[Message, dict[str, Any]]:
+        """Return the order that tells the workers their parts, and a report with the `speeds` that these are for."""
+
+
+@runtime_checkable
+class Resident(Protocol):
+    """Its `Learner`."""
+
+    def rehearse(self, store_around: Callable[[Store], Store]) -> None:
+        """Take an equal share of a step, on throwaway state."""
+
+    def occupy(self, order: Message, worker: int, listener: Listener, peers: list[str]) -> dict[str, int]:
+        """Load this worker's part and serve it at the listener. Return the bytes that it holds."""

@@ -1,4 +1,4 @@
-"""AUC and log loss: exact over a whole set, and running over recent steps."""
+"""AUC, accuracy and log loss: exact over a whole set, and running over recent steps."""
 
 import math
 from collections import deque
@@ -18,8 +18,8 @@ _NOTHING = np.empty(0, np.float32)
 class Scores:
     """The logits and labels of some good rows, and how many bad ones lay among them."""
 
-    logits: Floats
-    labels: Floats
+    logits: Floats  # [rows] for a click, or [rows, classes]
+    labels: Floats  # 0 or 1, or the number of a class
     skipped: int = 0
     weights: Floats | None = None  # None if every row weighs 1
     totals: dict[str, float] | None = None  # A user's model has only these: rows, and sums of the loss and metrics.
@@ -38,8 +38,11 @@ class Scores:
         """Return the weighted sum of the log losses."""
         if self.totals:
             return self.totals["loss"]
-        against = np.where(self.labels > 0, -self.logits, self.logits).astype(np.float64)
-        losses = np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))
+        if self.logits.ndim == 2:
+            losses = -log_softmax(self.logits)[np.arange(len(self.labels)), self.labels.astype(np.int64)]
+        else:
+            against = np.where(self.labels > 0, -self.logits, self.logits).astype(np.float64)
+            losses = np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))
         return float((losses if self.weights is None else losses * self.weights).sum())
 
     def rows(self, span: slice, skipped: int = 0) -> "Scores":
@@ -48,7 +51,15 @@ class Scores:
         )
 
 
+def log_softmax(logits: Floats) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    result: Array = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return result
+
+
 def probabilities(logits: Floats) -> Floats:
+    if logits.ndim == 2:
+        return np.exp(log_softmax(logits)).astype(np.float32)
     wide = logits.astype(np.float64)
     tail = np.exp(-np.abs(wide))
     result: Floats = (np.where(wide >= 0, 1, tail) / (1 + tail)).astype(np.float32)
@@ -75,21 +86,35 @@ def _weighted_auc(scores: Array, positive: Array, weights: Array) -> float | Non
 
 def evaluate(parts: Iterable[Scores]) -> dict[str, Any]:
     """Pool every part's rows. AUC ranks the probabilities that `predict` writes, so it can be recomputed."""
-    ranked, losses = [Scores(_NOTHING, _NOTHING)], []
+    ranked, losses = [], []
     for part in parts:
         ranked.append(replace(part, logits=probabilities(part.logits)))
         losses.append(part.loss())
-    whole = pooled(ranked)
+    whole = pooled(ranked or [Scores(_NOTHING, _NOTHING)])
     if whole.totals:
         means = {name: total / whole.count() for name, total in whole.totals.items()}
         return {name: mean if math.isfinite(mean) else None for name, mean in means.items()} | {"rows": whole.count()}
     return {
         "rows": len(whole.labels),
-        "auc": auc(whole.logits, whole.labels, whole.weights),
+        **(
+            _class_figures(whole) if whole.logits.ndim == 2 else {"auc": auc(whole.logits, whole.labels, whole.weights)}
+        ),
         # Sorted, so that the order of arrival does not show in the last digit.
         "logloss": sum(sorted(losses)) / whole.weight() if whole.weight() else None,
         "skipped_rows": whole.skipped,
     }
+
+
+def _class_figures(scores: Scores) -> dict[str, float | None]:
+    """With two classes, the AUC is that of the second. With more, the mean of each one's against the rest."""
+    classes = scores.logits.shape[1]
+    each = [auc(scores.logits[:, number], scores.labels == number) for number in range(classes == 2, classes)]
+    defined = [area for area in each if area is not None]
+    return {"accuracy": _accuracy(scores), "auc": sum(defined) / len(defined) if defined else None}
+
+
+def _accuracy(scores: Scores) -> float | None:
+    return float((scores.logits.argmax(axis=1) == scores.labels).mean()) if len(scores.labels) else None
 
 
 def pooled(parts: Iterable[Scores]) -> Scores:
@@ -132,11 +157,13 @@ class Meter:
             self._recent_rows -= len(self._recent.popleft().labels)
 
     def read(self) -> dict[str, float | None]:
-        """Return the loss since the last reading, the AUC of a recent window, and that of the last batch."""
+        """Return the loss since the last reading, the AUC of a recent window, and the last batch's figures."""
         loss = self._loss / self._weight if self._weight else None
         self._loss = self._weight = 0.0
         if not self._recent:
             return {"loss": loss}
+        if self._recent[-1].logits.ndim == 2:
+            return {"loss": loss, "accuracy": _accuracy(self._recent[-1])}
         window, last = pooled(self._recent), self._recent[-1].rows(slice(-self._batch, None))
         return {
             "loss": loss,
@@ -146,7 +173,7 @@ class Meter:
 
 
 def running_text(figures: dict[str, Any]) -> str:
-    names = {"loss": "loss", "auc": "AUC", "batch_auc": "batch AUC"}
+    names = {"loss": "loss", "auc": "AUC", "batch_auc": "batch AUC", "accuracy": "batch accuracy"}
     return " ".join(f"{label} {shown(figures[name])}" for name, label in names.items() if name in figures)
 
 

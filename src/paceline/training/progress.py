@@ -15,6 +15,7 @@ class Progress:
     epoch_weight: float = 0.0  # Of the rows behind the latest epoch's loss.
     nonzero_weights: int | None = None
     valid: dict[str, Any] | None = None  # At this very step, if it was measured.
+    best_by: str | None = None  # The figure that chooses the best step. By default AUC, or else the loss alone.
 
     def epoch(self, number: int) -> dict[str, Any]:
         """Return the record of the epoch under way, counted from 1."""
@@ -26,7 +27,7 @@ class Progress:
         return self.epochs[number - 1]
 
     def best_step(self) -> int | None:
-        """Return the step with the best validation AUC, or a user's lowest loss, among the epochs' ends and this step.
+        """Return the step that is best on validation, among the epochs' ends and this step. The loss breaks ties.
 
         A stop in mid-epoch is no longer a candidate once the run goes on, so resuming changes nothing.
         """
@@ -35,7 +36,7 @@ class Progress:
             measured[self.step] = self.valid
         losses = {step: valid.get("logloss", valid.get("loss")) for step, valid in measured.items()}
         ranks = {
-            step: (valid["auc"] or 0 if "logloss" in valid else 0, -loss)
+            step: (valid[self.best_by or "auc"] or 0 if "logloss" in valid and self.best_by != "logloss" else 0, -loss)
             for step, valid in measured.items()
             if (loss := losses[step]) is not None
         }

@@ -54,7 +54,7 @@ class RowLearner:
         self._setup, self._job, self._plan, self.read = setup, job, plan, plan.read
         self._grain = settings.grain if settings.exact else None
         self._skip_bad = settings.bad_rows == "skip"
-        self._compute = Compute(job, settings.threads)
+        self._compute = Compute(job.spec, settings.threads, job.rows_per_thread)
         self._strider = job if isinstance(job, Striding) and alone else None
         self.stride = max(1, _STRIDE_ROWS // settings.batch) if self._strider else 1
         # Steps in a stride follow each other on one thread, so the others parse.

@@ -41,7 +41,8 @@ class Setup:
     def schedule(self) -> Schedule:
         given = self.settings
         spare = int(self.features.get("normalises_batches", False))  # One row alone has no statistics.
-        return Schedule.constant(given.shares or (1.0,) * max(1, given.workers), max(given.grain, 1 + spare), spare)
+        shares = given.shares or given.speeds or (1.0,) * max(1, given.workers)
+        return Schedule.constant(shares, max(given.grain, 1 + spare), spare)
 
     def fingerprints(self) -> dict[str, str]:
         """Identify the rows that shape the model. Test rows do not."""

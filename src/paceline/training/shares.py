@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paceline.ps.ledger import Slice
 
@@ -15,10 +15,23 @@ class Schedule:
     shares: tuple[tuple[float, ...], ...]
     grain: int = 1
     spare: int = 0  # So many rows at a batch's end join the last grain, and do not make one of their own.
+    until: int | None = None  # From this step on, the shares are not yet settled.
 
     @classmethod
     def constant(cls, shares: tuple[float, ...], grain: int = 1, spare: int = 0) -> "Schedule":
         return cls((0,), (shares,), grain, spare)
+
+    def settles(self, step: int) -> bool:
+        return self.until is None or step < self.until
+
+    def extended(self, shares: tuple[float, ...], until: int, done: int) -> "Schedule":
+        """Settle further steps with these shares, and forget the steps that are done. What is settled stays so."""
+        assert self.until is not None
+        kept = max(0, bisect.bisect_right(self.first_steps, done) - 1)
+        first_steps, every = self.first_steps[kept:], self.shares[kept:]
+        if shares != every[-1]:
+            first_steps, every = (*first_steps, self.until), (*every, shares)
+        return replace(self, first_steps=first_steps, shares=every, until=until)
 
     def slice_of(self, worker: int, batch: Slice) -> Slice:
         """Return a worker's part of a whole batch, which may be empty."""

@@ -1,4 +1,4 @@
-"""Turning workers' reports into completed steps, metrics lines and each worker's costs."""
+"""Turning workers' reports into completed steps and metrics lines."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -10,8 +10,6 @@ from paceline.training.progress import Progress
 from paceline.training.worker import Report
 
 _LINE_SECONDS = 0.5
-_WARM_UP_STEPS = 3
-_TIMES = ("reading_seconds", "compute_seconds", "communication_seconds", "wait_seconds")
 
 Item = TypeVar("Item")
 
@@ -20,17 +18,14 @@ class Tally:
     def __init__(
         self, progress: Progress, steps_per_epoch: int, settings: Settings, emit: Callable[[dict[str, Any]], None]
     ) -> None:
-        workers, self._in_order = max(1, settings.workers), settings.slack is not None
+        self._in_order = settings.slack is not None
         self._progress, self._steps_per_epoch, self._emit = progress, steps_per_epoch, emit
-        self._first_step, self._earlier_seconds = progress.step, progress.seconds
+        self._earlier_seconds = progress.seconds
         self._began: float | None = None
         self._partial: dict[int, list[Report]] = {}
         self._meter = Meter(settings.batch)
         self._line: dict[str, Any] = {}
         self._line_at = 0.0
-        self._workers = [{"rows": 0, **dict.fromkeys(_TIMES, 0.0)} for _ in range(workers)]
-        self._warm_compute = [0.0] * workers
-        self._gradient_bytes = 0
 
     def tick(self) -> float:
         """Bring the run's seconds up to now, and return them. The first call starts the clock."""
@@ -39,17 +34,20 @@ class Tally:
         self._progress.seconds = self._earlier_seconds + now - self._began
         return self._progress.seconds
 
-    def add(self, report: Report | None) -> None:
+    def add(self, report: Report | None) -> list[list[Report]]:
+        """Return the reports of each step that is now complete."""
+        completed = []
         if report is not None:
-            self._charge(report)
             step = report.piece.step if self._in_order else self._progress.step
             self._partial.setdefault(step, []).append(report)
         while (reports := self._partial.get(self._progress.step)) and _cover_batch(reports):
             self._complete(self._partial.pop(self._progress.step))
+            completed.append(reports)
             if not self._line:
                 self.write_line()
         if self._line and self.tick() - self._line_at >= _LINE_SECONDS:
             self.write_line(even_unchanged=True)
+        return completed
 
     def beating(self, work: Iterable[Item]) -> Iterator[Item]:
         """Keep the metrics lines coming through work between steps, such as a save."""
@@ -66,24 +64,6 @@ class Tally:
             return
         self._line_at = self.tick()
         self._emit(self._line | {"seconds": self._line_at})
-
-    def costs(self) -> dict[str, Any]:
-        """Return the summary's fields on the workers, for the steps that this command took."""
-        compute = self._warm_compute if any(self._warm_compute) else [w["compute_seconds"] for w in self._workers]
-        return {
-            "workers": self._workers,
-            "gradient_bytes": self._gradient_bytes,
-            "imbalance": max(compute) * len(compute) / sum(compute) - 1 if any(compute) else None,
-        }
-
-    def _charge(self, report: Report) -> None:
-        worker = self._workers[report.worker]
-        worker["rows"] += report.scores.count()
-        for name in _TIMES:
-            worker[name] += report.costs[name]
-        self._gradient_bytes += int(report.costs["gradient_bytes"])
-        if report.piece.step >= self._first_step + _WARM_UP_STEPS:
-            self._warm_compute[report.worker] += report.costs["compute_seconds"]
 
     def _complete(self, reports: list[Report]) -> None:
         progress = self._progress

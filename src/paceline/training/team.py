@@ -25,6 +25,9 @@ class Team(Protocol):
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | None]:
         """Take these steps, and end once they are applied. None says that nothing has come for a while."""
 
+    def reschedule(self, schedule: Schedule) -> None:
+        """During `train`, pass on a schedule that is settled further."""
+
     def evaluate(self, split: str, step: int) -> Iterator[Scores]: ...
 
     def usage(self, step: int) -> list[dict[str, Any]]:
@@ -58,6 +61,9 @@ class LocalTeam:
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report]:
         return self._worker.train(first, stop, schedule)
+
+    def reschedule(self, schedule: Schedule) -> None:
+        raise AssertionError("one worker is never balanced")
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
         return self._worker.evaluate(split, step)

@@ -3,14 +3,13 @@
 import logging
 import math
 import time
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from paceline.arrays import digest
 from paceline.ps.ledger import Slice
-from paceline.ps.store import Store
+from paceline.ps.store import Store, computing_clock
+from paceline.training.agenda import Agenda, Renewal
 from paceline.training.ahead import ReadAhead
 from paceline.training.learning import Learner
 from paceline.training.metrics import Meter, Scores, running_text
@@ -30,7 +29,7 @@ class Report:
     piece: Slice
     scores: Scores
     loss: float  # summed over the good rows
-    costs: dict[str, float]  # reading, compute, communication and wait seconds; gradient bytes
+    costs: dict[str, float]  # seconds, bytes and counts, by name, since its last report
     inputs: str = ""  # their digest, for `paceline check`
     steps: int = 1  # More where one process took a stride of whole batches.
 
@@ -41,65 +40,51 @@ class Worker:
     def __init__(self, setup: Setup, learner: Learner, store: Store, index: int) -> None:
         self._setup, self._learner, self._store, self._index = setup, learner, store, index
         self._plan, self._last_step = setup.plan(), setup.last_step()
-        self._ahead = ReadAhead(
-            learner.read, learner.parse, setup.settings.timeout, 0 if setup.checking else learner.parsers
-        )
+        parsers = learner.parsers if setup.settings.prefetch and not setup.checking else 0
+        self._ahead = ReadAhead(learner.read, learner.parse, setup.settings.timeout, parsers)
         self._meter, self._logged_at = Meter(setup.settings.batch), -math.inf
 
     def close(self) -> None:
         self._ahead.close()
         self._learner.close()
 
-    def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report]:
-        pieces = self._pieces(first, stop, schedule)
-        # A claimed batch waits for this worker alone, so under async it holds only one in reserve.
-        coming = deque(islice(pieces, 1 if self._setup.settings.slack is None else self._ahead.depth))
-        while coming and coming[0].step < stop:
-            started, before = time.perf_counter(), self._store_costs()
-            piece = coming.popleft()
-            batch = self._ahead.take(piece) if len(piece) else None
-            read = time.perf_counter()
-            coming.extend(islice(pieces, 1))
-            if batch is None:
-                self._store.request(piece, {})
-                self._store.receive()
-                self._store.commit(0)
+    def train(self, first: int, stop: int, schedule: Schedule, renew: Renewal = lambda _: None) -> Iterator[Report]:
+        agenda, store = self._agenda(first, stop, schedule, renew), self._store
+        store.costs.clear()
+        while (piece := agenda.take()) is not None:
+            if not piece:
+                store.request(piece, {})
+                store.receive()
+                store.commit(0)
                 continue
-            self._store.request(piece, batch.ids)
+            started = time.perf_counter()
+            batch = self._ahead.take(piece)
+            store.costs["reading_seconds"] += time.perf_counter() - started
+            began = computing_clock(store)
+            store.request(piece, batch.ids)
             # Only now, so that on a busy machine reading fills the wait for the servers.
-            self._ahead.expect(filter(None, coming))
+            self._ahead.expect(filter(None, agenda.coming))
             inputs = digest(self._learner.inputs(batch)) if self._setup.checking else ""
-            scores = self._learner.learn(self._store, piece, batch)
+            scores = self._learner.learn(store, piece, batch)
             loss = scores.loss()
-            costs = {name: total - before[name] for name, total in self._store_costs().items()}
-            busy = time.perf_counter() - read - costs["communication_seconds"] - costs["wait_seconds"]
-            costs |= {"reading_seconds": read - started, "compute_seconds": busy}
+            costs = dict(store.costs, compute_seconds=computing_clock(store) - began)
+            store.costs.clear()
             report = Report(self._index, piece, scores, loss, costs, inputs, self._plan.steps_in(piece))
-            self._log(piece.step + report.steps, scores, loss, last=not coming or coming[0].step >= stop)
+            self._log(piece.step + report.steps, scores, loss, last=piece.step + report.steps >= stop)
             yield report
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
         return self._learner.evaluate(self._store, split, step, self._index, max(1, self._setup.settings.workers))
 
-    def _pieces(self, first: int, stop: int, schedule: Schedule) -> Iterator[Slice]:
-        """Yield this worker's slices, and perhaps a few past `stop`, to be read during the pause."""
+    def _agenda(self, first: int, stop: int, schedule: Schedule, renew: Renewal) -> Agenda:
+        agenda = Agenda(self._plan, first, stop, self._ahead.depth)
         if self._setup.settings.slack is None:
-            while (step := self._store.claim(stop)) is not None:
-                yield self._plan.whole(step)
-        elif (most := self._learner.stride) > 1:
-            count = 1  # The first step is reported by itself.
-            while first < stop:
-                yield (piece := self._plan.stride(first, min(count, stop - first)))
-                first += self._plan.steps_in(piece)
-                count = most - first % self._plan.steps_per_epoch % most  # Aligned, so that few straddle two windows.
+            agenda.claim_from(self._store)
+        elif self._learner.stride > 1:
+            agenda.stride(self._learner.stride)
         else:
-            for step in range(first, min(stop + self._ahead.depth, self._last_step)):
-                if (piece := schedule.slice_of(self._index, self._plan.whole(step))) or self._store.everyone_steps:
-                    yield piece
-
-    def _store_costs(self) -> dict[str, float]:
-        names = ("communication_seconds", "wait_seconds", "gradient_bytes")
-        return {name: getattr(self._store, name) for name in names}
+            agenda.follow(schedule, renew, self._index, self._last_step, self._store.everyone_steps)
+        return agenda
 
     def _log(self, step: int, scores: Scores, loss: float, last: bool) -> None:
         self._meter.add(scores, loss)

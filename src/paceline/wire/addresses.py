@@ -16,7 +16,7 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str | None) -> "Address":
         """Read HOST, HOST:PORT or :PORT, with or without tcp://. What is left out is empty."""
-        host, _, port = (text or "").strip().removeprefix("tcp://").partition(":")
+        host, _, port = (text or "").strip().removeprefix("tcp://").removesuffix(":*").partition(":")
         if port and not (port.isdecimal() and int(port) < 65536):
             raise InputError(f"{text!r} is not an IPv4 host or a name, with a port from 0 to 65535 after a colon.")
         return cls(host, int(port or 0))

@@ -7,6 +7,7 @@ has dropped the arrays. When no slab is to be had, the arrays go over the socket
 
 import mmap
 import os
+import threading
 import weakref
 
 import numpy as np
@@ -36,9 +37,14 @@ class Arena:
         self._pages = mmap.mmap(descriptor, 0)
         self._unused, self._limit = member * _REGION_BYTES, (member + 1) * _REGION_BYTES
         self._slabs: list[tuple[int, int]] = []
+        self._claiming = threading.Lock()
 
     def claim(self, size: int) -> tuple[int, Bytes] | None:
         """Return a free slab's offset and `size` of its bytes, or None if the region is full."""
+        with self._claiming:
+            return self._claim(size)
+
+    def _claim(self, size: int) -> tuple[int, Bytes] | None:
         offset = next((at for room, at in self._slabs if room >= size and not self._pages[at]), None)
         if offset is None:
             room = (size + size // 4) // ALIGNMENT * ALIGNMENT + ALIGNMENT  # The next message may be larger.

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from paceline.arrays import Array, on_host
+from paceline.wire.codecs import Lossy, decoded
 from paceline.wire.message import Message
 from paceline.wire.sockets import Link, Listener, silence
 
@@ -19,8 +20,11 @@ class Collective(Protocol):
     def put(self, target: Any, values: Any) -> None:
         """Copy an array or a tensor of any shape into a stretch of a buffer."""
 
-    def start_sum(self, buffer: Any) -> Callable[[], None]:
-        """Sum in place, in the background. The result waits for that, up to a deadline."""
+    def start_sum(self, buffer: Any, lossy: Lossy | None = None) -> Callable[[], None]:
+        """Sum in place, in the background. The result waits for that, up to a deadline.
+
+        `lossy` compresses the buffer's front, as far as its residual reaches.
+        """
 
 
 class Ring:
@@ -38,20 +42,39 @@ class Ring:
     def put(self, target: Array, values: Any) -> None:
         target[:] = on_host(values).reshape(-1)
 
-    def start_sum(self, buffer: Array) -> Callable[[], None]:
-        return self._thread.submit(self._sum, buffer).result  # Each of its own waits has a deadline.
+    def start_sum(self, buffer: Array, lossy: Lossy | None = None) -> Callable[[], None]:
+        return self._thread.submit(self._sum, buffer, lossy).result  # Each of its own waits has a deadline.
 
-    def _sum(self, buffer: Array) -> None:
-        size, timeout_s = self._size, self._listener.network.timeout_s
-        chunks = np.array_split(buffer, size)
-        # For one lap each chunk gathers everyone's part. On the second, the finished sums are handed on.
+    def _sum(self, buffer: Array, lossy: Lossy | None) -> None:
+        """For one lap each chunk gathers everyone's part. On the second, the finished sums are handed on.
+
+        So a worker encodes each chunk once, and one residual serves, however many workers there are.
+        """
+        size, front = self._size, len(lossy.residual) if lossy else 0
+        coded = [slice(front * chunk // size, front * (chunk + 1) // size) for chunk in range(size)]
+        plain = np.array_split(buffer[front:], size)
+        message = Message("chunk")
         for turn in range(2 * (size - 1)):
-            outgoing, incoming = chunks[(self._rank - turn) % size], chunks[(self._rank - turn - 1) % size]
-            self._next.send(Message("chunk", arrays={"values": outgoing.copy()}))
-            if (arrival := self._listener.receive(timeout_s)) is None:
-                raise silence([f"worker {(self._rank - 1) % size}"], timeout_s)
-            values = arrival[1].array("values", buffer.dtype, len(incoming))
-            if turn < size - 1:
-                incoming += values
-            else:
-                incoming[:] = values
+            outgoing, incoming = (self._rank - turn) % size, (self._rank - turn - 1) % size
+            if turn < size:
+                codes = {"code": lossy.encode(buffer, coded[outgoing])} if lossy else {}
+                message = Message("chunk", arrays={"values": plain[outgoing].copy(), **codes})
+            self._next.send(message)
+            if turn == size - 1 and lossy:  # All must step by the same bits, so by what the others will decode.
+                buffer[coded[outgoing]] = decoded(message, "code", lossy.codec, len(buffer[coded[outgoing]]))
+            message = self._receive()
+            arrived = [(plain[incoming], message.array("values", buffer.dtype, len(plain[incoming])))]
+            if lossy:
+                own = buffer[coded[incoming]]
+                arrived.append((own, decoded(message, "code", lossy.codec, len(own))))
+            for own, values in arrived:
+                if turn < size - 1:
+                    own += values
+                else:
+                    own[:] = values
+
+    def _receive(self) -> Message:
+        timeout_s = self._listener.network.timeout_s
+        if (arrival := self._listener.receive(timeout_s)) is None:
+            raise silence([f"worker {(self._rank - 1) % self._size}"], timeout_s)
+        return arrival[1]

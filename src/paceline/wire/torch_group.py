@@ -15,6 +15,7 @@ import torch
 import torch.distributed as distributed
 
 from paceline.errors import PacelineError
+from paceline.wire.codecs import Lossy
 
 _GRACE_SECONDS = 3.0
 
@@ -56,7 +57,8 @@ class TorchGroup:
         source = torch.as_tensor(values)
         torch.as_tensor(target).view(source.shape).copy_(source)
 
-    def start_sum(self, buffer: Any) -> Callable[[], None]:
+    def start_sum(self, buffer: Any, lossy: Lossy | None = None) -> Callable[[], None]:
+        assert lossy is None, "compression goes over the ring"
         with _explained():
             work = self._group.allreduce([torch.as_tensor(buffer)])
 

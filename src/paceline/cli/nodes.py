@@ -1,0 +1,38 @@
+"""A graph's predictions as CSV."""
+
+import io
+import re
+from typing import IO
+
+import click
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from paceline.arrays import Array
+from paceline.graph.matrix import chunks
+
+# What a spreadsheet would run. Handles such as @ann and numbers such as +44 stay as they are, so that ids still match.
+_FORMULA = re.compile(r"=|[-+@].*[(|!]", re.DOTALL)
+
+
+def write_csv(found: dict[str, Array], file: IO[bytes]) -> None:
+    count = len(found["node"])
+    embeddings = found.get("embedding", np.empty((count, 0), np.float32))
+    names = ["node", "prediction", "probability", *(f"embedding_{number}" for number in range(embeddings.shape[1]))]
+    file.write(",".join(names).encode() + b"\n")
+    guarded = 0
+    for span in chunks(count, len(names)):
+        numbers, text = [found["probability"][span], *embeddings[span].T], io.BytesIO()
+        csv.write_csv(pa.table(numbers, names[2:]), text, csv.WriteOptions(include_header=False))
+        nodes, labels = found["node"][span].tolist(), found["prediction"][span].astype(str).tolist()
+        guarded += sum(_FORMULA.match(each) is not None for each in nodes + labels)
+        rows = zip(map(_cell, nodes), map(_cell, labels), text.getvalue().splitlines(), strict=True)
+        file.writelines(b"%b,%b,%b\n" % row for row in rows)
+    if guarded:
+        click.echo(f"Warning: {guarded:,} ids or labels look like formulas, and have a ' before them.", err=True)
+
+
+def _cell(text: str) -> bytes:
+    text = f"'{text}" if _FORMULA.match(text) else text
+    return ('"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text).encode()

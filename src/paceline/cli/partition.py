@@ -1,0 +1,49 @@
+"""`paceline partition`."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from paceline.cli.data import empty_folder
+from paceline.cli.options import given_flags, json_option, print_json, setting_flags
+from paceline.errors import InputError
+from paceline.settings.schema import PARTITIONERS
+from paceline.settings.sources import read_values
+
+
+@click.command(short_help="Cut a graph into parts, and save them.")
+@click.argument("data", type=Path)
+@click.option("--speeds", required=True, metavar="A,B,...", help="The workers' relative speeds: one for each part.")
+@click.option("--out", type=Path, required=True, metavar="DIR", help="A folder that is new or empty.")
+@click.option("--method", type=click.Choice(PARTITIONERS), default="capacity", show_default=True)
+@setting_flags(["memory", "half_features", "seed"])
+@json_option
+def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -> None:
+    """Cut the graph DATA into parts in proportion to the speeds.
+
+    Use them with `train graph DATA --partition DIR`, or with `train graph DIR`, where each machine needs only the
+    common files and its own part-K folder.
+    """
+    from paceline.cli.display import partition_lines
+    from paceline.graph import saved
+    from paceline.graph.importing import describe, open_graph
+    from paceline.graph.partition import partition as cut
+
+    given, notify = read_values(given_flags(flags)), partial(click.echo, err=True)
+    speeds, limits = given["speeds"] if method == "capacity" else [1.0] * len(given["speeds"]), given.get("memory", ())
+    if len(limits) not in (0, 1, len(speeds)) or len(speeds) > 1024:
+        raise InputError(f"Give at most 1024 --speeds, and one --memory for all {len(speeds)} parts or one for each.")
+    with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
+        graph = open_graph([str(data)], Path(spool), False, notify)
+        notify("\n".join(describe(graph)))
+        empty_folder(out)
+        sizes = graph.row_bytes(given.get("half_features", False))
+        owners, report = cut(graph, method, speeds, sizes, limits, given.get("seed", 0))
+        saved.save(graph, owners, report, out)
+    if as_json:
+        print_json(report)
+    else:
+        click.echo("\n".join([*partition_lines(report), f"Saved to {out}."]))

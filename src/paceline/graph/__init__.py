@@ -1,0 +1,1 @@
+"""Graphs: reading, storing, sampling and partitioning them, and GraphSAGE."""

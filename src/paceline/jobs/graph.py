@@ -1,0 +1,145 @@
+"""The graph job: GraphSAGE for node classification. Its rows are the training nodes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import InputError
+from paceline.graph import saved
+from paceline.graph.importing import describe, open_graph
+from paceline.graph.store import SPLITS, Graph
+from paceline.jobs.devices import resolved_devices
+from paceline.jobs.graph_model import check_same_features
+from paceline.jobs.graph_training import GraphTraining, graph_of
+from paceline.settings.schema import PARTITIONERS, Settings
+from paceline.training.items import Items
+from paceline.training.plan import cut_for_holdout
+
+_RATES = {"adam": 1.0, "adagrad": 5.0, "sgd": 20.0}  # times Adam's
+_FEW_LABELS, _MANY_LABELS = 2000, 50_000
+_RARE = 0.1  # Beside the commonest class, all others are so few that accuracy says little.
+_EXACT_VALIDATION_EDGES = 2_000_000
+
+Notify = Callable[[str], None]
+
+training = GraphTraining
+
+
+def on_machine(settings: Settings, notify: Notify) -> Settings:
+    device = "cpu" if (settings.device, settings.kernel) == ("auto", "native") else resolved_devices(settings)
+    needs_torch = settings.aggregator != "mean" or "cuda" in device
+    if needs_torch and settings.kernel == "native":
+        raise InputError("kernel=native computes only the mean aggregator, on the CPU. Leave it out.")
+    return replace(settings, device=device, kernel="torch" if needs_torch or settings.kernel == "torch" else "native")
+
+
+def open_datasets(settings: Settings, spool: Path, notify: Notify) -> dict[str, Items]:
+    if not settings.data:
+        raise InputError("No graph was given. Name its folder: paceline train graph DATA --out RUN.")
+    graph = open_graph(settings.data, spool, settings.symmetric, notify)
+    for line in describe(graph):
+        notify(line)
+    fingerprint = graph.about["digest"] + graph.about["feature_digest"]
+    sizes = {split: len(graph.nodes_in(split)) for split in SPLITS}
+    datasets = {split: Items(str(graph.folder / split), 0, size, fingerprint) for split, size in sizes.items() if size}
+    if "train" not in datasets:
+        raise InputError(f"{settings.data[0]} has no node with both a label and the split train. Mark some.")
+    if settings.holdout and "valid" in datasets:
+        raise InputError("The graph's valid split and --holdout both choose the validation nodes. Leave it out.")
+    if settings.holdout:
+        cut, train = cut_for_holdout(sizes["train"], settings.holdout), datasets["train"]
+        datasets |= {"train": replace(train, stop=cut), "valid": replace(train, first=cut)}
+    return datasets
+
+
+def defaults(settings: Settings, train: Items, rows: int) -> dict[str, Any]:
+    """Few labels need many passes and much regularisation."""
+    graph, counts = graph_of(train), _class_counts(train)
+    if rows < _FEW_LABELS:
+        found = {"hidden": (64,), "batch": 64, "epochs": 40, "lr": 0.01, "dropout": 0.5, "weight_decay": 5e-3}
+    elif rows < _MANY_LABELS:
+        found = {"hidden": (128,), "batch": 512, "epochs": 10, "lr": 0.003, "dropout": 0.5, "weight_decay": 1e-4}
+    else:
+        found = {"hidden": (128,), "batch": 1024, "epochs": 5, "lr": 0.003, "dropout": 0.2, "weight_decay": 0.0}
+    rare = 1 - counts.max() / counts.sum() <= _RARE or settings.class_weights != "none"
+    return found | {
+        "lr": found["lr"] * _RATES[settings.optimizer],  # type: ignore[operator]
+        "input_dropout": 0.5 if graph.about["sparse"] and rows < _MANY_LABELS else 0.0,
+        "best_by": "auc" if rare else "accuracy",
+        "validation": "sampled" if len(graph.neighbours) > _EXACT_VALIDATION_EDGES else "exact",
+    }
+
+
+def settle(
+    settings: Settings, datasets: dict[str, Items], stored: dict[str, Any] | None, notify: Notify
+) -> dict[str, Any]:
+    graph, layers = graph_of(datasets["train"]), len(settings.fanouts)
+    about = graph.about
+    if len(settings.hidden) not in (1, layers - 1):
+        raise InputError(
+            f"--hidden has {len(settings.hidden)} widths, but {layers} fanouts make {layers - 1} hidden layers. "
+            "Give one width for all, or one for each."
+        )
+    if stored is None and len(about["classes"]) < 2:
+        raise InputError(
+            f"Every label in {settings.data[0]} is {about['classes'][0]!r}. It takes two classes to learn."
+        )
+    features = stored or {name: about[name] for name in ("classes", "width", "sparse", "feature_names")} | {
+        name: about[name] if settings.normalize else [] for name in ("mean", "spread")
+    }
+    check_same_features(graph, features, need_labels=True)
+    _check_partition(settings, graph)
+    if not settings.symmetric and _is_one_way(graph):
+        notify("Edges are listed one way, and a node hears only their sources. If they are mutual, add --symmetric.")
+    counts = np.zeros(len(features["classes"]))
+    counts[[features["classes"].index(name) for name in about["classes"]]] = _class_counts(datasets["train"])
+    return features | {"class_weights": _class_weights(settings.class_weights, counts, features["classes"])}
+
+
+def has_tables(features: dict[str, Any]) -> bool:
+    return False
+
+
+def _class_counts(train: Items) -> Any:
+    graph = graph_of(train)
+    return np.bincount(graph.labels[graph.nodes_in("train")[: train.stop]], minlength=len(graph.about["classes"]))
+
+
+def _class_weights(given: str | tuple[float, ...], counts: Any, classes: list[str]) -> list[float] | None:
+    """The training nodes weigh 1 on average, so that the learning rate keeps its meaning."""
+    if given == "none":
+        return None
+    weights = 1 / np.maximum(counts, 1) if given == "balanced" else np.array(given)
+    if len(weights) != len(classes):
+        raise InputError(
+            f"--class-weights has {len(weights)} values for {len(classes)} classes. Give one for each, in this "
+            f"order: {', '.join(classes[:20])}."
+        )
+    return list(map(float, weights * counts.sum() / (weights @ counts)))
+
+
+def _check_partition(settings: Settings, graph: Graph) -> None:
+    if settings.speeds and settings.partition in ("equal", "random"):
+        raise InputError(f"--speeds does not apply to --partition {settings.partition}, whose parts are equal.")
+    if settings.partition not in PARTITIONERS:
+        parts = len(saved.read_owners(Path(settings.partition), graph)[1]["parts"])
+        if settings.workers and parts != settings.workers:
+            raise InputError(
+                f"{settings.partition} has {parts} parts for {settings.workers} workers. Give --workers {parts}, or "
+                "leave --partition out."
+            )
+
+
+def _is_one_way(graph: Graph) -> bool:
+    """Judge by some edges spread over the graph."""
+    edges = np.unique(np.linspace(0, len(graph.neighbours) - 1, min(200, len(graph.neighbours))).astype(np.int64))
+    pairs = zip(
+        graph.neighbours[edges].tolist(), (graph.offsets.searchsorted(edges, "right") - 1).tolist(), strict=True
+    )
+    back = [
+        end in graph.neighbours[graph.offsets[start] : graph.offsets[start + 1]] for start, end in pairs if start != end
+    ]
+    return bool(back) and not any(back)

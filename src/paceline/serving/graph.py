@@ -1,0 +1,68 @@
+"""Scoring the nodes of a graph, which need not be the one that was trained on."""
+
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Indices
+from paceline.errors import InputError
+from paceline.graph.features import Features
+from paceline.graph.importing import open_graph
+from paceline.graph.inference import infer
+from paceline.graph.store import SPLITS, Graph
+from paceline.jobs.graph_model import GraphModel, check_same_features
+from paceline.settings.schema import Settings
+from paceline.training import metrics
+from paceline.training.scoring import check_finite
+
+
+class GraphScorer:
+    def __init__(self, settings: Settings, features: dict[str, Any], step: int) -> None:
+        self._settings, self._features, self._step = settings, features, step
+        self._model = GraphModel(settings, features)
+        self.spec = self._model.spec
+
+    def predict(self, values: Mapping[str, Floats], data: Sequence[str], embeddings: bool) -> dict[str, Array]:
+        with self._opened(data, need_labels=False) as graph:
+            logits, hidden = self._infer(values, graph, np.arange(graph.count))
+            nodes = np.array(graph.ids, object)
+        classes, chances = self._model.classes, metrics.probabilities(logits)
+        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in classes)
+        found = {"node": nodes, "prediction": np.array(classes, np.int64 if whole else str)[chances.argmax(axis=1)]}
+        found["probability"] = chances[:, 1] if len(classes) == 2 else chances.max(axis=1)
+        return found | ({"embedding": hidden} if embeddings else {})
+
+    def evaluate(self, values: Mapping[str, Floats], data: Sequence[str], split: str | None) -> dict[str, Any]:
+        if split not in (None, "all", *SPLITS):
+            raise InputError(f"The split is {split!r}, but must be {', '.join(SPLITS)} or all.")
+        with self._opened(data, need_labels=True) as graph:
+            split = split or ("test" if len(graph.nodes_in("test")) else "all")
+            nodes = np.flatnonzero(graph.labels >= 0) if split == "all" else graph.nodes_in(split)
+            if not len(nodes):
+                raise InputError(f"{data[0]} has no labelled node in the split {split}. Label some, or use predict.")
+            labels = self._model.labels_of(graph)[nodes].astype(np.float32)
+            return metrics.evaluate([metrics.Scores(self._infer(values, graph, nodes)[0], labels)]) | {"split": split}
+
+    @contextmanager
+    def _opened(self, data: Sequence[str], need_labels: bool) -> Iterator[Graph]:
+        with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
+            graph = open_graph(data, Path(spool), self._settings.symmetric, _warn)
+            check_same_features(graph, self._features, need_labels)
+            yield graph
+
+    def _infer(self, values: Mapping[str, Floats], graph: Graph, nodes: Indices) -> tuple[Floats, Floats]:
+        found = infer(
+            graph, Features.whole(graph, self._model.form), self._model.network(values, training=False), nodes
+        )
+        check_finite(found[0], self._step)
+        return found
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text.removeprefix("Warning: "), stacklevel=2)
