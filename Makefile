@@ -21,6 +21,9 @@ bench: install
 	$(BIN)/python benchmarks/server_speed.py
 	$(BIN)/python benchmarks/staleness.py
 	$(BIN)/python benchmarks/module_speed.py
+	$(BIN)/python benchmarks/graph_speed.py
+	$(BIN)/python benchmarks/balance.py
+	$(BIN)/python benchmarks/compression.py
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'

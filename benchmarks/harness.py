@@ -34,6 +34,14 @@ def generate(job, out, rows, *options):
     return out
 
 
+def keep_splits(graph, **renamed):
+    """Rename a generated graph's splits, so that no scoring follows what is timed."""
+    text = (graph / "nodes.csv").read_text()
+    for old, new in renamed.items():
+        text = text.replace(f",{old}\n", f",{new}\n")
+    (graph / "nodes.csv").write_text(text)
+
+
 class Timed:
     """A pinned process that prints `rows` and `seconds`, and `began` unless it is a paceline run in `out`."""
 

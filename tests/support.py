@@ -1,6 +1,8 @@
 """Helpers that the tests share."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 import time
@@ -126,3 +128,17 @@ def is_running(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def free_ports(count):
+    """Below the range that the system hands out, and with the coordinator's port free beside each."""
+    found = []
+    for port in range(10_000 + os.getpid() % 900 * 20, 31_000):
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + 1009)),
+        ):
+            found.append(port)
+        if len(found) == count:
+            return found

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
@@ -15,6 +14,7 @@ from support import (
     DEADLINE_S,
     assert_same_bits,
     command,
+    free_ports,
     is_running,
     json_lines,
     members,
@@ -70,20 +70,6 @@ def ended(process, status=0):
     output = process.communicate(timeout=DEADLINE_S)[0]
     assert process.returncode == status, process.said()
     return output
-
-
-def free_ports(count):
-    """Below the range that the system hands out, and with the coordinator's port free beside each."""
-    found = []
-    for port in range(10_000 + os.getpid() % 900 * 20, 31_000):
-        with (
-            suppress(OSError),
-            socket.create_server(("127.0.0.1", port)),
-            socket.create_server(("127.0.0.1", port + 1009)),
-        ):
-            found.append(port)
-        if len(found) == count:
-            return found
 
 
 def rank(number, size, port, host="127.0.0.1"):

@@ -107,6 +107,7 @@ def _paddle_servers(variables: _Variables) -> list[Address]:
         servers = list(map(Address.parse, listed))
     else:
         hosts = variables.items("PADDLE_PSERVER_IP", "PADDLE_PSERVERS", "PADDLE_PSERVER_IPS")
+        hosts = hosts or [LOOPBACK] * bool(variables.text("PADDLE_PSERVER_PORTS"))  # As Paddle's local scripts mean it.
         ports = variables.items("PADDLE_PSERVER_PORTS", "PADDLE_PSERVER_PORT", "PADDLE_PORT") or [""]
         servers = [Address.parse(f"{host}:{port}") for host in hosts for port in ports]
     if incomplete := [each for each in servers if not (each.host and each.port)]:
@@ -119,7 +120,10 @@ def _paddle_servers(variables: _Variables) -> list[Address]:
 def _paddle_server_index(variables: _Variables, servers: list[Address], own_host: str) -> int:
     if not servers:
         raise InputError("The role is PSERVER, but no variable lists the servers. Set PADDLE_PSERVERS_IP_PORT_LIST.")
-    if not (variables.text("PADDLE_PSERVER_IP") and variables.text("PADDLE_PSERVER_PORTS")):
+    listed_hosts = variables.text(
+        "PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_PSERVER_ENDPOINTS", "PADDLE_PSERVERS", "PADDLE_PSERVER_IPS"
+    )
+    if not variables.text("PADDLE_PSERVER_PORTS") or (listed_hosts and not variables.text("PADDLE_PSERVER_IP")):
         port = Address.parse(":" + "".join(variables.items("PADDLE_PORT", "PADDLE_PSERVER_PORT")[:1]))
         own = Address.parse(variables.text("PADDLE_CURRENT_ENDPOINT")).over(Address(own_host, port.port))
         matches = [index for index, each in enumerate(servers) if own.over(each) == each]

@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -80,7 +80,7 @@ def _from_tables(node_file: Path, edge_file: Path, spool: Path) -> Raw:
         )
     edges = read_table(edge_file, spool, ["source", "target"])
     both = pa.chunked_array([*edges.text["source"].chunks, *edges.text["target"].chunks], ids.type)
-    sources, targets = pc.index_in(both, ids).fill_null(-1).to_numpy().reshape(2, -1)
+    sources, targets = _places_among(both, ids).fill_null(-1).to_numpy().reshape(2, -1)
     remarks = []
     if len(dangling := np.flatnonzero((sources < 0) | (targets < 0))):
         unknown = edges.text["source" if sources[dangling[0]] < 0 else "target"][dangling[0]].as_py()
@@ -95,6 +95,13 @@ def _from_tables(node_file: Path, edge_file: Path, spool: Path) -> Raw:
         ids.to_pylist(), sources, targets, labels, _splits(nodes, labels), features, feature_file,
         list(nodes.numbers), remarks,
     )  # fmt: skip
+
+
+def _places_among(wanted: Any, ids: Any) -> Any:
+    with suppress(pa.ArrowInvalid):  # Whole numbers are found several times as fast as text.
+        if (numbers := pc.cast(ids, pa.int64())).cast(ids.type).equals(ids):
+            return pc.index_in(pc.cast(wanted, pa.int64()), numbers)
+    return pc.index_in(wanted, ids)
 
 
 def _splits(nodes: Columns, labels: Any) -> Array:

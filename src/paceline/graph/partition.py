@@ -51,7 +51,9 @@ def _capped(speeds: Sequence[float], most: Array, sizes: Indices) -> Array:
             f"The features take {sizes.sum():,} bytes, but --memory allows {most.sum():,.0f} in all. Raise it, add "
             "workers, or add --half-features."
         )
-    caps, full = most / sizes.sum(), np.zeros(len(speeds), bool)
+    # A node is not split, so each part stays one short of its limit if the others have the room.
+    roomy = np.maximum(1, most - sizes.max())
+    caps, full = (roomy if roomy.sum() >= sizes.sum() else most) / sizes.sum(), np.zeros(len(speeds), bool)
     while not full.all():
         shares = np.where(full, caps, np.array(speeds) * (1 - caps[full].sum()) / np.array(speeds)[~full].sum())
         if not (shares > caps).any():

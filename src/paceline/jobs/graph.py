@@ -56,18 +56,19 @@ def open_datasets(settings: Settings, spool: Path, notify: Notify) -> dict[str, 
 
 
 def defaults(settings: Settings, train: Items, rows: int) -> dict[str, Any]:
-    """Few labels need many passes and much regularisation."""
+    """Few labels need many passes and much regularisation, most of all of what lets a node be learned by heart."""
     graph, counts = graph_of(train), _class_counts(train)
     if rows < _FEW_LABELS:
-        found = {"hidden": (64,), "batch": 64, "epochs": 40, "lr": 0.01, "dropout": 0.5, "weight_decay": 5e-3}
+        found = {"hidden": (64,), "batch": 64, "epochs": 30, "lr": 0.007, "dropout": 0.5, "weight_decay": 5e-3}
     elif rows < _MANY_LABELS:
-        found = {"hidden": (128,), "batch": 512, "epochs": 10, "lr": 0.003, "dropout": 0.5, "weight_decay": 1e-4}
+        found = {"hidden": (128,), "batch": 512, "epochs": 10, "lr": 0.01, "dropout": 0.5, "weight_decay": 1e-5}
     else:
         found = {"hidden": (128,), "batch": 1024, "epochs": 5, "lr": 0.003, "dropout": 0.2, "weight_decay": 0.0}
     rare = 1 - counts.max() / counts.sum() <= _RARE or settings.class_weights != "none"
     return found | {
         "lr": found["lr"] * _RATES[settings.optimizer],  # type: ignore[operator]
         "input_dropout": 0.5 if graph.about["sparse"] and rows < _MANY_LABELS else 0.0,
+        "self_decay": 10.0 if rows < _FEW_LABELS else 1.0,
         "best_by": "auc" if rare else "accuracy",
         "validation": "sampled" if len(graph.neighbours) > _EXACT_VALIDATION_EDGES else "exact",
     }

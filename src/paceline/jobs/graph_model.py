@@ -22,12 +22,13 @@ class GraphModel:
         self._settings, self._features, self._device = settings, features, device
         self._depth, self.classes = len(settings.fanouts), list[str](features["classes"])
         hidden = np.resize(settings.hidden, self._depth - 1).tolist()
+        shapes = sage.shapes([features["width"], *hidden, len(self.classes)], settings.aggregator, settings.pool_width)
         self.spec = ModelSpec(
-            sage.shapes([features["width"], *hidden, len(self.classes)], settings.aggregator, settings.pool_width),
+            shapes,
             {},
             _RULES[settings.optimizer](lr=settings.lr),
             settings.exact_bits if settings.exact else None,
-            weight_decay=settings.weight_decay,
+            decays={name: settings.weight_decay * (settings.self_decay if "lin_r" in name else 1) for name in shapes},
         )
         self.form = Form(settings.normalize, settings.half_features, tuple(features["mean"]), tuple(features["spread"]))
 

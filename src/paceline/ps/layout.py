@@ -33,7 +33,7 @@ class ModelSpec:
     constants: tuple[str, ...] = ()  # Tensors that never change, and so stay with the workers.
     clip_norm: float | None = None
     double: bool = False
-    weight_decay: float = 0.0  # Under `rule`, this times a dense value is added to its gradient.
+    decays: dict[str, float] = field(default_factory=dict)  # This times a dense tensor is added to its gradient.
 
     @property
     def gradient_dtype(self) -> type:

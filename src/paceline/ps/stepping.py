@@ -38,7 +38,7 @@ class RuleOptimiser:
     def __init__(self, layout: Layout, server: int, stateful: bool = True) -> None:
         assert layout.spec.rule is not None
         self._rule, self._stretches = layout.spec.rule, layout.stretches[server]
-        self._decay = np.float32(layout.spec.weight_decay)
+        self._decays = layout.spec.decays
         self._states = self._rule.states if stateful else 0
         self.blocks = {
             name: np.zeros((1, 1 + self._states, stretch.stop - stretch.start), np.float32)
@@ -61,8 +61,8 @@ class RuleOptimiser:
     def step_dense(self, sums: Mapping[str, Array], scale: float, clipped: float, step: int) -> None:
         for name, total in sums.items():
             block, gradient, factor = self.blocks[name], on_host(total).reshape(1, -1), scale * clipped
-            if self._decay:
-                gradient, factor = gradient.astype(np.float32) * np.float32(factor) + self._decay * block[:, 0], 1.0
+            if decay := np.float32(self._decays.get(name, 0)):
+                gradient, factor = gradient.astype(np.float32) * np.float32(factor) + decay * block[:, 0], 1.0
             self._rule.apply(block, _ONLY_ROW, gradient, factor, step)
 
     def parts(self) -> Iterator[Part]:

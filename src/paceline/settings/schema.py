@@ -143,6 +143,9 @@ class Settings:
     weight_decay: float = _setting(
         0.0, _strength, COURSE, "This times each weight is added to its gradient.", flag="X", jobs=_GRAPH,
         automatic=True)
+    self_decay: float = _setting(
+        1.0, _strength, COURSE, "How many times as much the weights of a node's own features decay.", jobs=_GRAPH,
+        automatic=True)
     class_weights: str | tuple[float, ...] = _setting(
         "none", kinds.word_or(("none", "balanced"), list_of(positive)), COURSE,
         "Weigh each class's nodes in the loss.", flag="none|balanced|X,X,...", jobs=_GRAPH)

@@ -1,0 +1,32 @@
+"""Small graphs for the tests."""
+
+import numpy as np
+from scipy import sparse
+from support import train as train_job
+from support import write
+
+SMALL = {"job": "graph", "hidden": 12, "batch": 40, "epochs": 2, "fanouts": (4, 3)}
+
+
+def awkward(folder, count=120, *, is_sparse=False, seed=0):
+    """String ids, one-way edges, a hub, a loop, and isolated nodes at the end. Returns the edges and the features."""
+    random = np.random.default_rng(seed)
+    labels, linked = random.integers(3, size=count), count - 5
+    edges = {*map(tuple, random.integers(linked, size=(3 * count, 2)).tolist()), (7, 7)}
+    edges = np.array(sorted(edges | {(node, 0) for node in range(1, linked, 2)}))
+    features = (random.standard_normal((count, 9)) + np.eye(3, 9)[labels]).astype(np.float32)
+    splits = ["train", "train", "train", "valid", "test"]
+    write(
+        folder / "nodes.csv", ["node,label,split", *(f"n{n},{'abc'[labels[n]]},{splits[n % 5]}" for n in range(count))]
+    )
+    write(folder / "edges.csv", ["source,target", *(f"n{source},n{target}" for source, target in edges)])
+    if is_sparse:
+        features *= random.random(features.shape) < 0.4
+        sparse.save_npz(folder / "features.npz", sparse.coo_matrix(features))
+    else:
+        np.save(folder / "features.npy", features)
+    return edges, features, labels
+
+
+def train(data, out, **settings):
+    return train_job(data, out, base=SMALL, **settings)
