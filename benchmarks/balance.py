@@ -20,7 +20,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--jobs", nargs="+", default=["graph", "ctr"])
 parser.add_argument("--loads", nargs="+", default=["contended", "equal", "midway"])
 parser.add_argument("--rounds", type=int, default=3)
-options = parser.parse_args()
+options, more = parser.parse_known_args()
 
 ROWS, BATCH, STEPS = 300_000, 4096, 70
 UNBALANCED = {"graph": ["--partition", "equal"], "ctr": ["--balance", "off"]}
@@ -49,7 +49,7 @@ def steps_done(out):
 def measured(command, out, load):
     loops, pinned = busy_loops() if load == "contended" else [], set()
     launcher = subprocess.Popen(
-        list(map(str, [*command, "--out", out])), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        list(map(str, [*command, *more, "--out", out])), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     )
     try:
         while launcher.poll() is None and (len(pinned) < 2 or (load == "midway" and steps_done(out) < STEPS // 3)):

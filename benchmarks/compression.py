@@ -91,7 +91,8 @@ with tempfile.TemporaryDirectory() as folder:
                     entries, [*job, *more, "--compress", codec, "--keys", scratch / "keys", "--out", scratch / codec]
                 )
                 print(
-                    f"{codec}: {summary['seconds']:.1f} s, {summary['gradient_bytes']:,} gradient bytes. {summary['limit']}",
+                    f"{codec}: {summary['seconds']:.1f} s, {summary['gradient_bytes']:,} gradient bytes.",
+                    summary["limit"],
                     flush=True,
                 )
     for shape, cluster in () if options.link else CLUSTERS.items():

@@ -38,7 +38,8 @@ log = logging.getLogger(__name__)
 
 
 def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> None:
-    wake_without_preempting()
+    if place.role != "worker":  # On a busy machine, each of a worker's wakings would wait for a turn.
+        wake_without_preempting()
     briefing = Briefing.from_message(told)
     resources.enter_context(given.running(given.unwrap(briefing.parcel) if briefing.parcel else None))
     timeout_s = briefing.typed.get("timeout", Settings.timeout)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from paceline.training.shares import Schedule
 
 _READING_SECONDS = 0.1  # Shorter steps are pooled: they mostly measure the system's scheduler.
-_READINGS = 24
-_SHIFT = 1.25  # Two readings this far off mean that the machine has changed. One alone counts as no further off.
-_RESIZE = 1.1  # Part of a step's cost is fixed, so readings at another size no longer hold.
+_READINGS, _RECENT = 24, 3
+_SHIFT = 1.25  # If all recent readings are this far off, the machine has changed. One alone counts as no further off.
+_RESIZE = 1.1  # Part of a step's cost is fixed, so readings at another size must soon give way.
 _WORTH, _DOUBT = 0.015, 0.09  # A change must save this share of a step, and more while readings are few.
 _OPTIMISM = 1.02  # A worker that has no rows is thought faster and faster, until it gets another try.
 # Shares are settled this far ahead, so that workers can prefetch and do not wait for the coordinator.
@@ -42,13 +42,16 @@ class _Pace:
             return
         size = max(each.rows for each in efforts)
         if not self._size / _RESIZE <= size <= self._size * _RESIZE:
-            self.readings.clear()
+            self._keep(_RECENT - 1 if self._size else 0)
             self._size = size
         self.readings.append(max(1e-12, sum(each.busy_seconds for each in efforts) / sum(e.rows for e in efforts)))
-        if len(self.readings) > 3:
-            *earlier, one, other = self.readings
-            if min(one, other) > _SHIFT * median(earlier) or max(one, other) < median(earlier) / _SHIFT:
-                self.readings = deque([one, other], _READINGS)
+        earlier, recent = list(self.readings)[:-_RECENT], list(self.readings)[-_RECENT:]
+        if earlier and (min(recent) > _SHIFT * median(earlier) or max(recent) < median(earlier) / _SHIFT):
+            self._keep(_RECENT)
+
+    def _keep(self, count: int) -> None:
+        while len(self.readings) > count:
+            self.readings.popleft()
 
     def estimate(self) -> float:
         usual = median(self.readings)
