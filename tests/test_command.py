@@ -25,7 +25,9 @@ def test_a_run_folder_holds_what_scripts_rely_on(rows, unseen_rows, tmp_path):
     assert (summary["valid"]["rows"], summary["test"]["rows"]) == (105, 301)
     assert all(epoch["seconds"] > 0 and epoch["valid"]["auc"] for epoch in summary["epochs"])
     times = {f"{name}_seconds" for name in ("reading", "compute", "communication", "wait")}
-    assert [worker.keys() for worker in summary["workers"]] == [{"rows", *times}] * 2
+    assert [worker.keys() for worker in summary["workers"]] == [
+        {"rows", "utilisation", "gradient_bytes", "feature_bytes", *times}
+    ] * 2
     assert [server.keys() for server in summary["servers"]] == [{"ids", "bytes"}] * 2
     assert summary["gradient_bytes"] > 20 * 2 * 430_000 * 4
     assert summary["imbalance"] >= 0

@@ -56,9 +56,11 @@ def test_groups_schedule_and_clipping_match_a_plain_loop_on_every_cluster(tmp_pa
 
 def test_buckets_leave_in_one_order_whichever_tensors_a_worker_used():
     sent, spec = [], ModelSpec(dict.fromkeys("abc", (1 << 20,)), {}, optim.SGD(1.0))
-    collective = SimpleNamespace(buffer=np.zeros, put=np.copyto, start_sum=lambda values: sent.append(values[0]) or int)
+    collective = SimpleNamespace(
+        buffer=np.zeros, put=np.copyto, start_sum=lambda values, _: sent.append(values[0]) or int
+    )
     local = LocalStore(Shard(Layout(spec, 1), 0))
-    store = AllReduceStore(spec, local, collective, RemoteStore(Layout(spec.divided(True)[1], 0), [], 0))
+    store = AllReduceStore(spec, local, collective, RemoteStore(Layout(spec.divided(True)[1], 0), []))
     for step, (names, early, every) in enumerate([("abc", [1, 2], [1, 2, 3]), ("cb", [], [0, 2, 3])]):
         sent.clear()
         store.request(Slice(step, 0, 1, 1), {})

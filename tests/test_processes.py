@@ -102,13 +102,13 @@ def test_a_killed_member_is_named(endless, victim):
     assert_nothing_left(run)
 
 
-@pytest.mark.parametrize("victim", [("worker", 1), ("server", 1)], ids=str)
+@pytest.mark.parametrize("victim", [("worker", 1), ("server", 1), ("coordinator", 0)], ids=str)
 def test_a_frozen_member_is_named_at_the_deadline(endless, victim):
-    launcher, run = endless(*CLUSTER, "--set", "timeout=8")
+    launcher, run = endless(*CLUSTER, "--set", "heartbeat_timeout=2")
     os.kill(members(run)[victim]["pid"], signal.SIGSTOP)
     status, errors = ended(launcher)
     assert status == 1
-    assert f"No answer from {victim[0]} {victim[1]} for 8 seconds" in errors
+    assert f"Error: {victim[0]} {victim[1]} (process" in errors
     assert_nothing_left(run)
 
 

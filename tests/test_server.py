@@ -34,11 +34,11 @@ class Cluster:
             SimpleNamespace(
                 send=lambda message, server=server: self.deliver(server, worker, message),
                 receive=self.inboxes.setdefault((server, worker), deque()).popleft,
-                network=SimpleNamespace(arena=None),
+                arena=None,
             )
             for server in range(len(self.servers))
         ]
-        return RemoteStore(self.layout, links, worker)
+        return RemoteStore(self.layout, links)
 
     def compute(self, worker, piece, ids, sums):
         store = self.store(worker)
@@ -92,8 +92,8 @@ def test_a_slice_that_reached_one_server_is_redone_with_the_same_values_and_coun
     store.push("w", np.ones(2, np.float32))
     store.commit(1)
     assert {value for (value,) in cluster.table().values()} == {-1, -2}
-    again = cluster.compute(1, piece, ids, [1] * 20)
-    assert_same_bits(again.dense | again.rows, before.dense | before.rows)
+    again = cluster.compute(1, piece, ids[::-1], [1] * 20)
+    assert_same_bits(again.dense | {"t": again.rows["t"][::-1]}, before.dense | before.rows)
     assert cluster.table() == {key: [-2] for key in ids}
 
 
@@ -102,7 +102,6 @@ def test_a_pull_waits_for_its_step_and_changes_no_table():
     early = cluster.store(1)
     early.request(Slice(1, 0, 1, 1), {"t": np.array([5, 6], np.uint64)})
     assert not cluster.inboxes[0, 1]
-    assert cluster.ask(0, "waiting").fields == {"workers": [1]}
     cluster.compute(0, Slice(0, 0, 1, 1), [5], [3])
     assert early.receive().rows["t"].tolist() == [[-3], [0]]
     assert cluster.table() == {5: [-3]}
@@ -110,12 +109,16 @@ def test_a_pull_waits_for_its_step_and_changes_no_table():
 
 def test_an_older_generation_cannot_write():
     cluster = Cluster(SGD(1.0), 1)
-    cluster.ask(0, "reset", generation=1, age=0)
-    assert "generation 0, not 1" in cluster.ask(0, "push", start=0, stop=1, size=1, rows=0).fields["reason"]
+    cluster.servers[0].halt(1)
+    assert cluster.ask(0, "push", start=0, stop=1, size=1, rows=0, number=0).kind == "fenced"
+    assert cluster.servers[0].shard.ledger.step == 0
 
 
 def test_a_slice_without_all_its_gradients_is_refused():
-    assert "without ['t', 'w']" in Cluster(SGD(1.0), 1).ask(0, "push", start=0, stop=1, size=1, rows=1).fields["reason"]
+    assert (
+        "without ['t', 'w']"
+        in Cluster(SGD(1.0), 1).ask(0, "push", start=0, stop=1, size=1, rows=1, number=0).fields["reason"]
+    )
 
 
 def test_large_ids_stay_distinct_through_push_save_and_load(monkeypatch):

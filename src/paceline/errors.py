@@ -13,6 +13,18 @@ class InputError(PacelineError, ValueError):
     exit_status = 2
 
 
+class Stopped(PacelineError):
+    """The job was asked to stop, and has saved its state."""
+
+    exit_status = 130
+
+
+class Left(Stopped):
+    """A member was asked to stop, and has handed its work over to a job that goes on."""
+
+    exit_status = 0
+
+
 class UserCodeError(PacelineError):
     """The user's own code raised. The message is its traceback."""
 

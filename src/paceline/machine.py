@@ -3,7 +3,10 @@
 import ctypes
 import math
 import os
-from contextlib import suppress
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # paceline spreads its own pieces of work over threads, so libraries must not add theirs on top.
@@ -40,6 +43,25 @@ def wake_without_preempting() -> None:
     with suppress(OSError, AttributeError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextmanager
+def asked_to_stop() -> Iterator[Callable[[], bool]]:
+    """Within this block SIGTERM only makes the yielded function return True."""
+    asked, previous = threading.Event(), None
+    with suppress(ValueError):  # Only the main thread gets signals.
+        previous = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    try:
+        yield asked.is_set
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def is_frozen(pid: int | None) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+    return False
 
 
 def cache_folder() -> Path:

@@ -4,16 +4,17 @@ from typing import Any
 
 import click
 
-from paceline.cli.options import json_option, print_json, setting_flags
+from paceline.cli.options import given_flags, json_option, print_json, setting_flags
 
 
 @click.group()
 def cluster() -> None:
-    """Run servers by themselves."""
+    """Run servers by themselves, or add a member to a running job."""
 
 
 @cluster.command()
 @click.option("--servers", type=click.IntRange(1, 1024), default=1, show_default=True, help="How many.")
+@click.option("--replicas", type=click.IntRange(1, 2), default=1, show_default=True, help="Copies of each server.")
 @setting_flags(["listen", "advertise", "keys"])
 @json_option
 def start(servers: int, as_json: bool, **network: Any) -> None:
@@ -27,3 +28,26 @@ def start(servers: int, as_json: bool, **network: Any) -> None:
             click.echo(running.address)
         click.echo("Serving. Clients pass that address to paceline.connect. Ctrl-C stops the servers.", err=True)
         running.wait()
+
+
+@cluster.command(short_help="Add a worker or a server to a running job.")
+@click.argument("target", metavar="RUN|ADDRESS")
+@click.option("--role", type=click.Choice(["worker", "server", "standby"]), default="worker", show_default=True)
+@click.option("--data", multiple=True, metavar="DATA", help="The training data, if it has another path here.")
+@setting_flags(["valid", "test", "threads", "device", "listen", "advertise", "keys"])
+@json_option
+def join(target: str, role: str, as_json: bool, **own: Any) -> None:
+    """Work for a running job until it ends. SIGTERM makes this member hand over and leave.
+
+    ADDRESS is the content of the file RUN/.ticket.
+    """
+    from paceline.cli.display import Display, summary_lines
+    from paceline.cluster import guest
+    from paceline.settings.sources import read_values
+
+    with Display() as display:
+        summary = guest.join(target, role, read_values(given_flags(own)), display.observe)
+    if as_json:
+        print_json(summary)
+    else:
+        click.echo("\n".join(summary_lines(summary)))

@@ -67,7 +67,7 @@ class Display:
     def _show(self, line: dict[str, Any]) -> None:
         self._first = first = self._first or line
         left = "-:--:--"
-        if steps := line["step"] - first["step"]:
+        if (steps := line["step"] - first["step"]) > 0:
             pace = (line["seconds"] - first["seconds"]) / steps
             left = str(timedelta(seconds=round(pace * (self._last_step - line["step"]))))
         text = f"{line['step']}/{self._last_step} {running_text(line)} left {left}"
@@ -93,6 +93,9 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     amount = f"{summary['steps']:,} steps ({summary['rows']:,} rows over all epochs)"
     lines = [f"Trained {amount} in {summary['seconds']:.1f} s{speed}."]
     lines += _cost_lines(summary) if summary["limit"] else []
+    if summary["recoveries"]:
+        cost = sum(each["seconds"] for each in summary["takeovers"])
+        lines.append(f"Recoveries: {summary['recoveries']}, which cost {cost:.1f} s. They are in events.jsonl.")
     if summary["skipped_rows"]:
         lines.append(f"Bad rows skipped: {summary['skipped_rows']:,}.")
     if "nonzero_weights" in summary:
@@ -126,7 +129,8 @@ def _cost_lines(summary: dict[str, Any]) -> list[str]:
             for name, label in (("compute",) * 2, ("reading",) * 2, ("communication",) * 2, ("wait", "waiting"))
         )
         hits = f", cache hits {rate:.0%}" if (rate := worker.get("cache_hit_rate")) is not None else ""
-        slowed = f" (emulated slowdown {summary['emulated']['slowdown'][number]:g})" if summary["emulated"] else ""
+        factors = summary["emulated"]["slowdown"] if summary["emulated"] else []
+        slowed = f" (emulated slowdown {factors[number]:g})" if number < len(factors) else ""
         lines.append(
             f"Worker {number}{slowed}: {worker['rows']:,} rows, {times}; utilisation {worker['utilisation']:.0%}{hits}"
         )

@@ -13,7 +13,7 @@ import click
 
 from paceline import __version__
 from paceline.cli import check, cluster, data, keys, options, partition, score, train
-from paceline.errors import PacelineError, describe_os_error
+from paceline.errors import PacelineError, Stopped, describe_os_error
 from paceline.machine import ONE_LIBRARY_THREAD, keep_freed_memory
 
 INTERRUPTED = 130
@@ -59,6 +59,8 @@ def main() -> NoReturn:
     except click.ClickException as error:
         error.show()
         _fail(error.exit_code, error.format_message(), shown=True)
+    except Stopped as stop:
+        _fail(stop.exit_status, str(stop))
     except PacelineError as error:
         _fail(error.exit_status, f"Error: {error}")
     except OSError as error:
@@ -92,5 +94,5 @@ def _fail(status: int, message: str, shown: bool = False) -> NoReturn:
     if not shown:
         click.echo(message, err=True)
     if "--json" in sys.argv and not options.json_printed:
-        click.echo(json.dumps({"error": message.removeprefix("Error: ")}))
+        click.echo(json.dumps({"error" if status else "message": message.removeprefix("Error: ")}))
     sys.exit(status)

@@ -16,15 +16,9 @@ _REMEMBERED = 8
 class Admission:
     def __init__(self, settings: Settings, typed: Mapping[str, Any]) -> None:
         self._typed = typed
-        self.expected = [("server", n) for n in range(settings.servers)] + [
-            ("worker", n) for n in range(settings.workers)
-        ]
+        self.expected = seats_of(settings)
         self.seated: dict[bytes, Member] = {}
-        self.ready: dict[Member, dict[str, Any]] = {}
         self.turned_away: list[str] = []
-
-    def missing(self) -> list[str]:
-        return [name_of(member) for member in self.expected if member not in self.ready]
 
     def admit(self, peer: bytes, hello: Mapping[str, Any]) -> str | None:
         """Give the peer its seat, or return why not."""
@@ -37,26 +31,27 @@ class Admission:
         if member is not None and reason is None:
             self.seated[peer] = member
             return None
-        return self._noted(f"{hello.get('role')!s:.20} {hello.get('index')!s:.20}: {reason}.")
+        return self.noted(f"{hello.get('role')!s:.20} {hello.get('index')!s:.20}: {reason}.")
 
-    def unseat(self, member: Member, why: str) -> str:
-        """Free the seat of a member that failed before it was ready, for another to take."""
-        self.seated = {peer: each for peer, each in self.seated.items() if each != member}
-        self.ready.pop(member, None)
-        return self._noted(f"{name_of(member)}: {why}")
-
-    def _noted(self, reason: str) -> str:
+    def noted(self, reason: str) -> str:
         self.turned_away = [*self.turned_away, reason][-_REMEMBERED:]
         return reason
 
     def _difference(self, hello: Mapping[str, Any]) -> str | None:
         if hello.get("version") != __version__:
             return f"its version of paceline is {hello.get('version')!s:.40}, and the coordinator's {__version__}"
+        if hello.get("guest"):  # It takes the job's settings as they are.
+            return None
         theirs = hello["typed"] if isinstance(hello.get("typed"), dict) else {}
         for name in (name for name in SETTINGS if name not in _PERSONAL):
             if (their_value := _value(theirs, name)) != (ours := _value(self._typed, name)):
                 return f"its {spelling(name)} is {their_value!s:.80}, and the coordinator's {ours}. Give all the same"
         return None
+
+
+def seats_of(settings: Settings) -> list[Member]:
+    counts = {"worker": settings.workers, "server": settings.servers, "standby": settings.standby}
+    return [(role, index) for role, count in counts.items() for index in range(count)]
 
 
 def name_of(member: Member) -> str:

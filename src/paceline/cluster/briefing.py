@@ -24,6 +24,9 @@ class Briefing:
     spread: bool = False  # Whether the job's processes have launchers of their own, and perhaps other files.
     local_rank: int = 0
     local_workers: int = 1
+    guest: bool = False  # It joins a running job, and takes the seat and the settings that it is given.
+    life: int = 0  # How many have had its seat before it.
+    restarts: int = 0  # for a coordinator: those that the job has used
     parcel: bytes = field(default=b"", repr=False)  # a job that is not in a file
     setup: Setup | None = None  # for the coordinator
 

@@ -21,7 +21,8 @@ from paceline.machine import keep_freed_memory
 
 def main() -> NoReturn:
     plan = json.loads(sys.argv[1])
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle.
+    for number in (signal.SIGINT, signal.SIGTERM):  # These are the launcher's to handle, even if sent to all.
+        signal.signal(number, signal.SIG_IGN)
     keep_freed_memory()
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
     for name in plan["imports"]:
@@ -31,12 +32,12 @@ def main() -> NoReturn:
     waking, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    for number in (signal.SIGCHLD, signal.SIGTERM):  # Until here SIGTERM ends it at once, with no child to lose.
+    for number in (signal.SIGCHLD, child.END):  # Until here END ends it at once, with no child to lose.
         signal.signal(number, lambda *_: None)
     statuses = _fork_all(plan["children"], [waking, wake])
     while statuses:
         ready = select.select([0, waking], [], [])[0]  # The launcher holds the deadlines.
-        if 0 in ready or signal.SIGTERM in os.read(waking, 4096):
+        if 0 in ready or child.END in os.read(waking, 4096):
             for pid in statuses:
                 os.kill(pid, signal.SIGKILL)
             while statuses:
@@ -54,7 +55,7 @@ def _fork_all(children: list[tuple[list[object], int, int, int]], own: list[int]
     for place, briefing, output, status in children:
         if (pid := os.fork()) == 0:
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGCHLD, signal.SIGTERM):
+            for number in (signal.SIGCHLD, signal.SIGTERM, child.END):
                 signal.signal(number, signal.SIG_DFL)
             for source, target in ((briefing, 0), (output, 1), (output, 2)):
                 os.dup2(source, target)

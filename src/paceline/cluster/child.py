@@ -7,6 +7,7 @@ its status pipe.
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -17,6 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from paceline.errors import PacelineError, describe_os_error
+
+END = signal.SIGUSR1  # Tells a brood to kill its children.
 
 _TELLING = threading.Lock()
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from paceline.cluster.child import Place
-from paceline.errors import InputError, PacelineError
+from paceline.cluster.child import END, Place
+from paceline.errors import InputError, PacelineError, Stopped
 from paceline.machine import ONE_LIBRARY_THREAD
 from paceline.wire.message import Message, encode
 
@@ -28,7 +28,7 @@ class Birth(NamedTuple):
     briefing: Message
 
 
-@dataclass
+@dataclass(eq=False)
 class Child:
     role: str
     index: int
@@ -81,17 +81,33 @@ class Children:
         heard = []
         ready = self._selector.select(timeout_s)
         for child in (key.data for key, _ in ready):
-            if not (written := os.read(child.status, 1 << 16)):
-                heard.append((child, "loss", {"message": _death(child, None)}))
+            written, status = os.read(child.status, 1 << 16), None
             *lines, child.unread = (child.unread + written).split(b"\n")
             for kind, details in _parsed(lines):
                 if kind == "forked":
                     child.pid = details["pid"]
                 elif kind == "exited":
-                    heard.append((child, "loss", {"message": _death(child, details["status"])}))
+                    status = details["status"]
                 else:
                     heard.append((child, kind, details))
+            if not written or status is not None:
+                heard.append((child, "loss", {"message": _death(child, status)}))
+                self._forget(child)
         return heard if ready else None
+
+    def signal(self, child: Child, number: int) -> None:
+        if child.pid is not None and child in self.started:
+            with suppress(ProcessLookupError):
+                os.kill(child.pid, number)
+
+    def _forget(self, child: Child) -> None:
+        self.started.remove(child)
+        self._selector.unregister(child.status)
+        os.close(child.status)
+        os.close(child.lifeline)
+        for brood in [each for each in self._broods if each.poll() is not None]:
+            brood.communicate()
+            self._broods.remove(brood)
 
     def close(self) -> None:
         # Members hold nothing that is not saved or lost already, and checkpoints are atomic. So ending a
@@ -101,7 +117,7 @@ class Children:
             for child in children:
                 os.close(child.status)
             for brood in self._broods:
-                brood.terminate()
+                brood.send_signal(END)
                 brood.send_signal(signal.SIGCONT)
             for brood in self._broods:
                 with suppress(subprocess.TimeoutExpired):
@@ -131,9 +147,11 @@ def failure(name: str, kind: str, details: dict[str, Any], after_a_loss: str) ->
     """Return the error for news of the kind "error" or "loss"."""
     if kind == "loss":
         return PacelineError(f"{details['message']} {after_a_loss}")
+    if details["exit_status"] == Stopped.exit_status:
+        return Stopped(details["message"])
     error = InputError if details["exit_status"] == InputError.exit_status else PacelineError
     # The coordinator's words about another member start with that member's name.
-    named = details.get("relayed") or re.match(r"(worker|server) [0-9]+: ", details["message"])
+    named = details.get("relayed") or re.match(r"(worker|server|standby) [0-9]+(: | \(process )", details["message"])
     return error(details["message"] if named else f"{name}: {details['message']}")
 
 

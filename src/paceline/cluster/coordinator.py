@@ -1,175 +1,219 @@
-"""The coordinator's view of the workers and servers, as one `Team`."""
+"""The coordinator's view of the workers and servers, as one `Team`. It holds no socket and no clock.
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import count
+Whatever changes, the answer is one regroup: halt everyone under a new generation, which shuts the old one out;
+agree on where the state stands; take again any step that only some have applied; then move what must move.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline.cluster import orders
-from paceline.cluster.members import Members
-from paceline.cluster.sites import Member
-from paceline.errors import InputError, PacelineError
-from paceline.ps.compression import RESIDUAL
+from paceline.cluster.asking import Asker, Crew
+from paceline.cluster.holdings import Holdings
+from paceline.cluster.roster import Peer
 from paceline.ps.layout import ModelSpec, Part
-from paceline.training.learning import Partitioned
+from paceline.ps.placement import Agreement, Stand, agree
 from paceline.training.metrics import Scores
 from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
+from paceline.training.team import Disturbed, Position
 from paceline.training.worker import Report
 from paceline.wire.message import Message
-from paceline.wire.sockets import Link, Silent, silence
+from paceline.wire.sockets import Silent
 
-_BEAT_SECONDS = 0.4
-_ROLL_CALL_SECONDS = 5.0
+# Given a way to measure the workers, returns the arrays that tell them their parts, and the report on those.
+Partitioner = Callable[[Callable[[], list[float]]], tuple[Message, dict[str, Any]]]
+
+_REPLACEMENT_SECONDS = 30.0  # Then the state goes to the servers that are left, which may have to hold more.
 
 
 class RemoteTeam:
-    def __init__(self, members: Members, told: dict[Member, dict[str, Any]], setup: Setup, spec: ModelSpec) -> None:
-        """Introduce the members to each other. `told` is what each said when it was ready."""
-        self._members, self._network, self._checking = members, members.listener.network, setup.checking
-        self._own, self._served = setup.layouts(spec)
-        # The workers that hold tensors themselves. They all hold the same.
-        self._holders = members.workers if self._own.spec.dense or self._own.spec.constants else []
-        self._generation, self._compressing = 0, setup.settings.compress != "none"
-        addresses = [told["server", index]["address"] for index in range(setup.settings.servers)]
-        self._servers = [Link(self._network, address, f"server {n}") for n, address in enumerate(addresses)]
-        workers = [told["worker", index] for index in range(setup.settings.workers)]
-        if setup.settings.exact and len(kinds := {each["device"].partition(":")[0] for each in workers}) > 1:
-            raise InputError(f"--exact needs one kind of device, but the workers have {' and '.join(sorted(kinds))}.")
-        gpus = {(each["host"], each["gpu"]) for each in workers if each["gpu"]}
-        welcome = {
-            "servers": addresses,
-            "workers": [each["address"] for each in workers],
-            "features": [each.get("features") for each in workers],
-            "nccl": len(gpus) == len(workers),
-        }
-        for peer in members.workers:
-            members.listener.send(peer, Message("welcome", welcome))
+    def __init__(
+        self, crew: Crew, asker: Asker, setup: Setup, spec: ModelSpec, partitioner: Partitioner | None = None
+    ) -> None:
+        self._crew, self._roster, self._asker, self._setup, self._settings = (
+            crew,
+            crew.roster,
+            asker,
+            setup,
+            setup.settings,
+        )
+        self._holdings, self._partitioner = Holdings(crew, asker, setup, spec), partitioner
+        self._parts: Message | None = None
+        self._loading, self._level = False, -1
+        self.partition: dict[str, Any] | None = None
+        self.workers: list[int] = []
+        self._servers: list[Peer] = []
 
-    def reset(self, step: int, age: int) -> None:
-        self._generation += 1
-        message = self._message("reset", step, age=age, checking=self._checking)
-        self._ask_workers(self._members.workers, message)
-        self._ask_servers([message] * len(self._servers))
+    def regroup(self) -> Position | None:
+        roster, asker, holdings = self._roster, self._asker, self._holdings
+        self._await_members(["worker", *["server"] * bool(self._settings.servers)])
+        roster.broken = roster.changed = self._loading = False
+        asker.generation += 1
+        workers, servers = roster.present("worker"), roster.present("server")
+        self._servers = staying = roster.staying("server")
+        holdings.workers = roster.staying("worker")
+        self.workers = [each.index for each in holdings.workers]
+        halted = dict(zip(workers + servers, asker.ask_all(workers + servers, asker.order("halt")), strict=True))
+        stands = {
+            peer: {name: Stand(*each) for name, each in said.get("stands", dict).items()}
+            for peer, said in halted.items()
+        }
+        own = {peer: stands[peer][""] for peer in workers if stands[peer]}
+        agreed = agree(
+            {peer: stands[peer] for peer in servers} if self._settings.servers else None,
+            own if holdings.workers_hold else None,
+            self._settings.allreduce,
+        )
+        roster.stands_at(agreed.level if agreed else None)
+        if agreed is None:
+            self._await_replacements(servers)
+        self._introduce()
+        position = self._bring_level(agreed, own) if agreed else None
+        if agreed and position:
+            if set(staying) != {server for server, _ in holdings.placement.copies()}:
+                holdings.move(staying, position, agreed.age)
+                self._show_servers()
+            holdings.drop_other_copies()
+        for leaver in (peer for peer in workers + servers if peer not in holdings.workers + staying):
+            if leaver.role == "worker":
+                holdings.inherit_residuals(leaver)
+            leaver.retired = True
+        return position
+
+    def reset(self, position: Position, age: int) -> None:
+        self._holdings.reset(self._servers, position, age)
+        self._show_servers()
+        self._loading = True
 
     def load(self, part: Part) -> None:
-        fields = self._message("load", 0).fields
-        if own := self._own.split(part)[0]:
-            self._ask_workers(self._holders, Message("load", fields, own.arrays()))
-        if self._compressing and any(slot == RESIDUAL for _, slot in part.whole):
-            self._ask_workers(self._members.workers, Message("load residuals", fields, part.arrays()))
-            return
-        self._ask_servers([Message("load", fields, share.arrays()) for share in self._served.split(part)])
+        self._holdings.load(part)
 
     def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
-        for peer in self._holders[:1]:  # It is idle, and so needs no step to wait for.
-            yield from self._parts(partial(self._ask_worker, peer), "dump", 0, gradient)
-        for server in self._servers:
-            yield from self._parts(partial(self._ask_server, server), "dump", step, gradient)
-        for peer in self._members.workers if self._compressing and not gradient else ():
-            yield from self._parts(partial(self._ask_worker, peer), "dump residuals", step, False)
+        self._seal()
+        return self._holdings.dump(step, gradient)
 
-    def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | None]:
-        for heard in self._order(self._members.workers, self._message("train", first, stop=stop, **vars(schedule))):
+    def freeze(self, step: int) -> Callable[[], Iterator[Part]]:
+        self._seal()
+        return self._holdings.freeze(step)
+
+    def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | Position | None]:
+        self._seal()
+        for heard in self._steps(first, stop, schedule):
             yield from orders.read_reports(*heard) if heard else [None]
-        self.usage(stop)  # Answered only once the last step is applied.
+            self._release_leavers()
+            if self._roster.changed and not self._setup.checking:
+                raise Disturbed("A member has come, or wants to leave.")
+        yield self._position(stop)
 
     def reschedule(self, schedule: Schedule) -> None:
-        for peer in self._members.workers:
-            self._members.listener.send(peer, Message("schedule", vars(schedule)))
-
-    def settle_in(self, training: Partitioned) -> dict[str, Any]:
-        """Give each worker its part of the data, and return the report on the parts."""
-        order, report = training.partition(
-            lambda: [
-                each.get("speed", float)
-                for each in self._ask_workers(self._members.workers, self._message("measure", 0))
-            ]
-        )
-        order = Message("occupy", {**order.fields, **self._message("occupy", 0).fields}, order.arrays)
-        for part, held in zip(report["parts"], self._ask_workers(self._members.workers, order), strict=True):
-            part |= held.fields
-        return report
+        for peer in self._holdings.workers:
+            self._crew.send(peer, Message("schedule", vars(schedule)))
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
-        for heard in self._order(self._members.workers, self._message("evaluate", step, split=split)):
+        self._seal()
+        for heard in self._asker.stream(self._holdings.workers, self._asker.order("evaluate", step, split=split)):
             if heard:
                 yield orders.read_scores(heard[1])
 
     def usage(self, step: int) -> list[dict[str, Any]]:
-        return [dict(reply.fields) for reply in self._ask_servers([self._message("usage", step)] * len(self._servers))]
+        replies = self._holdings.ask_copies(self._holdings.placement.primaries(), self._asker.order("usage", step))
+        return [{name: each.fields[name] for name in ("ids", "bytes", "staleness")} for each in replies]
 
-    def _message(self, kind: str, step: int, **fields: Any) -> Message:
-        return Message(kind, {"generation": self._generation, "step": step} | fields)
+    def look(self) -> None:
+        self._asker.hear()
 
-    def _parts(self, ask: Callable[[Message], Message], kind: str, step: int, gradient: bool) -> Iterator[Part]:
-        for number in count():
-            if (reply := ask(self._message(kind, step, number=number, gradient=gradient))).kind == "done":
-                return
-            yield Part.from_arrays(dict(reply.arrays))
+    def _await_members(self, roles: list[str]) -> None:
+        waited_s = 0.0
+        while missing := [role for role in roles if not self._roster.present(role)]:
+            if waited_s >= self._settings.start_timeout:
+                raise Silent(
+                    f"No {missing[0]} is left, and none has come for {self._settings.start_timeout:g} seconds. "
+                    "Add --resume to go on from the last checkpoint."
+                )
+            if int(waited_s + self._crew.beat_s) // 10 > int(waited_s) // 10:
+                self._crew.notice(f"No {missing[0]} is left. Start it again, or add one with `paceline cluster join`.")
+            waited_s += self._crew.beat_s * (self._crew.hear() is None)
 
-    def _ask_server(self, server: Link, question: Message) -> Message:
-        server.send(question)
-        return self._answer(server)
+    def _await_replacements(self, servers: list[Peer]) -> None:
+        """Before the state is loaded again, give lost servers' replacements a chance to take their part of it."""
+        for _ in range(round(_REPLACEMENT_SECONDS / self._crew.beat_s)):
+            if not any(role == "server" for role, _ in self._roster.awaited):
+                break
+            self._asker.hear()
+        self._roster.awaited = {seat for seat in self._roster.awaited if seat[0] != "server"}
+        if self._roster.present("server") != servers:
+            raise Disturbed("A server has come.")
 
-    def _ask_servers(self, questions: Sequence[Message]) -> list[Message]:
-        for server, question in zip(self._servers, questions, strict=True):
-            server.send(question)
-        return list(map(self._answer, self._servers))
+    def _introduce(self) -> None:
+        """Tell each worker its rank and its peers, and its part of the data if the job has parts."""
+        asker, workers = self._asker, self._holdings.workers
+        if self._partitioner is not None and self._parts is None:
+            self._parts, self.partition = self._partitioner(
+                lambda: [each.get("speed", float) for each in asker.ask_all(workers, asker.order("measure"))]
+            )
+        meeting = None
+        if self._settings.allreduce and self._settings.collective == "torch" and len(workers) > 1:
+            meeting = asker.ask_all(workers[:1], asker.order("host"))[0].get("address", str)
+        gpus = {(each.details["host"], each.details["gpu"]) for each in workers if each.details["gpu"]}
+        group: dict[str, Any] = {"meeting": meeting, "nccl": len(gpus) == len(workers), "workers": self.workers}
+        group |= {name: [each.details.get(name) for each in workers] for name in ("address", "features")}
+        arrays = self._parts.arrays if self._parts else None
+        held = asker.ask(
+            [(each, asker.order("group", 0, arrays, rank=rank, **group)) for rank, each in enumerate(workers)]
+        )
+        if self.partition is not None:
+            unreported = not any("cache_bytes" in part for part in self.partition["parts"])
+            for index, part in enumerate(self.partition["parts"]):
+                part |= held[self.workers.index(index)].get("held", dict) if index in self.workers else {}
+            if unreported:
+                self._crew.report_partition(self.partition)
 
-    def _answer(self, server: Link) -> Message:
-        for _ in range(max(1, round(self._network.timeout_s / _BEAT_SECONDS))):
-            try:
-                reply = server.receive(_BEAT_SECONDS)
-            except Silent:
-                self._members.hear(0)
-                self._members.check_lifelines()
-            else:
-                self._members.alive()
-                return reply
-        raise silence([server.name], self._network.timeout_s)
+    def _bring_level(self, agreed: Agreement[Peer], own: dict[Peer, Stand]) -> Position:
+        holdings, asker = self._holdings, self._asker
+        holdings.placement = agreed.placement
+        if agreed.leader is not None:
+            ahead = own[agreed.leader]
+            behind = [each for each in holdings.workers if each not in own or own[each].beyond < ahead.beyond]
+            holdings.catch_up(agreed.leader, behind, Position(ahead.beyond, ahead.rows), agreed.age)
+        self._show_servers()
+        if self._settings.slack is None:
+            owed = [*agreed.gaps, *range(agreed.first, agreed.level)]
+            holdings.ask_copies(agreed.placement.primaries()[:1], asker.order("owe", steps=owed, beyond=agreed.level))
+        if agreed.gaps or agreed.first < agreed.level:
+            deque(self._steps(agreed.first, agreed.level, self._setup.schedule((1.0,) * len(self.workers))), 0)
+        return self._position(agreed.level)
 
-    def _ask_worker(self, peer: bytes, question: Message) -> Message:
-        return self._ask_workers([peer], question)[0]
+    def _steps(self, first: int, stop: int, schedule: Schedule) -> Iterator[tuple[int, Message] | None]:
+        return self._asker.stream(
+            self._holdings.workers, self._asker.order("train", first, stop=stop, **vars(schedule))
+        )
 
-    def _ask_workers(self, peers: list[bytes], question: Message) -> list[Message]:
-        replies = sorted(filter(None, self._order(peers, question)), key=lambda heard: heard[0])
-        for worker, reply in replies:
-            if reply.kind == "refused":
-                raise PacelineError(f"worker {worker} refused: {reply.get('reason', str)}")
-        return [reply for _, reply in replies]
+    def _position(self, step: int) -> Position:
+        """Answered only once every copy has applied all steps before this one."""
+        holdings, question = self._holdings, self._asker.order("usage", step)
+        if self._settings.allreduce:  # Its workers step last.
+            replies = self._asker.ask_all(holdings.workers[:1], question)
+        else:
+            replies = holdings.ask_copies(holdings.placement.copies(), question)
+        if step > self._level:
+            self._level = step
+            self._asker.progressed()
+        return Position(step, replies[0].get("rows", int))
 
-    def _order(self, peers: list[bytes], order: Message) -> Iterator[tuple[int, Message] | None]:
-        """Give these workers an order, and yield their messages until all have finished."""
-        for peer in peers:
-            self._members.listener.send(peer, order)
-        busy, silent_s = {peer: self._members.workers.index(peer) for peer in peers}, 0.0
-        while busy:
-            began = time.monotonic()
-            if (arrival := self._members.hear(_BEAT_SECONDS)) is None or arrival[0] not in busy:
-                self._members.check_lifelines()
-                # At most a beat is counted, so that a suspended job wakes without blaming anyone.
-                if (silent_s := silent_s + min(time.monotonic() - began, _BEAT_SECONDS)) >= self._network.timeout_s:
-                    raise self._blame(sorted(busy.values()))
-                yield None
-                continue
-            silent_s = 0.0
-            if arrival[1].kind == "finished":
-                del busy[arrival[0]]
-            else:
-                yield busy[arrival[0]], arrival[1]
+    def _show_servers(self) -> None:
+        portions = [
+            [[each.details["address"], each.name] for each in holders] for holders in self._holdings.placement.holders
+        ]
+        self._asker.ask_all(self._holdings.workers, self._asker.order("servers", portions=portions))
 
-    def _blame(self, busy: list[int]) -> Silent:
-        """Name the servers that do not answer or, if all do, the workers that are not waiting for one."""
-        for server in self._servers:
-            server.send(self._message("waiting", 0))
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
-        names, waiting = [], set()
-        for server in self._servers:
-            try:
-                waiting |= set(server.receive(deadline - time.monotonic()).get("workers", list))
-            except Silent:
-                names.append(server.name)
-        late = [worker for worker in busy if worker not in waiting] or busy
-        return silence(names or [f"worker {worker}" for worker in late], self._network.timeout_s)
+    def _seal(self) -> None:
+        if self._loading:
+            self._holdings.seal()
+            self._loading = False
+
+    def _release_leavers(self) -> None:
+        """Not while a save may still be reading from one."""
+        for peer in [each for each in self._roster.peers.values() if each.retired and self._holdings.saved.is_set()]:
+            self._crew.release(peer)

@@ -1,19 +1,23 @@
 """Starting this machine's share of a job's roles as local processes, and watching them."""
 
 import os
-import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from paceline.cluster.admission import seats_of
 from paceline.cluster.briefing import Briefing
 from paceline.cluster.child import Place
-from paceline.cluster.children import EXIT_SECONDS, Birth, Children, failure
+from paceline.cluster.children import Birth, Child, Children, failure
 from paceline.cluster.private import PrivateFolder
 from paceline.cluster.sites import COORDINATOR, Member, Site
-from paceline.errors import PacelineError
+from paceline.cluster.supervisor import LOOK_SECONDS, Supervisor
+from paceline.errors import Left
+from paceline.machine import asked_to_stop
 from paceline.settings.schema import Settings
 from paceline.training.driver import Observer
 from paceline.training.folder import RunFolder
@@ -22,10 +26,16 @@ from paceline.wire import arena
 
 PROGRAM = "paceline.cluster.roles"
 
-_LOOK_SECONDS = 0.5
+_SPARE_REGIONS = 128  # of shared memory, for replacements. Later ones send over their sockets.
 
-# Starts members elsewhere, and returns a function that raises if one has failed.
-Placer = Callable[[dict[Member, Briefing], Setup], Callable[[], None]]
+
+class Placer(Protocol):
+    """Starts members elsewhere."""
+
+    def place(self, briefings: dict[Member, Briefing], setup: Setup) -> None: ...
+
+    def look(self, gathered: bool) -> None:
+        """Raise if one has failed, or is lost before all have `gathered`."""
 
 
 @dataclass(frozen=True)
@@ -39,81 +49,144 @@ class Launch:
     def lead(self, setup: Setup, claim: int, elsewhere: Placer | None = None) -> dict[str, Any]:
         """Run the coordinator, and the members that are this launcher's. `claim` is the run folder's lock."""
         settings, seat = setup.settings, self.site.seat
-        members = [("worker", n) for n in range(settings.workers)] + [("server", n) for n in range(settings.servers)]
-        offsets = {member: 1 + number for number, member in enumerate(members)}
+        offsets = {member: 1 + number for number, member in enumerate(seats_of(settings))}
         if seat is not None:
-            extra = {("server", n): seat.local_processes + n for n in range(seat.servers, settings.servers)}
-            offsets = {(seat.role, seat.index): seat.local_rank} | extra
-        briefings = {member: self._briefing(member, offset) for member, offset in offsets.items()}
-        own = replace(self._briefing(COORDINATOR, 0), setup=setup)
-        look: Callable[[], None] = lambda: None  # noqa: E731
+            extra = [
+                each for each in offsets if each[0] == "standby" or (each[0] == "server" and each[1] >= seat.servers)
+            ]
+            offsets = {(seat.role, seat.index): seat.local_rank} | {
+                each: seat.local_processes + n for n, each in enumerate(extra)
+            }
+        briefings = {member: self.briefing(member, offset) for member, offset in offsets.items()}
+        own = replace(self.briefing(COORDINATOR, 0), setup=setup)
         if elsewhere is not None:
-            look, briefings, own = elsewhere(briefings, setup), {}, replace(own, spread=True)
+            elsewhere.place(briefings, setup)
+            briefings, own = {}, replace(own, spread=True)
         with ExitStack() as held:
-            shared = arena.create(len(briefings) + 1) if settings.shared_memory and self.site.meeting is None else None
+            shared = (
+                arena.create(len(briefings) + 1 + _SPARE_REGIONS)
+                if settings.shared_memory and self.site.meeting is None
+                else None
+            )
             if shared is not None:
                 held.callback(os.close, shared)
-            children = held.enter_context(closing(Children()))
-            births = [
-                Birth(
-                    Place(*member, PROGRAM, str(self.private.path), number, shared),
-                    self.folder.log_file(*member),
-                    told.to_message(),
-                )
-                for number, (member, told) in enumerate((briefings | {COORDINATOR: own}).items())
-            ]
+            held.enter_context(_ticket(self.folder, own))
+            stopping, children = held.enter_context(asked_to_stop()), held.enter_context(closing(Children()))
+            nursery = _Nursery(self, setup, children, (claim, shared), elsewhere, max(offsets.values()) + 1)
             # A check's reference is born apart, so that it differs from the workers as another machine would.
-            for brood in filter(None, [births[:-1], births[-1:]] if setup.checking else [births]):
-                children.start(brood, _imports(settings), [claim] if shared is None else [claim, shared])
-            # The coordinator watches the others, and speaks at least once within each of its own deadlines.
-            return self._watch(children, (settings.start_timeout, settings.timeout), look)
+            for brood in [briefings, {COORDINATOR: own}] if setup.checking else [briefings | {COORDINATOR: own}]:
+                nursery.start(brood)
+            return Supervisor(nursery, settings, self.folder, self.observe).watch(stopping)
 
     def follow(self) -> dict[str, Any]:
-        """Run the one member of a launcher that does not host the coordinator. It keeps its own deadlines."""
+        """Run the one member of a launcher that does not host the coordinator."""
         seat = self.site.seat
         assert seat is not None
-        member = seat.role, seat.index
-        with closing(Children()) as children:
-            place = Place(*member, PROGRAM, str(self.private.path))
-            # It may not touch the run's folder before it is let in, so until then it writes where this does.
-            children.start([Birth(place, None, self._briefing(member, seat.local_rank).to_message())])
-            return self._watch(children, None, lambda: None)
+        return follow(
+            (seat.role, seat.index), self.briefing((seat.role, seat.index), seat.local_rank), self.private, self.observe
+        )
 
-    def _briefing(self, member: Member, offset: int) -> Briefing:
+    def briefing(self, member: Member, offset: int) -> Briefing:
         briefing = replace(self.site.briefing(member, offset, self.private, str(self.folder.path)), parcel=self.parcel)
         return briefing if briefing.spread else replace(briefing, local_rank=member[1])
 
-    def _watch(
-        self, children: Children, timeouts: tuple[float, float] | None, look: Callable[[], None]
-    ) -> dict[str, Any]:
-        patience = 2 * max(timeouts) + EXIT_SECONDS if timeouts else float("inf")
-        silent_s = 0.0  # Counted in looks, so that a suspended job wakes without blaming anyone.
-        while silent_s < patience:
-            began, heard = time.monotonic(), children.news(_LOOK_SECONDS)
-            silent_s = silent_s + min(time.monotonic() - began, _LOOK_SECONDS) if heard is None else 0.0
-            look()
-            for child, kind, details in heard or ():
-                if timeouts and details.get("relayed"):
-                    continue
-                if kind in ("error", "loss"):
-                    with suppress(OSError):  # A full disk may be the very error.
-                        if timeouts:
-                            self.folder.record_event(
-                                kind, role=child.role, index=child.index, message=details["message"]
-                            )
-                    raise failure(
-                        child.name, kind, details, after_a_loss(self.folder.log_file(child.role, child.index))
-                    )
-                if kind == "done" and (child.role == "coordinator" or not timeouts):
-                    return details
-                if kind == "start" and timeouts:
-                    patience = 2 * timeouts[1] + EXIT_SECONDS
-                if kind not in ("alive", "done"):
-                    self.observe(kind, details)
-        raise PacelineError(
-            f"No word from coordinator 0 for {patience:g} seconds. See {self.folder.log_file(*COORDINATOR)}. "
-            "If it is slow and not stuck, allow more with --set timeout=SECONDS."
-        )
+
+def follow(member: Member, briefing: Briefing, private: PrivateFolder, observe: Observer) -> dict[str, Any]:
+    """Run a member, which keeps its own deadlines, and start it again if it is lost. Return the job's summary."""
+    place, most = Place(*member, PROGRAM, str(private.path)), briefing.typed.get("max_restarts", Settings.max_restarts)
+    with asked_to_stop() as stopping, closing(Children()) as children:
+        for life in count():
+            # It may not touch the run's folder before it is let in, so until then it writes where this does.
+            children.start([Birth(place, None, replace(briefing, life=life).to_message())])
+            kind, details = _outcome(children, observe, stopping)
+            if kind == "done":
+                return details
+            if kind == "released" or (stopping() and kind != "error"):
+                raise Left("This member has left, and the job goes on without it.")
+            if kind == "error" or life >= most:
+                log = RunFolder(briefing.folder).log_file(*member)
+                raise failure(" ".join(map(str, member)), kind, details, after_a_loss(log))
+            observe("notice", {"text": f"Warning: {details['message']} It is started again."})
+    raise AssertionError
+
+
+def _outcome(children: Children, observe: Observer, stopping: Callable[[], bool]) -> tuple[str, dict[str, Any]]:
+    while True:
+        for _, kind, details in children.news(LOOK_SECONDS) or ():
+            if kind == "replaced":
+                continue  # Its death follows.
+            if kind in ("done", "error", "loss", "released"):
+                return kind, details
+            if kind == "ready":
+                observe("notice", {"text": f"Joined as {details['role']} {details['index']}."})
+            else:
+                observe(kind, details)
+        for child in children.started if stopping() else ():
+            children.signal(child, signal.SIGTERM)
+
+
+class _Nursery:
+    def __init__(
+        self,
+        launch: Launch,
+        setup: Setup,
+        children: Children,
+        descriptors: tuple[int, int | None],
+        elsewhere: Placer | None,
+        offset: int,
+    ) -> None:
+        self._launch, self._setup, self.children, self._elsewhere = launch, setup, children, elsewhere
+        self._claim, self._arena = descriptors
+        self._regions, self._offsets, self._lives = count(), count(offset), count(1)
+        self._briefings: dict[Child, Briefing] = {}
+
+    def start(self, briefings: dict[Member, Briefing]) -> None:
+        private, folder = str(self._launch.private.path), self._launch.folder
+        births = [
+            Birth(
+                Place(*member, PROGRAM, private, next(self._regions), self._arena),
+                folder.log_file(*member),
+                told.to_message(),
+            )
+            for member, told in briefings.items()
+        ]
+        if births:
+            inherited = [self._claim] if self._arena is None else [self._claim, self._arena]
+            self.children.start(births, _imports(self._setup.settings), inherited)
+            self._briefings |= dict(zip(self.children.started[-len(births) :], briefings.values(), strict=True))
+
+    def start_again(self, member: Member, lost: Child | None, restarts: int) -> None:
+        life = next(self._lives)
+        if lost is None and self._elsewhere is not None:
+            self.start_elsewhere(member)
+            return
+        briefing = self._briefings[lost] if lost else self._launch.briefing(member, next(self._offsets))
+        if member != COORDINATOR and briefing.listen.startswith("ipc:"):
+            briefing = replace(briefing, listen=f"{self._launch.private.address(*member)}-{life}")
+        elif lost is not None and not briefing.listen.endswith("*"):  # If it is only frozen, it still holds the port.
+            self.children.signal(lost, signal.SIGKILL)
+        self.start({member: replace(briefing, life=life, restarts=restarts)})
+
+    def start_elsewhere(self, member: Member) -> None:
+        if self._elsewhere is not None:
+            briefing = replace(self._launch.briefing(member, next(self._offsets)), life=next(self._lives))
+            self._elsewhere.place({member: briefing}, self._setup)
+
+    def look(self, gathered: bool) -> None:
+        if self._elsewhere is not None:
+            self._elsewhere.look(gathered)
+
+
+@contextmanager
+def _ticket(folder: RunFolder, coordinator: Briefing) -> Iterator[None]:
+    """Leave the job's address and token where `paceline cluster join` finds them, for this user alone."""
+    folder.ticket.unlink(missing_ok=True)
+    with open(os.open(folder.ticket, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(f"{coordinator.coordinator}#{coordinator.token}\n")
+    try:
+        yield
+    finally:
+        folder.ticket.unlink(missing_ok=True)
 
 
 def _imports(settings: Settings) -> list[str]:

@@ -1,106 +1,267 @@
-"""The coordinator's listener: letting members in, hearing from them, and telling them that the job is over."""
+"""The coordinator's sockets: letting members in, hearing from them, noticing their loss, and telling them the end."""
 
+import json
 import logging
 import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
+import zmq
+
 from paceline.cluster.admission import Admission, name_of
-from paceline.cluster.sites import Member
+from paceline.cluster.briefing import Briefing
+from paceline.cluster.roster import Peer, Roster
 from paceline.errors import InputError, PacelineError
 from paceline.training.driver import Observer
+from paceline.training.folder import RunFolder, this_process
 from paceline.training.setup import Setup
+from paceline.training.team import Disturbed
 from paceline.wire.message import Message
-from paceline.wire.sockets import Listener, Silent, refusal, silence
+from paceline.wire.sockets import LOOK_SECONDS, Link, Listener, Silent, refusal, silence
 
 NOTICE_SECONDS = 10.0
+CLOSED = "is gone: its connection has closed, so it was stopped, or is frozen, or its machine is lost."
 
-_LOOK_SECONDS = 0.5
-_GOODBYE_SECONDS = 5.0
+_GOODBYE_SECONDS, _RETURN_SECONDS = 5.0, 3.0
+_WAKING_SECONDS = 1.0  # After a pause of the whole job, lifelines need a moment to connect again.
 
 log = logging.getLogger(__name__)
 
 
 class Members:
-    def __init__(self, listener: Listener, setup: Setup, typed: dict[str, Any], tell: Observer) -> None:
-        self.listener, self._setup, self._tell = listener, setup, tell
-        self._admission = Admission(setup.settings, typed)
-        self._lifelines: dict[bytes, Member] = {}  # Of members that another launcher started.
-        self._started, self._told_at = False, 0.0
-        self.workers: list[bytes] = []
+    """A `Crew`. Each member has a link for orders, and a lifeline, on which it says who and how it is."""
 
-    def gather(self) -> dict[Member, dict[str, Any]]:
-        """Wait until all are ready, saying now and then who is not, and return what each has told."""
+    beat_s = 0.1
+
+    def __init__(self, listener: Listener, setup: Setup, briefing: Briefing, tell: Observer) -> None:
+        self._listener, self._setup, self._tell, self._address = listener, setup, tell, briefing.coordinator
+        self._admission, self._folder = Admission(setup.settings, briefing.typed), RunFolder(setup.folder)
+        self.roster = Roster(setup.settings, self._announce, briefing.restarts)
+        self._lifelines: dict[Peer, bytes] = {}
+        self._foreign: set[Peer] = set()  # whose own launchers wait to hear how the job ends
+        self._servers: dict[Peer, Link] = {}
+        self._former: list[dict[str, Any]] = []  # the members that a lost coordinator had
+        self._closings = listener.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._told_at = self._checked_at = self._suspicious_until = self._lenient_until = 0.0
+        self._heard_at, self._is_successor = time.monotonic(), briefing.life > 0
+
+    def gather(self) -> None:
+        """Wait until all are ready, saying now and then who is not."""
         admission, timeout_s = self._admission, self._setup.settings.start_timeout
-        progress, moved_at, said_at = (0, 0), time.monotonic(), time.monotonic()
-        while missing := admission.missing():
-            if arrival := self.hear(min(_LOOK_SECONDS, timeout_s)):
-                peer, message = arrival
-                if message.kind == "ready":
-                    admission.ready[admission.seated[peer]] = dict(message.fields)
-                    log.info("%s joined", name_of(admission.seated[peer]))
-            else:
-                self.check_lifelines()
-            if (now := (len(admission.seated), len(admission.ready))) > progress:
+        progress, moved_at, said_at = 0, time.monotonic(), time.monotonic()
+        while missing := self._missing():
+            self.hear()
+            if (now := sum(1 + bool(each.details) for each in self.roster.peers.values())) > progress:
                 progress, moved_at = now, time.monotonic()
             elif time.monotonic() - moved_at >= timeout_s:
                 refused = "".join(f"\nTurned away: {reason}" for reason in admission.turned_away)
-                keyed = " A peer with another key file is not heard." * bool(self.listener.network.private_key)
+                keyed = " A peer with another key file is not heard." * bool(self._listener.network.private_key)
                 raise Silent(f"{silence(missing, timeout_s, 'start_timeout')}{keyed}{refused}")
-            if time.monotonic() - said_at >= min(NOTICE_SECONDS, timeout_s / 2) and admission.missing():
+            if time.monotonic() - said_at >= min(NOTICE_SECONDS, timeout_s / 2) and self._missing():
                 said_at = time.monotonic()
-                self._notice(f"Waiting at {self.listener.address} for {', '.join(admission.missing())}.")
-        self._started = True
-        peers = {member: peer for peer, member in admission.seated.items()}
-        self.workers = [peers["worker", index] for index in range(self._setup.settings.workers)]
-        return dict(sorted(admission.ready.items()))
+                self.notice(f"Waiting at {self._listener.address} for {', '.join(self._missing())}.")
+        self.roster.started = True
+        self._record_processes()
+        for peer in self.roster.peers.values():
+            self._announce("join", {"role": peer.role, "index": peer.index, "pid": peer.pid})
 
-    def hear(self, timeout_s: float) -> tuple[bytes, Message] | None:
-        """Return a member's message, or None. Newcomers are dealt with here, and a member's failure is raised."""
-        if (arrival := self.listener.receive(timeout_s)) is None:
+    def regather(self) -> None:
+        """Take over from a lost coordinator. Its members call by themselves, and those that do not are lost too."""
+        self._former = [each for each in self._folder.processes() if each["role"] != "coordinator"]
+        began = time.time()
+        while self._former and time.time() < began + max(_RETURN_SECONDS, self._setup.settings.heartbeat_timeout):
+            self.hear()
+        missing, self._former, self.roster.started = self._former, [], True
+        self._record_processes()
+        for each in missing:
+            self.roster.lose(Peer(b"", each["role"], each["index"], each["pid"], each), CLOSED, began)
+
+    def send(self, peer: Peer, message: Message) -> None:
+        if message.kind == "halt":  # Its main thread may be waiting for a member that will never answer.
+            self._listener.offer(self._lifelines.get(peer, b"?"), message)
+        if peer.role != "server":
+            self._listener.send(peer.identity, message)
+        elif not peer.gone:
+            if peer not in self._servers:
+                self._servers[peer] = Link(self._listener.network, peer.details["address"], peer.name)
+            self._servers[peer].send(message)
+
+    def hear(self) -> tuple[Peer, Message] | None:
+        """Return a ready member's message, or None within a beat. Changes go to the roster, and a failure is raised."""
+        self._keep_watch()
+        servers = {link.socket: peer for peer, link in self._servers.items()}
+        ready = zmq.select([self._listener.socket, self._closings, *servers], [], [], self.beat_s)[0]
+        if self._closings in ready:
+            self._closings.recv_multipart()
+            self._suspicious_until = time.monotonic() + 1
+        for peer in (servers[each] for each in ready if each in servers):
+            if message := self._servers[peer].arrived():
+                return peer, message
+        if (arrival := self._listener.receive(0)) is None:
             return None
-        peer, message = arrival
-        self.alive()
+        sender, message = arrival
         if message.kind == "hello":
-            if reason := self._admission.admit(peer, message.fields):
-                self._notice(f"Refused {reason}")
-            self.listener.send(peer, refusal(reason.partition(": ")[2]) if reason else self._setup.to_message())
-        elif message.kind in ("lifeline", "failed"):
-            member = message.get("role", str), message.get("index", int)
-            self.listener.offer(peer, Message("noted"))
-            if message.kind == "failed":
-                self._lose(member, message.get("message", str), message.get("exit_status", int))
-            elif member in self._admission.seated.values():
-                self._lifelines[peer] = member
-        elif peer in self._admission.seated:
-            return arrival
+            self._listener.send(sender, self._admitted(sender, dict(message.fields)))
+        elif message.kind == "here":
+            self._note(sender, message)
+        elif message.kind == "failed":
+            self._listener.offer(sender, Message("noted"))
+            self._fail(self.roster.peers.get(message.get("identity", str).encode()), message)
+        elif sender in self.roster.peers:
+            return self.roster.peers[sender], message
         return None
 
-    def alive(self) -> None:
-        """Let the launcher know slow from stuck."""
-        if time.monotonic() - self._told_at > 1:
-            self._told_at = time.monotonic()
-            self._tell("alive", {})
+    @contextmanager
+    def line(self, peer: Peer) -> Iterator[Callable[[Message], Message]]:
+        """Yield a way for another thread to ask a server."""
+        with closing(Link(self._listener.network, peer.details["address"], peer.name)) as link:
 
-    def check_lifelines(self) -> None:
-        for peer, member in list(self._lifelines.items()):
-            if not self.listener.reaches(peer):
-                self._lose(member, "its connection has closed, so it was stopped or its machine is lost.", 1)
+            def ask(question: Message) -> Message:
+                link.send(question)
+                for _ in range(round(link.network.timeout_s / LOOK_SECONDS) + 1):
+                    with suppress(Silent):
+                        return link.receive(LOOK_SECONDS)
+                    if peer.gone:
+                        raise Disturbed(f"{peer.name} is gone.")
+                raise silence([peer.name], link.network.timeout_s)
+
+            yield ask
+
+    def release(self, peer: Peer) -> None:
+        self._listener.offer(self._lifelines.get(peer, b"?"), Message("released"))
+        self._forget(peer)
+        self.roster.release(peer)
 
     def dismiss(self, ending: Message) -> None:
         """Tell the members of other launchers how the job ended, and give them a moment to hear it."""
-        waiting = {
-            peer for peer in self._lifelines if self.listener.reaches(peer) and self.listener.offer(peer, ending)
-        }
+        lifelines = [self._lifelines[peer] for peer in self._foreign]
+        waiting = {each for each in lifelines if self._listener.reaches(each) and self._listener.offer(each, ending)}
         deadline = time.monotonic() + _GOODBYE_SECONDS
-        while waiting and (arrival := self.listener.receive(deadline - time.monotonic())):
-            waiting.discard(arrival[0])
+        while waiting and (arrival := self._listener.receive(deadline - time.monotonic())):
+            waiting -= {arrival[0]} if arrival[1].kind == "goodbye" else set()
 
-    def _lose(self, member: Member, why: str, exit_status: int) -> None:
-        self._lifelines = {peer: each for peer, each in self._lifelines.items() if each != member}
-        if self._started:
-            raise (InputError if exit_status == InputError.exit_status else PacelineError)(f"{name_of(member)}: {why}")
-        self._notice(f"Refused {self._admission.unseat(member, why)}")
-
-    def _notice(self, text: str) -> None:
+    def notice(self, text: str) -> None:
         log.info("%s", text)
         self._tell("notice", {"text": text})
+
+    def report_partition(self, report: dict[str, Any]) -> None:
+        if not self._is_successor:
+            self._folder.record_event("partition", **report)
+            self._tell("partition", report)
+
+    def _missing(self) -> list[str]:
+        ready = {(each.role, each.index) for each in self.roster.peers.values() if each.details}
+        return [name_of(member) for member in self._admission.expected if member not in ready]
+
+    def _keep_watch(self) -> None:
+        now, self._heard_at, before = time.monotonic(), time.monotonic(), self._heard_at
+        if now - before > self._setup.settings.heartbeat_timeout / 2:
+            self._lenient_until = now + _WAKING_SECONDS
+        if now - self._told_at > 1:  # Lets the launcher know slow from stuck.
+            self._told_at = now
+            self._tell("alive", {})
+        if now >= self._lenient_until and now - self._checked_at > (0.02 if now < self._suspicious_until else 2):
+            self._check_lifelines()
+
+    def _check_lifelines(self) -> None:
+        self._checked_at = time.monotonic()
+        for peer in [peer for peer, lifeline in self._lifelines.items() if not self._listener.reaches(lifeline)]:
+            self._lose(peer, CLOSED)
+
+    def _lose(self, peer: Peer, why: str) -> None:
+        foreign = peer in self._foreign
+        self._forget(peer)
+        if self.roster.started and (peer.details or not foreign):
+            self.roster.lose(peer, why, time.time())
+        else:
+            self.roster.peers.pop(peer.identity)
+            self.notice(f"Refused {self._admission.noted(f'{peer.name}: {why}')}")
+
+    def _forget(self, peer: Peer) -> None:
+        self._lifelines.pop(peer, None)
+        self._foreign.discard(peer)
+        if peer in self._servers:
+            self._servers.pop(peer).close()
+
+    def _fail(self, peer: Peer | None, report: Message) -> None:
+        why, status = report.get("message", str), report.get("exit_status", int)
+        if peer is not None and peer.details and self.roster.started:
+            raise (InputError if status == InputError.exit_status else PacelineError)(f"{peer.name}: {why}")
+        if peer is not None:
+            self._lose(peer, why)
+
+    def _admitted(self, sender: bytes, hello: dict[str, Any]) -> Message:
+        self._check_lifelines()
+        admission, roster, role = self._admission, self.roster, hello.get("role")
+        admission.seated = {each.identity: (each.role, each.index) for each in roster.peers.values()}
+        if sender in roster.peers:
+            hello["role"], hello["index"] = admission.seated[sender]
+        elif hello.get("guest") or hello.get("again"):
+            if not roster.started and hello.get("guest"):
+                return Message("wait")
+            if hello.get("guest") or (role, hello.get("index")) in admission.seated.values():
+                role = "standby" if role == "worker" and not hello.get("guest") else role
+                hello["role"], hello["index"] = role, roster.free_index(str(role))
+            if role not in ("worker", "standby", "server") or (role == "server" and not self._setup.settings.servers):
+                return refusal("the job has no servers, as its workers hold all of the model. Join as a worker.")
+            admission.expected += [(role, hello["index"])] * roster.started
+        if reason := admission.admit(sender, hello):
+            self.notice(f"Refused {reason}")
+            return refusal(reason.partition(": ")[2])
+        role, index = admission.seated[sender]
+        roster.peers.setdefault(sender, Peer(sender, role, index))
+        setup = self._setup.to_message()
+        return Message("admitted", {"role": role, "index": index, "setup": setup.fields}, setup.arrays)
+
+    def _note(self, lifeline: bytes, here: Message) -> None:
+        identity, pid, details = here.get("identity", str).encode(), here.get("pid", int), here.get("details", dict)
+        if (peer := self.roster.peers.get(identity)) is None:
+            peer = Peer(identity, here.get("role", str), here.get("index", int))
+            former = [each for each in self._former if (each["pid"], each["host"]) == (pid, details.get("host"))]
+            taken = any(each.name == peer.name for each in self.roster.peers.values())
+            if taken or not (former or here.get("generation", int) == 0):  # What it holds is out of date.
+                self._listener.offer(lifeline, Message("replaced"))
+                return
+            if details and peer.role != "server" and not self._listener.reaches(identity):
+                self._listener.offer(lifeline, Message("call again"))  # Its link for orders is not back yet.
+                return
+            self._former = [each for each in self._former if each not in former]
+            self.roster.peers[identity] = peer
+        peer.pid, self._lifelines[peer] = pid, lifeline
+        self._foreign |= {peer} if here.get("foreign", bool) else set()
+        if details and not peer.details:
+            if reason := self._other_device(details):
+                self._listener.offer(lifeline, Message("error", {"message": reason, "exit_status": 2}))
+                self._lose(peer, reason)
+                return
+            self.roster.join(peer, details)
+        if here.get("leaving", bool) and peer.details and not peer.leaving:
+            self.roster.leave(peer)
+
+    def _other_device(self, details: dict[str, Any]) -> str | None:
+        every = [details, *(each.details for each in self.roster.peers.values())]
+        kinds = sorted({each["device"].partition(":")[0] for each in every if "device" in each})
+        if not self._setup.settings.exact or len(kinds) < 2:
+            return None
+        reason = f"--exact needs one kind of device, but the workers have {' and '.join(kinds)}."
+        if not self.roster.started:
+            raise InputError(reason)
+        return reason
+
+    def _announce(self, event: str, details: dict[str, Any]) -> None:
+        if not self.roster.started:
+            return
+        log.info("%s %s", event, json.dumps(details))
+        self._record_processes()
+        self._folder.record_event(event, **details)
+        if event in ("loss", "restart", "leave"):
+            self._tell(f"member {event}", details)
+
+    def _record_processes(self) -> None:
+        peers = sorted((each for each in self.roster.peers.values() if each.details), key=lambda each: each.name)
+        listed = [
+            {"role": each.role, "index": each.index} | {name: each.details[name] for name in ("pid", "host", "address")}
+            for each in peers
+        ]
+        self._folder.record_processes([this_process("coordinator", 0, self._address), *listed])

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -34,35 +34,37 @@ class RayPlacer:
         ]
         self.host = facing(self._others[0]) if self._others else LOOPBACK  # as the other nodes see this machine
 
-    def place(self, briefings: dict[Member, Briefing], setup: Setup) -> Callable[[], None]:
+    def place(self, briefings: dict[Member, Briefing], setup: Setup) -> None:
         settings, resources = setup.settings, self._ray.cluster_resources()
         share = resources.get("CPU", 0) / settings.workers
         cores = min(settings.threads, int(share)) if share >= 1 else int(share * 100) / 100
         wants_gpu = settings.device == "cuda" or (
-            settings.device == "cpu" and "device" not in briefings["worker", 0].typed
+            settings.device == "cpu" and "device" not in next(iter(briefings.values())).typed
         )
         gpus = int(wants_gpu and resources.get("GPU", 0) >= settings.workers)
         task = self._ray.remote(max_retries=0, scheduling_strategy="SPREAD")(_run_member)
         for member, briefing in briefings.items():
-            needs = {"num_cpus": cores, "num_gpus": gpus} if member[0] == "worker" else {"num_cpus": 0}
+            needs = {"num_cpus": cores, "num_gpus": gpus} if member[0] != "server" else {"num_cpus": 0}
+            if member[0] == "standby" or briefing.life:  # A frozen member keeps what it reserved.
+                needs["num_cpus"] = 0
             # The secret stays off Ray's own connections: each node reads its copy of the key file.
             sent = replace(briefing, secret=briefing.secret and "", spread=True, local_rank=0 if gpus else member[1])
             sent = replace(sent, typed={"threads": settings.threads} | sent.typed)
             self._tasks[task.options(**needs).remote(member, sent, list(sys.path))] = " ".join(map(str, member))
-        return self._look
 
     def close(self) -> None:
         for task in self._tasks:
             self._ray.cancel(task, force=True)
 
-    def _look(self) -> None:
+    def look(self, gathered: bool) -> None:
         for task in self._ray.wait(list(self._tasks), timeout=0)[0]:
             name = self._tasks.pop(task)
             try:
                 failed = self._ray.get(task)
             except self._ray.exceptions.RayError as error:
-                raise PacelineError(f"Ray lost {name}: {error}") from None
-            if failed is not None:
+                failed = "loss", {"message": f"Ray lost {name}: {error}"}, ""
+            # Once the job has begun, the coordinator notices a loss, and asks for a replacement.
+            if failed is not None and (failed[0] == "error" or not gathered):
                 raise failure(name, *failed)
 
 
@@ -112,8 +114,12 @@ def _run_member(member: Member, briefing: Briefing, paths: list[str]) -> tuple[s
         children.start([Birth(Place(*member, PROGRAM, str(private.path)), log, briefing.to_message())])
         while True:  # The member keeps the deadlines.
             for _, kind, details in children.news(_IDLE_SECONDS) or ():
-                if kind in ("done", "error", "loss"):
-                    return None if kind == "done" or details.get("relayed") else (kind, details, after_a_loss(log))
+                if kind in ("done", "error", "loss", "released", "replaced"):
+                    return (
+                        None
+                        if kind not in ("error", "loss") or details.get("relayed")
+                        else (kind, details, after_a_loss(log))
+                    )
 
 
 @contextmanager

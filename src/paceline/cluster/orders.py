@@ -1,4 +1,4 @@
-"""The messages between the coordinator and its workers."""
+"""The messages between the coordinator and its workers that have a shape of their own."""
 
 from collections.abc import Iterator
 from dataclasses import astuple

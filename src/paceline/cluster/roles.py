@@ -1,24 +1,31 @@
 """What each role does once its process is up. Members serve until the job or their launcher ends them."""
 
 import gc
+import json
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
+
+from paceline.cluster.asking import Asker
 from paceline.cluster.briefing import Briefing
 from paceline.cluster.child import Place, described
 from paceline.cluster.coordinator import RemoteTeam
-from paceline.cluster.joining import Lifeline, introduce, on_this_machine
+from paceline.cluster.joining import introduce, on_this_machine
+from paceline.cluster.lifeline import Lifeline
 from paceline.cluster.members import Members
-from paceline.cluster.working import work
+from paceline.cluster.working import Working
 from paceline.jobs import kind_of
-from paceline.machine import wake_without_preempting
+from paceline.machine import asked_to_stop, wake_without_preempting
 from paceline.modules import given
+from paceline.ps.host import Host
 from paceline.ps.server import Server
 from paceline.settings.schema import Settings
+from paceline.storage import replacing
 from paceline.training.check import Checker
 from paceline.training.driver import Driver, Observer
 from paceline.training.folder import RunFolder, this_process
@@ -33,69 +40,72 @@ from paceline.wire.sockets import Link, Listener, Network
 _IDLE_SECONDS = 60.0
 # Members outwait the coordinator, which can tell better who is at fault.
 _GRACE_SECONDS = 30.0
+_GENERATIONS_IN_A_LIFE = 1 << 32  # So that a coordinator's are all above its predecessor's.
 
 log = logging.getLogger(__name__)
 
 
 def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> None:
-    if place.role != "worker":  # On a busy machine, each of a worker's wakings would wait for a turn.
+    if place.role in ("server", "coordinator"):  # On a busy machine, each of a worker's wakings would wait for a turn.
         wake_without_preempting()
     briefing = Briefing.from_message(told)
     resources.enter_context(given.running(given.unwrap(briefing.parcel) if briefing.parcel else None))
     timeout_s = briefing.typed.get("timeout", Settings.timeout)
     patience = timeout_s if place.role == "coordinator" else 2 * timeout_s + _GRACE_SECONDS
-    arena = None if place.arena is None else Arena(place.arena, place.member)
+    arena = None if place.arena is None else Arena(place.arena, place.member, place.private)
     network = resources.enter_context(Network(briefing.token, patience, arena, briefing.secret))
     if briefing.setup is not None:
         resources.enter_context(RunFolder(briefing.folder).logging_as(place.role, place.number))
-        _coordinate(briefing.setup, briefing, network, tell)
+        _coordinate(
+            briefing.setup, briefing, network, tell, Path(place.private), resources.enter_context(asked_to_stop())
+        )
         return
     coordinator = Link(network, briefing.coordinator, "the coordinator")
-    setup = introduce(coordinator, place, briefing, tell)
-    lifeline = Lifeline(network, place, briefing, tell) if briefing.spread else None
+    setup, place = introduce(coordinator, place, briefing, tell)
+    network.timeout_s = 2 * setup.settings.timeout + _GRACE_SECONDS if briefing.guest else patience
+    lifeline = Lifeline(coordinator, (place.role, place.number), setup.settings, briefing, tell)
 
     def announce(address: str | None, details: dict[str, Any]) -> None:
         gc.freeze()  # The compiler's objects would make each full collection stall a step.
-        coordinator.send(Message("ready", this_process(place.role, place.number, address) | details))
+        lifeline.update(details=this_process(place.role, place.number, address) | details)
+        tell("ready", {"role": place.role, "index": place.number})
 
     try:
         resources.enter_context(RunFolder(briefing.folder).logging_as(place.role, place.number))
         setup, device = on_this_machine(setup, place, briefing)
         training = kind_of(setup.settings).training(setup, device)
         if place.role == "server":
-            _serve(setup, training, place.number, Listener(network, briefing.listen), briefing, announce)
+            _serve(setup, training, Listener(network, briefing.listen), briefing, announce)
         else:
-            work(setup, training, (place.number, device), coordinator, briefing, announce)
+            working = Working(setup, training, (place.number, device), coordinator, briefing, lifeline)
+            announce(working.address, working.details)
+            working.serve()
     except Exception as error:
-        if lifeline is not None:
+        if briefing.spread:
             lifeline.report(described(error))
         raise
 
 
-def _coordinate(setup: Setup, briefing: Briefing, network: Network, tell: Observer) -> None:
-    listener = Listener(network, briefing.listen, "--set coordinator=HOST:PORT")
-    members, folder = Members(listener, setup, briefing.typed, tell), RunFolder(setup.folder)
+def _coordinate(
+    setup: Setup, briefing: Briefing, network: Network, tell: Observer, private: Path, stopping: Callable[[], bool]
+) -> None:
+    members = Members(Listener(network, briefing.listen, "--set coordinator=HOST:PORT"), setup, briefing, tell)
     try:
-        told = members.gather()
-        processes = [{name: each[name] for name in this_process("", 0, None)} for each in told.values()]
-        folder.record_processes([this_process("coordinator", 0, briefing.coordinator), *processes])
-        for process in processes:
-            folder.record_event("join", **process)
+        (members.regather if briefing.life else members.gather)()
+        tell("gathered", {})
+        workers = [each.details for each in members.roster.present("worker")]
         # A check's reference runs here, on the first worker's kind of device if this machine has it.
-        device = told["worker", 0]["device"] if setup.checking and not briefing.spread else "cpu"
+        device = workers[0]["device"] if setup.checking and not briefing.spread else "cpu"
         training = kind_of(setup.settings).training(setup, device)
-        team = RemoteTeam(members, told, setup, training.spec)
-        partition = None
-        if isinstance(training, Partitioned):
-            partition = team.settle_in(training)
-            folder.record_event("partition", **partition)
-            tell("partition", partition)
-            setup = replace(setup, settings=replace(setup.settings, speeds=tuple(partition["speeds"])))
+        partitioner = (
+            partial(_partition_once, training, private / "partition") if isinstance(training, Partitioned) else None
+        )
+        asker = Asker(members, setup.settings.timeout, briefing.life * _GENERATIONS_IN_A_LIFE)
+        team = RemoteTeam(members, asker, setup, training.spec, partitioner)
         if setup.checking:
-            workers = [each for (role, _), each in told.items() if role == "worker"]
             result = Checker(setup, training, team, workers, tell).run()
         else:
-            result = Driver(setup, training, team, tell, partition).run()
+            result = Driver(setup, training, team, tell, stopping, successor=briefing.life > 0).run()
     except Exception as error:
         members.dismiss(Message("error", described(error)))
         raise
@@ -103,22 +113,36 @@ def _coordinate(setup: Setup, briefing: Briefing, network: Network, tell: Observ
     tell("done", result)
 
 
+def _partition_once(
+    training: Partitioned, kept: Path, measure: Callable[[], list[float]]
+) -> tuple[Message, dict[str, Any]]:
+    """The workers keep their parts when the coordinator is lost, so its successor must know the same."""
+    if not kept.exists():
+        parts, report = training.partition(measure)
+        with replacing(kept) as file:
+            file.write(safetensors.numpy.save(dict(parts.arrays), {"report": json.dumps(report)}))
+    with safetensors.safe_open(kept, "numpy") as stored:
+        return Message("parts", arrays=safetensors.numpy.load_file(kept)), json.loads(stored.metadata()["report"])
+
+
 def _serve(
     setup: Setup,
     training: Training,
-    index: int,
     listener: Listener,
     briefing: Briefing,
     announce: Callable[[str | None, dict[str, Any]], None],
 ) -> None:
-    layout = setup.layouts(training.spec)[1]
-    server = Server(layout, index, partial(training.optimiser, layout, index, in_worker=False))
-    server.warm_up()
+    def make(number: int, portions: int) -> Server:
+        layout = setup.served_layout(training.spec, portions)
+        return Server(layout, number, partial(training.optimiser, layout, number, in_worker=False))
+
+    make(0, setup.settings.servers).warm_up()
+    host = Host(make)
     announce(advertised(listener.address, Address.parse(briefing.advertise)), {})
     log.info("Listening on %s", listener.address)
     while True:
         if arrival := listener.receive(_IDLE_SECONDS):
-            for peer, reply in server.handle(*arrival):
-                listener.send(peer, reply)
-                if reply.kind in ("usage", "refused"):
+            for peer, reply in host.handle(*arrival):
+                listener.offer(peer, reply)  # A peer that has stopped reading must not stop the others.
+                if reply.kind in ("usage", "refused", "halted"):
                     log.info("%s %s", reply.kind, reply.fields)

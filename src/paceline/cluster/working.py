@@ -1,178 +1,258 @@
-"""A worker's process: it finds the servers and its peers, then carries out the coordinator's orders."""
+"""A worker's process, or a standby's: it carries out the coordinator's orders."""
 
 import logging
 import math
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import Any
 
 from paceline.cluster import orders
 from paceline.cluster.briefing import Briefing
+from paceline.cluster.lifeline import Lifeline
 from paceline.errors import PacelineError
 from paceline.ps.allreduce import AllReduceStore
 from paceline.ps.client import RemoteStore
 from paceline.ps.compression import Compression
 from paceline.ps.layout import Part
 from paceline.ps.server import Server
-from paceline.ps.store import Costs, LocalStore, Store
-from paceline.settings.schema import Settings
+from paceline.ps.store import LocalStore, Store
 from paceline.training.learning import Resident, Training
 from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
 from paceline.training.slowdown import SlowedStore
 from paceline.training.worker import Report, Worker
 from paceline.wire.addresses import LOOPBACK, Address, advertised
-from paceline.wire.message import Message
+from paceline.wire.message import Message, answering
 from paceline.wire.ring import Collective, Ring
-from paceline.wire.sockets import Link, Listener, Network, Silent
+from paceline.wire.sockets import Broken, Interrupted, Link, Listener, Silent
 
 _IDLE_SECONDS = 60.0
 _REPORT_SECONDS, _BALANCED_REPORT_SECONDS = 0.25, 0.08
 _MEASURE_SECONDS = 0.4
 _FEATURE_PORT_OFFSET = 2100  # Where ports are fixed: past those of the largest job.
+_DONE = Message("done")
 
 log = logging.getLogger(__name__)
 
 
-def work(
-    setup: Setup,
-    training: Training,
-    place: tuple[int, str],
-    coordinator: Link,
-    briefing: Briefing,
-    announce: Callable[[str | None, dict[str, Any]], None],
-) -> None:
-    (index, device), network, settings = place, coordinator.network, setup.settings
-    own, served = setup.layouts(training.spec)
-    digests = training.digests() if setup.checking else {}
-    home = Server(own, 0, partial(training.optimiser, own, 0, in_worker=True))
-    compression = Compression(training.spec, settings.compress, settings.compress_pulls)
-    links: list[Link] = []
-    local, remote = LocalStore(home.shard), RemoteStore(served, links, index, compression)
-    learner = training.learner(alone=False)
-    learner.warm_up()
-    remote.warm_up()
-    address, join_peers = _open_to_peers(settings, place, network, briefing)
-    details: dict[str, Any] = {"device": device, "digests": digests}
-    details |= {"gpu": None if device == "cpu" else f"{os.environ.get('CUDA_VISIBLE_DEVICES')}/{device}"}
-    if isinstance(learner, Resident):
-        counter, details["features"] = _open_for_features(network, briefing)
-    announce(address, details)
-    welcome = _next_order(coordinator)
-    links += [Link(network, each, f"server {n}") for n, each in enumerate(welcome.get("servers", list))]
-    store: Store = AllReduceStore(training.spec, local, join_peers(welcome), remote) if join_peers else remote
+class Working:
+    """Its links to servers and peers last for one generation. Its data, its model and its part outlast them."""
 
-    def slowed(store: Store) -> Store:
-        return SlowedStore(store, settings.slowdown[index]) if settings.slowdown else store
-
-    worker, residuals = Worker(setup, learner, slowed(store), index), iter(list[Part]())
-    while True:
-        if (order := _next_order(coordinator)).kind == "schedule":  # It came too late to matter.
-            continue
-        remote.generation = order.get("generation", int)
-        answers: Iterable[Message] = []
-        if order.kind == "train":
-            _train(worker, order, coordinator, store.costs)
-        elif order.kind == "evaluate":
-            answers = map(orders.scores_message, worker.evaluate(order.get("split", str), order.get("step", int)))
-        elif order.kind == "measure" and isinstance(learner, Resident):
-            answers = [Message("measured", {"speed": _steps_a_second(partial(learner.rehearse, slowed))})]
-        elif order.kind == "occupy" and isinstance(learner, Resident):
-            answers = [Message("held", learner.occupy(order, index, counter, welcome.get("features", list)))]
-        elif order.kind == "dump residuals":
-            residuals = residuals if order.get("number", int) else compression.parts(index)
-            answers = [Message("part", arrays=part.arrays()) if (part := next(residuals, None)) else Message("done")]
-        elif order.kind == "load residuals":
-            compression.load(Part.from_arrays(dict(order.arrays)), index, settings.workers)
-        else:
-            if order.kind == "reset":
-                compression.clear()
-            answers = [reply for _, reply in home.handle(b"", order)]
-            local.shard = home.shard
-        for answer in answers:
-            coordinator.send(answer)
-        coordinator.send(Message("finished"))
-
-
-def _train(worker: Worker, order: Message, coordinator: Link, costs: Costs) -> None:
-    """Reports go in bunches, since waking the coordinator at every step takes a core from a worker."""
-    bunch: list[Report] = []
-    schedule, sent_at = orders.read_schedule(order), -math.inf
-    period_s = _REPORT_SECONDS if schedule.until is None else _BALANCED_REPORT_SECONDS
-
-    def send() -> None:
-        nonlocal sent_at
-        if bunch:
-            coordinator.send(orders.reports_message(bunch))
-            bunch.clear()
-            sent_at = time.monotonic()
-
-    def renew(wait: bool) -> Schedule | None:
-        if not wait:
-            return None if (message := coordinator.arrived()) is None else orders.read_schedule(message)
-        send()
-        began, message = time.perf_counter(), _next_order(coordinator)
-        costs["wait_seconds"] += time.perf_counter() - began
-        return orders.read_schedule(message)
-
-    for report in worker.train(order.get("step", int), order.get("stop", int), schedule, renew):
-        bunch.append(report)
-        if time.monotonic() - sent_at >= period_s:
-            send()
-    send()
-
-
-def _steps_a_second(step: Callable[[], None]) -> float:
-    step()  # The first meets cold caches.
-    began, steps = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - began) < _MEASURE_SECONDS or steps < 2:
-        step()
-        steps += 1
-    return steps / seconds
-
-
-def _open_for_features(network: Network, briefing: Briefing) -> tuple[Listener, str]:
-    if briefing.listen.startswith("ipc:"):
-        return (listener := Listener(network, f"{briefing.listen}f")), listener.address
-    listener = Listener(network, Address.parse(briefing.listen).shifted(_FEATURE_PORT_OFFSET).endpoint)
-    return listener, advertised(listener.address, Address.parse(briefing.advertise).shifted(_FEATURE_PORT_OFFSET))
-
-
-def _open_to_peers(
-    settings: Settings, place: tuple[int, str], network: Network, briefing: Briefing
-) -> tuple[str | None, Callable[[Message], Collective] | None]:
-    """For all-reduce, return where this worker listens, and how it joins the others once it is welcomed."""
-    (index, device), advertise = place, Address.parse(briefing.advertise)
-    if not settings.allreduce:
-        return None, None
-    if settings.collective == "ring" or settings.workers == 1:
-        listener = Listener(network, briefing.listen)
-        return advertised(listener.address, advertise), lambda welcome: Ring(
-            listener, welcome.get("workers", list), index
+    def __init__(
+        self,
+        setup: Setup,
+        training: Training,
+        place: tuple[int, str],
+        coordinator: Link,
+        briefing: Briefing,
+        lifeline: Lifeline,
+    ) -> None:
+        self._setup, self._settings, self._spec, self._briefing = setup, setup.settings, training.spec, briefing
+        (self._index, self._device), self._coordinator, self._lifeline = place, coordinator, lifeline
+        self._network, own = coordinator.network, setup.own_layout(training.spec)
+        self.details: dict[str, Any] = {"device": self._device, "digests": training.digests() if setup.checking else {}}
+        self.details["gpu"] = (
+            None if self._device == "cpu" else f"{os.environ.get('CUDA_VISIBLE_DEVICES')}/{self._device}"
         )
-    from paceline.wire.torch_group import TorchGroup
+        self._home = Server(own, 0, partial(training.optimiser, own, 0, in_worker=True))
+        self._local, self._learner = LocalStore(self._home.shard), training.learner(alone=False)
+        self._compression = Compression(self._spec, self._settings.compress, self._settings.compress_pulls)
+        self._remote = RemoteStore(setup.served_layout(self._spec, self._settings.servers), [])
+        self._learner.warm_up()
+        self._remote.warm_up()
+        self._worker, self._residuals = Worker(setup, self._learner, self._local), iter(list[Part]())
+        self._rank, self._size = 0, 1
+        self._collective: Collective | None = None
+        self._meeting: socket.socket | None = None
+        self._put_back: Message | None = None
+        self.address: str | None = None
+        if self._settings.allreduce:
+            self._ring = Listener(self._network, briefing.listen)
+            self.address = advertised(self._ring.address, Address.parse(briefing.advertise))
+            if self._settings.collective == "torch":  # Now, so that a standby need not do it when it takes over.
+                import paceline.wire.torch_group  # noqa: F401
+        if isinstance(self._learner, Resident):
+            self._counter, self.details["features"] = self._open_for_features()
 
-    bound = Address(LOOPBACK) if briefing.listen.startswith("ipc:") else Address.parse(briefing.listen)
-    try:
-        listening = socket.create_server(bound) if index == 0 else None
-    except OSError as error:
-        raise PacelineError(f"Cannot listen on {briefing.listen}: {error.strerror}. Change --listen.") from None
-    own = advertise.over(Address(*listening.getsockname()) if listening else bound)
+    def serve(self) -> None:
+        while True:
+            order = self._next_order()
+            if "order" not in order.fields:  # Such as a schedule that came too late to matter.
+                continue
+            try:
+                self._carry_out(order)
+            except Interrupted:
+                log.info("The order %r was interrupted", order.kind)
+            except Broken as error:
+                log.warning("%s", error)
+                self._coordinator.send(answering(order, Message("broken", {"reason": str(error)})))
 
-    def join(welcome: Message) -> Collective:
-        gpu, meeting = device if welcome.get("nccl", bool) else None, Address.parse(welcome.get("workers", list)[0])
-        log.info("All-reduce through %s, on %s", "NCCL" if gpu else "gloo", device)
-        return TorchGroup(meeting, listening, own.host, (index, settings.workers), gpu, network.timeout_s)
+    def _carry_out(self, order: Message) -> None:
+        turns = count()
 
-    return own.endpoint if listening else None, join
+        def answer(message: Message) -> None:
+            self._coordinator.send(
+                answering(order, Message(message.kind, {**message.fields, "turn": next(turns)}, message.arrays))
+            )
 
+        if order.kind == "train":
+            self._train(order, answer)
+        elif order.kind == "evaluate":
+            for scores in self._worker.evaluate(order.get("split", str), order.get("step", int)):
+                answer(orders.scores_message(scores))
+        handlers: dict[str, Callable[[Message], Message]] = {
+            "train": lambda _: Message("finished"),
+            "evaluate": lambda _: Message("finished"),
+            "halt": self._halt,
+            "measure": self._measure,
+            "host": self._host,
+            "group": self._group,
+            "servers": self._link_to_servers,
+            "dump residuals": self._dump_residuals,
+            "load residuals": self._load_residuals,
+        }
+        answer(handlers.get(order.kind, self._ask_home)(order))
 
-def _next_order(coordinator: Link) -> Message:
-    while True:  # The coordinator holds the deadlines, and the launcher or the lifeline this process's life.
+    def _halt(self, order: Message) -> Message:
+        generation = order.get("generation", int)
+        self._network.generation = max(self._network.generation, generation)
+        if self._collective is not None:
+            self._collective.close()
+        self._collective, stand = None, self._home.halt(generation)
+        return Message("halted", {"stands": {"": stand} if stand else {}})
+
+    def _measure(self, order: Message) -> Message:
+        """Return the steps a second."""
+        assert isinstance(self._learner, Resident)
+        self._learner.rehearse(self._slowed)  # The first meets cold caches.
+        began, steps = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - began) < _MEASURE_SECONDS or steps < 2:
+            self._learner.rehearse(self._slowed)
+            steps += 1
+        return Message("measured", {"speed": steps / seconds})
+
+    def _host(self, order: Message) -> Message:
         try:
-            return coordinator.receive(_IDLE_SECONDS)
-        except Silent:
-            continue
+            self._meeting = socket.create_server((self._own_host(), 0))
+        except OSError as error:
+            raise PacelineError(f"Cannot listen on {self._own_host()}: {error.strerror}. Change --listen.") from None
+        return Message(
+            "hosting", {"address": Address(self._own_host(as_told=True), self._meeting.getsockname()[1]).endpoint}
+        )
+
+    def _group(self, order: Message) -> Message:
+        generation, workers, self._rank = (
+            order.get("generation", int),
+            order.get("workers", list),
+            order.get("rank", int),
+        )
+        self._size, self._index, held = len(workers), workers[self._rank], {}
+        self._lifeline.update(role="worker", index=self._index)
+        log.info("Generation %d: worker %d, rank %d of %d", generation, self._index, self._rank, self._size)
+        if isinstance(self._learner, Resident):
+            self._learner.occupy(order, self._index, self._counter)
+            peers = dict(zip(workers, order.get("features", list), strict=True))
+            held = self._learner.meet({index: at for index, at in peers.items() if index != self._index}, generation)
+        if order.fields["meeting"] is not None:
+            from paceline.wire.torch_group import TorchGroup
+
+            gpu, meeting = self._device if order.get("nccl", bool) else None, Address.parse(order.get("meeting", str))
+            log.info("All-reduce through %s, on %s", "NCCL" if gpu else "gloo", self._device)
+            listening, place = self._meeting if self._rank == 0 else None, (self._rank, self._size)
+            host = self._own_host(as_told=True)
+            self._collective = TorchGroup(meeting, listening, host, place, gpu, self._network, generation)
+        elif self._settings.allreduce:
+            self._ring.generation = generation
+            self._collective = Ring(self._ring, order.get("address", list), self._rank)
+        return Message("grouped", {"held": held})
+
+    def _link_to_servers(self, order: Message) -> Message:
+        generation, portions = order.get("generation", int), order.get("portions", list)
+        links = [[Link(self._network, address, name, generation) for address, name in holders] for holders in portions]
+        mirrors = [(number, link) for number, own in enumerate(links) for link in own[1:]]
+        self._remote.close()
+        layout = self._setup.served_layout(self._spec, len(links))
+        self._remote = RemoteStore(layout, [own[0] for own in links], self._compression, mirrors, generation)
+        store = (
+            AllReduceStore(self._spec, self._local, self._collective, self._remote)
+            if self._collective
+            else self._remote
+        )
+        self._worker.regroup(self._slowed(store), self._rank, self._size)
+        return _DONE
+
+    def _dump_residuals(self, order: Message) -> Message:
+        if order.get("number", int) == 0:
+            self._residuals = self._compression.parts(self._rank)
+        return Message("part", arrays=part.arrays()) if (part := next(self._residuals, None)) else _DONE
+
+    def _load_residuals(self, order: Message) -> Message:
+        self._compression.load(Part.from_arrays(dict(order.arrays)), self._rank, self._size)
+        return _DONE
+
+    def _ask_home(self, order: Message) -> Message:
+        if order.fields.get("residuals"):
+            self._compression.clear()
+        ((_, reply),) = self._home.handle(b"", order)
+        self._local.shard = self._home.shard
+        return reply
+
+    def _train(self, order: Message, answer: Callable[[Message], None]) -> None:
+        """Reports go in bunches, since waking the coordinator at every step takes a core from a worker."""
+        bunch: list[Report] = []
+        schedule, sent_at, generation = orders.read_schedule(order), -math.inf, order.get("generation", int)
+        period_s = _REPORT_SECONDS if schedule.until is None else _BALANCED_REPORT_SECONDS
+
+        def send() -> None:
+            nonlocal sent_at
+            if bunch:
+                answer(orders.reports_message(bunch))
+                bunch.clear()
+                sent_at = time.monotonic()
+
+        def renew(wait: bool) -> Schedule | None:
+            if wait:
+                send()
+            began, message = time.perf_counter(), self._next_order() if wait else self._coordinator.arrived()
+            self._remote.costs["wait_seconds"] += time.perf_counter() - began
+            if message is not None and "order" in message.fields:
+                self._put_back = message
+                raise Interrupted
+            return orders.read_schedule(message) if message and message.kind == "schedule" else None
+
+        for report in self._worker.train(order.get("step", int), order.get("stop", int), schedule, renew):
+            bunch.append(report)
+            if time.monotonic() - sent_at >= period_s:
+                send()
+            self._network.check(generation)
+        send()
+
+    def _next_order(self) -> Message:
+        order, self._put_back = self._put_back, None
+        while (
+            order is None
+        ):  # The coordinator holds the deadlines, and the launcher or the lifeline this process's life.
+            with suppress(Silent):
+                order = self._coordinator.receive(_IDLE_SECONDS)
+        return order
+
+    def _slowed(self, store: Store) -> Store:
+        factors = self._settings.slowdown
+        return SlowedStore(store, factors[self._index]) if self._index < len(factors) else store
+
+    def _own_host(self, as_told: bool = False) -> str:
+        listen = self._briefing.listen
+        bound = LOOPBACK if listen.startswith("ipc:") else Address.parse(listen).host
+        return (as_told and Address.parse(self._briefing.advertise).host) or bound
+
+    def _open_for_features(self) -> tuple[Listener, str]:
+        listen, advertise = self._briefing.listen, Address.parse(self._briefing.advertise)
+        if listen.startswith("ipc:"):
+            return (listener := Listener(self._network, f"{listen}f")), listener.address
+        listener = Listener(self._network, Address.parse(listen).shifted(_FEATURE_PORT_OFFSET).endpoint)
+        return listener, advertised(listener.address, advertise.shifted(_FEATURE_PORT_OFFSET))

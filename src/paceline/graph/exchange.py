@@ -1,7 +1,7 @@
 """Workers that hold a part of the features each, serve it to the others, and keep a cache of theirs."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -16,55 +16,63 @@ from paceline.wire.sockets import Link, Listener, refusal
 _IDLE_SECONDS = 60.0
 
 
-def occupy(
-    graph: Graph, form: Form, owners: Array, worker: int, cached: Indices, listener: Listener, peers: Sequence[str]
-) -> Features:
-    """Load a worker's part, start serving it, and fill the cache from the others."""
-    own = np.flatnonzero(owners == worker)
-    cached = cached[np.lexsort((cached, owners[cached]))]  # The order in which they will come.
-    held = loaded(graph, own, form, len(cached))
-    slots = slots_of(np.concatenate([own, cached]), graph.count)
-    threading.Thread(target=_serve, args=(listener, held, slots, len(own)), name="features", daemon=True).start()
-    links = {peer: Link(listener.network, at, f"worker {peer}") for peer, at in enumerate(peers) if peer != worker}
-    fetch = _Fetcher(owners, links, held)
-    if len(cached) and matrix.is_sparse(held):
-        held = matrix.stack([held, fetch(cached)[0]])
-    elif len(cached):
-        for span in matrix.chunks(len(cached), graph.width):
-            held[len(own) :][span] = fetch(cached[span])[0]
-    return Features(held, slots, fetch, len(own))
+class Exchange:
+    """One worker's side. `owners` are each node's part; a worker that joined later has none of its own."""
+
+    def __init__(self, graph: Graph, form: Form, owners: Array, part: int, cached: Indices, listener: Listener) -> None:
+        """Load the part, and start serving it."""
+        self._graph, self._form, self._owners, self._network = graph, form, owners, listener.network
+        own, self._cached = np.flatnonzero(owners == part), cached[np.lexsort((cached, owners[cached]))]
+        self._held, self._own = loaded(graph, own, form, len(cached)), len(own)
+        self._slots = slots_of(np.concatenate([own, self._cached]), graph.count)
+        self._links: dict[int, Link] = {}
+        self._asking = threading.Lock()
+        serving = listener, self._held, self._slots, len(own)
+        threading.Thread(target=_serve, args=serving, name="features", daemon=True).start()
+
+    def meet(self, peers: Mapping[int, str], generation: int) -> None:
+        """Learn who serves which part. The rest is read from this machine's files."""
+        with self._asking:
+            for link in self._links.values():
+                link.close()
+            self._links = {part: Link(self._network, at, f"worker {part}", generation) for part, at in peers.items()}
+
+    def filled(self) -> Features:
+        """Fill the cache, which is in the order in which `fetch` returns rows."""
+        held, cached = self._held, self._cached
+        if len(cached) and matrix.is_sparse(held):
+            held = matrix.stack([held, self.fetch(cached)[0]])
+        elif len(cached):
+            for span in matrix.chunks(len(cached), self._graph.width):
+                held[self._own :][span] = self.fetch(cached[span])[0]
+        return Features(held, self._slots, self.fetch, self._own)
+
+    def fetch(self, nodes: Indices) -> tuple[Matrix, Indices]:
+        """A `Fetch`. It asks all owners at once."""
+        owners = self._owners.take(nodes)
+        asked = {part: np.flatnonzero(owners == part) for part in np.flatnonzero(np.bincount(owners)).tolist()}
+        with self._asking:
+            for part in asked.keys() & self._links.keys():
+                self._links[part].send(Message("features", arrays={"nodes": nodes.take(asked[part])}))
+            pieces = [self._rows(part, nodes.take(places)) for part, places in asked.items()]
+        return matrix.stack(pieces), np.concatenate(list(asked.values()))
+
+    def _rows(self, part: int, nodes: Indices) -> Matrix:
+        if part not in self._links:
+            return self._form.apply(self._graph.features(nodes))
+        try:
+            rows = matrix.from_arrays(self._links[part].receive().arrays, self._graph.width)
+        except (KeyError, ValueError) as error:
+            raise BadMessage(f"worker {part} sent features that cannot be used: {error}.") from None
+        if rows.shape[0] != len(nodes) or rows.dtype != self._held.dtype:
+            raise BadMessage(f"worker {part} sent other features than were asked for.")
+        return rows
 
 
 def most_read(reads: Array, sizes: Indices, room: float) -> Indices:
     """Return the nodes that are read most for their size, as far as they fit in so many bytes."""
     order = np.argsort(-reads / sizes, kind="stable")
     return order[: sizes[order].cumsum().searchsorted(room, "right")]
-
-
-class _Fetcher:
-    """A `Fetch`. It asks all owners at once."""
-
-    def __init__(self, owners: Array, links: dict[int, Link], like: Matrix) -> None:
-        self._owners, self._links, self._dtype, self._width = owners, links, like.dtype, like.shape[1]
-        self._asking = threading.Lock()
-
-    def __call__(self, nodes: Indices) -> tuple[Matrix, Indices]:
-        owners = self._owners.take(nodes)
-        asked = {peer: places for peer in self._links if len(places := np.flatnonzero(owners == peer))}
-        with self._asking:
-            for peer, places in asked.items():
-                self._links[peer].send(Message("features", arrays={"nodes": nodes.take(places)}))
-            pieces = [self._rows(self._links[peer].receive(), len(places)) for peer, places in asked.items()]
-        return matrix.stack(pieces), np.concatenate(list(asked.values()))
-
-    def _rows(self, reply: Message, count: int) -> Matrix:
-        try:
-            rows = matrix.from_arrays(reply.arrays, self._width)
-        except (KeyError, ValueError) as error:
-            raise BadMessage(f"A worker sent features that cannot be used: {error}.") from None
-        if rows.shape[0] != count or rows.dtype != self._dtype:
-            raise BadMessage("A worker sent other features than were asked for.")
-        return rows
 
 
 def _serve(listener: Listener, held: Matrix, slots: Array, own: int) -> None:

@@ -1,7 +1,7 @@
 """The graph job on a team: who owns which nodes, and what the step loop does with a slice of them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.graph import exchange, matrix, sage, saved
+from paceline.graph import matrix, sage, saved
+from paceline.graph.exchange import Exchange, most_read
 from paceline.graph.features import Features
 from paceline.graph.inference import infer, sampled_logits
 from paceline.graph.partition import check_limits, partition
@@ -117,11 +118,12 @@ class GraphLearner:
         self._grain = self._settings.grain if self._settings.exact else None
         self._compute = Compute(self._model.spec, self._settings.threads, _NODES_PER_THREAD)
         self.parsers = min(self._settings.threads, _MOST_SAMPLERS)
-        self._rehearsals = 0
+        self._rehearsals = self._own_bytes = 0
+        self._exchange: Exchange | None = None
 
     @cached_property
     def _features(self) -> Features:
-        """All of them, unless `occupy` has put a part in their place."""
+        """All of them, unless `meet` has put a part in their place."""
         return Features.whole(self._graph, self._model.form)
 
     def close(self) -> None:
@@ -133,19 +135,27 @@ class GraphLearner:
     def rehearse(self, store_around: Callable[[Store], Store]) -> None:
         self._throwaway_step(-(-self._plan.size(0) // self._settings.workers), store_around)
 
-    def occupy(self, order: Message, worker: int, listener: Listener, peers: list[str]) -> dict[str, int]:
+    def occupy(self, order: Message, worker: int, listener: Listener) -> None:
+        if self._exchange is not None:
+            return
         settings, graph = self._settings, self._graph
         self._training.owners = owners = order.array("owners", np.int16, graph.count).copy()
         sizes, others = graph.row_bytes(settings.half_features), np.flatnonzero(owners != worker)
         room = sizes.sum() * (0.5 / settings.workers if settings.cache is None else settings.cache)
-        own_bytes = int(sizes.sum() - sizes[others].sum())
+        self._own_bytes = int(sizes.sum() - sizes[others].sum())
         if settings.memory:
-            room = min(room, settings.memory[worker % len(settings.memory)] - own_bytes)
-        reads = expected_reads(graph, self._nodes[owners[self._nodes] == worker], settings.fanouts)
-        cached = others[exchange.most_read(reads[others], sizes[others], room)]
+            room = min(room, settings.memory[worker % len(settings.memory)] - self._own_bytes)
+        seeds = self._nodes[owners[self._nodes] == worker] if self._own_bytes else self._nodes
+        cached = others[most_read(expected_reads(graph, seeds, settings.fanouts)[others], sizes[others], room)]
         vars(self).pop("_stand_ins", None)
-        self._features = exchange.occupy(graph, self._model.form, owners, worker, cached, listener, peers)
-        return {"feature_bytes": own_bytes, "cache_bytes": matrix.nbytes(self._features.held) - own_bytes}
+        self._exchange = Exchange(graph, self._model.form, owners, worker, cached, listener)
+
+    def meet(self, peers: Mapping[int, str], generation: int) -> dict[str, int]:
+        assert self._exchange is not None
+        self._exchange.meet(peers, generation)
+        if "_features" not in vars(self):
+            self._features = self._exchange.filled()
+        return {"feature_bytes": self._own_bytes, "cache_bytes": matrix.nbytes(self._features.held) - self._own_bytes}
 
     def read(self, piece: Slice) -> tuple[int, Indices]:
         """A batch is lined up by owner, so that slices by speed are mostly the workers' own nodes."""
@@ -186,7 +196,7 @@ class GraphLearner:
     def evaluate(self, store: Store, split: str, step: int, worker: int, workers: int) -> Iterator[Scores]:
         items, owners = self._training.items(split), self._training.owners
         nodes = self._graph.nodes_in(Path(items.source).name)[items.first : items.stop]
-        nodes = nodes if owners is None else nodes[owners[nodes] == worker]
+        nodes = nodes if owners is None else nodes[owners[nodes] % workers == worker]
         store.request(Slice(step, 0, 0, 0), {})
         network = self._model.network(store.receive().dense, training=False)
         sampled = split == "valid" and self._settings.validation == "sampled"

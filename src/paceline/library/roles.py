@@ -15,7 +15,8 @@ from paceline.arrays import Array, Indices
 from paceline.cluster.briefing import Briefing
 from paceline.cluster.child import Place
 from paceline.library.registry import Registry, Roster
-from paceline.library.server import TableServer
+from paceline.library.replica import Feed, follow
+from paceline.library.server import CHANGES, TableServer
 from paceline.ps.layout import LOGICAL_SHARDS, even_owners, route
 from paceline.training.driver import Observer
 from paceline.wire.addresses import Address, advertised
@@ -31,22 +32,37 @@ def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> N
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     briefing = Briefing.from_message(told)
     network = resources.enter_context(Network(briefing.token, briefing.typed["timeout"], secret=briefing.secret))
-    listener = Listener(network, briefing.listen)
-    log.info("%s %d listens on %s", place.role, place.number, listener.address)
-    if place.role == "server":
-        hello = {"index": place.number, "address": advertised(listener.address, Address.parse(briefing.advertise))}
-        _serve(listener, Link(network, briefing.coordinator, "coordinator 0"), Message("hello", hello))
-    else:
-        _coordinate(listener, [""] * briefing.typed["servers"], tell)
-
-
-def _serve(listener: Listener, coordinator: Link, hello: Message) -> None:
+    if place.role == "coordinator":
+        _coordinate(Listener(network, briefing.listen), [""] * briefing.typed["servers"], tell)
     server = TableServer()
     server.warm_up()
     gc.freeze()
-    coordinator.send(hello)
+    if place.role == "replica":
+        address, pid = briefing.typed["original"]
+        bound = follow(server, network, briefing.listen, (address, pid), lambda: tell("copied", {}))
+        listener = Listener(network, bound)
+    else:
+        listener = Listener(network, briefing.listen)
+        hello = {"index": place.number, "address": advertised(listener.address, Address.parse(briefing.advertise))}
+        coordinator = Link(network, briefing.coordinator, "coordinator 0")
+        coordinator.send(Message("hello", hello))
+    log.info("server %d listens on %s", place.number, listener.address)
+    tell("serving", {"address": listener.address})
+    _serve(server, listener)
+
+
+def _serve(server: TableServer, listener: Listener) -> None:
+    feed = None
     while True:
-        if (arrival := listener.receive(_IDLE_SECONDS)) and (reply := server.handle(arrival[1])):
+        if (arrival := listener.receive(_IDLE_SECONDS)) is None:
+            continue
+        if arrival[1].kind == "follow":
+            if feed is not None:
+                feed.close()
+            feed = Feed(server, listener, arrival[1])
+        elif reply := server.handle(arrival[1]):
+            if feed is not None and arrival[1].kind in CHANGES and reply.kind not in ("moved", "refused"):
+                feed.pass_on(arrival[1])
             # A client that has stopped reading must not stop the others. It will ask again.
             listener.offer(arrival[0], reply)
 

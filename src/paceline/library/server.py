@@ -1,7 +1,7 @@
 """A server's share of the clients' tables. It holds no socket, so tests can drive it with any order of messages."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,8 @@ MAX_TABLES = 4096
 _MAX_CLIENTS = 1 << 16
 _WRITES = ("push", "fill", "clear")
 _DONE = Message("done")
+
+CHANGES = (*_WRITES, "fence", "shed")
 
 
 @dataclass
@@ -61,6 +63,27 @@ class TableServer:
         except BadMessage as error:
             reply = refusal(error)
         return reply and Message(reply.kind, {**reply.fields, "number": message.fields.get("number")}, reply.arrays)
+
+    def export(self) -> Iterator[Message]:
+        """Yield what makes an empty server's `absorb` a copy of this one."""
+        yield Message("clients", {"generation": self._generation, "expected": self._expected})
+        for held in self._held.values():
+            for ids, rows in map(held.table.page, range(max(1, held.table.pages))):
+                yield Message(
+                    "rows", {"table": held.definition.describe(), "steps": held.steps}, {"ids": ids, "rows": rows}
+                )
+
+    def absorb(self, message: Message) -> None:
+        """Take a message of `export`, or a request that the original has carried out."""
+        if message.kind == "clients":
+            self._generation, self._expected = (
+                message.get("generation", int),
+                OrderedDict(message.get("expected", dict)),
+            )
+        elif message.kind == "rows":
+            _fill(self._open(message), message.arrays["ids"], message.arrays["rows"], message.get("steps", int))
+        else:  # It has not seen the reads between the writes.
+            self.handle(Message(message.kind, {**message.fields, "floor": message.get("number", int)}, message.arrays))
 
     def _in_turn(self, message: Message) -> Message | None:
         client, number = message.get("client", str)[:64], message.get("number", int)

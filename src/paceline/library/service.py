@@ -1,29 +1,28 @@
 """Starting servers for library clients, as local processes."""
 
 import os
-import time
 import weakref
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from paceline.cluster.child import Place
-from paceline.cluster.children import Birth, Children, failure
 from paceline.cluster.private import PrivateFolder
 from paceline.cluster.sites import COORDINATOR, Site
 from paceline.errors import PacelineError
 from paceline.library.definition import whole
 from paceline.library.inputs import checked_timeout
+from paceline.library.keeper import Keeper
 from paceline.ps.layout import LOGICAL_SHARDS
 from paceline.settings.sources import read_values
 from paceline.wire.sockets import Silent
 
-_IDLE_SECONDS = 60.0
+_LOOK_SECONDS = 1.0
 
 
 def start(
     servers: int = 1,
     *,
+    replicas: int = 1,
     timeout: float = 300.0,
     listen: str | None = None,
     advertise: str | None = None,
@@ -32,10 +31,16 @@ def start(
     """Start a coordinator and servers on this machine, and return once they are ready, within `timeout`.
 
     With `listen`, as HOST or HOST:PORT, clients on other machines can reach them, given the key file.
+    With `replicas=2`, each server has a live copy that takes over if it is lost.
     """
     network = {"listen": listen, "advertise": advertise, "keys": keys}
     site = Site.of(read_values({name: value for name, value in network.items() if value is not None}, "start: "))
-    return Cluster(whole("servers", servers, 1, LOGICAL_SHARDS), checked_timeout(timeout) or 0.0, site)
+    return Cluster(
+        whole("servers", servers, 1, LOGICAL_SHARDS),
+        whole("replicas", replicas, 1, 2),
+        checked_timeout(timeout) or 0.0,
+        site,
+    )
 
 
 class Cluster:
@@ -44,14 +49,14 @@ class Cluster:
     `address` admits a client, so keep it as you would a password.
     """
 
-    def __init__(self, servers: int, timeout_s: float, site: Site) -> None:
+    def __init__(self, servers: int, replicas: int, timeout_s: float, site: Site) -> None:
         with ExitStack() as held:
-            self._private = held.enter_context(PrivateFolder.create())
-            self._children, self._timeout_s = held.enter_context(closing(Children())), timeout_s
-            self._site = replace(site, typed=site.typed | {"servers": servers, "timeout": timeout_s})
-            self.address = f"{site.briefing(COORDINATOR, 0, self._private, '').coordinator}#{self._private.token}"
-            self._start([COORDINATOR, *(("server", index) for index in range(servers))])
-            self._await(set(range(servers)))
+            private, self._timeout_s, self._servers = held.enter_context(PrivateFolder.create()), timeout_s, servers
+            site = replace(site, typed=site.typed | {"servers": servers, "timeout": timeout_s})
+            self._keeper = held.enter_context(closing(Keeper(site, private, replicas)))
+            self.address = f"{site.briefing(COORDINATOR, 0, private, '').coordinator}#{private.token}"
+            self._keeper.start([COORDINATOR, *(("server", index) for index in range(servers))])
+            self._await(range(servers))
             # Not tied to this object, so that `connect(start().address)` keeps its servers.
             self._stop = weakref.finalize(Cluster, _close_if_owner, held.pop_all(), os.getpid())
 
@@ -64,53 +69,33 @@ class Cluster:
     @property
     def processes(self) -> list[dict[str, Any]]:
         """Each process's `role`, `index` and `pid`."""
-        return [{"role": each.role, "index": each.index, "pid": each.pid} for each in self._children.started]
+        return self._keeper.processes()
 
     def add_server(self) -> None:
         """Start one more server, and move its part of every table to it. Clients pause, then follow."""
         self._check_running()
-        index = whole("The count of servers", len(self._children.started), 1, LOGICAL_SHARDS) - 1
-        self._start([("server", index)])
-        self._await({index})
+        self._servers = whole("The count of servers", self._servers + 1, 1, LOGICAL_SHARDS)
+        self._keeper.start([("server", self._servers - 1)])
+        self._await(range(self._servers - 1, self._servers))
 
     def stop(self) -> None:
         """End the processes. Tables that were not saved are gone."""
         self._stop()
 
     def wait(self) -> NoReturn:
-        """Block until one of the processes fails, and raise that."""
+        """Block until one of the processes fails that no replica stands in for, and raise that."""
         while True:
             self._check_running()
-            self._hear(_IDLE_SECONDS)
+            self._keeper.wait(lambda: False, _LOOK_SECONDS)
 
     def _check_running(self) -> None:
         if not self._stop.alive:
             raise PacelineError("The cluster has stopped. Start another.")
 
-    def _start(self, members: list[tuple[str, int]]) -> None:
-        folder, births = self._private.path, []
-        for role, index in members:
-            briefing = self._site.briefing((role, index), 1 + index, self._private, "").to_message()
-            place = Place(role, index, "paceline.library.roles", str(folder))
-            births.append(Birth(place, folder / f"{role}{index}.log", briefing))
-        self._children.start(births)
-
-    def _await(self, servers: set[int]) -> None:
-        deadline = time.monotonic() + self._timeout_s
-        while servers:
-            if (left := deadline - time.monotonic()) <= 0:
-                names = ", ".join(f"server {index}" for index in sorted(servers))
-                raise Silent(f"No answer from {names} for {self._timeout_s:g} seconds. Allow a longer timeout.")
-            servers -= self._hear(left)
-
-    def _hear(self, timeout_s: float) -> set[int]:
-        """Return the servers that have joined."""
-        joined = set()
-        for child, kind, details in self._children.news(timeout_s) or ():
-            if kind != "joined":
-                raise failure(child.name, kind, details, "Start a new cluster, and load the last save.")
-            joined.add(details["index"])
-        return joined
+    def _await(self, servers: range) -> None:
+        if not self._keeper.wait(lambda: not self._keeper.missing(servers), self._timeout_s):
+            names = ", ".join(f"server {index}" for index in self._keeper.missing(servers))
+            raise Silent(f"No answer from {names} for {self._timeout_s:g} seconds. Allow a longer timeout.")
 
 
 def _close_if_owner(held: ExitStack, owner: int) -> None:

@@ -25,6 +25,7 @@ from paceline.training.items import ItemPlan, Items
 from paceline.training.metrics import Scores
 from paceline.training.setup import Setup
 from paceline.training.sums import Sum
+from paceline.wire.sockets import Interrupted
 
 _MOST_BARREN = 16
 
@@ -89,6 +90,16 @@ class ModuleLearner:
 
     def learn(self, store: Store, piece: Slice, batch: ModuleBatch) -> Scores:
         self._take_values(store)
+        before = {name: self._built.tensor(name).clone() for name in self._averaged}
+        try:
+            return self._learn(store, piece, batch, before)
+        except Interrupted:  # The slice will be computed again, and must find the model as it was.
+            self._built.module.zero_grad()
+            for name, was in before.items():
+                self._built.tensor(name).data.copy_(was)
+            raise
+
+    def _learn(self, store: Store, piece: Slice, batch: ModuleBatch, before: dict[str, Tensor]) -> Scores:
         bits, loss = self._spec.fixed_point_bits, 0.0
         dense: dict[str, Sum] = {}
         tables: dict[str, list[tuple[Ids, Array]]] = defaultdict(list)
@@ -101,7 +112,7 @@ class ModuleLearner:
 
         for grain, rows in batch.pieces:
             # Fixed point adds sums over rows, which the shard divides. Floats add shares of the batch's mean.
-            loss += len(grain) * self._backward(grain, rows, len(grain) / (1 if bits else piece.size), add)
+            loss += len(grain) * self._backward(grain, rows, len(grain) / (1 if bits else piece.size), before, add)
             for name, ids, found in self._looked_up:
                 if found.grad is not None:
                     (total := Sum(name, bits, None)).add(found.grad.numpy())
@@ -138,9 +149,10 @@ class ModuleLearner:
             tensor = self._built.tensor(name)
             tensor.data.copy_(to_tensor(array, tensor.dtype))
 
-    def _backward(self, grain: Slice, rows: Any, weight: float, add: Callable[[str, Tensor], None]) -> float:
+    def _backward(
+        self, grain: Slice, rows: Any, weight: float, before: dict[str, Tensor], add: Callable[[str, Tensor], None]
+    ) -> float:
         built, self._looked_up = self._built, []
-        before = {name: built.tensor(name).clone() for name in self._averaged}
         constants = built.versions(self._watched)
         seed_all(seed := seed_for(self._settings.seed, "step", grain.step, grain.start))
         if built.device.type == "cuda":

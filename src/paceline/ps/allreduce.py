@@ -73,6 +73,7 @@ class AllReduceStore:
     def commit(self, rows: int) -> None:
         if len(self._piece):
             self._tables.hand_over(rows)
+        applied = self._tables.await_applied() if self._spec.clip_norm is None else None
         start, names = time.perf_counter(), list(self._spec.dense)
         counts = self._buckets[-1].values[-2 - len(names) :]
         # The rows in two digits, since float32 cannot add up every count exactly.
@@ -90,14 +91,18 @@ class AllReduceStore:
         thousands, ones, *uses = map(int, counts.tolist())
         used = [name for name, count in zip(names, uses, strict=True) if count]
         sums = {name: self._bucket_of[name].values[self._bucket_of[name].places[name]] for name in used}
-        self._apply(self._local.shard, Contribution(1024 * thousands + ones, sums))
+        self._apply(self._local.shard, Contribution(1024 * thousands + ones, sums), applied)
 
-    def _apply(self, shard: Shard, total: Contribution) -> None:
+    def _apply(self, shard: Shard, total: Contribution, applied: Callable[[], object] | None) -> None:
+        """A worker steps only after the servers have. It could not compute the step again for one that missed it."""
         step, size = self._piece.step, self._piece.size
+        if applied is not None:
+            applied()
         shard.push(Slice(step, 0, size, size), total)
         if step in shard.held and self._spec.clip_norm is not None:
             share = clipped_share([shard.held[step].terms, *self._tables.norm_terms()], self._spec.clip_norm)
             self._tables.release(share)
+            self._tables.await_applied()()
             shard.release(step, share)
 
     def _send(self, bucket: _Bucket) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from paceline.ps.clipping import clipped_share
 from paceline.ps.compression import Compression
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
+from paceline.ps.placement import portion_name
 from paceline.ps.store import Costs
 from paceline.wire.codecs import HALF, decoded
 from paceline.wire.message import Message
-from paceline.wire.sockets import Link
+from paceline.wire.sockets import Interrupted, Link
 
 # Gradients leave as soon as this much is ready for a server, and travel while the rest are computed.
 # In shared memory nothing travels, so there one message for the slice is cheaper.
@@ -24,22 +25,36 @@ _SEND_BYTES = 256 << 10
 
 
 class RemoteStore:
-    """A `Store` over one link to each server. Every slice goes to every server, even with nothing in it."""
+    """A `Store` over one link to each portion's server. Every slice goes to each, even with nothing in it.
+
+    `mirrors` are links to replicas, with their portions' numbers. They hear all and keep in step, but give no values.
+    """
 
     everyone_steps = False
 
     def __init__(
-        self, layout: Layout, links: Sequence[Link], worker: int, compression: Compression | None = None
+        self,
+        layout: Layout,
+        links: Sequence[Link],
+        compression: Compression | None = None,
+        mirrors: Sequence[tuple[int, Link]] = (),
+        generation: int = 0,
     ) -> None:
-        self._layout, self._links, self._worker = layout, links, worker
+        self._layout, self._links, self._everyone = layout, links, [*enumerate(links), *mirrors]
         self.compression = compression or Compression(layout.spec)
-        self.generation, self.costs = 0, Costs(float)
-        self._piece = Slice(0, 0, 0, 0)
+        self.costs = Costs(float)
+        self._portions = [portion_name(layout.servers, number) for number in range(layout.servers)]
+        self._piece, self._generation, self._ticket = Slice(0, 0, 0, 0), generation, 0
         self._fields: dict[str, Any] = {}
         self._ids: Mapping[str, Ids] = {}
         self._places: dict[str, list[Indices]] = {}
         self._unsent: list[dict[str, Array]] = [{} for _ in range(layout.servers)]
-        self._norm_is_whole = False
+        self._sent = [0] * layout.servers  # messages of this slice's gradients
+        self._norm_is_whole, self._unheard = False, list[Link]()
+
+    def close(self) -> None:
+        for _, link in self._everyone:
+            link.close()
 
     def warm_up(self) -> None:
         """Compile what a step needs, so that the first one meets no deadline late."""
@@ -48,26 +63,32 @@ class RemoteStore:
             put_rows(nothing, self._layout.route(np.zeros(0, np.uint64))[0], nothing)
 
     def claim(self, stop: int) -> int | None:
-        self._links[0].send(Message("claim", {"generation": self.generation, "step": 0, "stop": stop}))
+        self._ask("claim", self._everyone[:1], step=0, stop=stop)
         step = self._reply(self._links[0]).get("step", int)
         return step if step < stop else None
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        self._piece, self._fields = piece, vars(piece) | {"generation": self.generation, "worker": self._worker}
+        self._hear_mirrors()
+        self._piece, self._fields, self._sent = piece, dict(vars(piece)), [0] * len(self._sent)
         if self.compression.name != "none":
             self._fields["compress"] = self.compression.name
         if self.compression.pulls and len(piece):  # Scoring gets the values whole.
             self._fields["half"] = True
-        self._ask("pull", ids)
+        self._ask_for_rows("pull", ids)
+        for portion, link in self._everyone[len(self._links) :]:
+            link.send(self._message("pull", portion, {}, ticket=self._ticket, silent=True))
+            self._unheard.append(link)
 
     def receive(self) -> Values:
         return self._answers(dense=True)
 
     def look_up(self, name: str, ids: Ids) -> Floats:
-        self._ask("look up", {name: ids})
+        self._hear_mirrors()
+        self._ask_for_rows("look up", {name: ids})
         return self._answers(dense=False).rows[name]
 
     def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
+        self._hear_mirrors()
         start, sums = time.perf_counter(), on_host(sums)
         if ids is not None:
             self._ids, self._places = {name: ids}, {name: self._layout.route(ids)}
@@ -81,9 +102,9 @@ class RemoteStore:
             elif stretch := self._layout.stretches[server].get(name):
                 unsent[name] = lossy.encode(sums.reshape(-1), stretch) if lossy else sums.reshape(-1)[stretch]
                 self.costs["dense_gradient_bytes"] += unsent[name].nbytes
-            travels = self._links[server].network.arena is None
+            travels = self._links[server].arena is None
             if travels and sum(array.nbytes for array in unsent.values()) >= _SEND_BYTES:
-                self._send(server, self._fields)
+                self._send(server)
         self.costs["communication_seconds"] += time.perf_counter() - start
 
     def commit(self, rows: int) -> None:
@@ -92,30 +113,53 @@ class RemoteStore:
             self.release(clipped_share(self.norm_terms(), self._layout.spec.clip_norm))
 
     def hand_over(self, rows: int) -> None:
+        self._hear_mirrors()
         start = time.perf_counter()
         for server in range(len(self._links)):
-            self._send(server, self._fields | {"rows": rows})
+            self._send(server, rows=rows)
         self.costs["communication_seconds"] += time.perf_counter() - start
 
     def norm_terms(self) -> list[Mapping[str, Array]]:
-        """Wait until the step is summed, and return each server's terms of its squared norm."""
-        for link in self._links:
-            link.send(Message("norm", self._fields))
-        replies = [self._reply(link) for link in self._links]
+        """Wait until the step is summed, and return each portion's terms of its squared norm."""
+        self._ask("norm", self._everyone)
+        replies = [self._reply(link) for _, link in self._everyone][: len(self._links)]
         self._norm_is_whole = all(reply.kind == "terms" for reply in replies)
         return [reply.arrays for reply in replies]
 
     def release(self, clipped: float) -> None:
         # A server lacks the terms only if it is past the step, and then another worker has told them all.
-        for link in self._links if self._norm_is_whole else ():
-            link.send(Message("release", {**self._fields, "clipped": clipped}))
+        for portion, link in self._everyone if self._norm_is_whole else ():
+            link.send(self._message("release", portion, {}, clipped=clipped))
 
-    def _ask(self, kind: str, ids: Mapping[str, Ids]) -> None:
+    def await_applied(self) -> Callable[[], object]:
+        """Ask to be told once every copy has applied the slice's step. The result waits for that."""
+        self._ask("reach", self._everyone, step=self._piece.step + 1)
+        return lambda: [self._reply(link) for _, link in self._everyone]
+
+    def _message(self, kind: str, portion: int, arrays: Mapping[str, Array], **fields: Any) -> Message:
+        return Message(
+            kind, {**self._fields, "generation": self._generation, "portion": self._portions[portion], **fields}, arrays
+        )
+
+    def _ask(self, kind: str, whom: Sequence[tuple[int, Link]], **fields: Any) -> None:
+        self._hear_mirrors()
+        self._ticket += 1
+        for portion, link in whom:
+            link.send(self._message(kind, portion, {}, ticket=self._ticket, **fields))
+
+    def _ask_for_rows(self, kind: str, ids: Mapping[str, Ids]) -> None:
         start = time.perf_counter()
         self._ids, self._places = ids, {name: self._layout.route(wanted) for name, wanted in ids.items()}
+        self._ticket += 1
         for server, link in enumerate(self._links):
-            link.send(Message(kind, self._fields, {name: ids[name].take(self._places[name][server]) for name in ids}))
+            own = {name: ids[name].take(self._places[name][server]) for name in ids}
+            link.send(self._message(kind, server, own, ticket=self._ticket))
         self.costs["communication_seconds"] += time.perf_counter() - start
+
+    def _hear_mirrors(self) -> None:
+        """A replica may still be applying the last step while this one is computed, but not when it is pushed."""
+        while self._unheard:
+            self._reply(self._unheard.pop())
 
     def _answers(self, dense: bool) -> Values:
         spec = self._layout.spec
@@ -141,14 +185,20 @@ class RemoteStore:
 
     def _reply(self, link: Link) -> Message:
         start = time.perf_counter()
-        reply = link.receive()
+        while (reply := link.receive()).fields.get("ticket") != self._ticket:
+            pass  # It answers an earlier question.
         self.costs["wait_seconds"] += time.perf_counter() - start
+        if reply.kind == "fenced":
+            raise Interrupted
         return reply
 
-    def _send(self, server: int, fields: Mapping[str, Any]) -> None:
+    def _send(self, server: int, **fields: Any) -> None:
         arrays, self._unsent[server] = self._unsent[server], {}
-        self.costs["gradient_bytes"] += sum(array.nbytes for array in arrays.values())
-        self._links[server].send(Message("push", fields, arrays))
+        message = self._message("push", server, arrays, number=self._sent[server], **fields)
+        self._sent[server] += 1
+        for link in (link for portion, link in self._everyone if portion == server):
+            self.costs["gradient_bytes"] += sum(array.nbytes for array in arrays.values())
+            link.send(message)
 
 
 def _pulled(reply: Message, name: str, dtype: Any, *shape: int) -> Array:

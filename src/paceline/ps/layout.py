@@ -121,7 +121,8 @@ class Layout:
 
     def __init__(self, spec: ModelSpec, servers: int, slack: int | None = 0, partial: bool = False) -> None:
         self.spec, self.servers, self.slack = spec, servers, slack
-        self.shares_norm = spec.clip_norm is not None and (partial or servers > 1)
+        self.is_spread = partial or servers > 1
+        self.shares_norm = spec.clip_norm is not None and self.is_spread
         self._owners = even_owners(max(1, servers))
         # For each server, its one stretch of each flattened tensor.
         self.stretches: list[dict[str, slice]] = [{} for _ in range(servers)]

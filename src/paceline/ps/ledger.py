@@ -38,6 +38,19 @@ class Ledger(Generic[Payload]):
         self._slack = slack
         self._arrived: dict[int, dict[Slice, Payload]] = {}
 
+    @property
+    def beyond(self) -> int:
+        """The first step past all that are applied."""
+        return self.step
+
+    def gaps(self) -> list[int]:
+        """Return the steps before that one that are not applied."""
+        return []
+
+    def take_back(self, steps: list[int]) -> None:
+        """Forget the slices of unfinished steps, so that those can be cut anew, and count these as unfinished too."""
+        self._arrived, self.step = {}, min([self.step, *steps])
+
     def may_compute(self, step: int) -> bool:
         return step <= self.step + self._slack
 
@@ -82,6 +95,17 @@ class ArrivalLedger(Ledger[Payload]):
         # Only the batches that were overtaken are remembered, so memory does not grow with the run.
         self._beyond = step
         self._overtaken: set[int] = set()
+
+    @property
+    def beyond(self) -> int:
+        return self._beyond
+
+    def gaps(self) -> list[int]:
+        return sorted(self._overtaken)
+
+    def take_back(self, steps: list[int]) -> None:
+        self._overtaken.update(steps)
+        self.step -= len(steps)
 
     def may_compute(self, step: int) -> bool:
         return len(self._overtaken) + step - self._beyond < _MAX_BATCHES_IN_FLIGHT

@@ -18,6 +18,14 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 
 
+class Damaged(InputError):
+    def __init__(self, file: Path, problem: str) -> None:
+        self.fault, remedy = f"The checkpoint is damaged: {file} {problem}.", "Restore the file from a copy"
+        if file.parent.parent.name == "checkpoints":
+            remedy += f", or move {file.parent.name} out of the run, so that an earlier checkpoint is used"
+        super().__init__(f"{self.fault} {remedy}.")
+
+
 def write(draft: Path, parts: Iterable[Part], describe: Callable[[], dict[str, Any]]) -> None:
     """Fill a folder for the caller to rename. `describe` is called once the parts are written."""
     shutil.rmtree(draft, ignore_errors=True)
@@ -38,10 +46,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except (ValueError, RecursionError):
         manifest = None
     if not isinstance(manifest, dict):
-        raise _damaged(file, "is not a manifest")
+        raise Damaged(file, "is not a manifest")
     check_format(file, manifest.get("format"), FORMAT)
     if manifest.pop("sha256", None) != json_checksum(manifest):
-        raise _damaged(file, "does not match its checksum")
+        raise Damaged(file, "does not match its checksum")
     return manifest
 
 
@@ -50,7 +58,7 @@ def read_parts(folder: Path, checksums: dict[str, str]) -> Iterator[Part]:
     for name, checksum in checksums.items():
         content = _read(folder / name)
         if hashlib.sha256(content).hexdigest() != checksum:
-            raise _damaged(folder / name, "does not match its checksum")
+            raise Damaged(folder / name, "does not match its checksum")
         yield Part.from_arrays(safetensors.numpy.load(content))
 
 
@@ -58,7 +66,7 @@ def _read(file: Path) -> bytes:
     try:
         return file.read_bytes()
     except OSError as error:
-        raise _damaged(file, f"cannot be read ({error.strerror})") from None
+        raise Damaged(file, f"cannot be read ({error.strerror})") from None
 
 
 def _write_part(folder: Path, number: int, part: Part) -> tuple[str, str]:
@@ -66,10 +74,3 @@ def _write_part(folder: Path, number: int, part: Part) -> tuple[str, str]:
     with replacing(folder / name) as file:
         file.write(content)
     return name, hashlib.sha256(content).hexdigest()
-
-
-def _damaged(file: Path, problem: str) -> InputError:
-    remedy = "Restore the file from a copy"
-    if file.parent.parent.name == "checkpoints":
-        remedy += f", or move {file.parent.name} out of the run, so that an earlier checkpoint is used"
-    return InputError(f"The checkpoint is damaged: {file} {problem}. {remedy}.")

@@ -2,27 +2,39 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from paceline.arrays import Array
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import Slice
+from paceline.ps.placement import Stand
 from paceline.ps.shard import Contribution, Shard
 from paceline.ps.stepping import Optimiser
 from paceline.tables.rules import SGD
 from paceline.wire.codecs import HALF, Codec, codec_named, decoded
-from paceline.wire.message import BadMessage, Message
+from paceline.wire.message import BadMessage, Message, answering
 from paceline.wire.sockets import refusal
 
 Reply = tuple[bytes, Message]
+
+_KEPT_TERMS = 1024
+
+
+@dataclass
+class _Arriving:
+    """A slice's gradients, which may come in several numbered messages."""
+
+    contribution: Contribution = field(default_factory=Contribution)
+    numbers: set[int] = field(default_factory=set)
+    last: int | None = None
 
 
 class Server:
     """Answers workers' claim, pull, look up, push, norm and release, and the coordinator's questions.
 
-    Every message names a generation, which each reset raises, and a step. A question about a step that
+    Every message names a generation, which each halt raises, and a step. A question about a step that
     is not yet reached waits until it is, or for a slice's pull, until it is within the layout's slack.
     A worker has one too, for the tensors that it holds itself.
     """
@@ -33,16 +45,23 @@ class Server:
         self._reset(generation=0, step=0, age=0)
 
     def _reset(self, generation: int, step: int, age: int) -> None:
-        self._generation = generation
         self.shard = Shard(self._layout, self._index, step, age, self._optimiser(step) if self._optimiser else None)
-        self._unclaimed = step
-        self._dense: dict[bool, dict[str, Array]] = {}  # As pulls get them, by whether in half precision.
+        self.shard.keeps_past = self._layout.is_spread and self._layout.slack == 0
+        self._whole = False  # Until it is told that all of its state has been loaded.
+        self._terms: dict[int, Message] = {}  # Of the latest steps that were released.
+        self.halt(generation)
+
+    def halt(self, generation: int) -> Stand | None:
+        """Shut earlier generations out, forget what is under way, and return where the state stands if it is whole."""
+        shard, self._generation = self.shard, generation
+        shard.halt()
+        self._unclaimed, self._owed = 0, list[int]()
+        self._halved_dense: tuple[object, dict[str, Array]] = None, {}
         self._waiting: dict[bytes, Message] = {}  # A peer asks one question at a time.
-        self._incomplete: dict[Slice, Contribution] = {}
-        # Kept for one step past its own: a slice that reached only some servers is redone with the same values.
-        self._served: dict[Slice, Message] = {}
-        self._terms: dict[int, Message] = {}  # Of the step that was released last.
+        self._incomplete: dict[Slice, _Arriving] = {}
+        self._read_at: dict[Slice, int] = {}
         self._dumping: Iterator[Part] = iter(())
+        return Stand(shard.ledger.beyond, shard.ledger.gaps(), shard.rows, shard.age) if self._whole else None
 
     def warm_up(self) -> None:
         """Compile a step on throwaway state, so that the first real one meets no deadline late."""
@@ -59,47 +78,50 @@ class Server:
         step, held = ledger.step, len(shard.held)
         yield from self._answer(peer, message)
         if (ledger.step, len(shard.held)) != (step, held):
-            self._dense = {}
             self._incomplete = {key: each for key, each in self._incomplete.items() if not ledger.is_applied(key.step)}
-            self._served = {
-                piece: reply
-                for piece, reply in self._served.items()
-                if piece.step >= min(step, ledger.step - 1) or not ledger.is_applied(piece.step)
-            }
+            self._read_at = {key: each for key, each in self._read_at.items() if not ledger.is_applied(key.step)}
             waiting, self._waiting = self._waiting, {}
             for asker, question in waiting.items():
                 yield from self._answer(asker, question)
 
     def _answer(self, peer: bytes, message: Message) -> Iterator[Reply]:
         try:
-            generation, step = message.get("generation", int), message.get("step", int)
-            if generation < self._generation or (generation > self._generation and message.kind != "reset"):
-                raise BadMessage(f"The message is of generation {generation}, not {self._generation}.")
-            if message.kind == "reset":
-                self._reset(generation, step, message.get("age", int))
-                self.shard.keeps_last = message.fields.get("checking") is True
-                yield peer, Message("done")
-            elif message.kind == "push":
-                self._push(message)
-            elif message.kind == "release":
-                self._release(step, message.get("clipped", float))
-            elif self._is_early(message, step):
-                self._waiting[peer] = message
-            else:
-                yield peer, self._question(message)
+            reply = self._reply(peer, message)
         except BadMessage as error:
-            yield peer, refusal(error)
+            reply = refusal(error)
+        if reply is not None:
+            yield peer, answering(message, reply)
+
+    def _reply(self, peer: bytes, message: Message) -> Message | None:
+        generation, step = message.get("generation", int), message.get("step", int)
+        if generation < self._generation or (generation > self._generation and message.kind != "reset"):
+            return Message("fenced")
+        if message.kind == "reset":
+            self._reset(generation, step, message.get("age", int))
+            self.shard.rows, self.shard.keeps_last = message.get("rows", int), message.fields.get("checking") is True
+            return Message("done")
+        if message.kind == "push":
+            self._push(message)
+        elif message.kind == "release":
+            self._release(step, message.get("clipped", float))
+        elif not self._is_early(message, step):
+            return self._question(message)
+        elif peer not in self._waiting or _ticket(self._waiting[peer]) <= _ticket(message):
+            self._waiting[peer] = message
+        return None
 
     def _release(self, step: int, clipped: float) -> None:
         if step in self.shard.held:
-            self._terms = {step: Message("terms", arrays=self.shard.held[step].terms)}
+            self._terms[step] = Message("terms", arrays=self.shard.held[step].terms)
+            if len(self._terms) > (_KEPT_TERMS if self._layout.slack is None else self._layout.slack + 1):
+                del self._terms[next(iter(self._terms))]
             self.shard.release(step, clipped)
 
     def _is_early(self, message: Message, step: int) -> bool:
         ledger = self.shard.ledger
         if message.kind == "norm":
             return not ledger.is_applied(step)
-        if message.kind in ("look up", "claim", "waiting"):
+        if message.kind in ("look up", "claim"):
             return False
         if message.kind == "pull" and len(Slice.named_in(message)):  # Scoring asks with an empty slice.
             return bool(self.shard.held) or not ledger.may_compute(step)
@@ -107,51 +129,46 @@ class Server:
 
     def _question(self, message: Message) -> Message:
         shard, step = self.shard, message.get("step", int)
-        if message.kind == "pull":
+        if message.kind in ("pull", "look up"):
             return self._pull(message)
-        if message.kind == "look up":
-            return Message("values", arrays=self._rows(message))
         if message.kind == "norm":
             held = shard.held.get(step)
             return Message("terms", arrays=held.terms) if held else self._terms.get(step, Message("done"))
         if message.kind == "claim":
-            claimed = self._unclaimed
-            self._unclaimed += claimed < message.get("stop", int)
+            claimed = self._owed.pop(0) if self._owed else max(self._unclaimed, shard.ledger.beyond)
+            self._unclaimed = max(self._unclaimed, claimed + (claimed < message.get("stop", int)))
             return Message("claimed", {"step": claimed})
         if message.kind == "usage":
-            return Message("usage", shard.usage())
-        if message.kind == "waiting":
-            return Message("waiting", {"workers": [each.fields.get("worker") for each in self._waiting.values()]})
+            return Message("usage", shard.usage() | {"rows": shard.rows})
         if message.kind == "dump":
             if message.get("number", int) == 0:
                 self._dumping = iter([shard.gradient()]) if message.fields.get("gradient") else shard.parts()
             part = next(self._dumping, None)
             return Message("done") if part is None else Message("part", arrays=part.arrays())
         if message.kind == "load":
-            self._dense = {}
             shard.load(Part.from_arrays(dict(message.arrays)))
-            return Message("done")
-        raise BadMessage(f"A server does not know the message {message.kind!r:.60}.")
+        elif message.kind == "seal":
+            self._whole = True
+        elif message.kind == "owe":  # Under async: batches to hand out again, and then none before `beyond`.
+            self._owed, self._unclaimed = message.get("steps", list), message.get("beyond", int)
+        elif message.kind != "reach":
+            raise BadMessage(f"A server does not know the message {message.kind!r:.60}.")
+        return Message("done")
 
     def _pull(self, message: Message) -> Message:
-        piece, ledger = Slice.named_in(message), self.shard.ledger
-        if len(piece) and ledger.is_applied(piece.step):
-            if piece not in self._served:
-                raise BadMessage(f"The values for {piece} are gone.")
-            return self._served[piece]
-        if (half := "half" in message.fields) not in self._dense:
-            # Copied once a step, because replies are sent from this memory while the next step is applied.
-            values = self.shard.optimiser.values()
-            self._dense[half] = {name: flat.copy() for name, flat in (self._halved(values) if half else values).items()}
-        reply = Message("values", {"step": ledger.step}, self._dense[half] | self._rows(message))
-        if len(piece):
-            self._served[piece] = reply
-        return reply
-
-    def _rows(self, message: Message) -> dict[str, Array]:
-        asked = [name for name in self.shard.tables if name in message.arrays]
-        rows = self.shard.table_rows({name: message.array(name, np.uint64, None) for name in asked})
-        return self._halved(rows) if "half" in message.fields else rows
+        piece, shard = Slice.named_in(message), self.shard
+        step, half = piece.step if len(piece) else None, "half" in message.fields
+        if message.kind == "pull" and len(piece):
+            self._read_at[piece] = shard.ledger.step
+        if "silent" in message.fields:  # To a replica, which only has to keep in step.
+            return Message("values")
+        asked = {name: message.array(name, np.uint64, None) for name in shard.tables if name in message.arrays}
+        rows, dense = shard.table_rows(asked, step), shard.published(step) if message.kind == "pull" else {}
+        if half and dense and self._halved_dense[0] is not dense:
+            self._halved_dense = dense, self._halved(dense)
+        if half:
+            rows, dense = self._halved(rows), dense and self._halved_dense[1]
+        return Message("values", arrays=dense | rows)
 
     def _halved(self, values: dict[str, Array]) -> dict[str, Array]:
         buffers = self.shard.spec.buffers
@@ -162,7 +179,8 @@ class Server:
         piece, shard = Slice.named_in(message), self.shard
         if not shard.ledger.wants(piece):
             return
-        contribution = self._incomplete.setdefault(piece, Contribution())
+        arriving = self._incomplete.setdefault(piece, _Arriving())
+        contribution = arriving.contribution
         codec = codec_named(message.get("compress", str)) if "compress" in message.fields else None
 
         def gradient(name: str, codec: Codec | None, *shape: int) -> Array:
@@ -179,10 +197,16 @@ class Server:
                 ids = message.array(f"{name}/ids", np.uint64, None)
                 contribution.sums[name] = gradient(name, codec and HALF, len(ids), table.spec.dim)
                 contribution.ids[name] = ids
+        arriving.numbers.add(number := message.get("number", int))
         if "rows" in message.fields:
-            contribution.rows = message.get("rows", int)
+            contribution.rows, arriving.last = message.get("rows", int), number
+        if len(arriving.numbers) - 1 == arriving.last:
             missing = {*shard.stretches, *shard.tables}.difference(contribution.sums)
             if not 0 <= contribution.rows <= len(piece) or (contribution.rows and missing and shard.spec.rule):
                 raise BadMessage(f"{piece} ended with {contribution.rows} rows and without {sorted(missing)}.")
-            contribution.read_at = self._served[piece].get("step", int) if piece in self._served else None
-            shard.push(piece, self._incomplete.pop(piece))
+            contribution.read_at = self._read_at.get(piece)
+            shard.push(piece, self._incomplete.pop(piece).contribution)
+
+
+def _ticket(message: Message) -> int:
+    return message.get("ticket", int) if "ticket" in message.fields else 0

@@ -47,7 +47,34 @@ class Summed:
     dense: dict[str, Array]
     tables: dict[str, tuple[Ids, Array]]
     scale: float
+    rows: int = 0
     terms: dict[str, Array] = field(default_factory=dict)  # of its squared norm, if it is to be clipped
+
+
+class Past(NamedTuple):
+    """The values that a step changed, as they were before it."""
+
+    step: int
+    dense: dict[str, Array]
+    rows: dict[str, tuple[Ids, Floats]]
+
+
+class Snapshot:
+    """A shard's state at one moment, whose parts can be read in any order while it goes on stepping."""
+
+    def __init__(self, shard: "Shard") -> None:
+        self._parts = [part.copy() for part in shard.optimiser.parts()]
+        tables = {name: table.freeze() for name, table in shard.tables.items()}
+        self._pages = [(name, table, page) for name, table in tables.items() for page in range(table.pages)]
+
+    def __len__(self) -> int:
+        return len(self._parts) + len(self._pages)
+
+    def __getitem__(self, number: int) -> Part:
+        if number < len(self._parts):
+            return self._parts[number]
+        name, table, page = self._pages[number - len(self._parts)]
+        return Part({}, {name: table.page(page)})
 
 
 class Shard:
@@ -56,7 +83,7 @@ class Shard:
     def __init__(
         self, layout: Layout, server: int, step: int = 0, age: int = 0, optimiser: Optimiser | None = None
     ) -> None:
-        self.spec, self.stretches, self._age = layout.spec, layout.stretches[server], age
+        self.spec, self.stretches, self.age = layout.spec, layout.stretches[server], age
         self._shares_norm = layout.shares_norm
         self.optimiser = optimiser or RuleOptimiser(layout, server)
         self.ledger: Ledger[Contribution] = ArrivalLedger(step) if layout.slack is None else Ledger(step, layout.slack)
@@ -65,9 +92,31 @@ class Shard:
         self.held: dict[int, Summed] = {}  # Steps that are summed, and wait to hear the global norm.
         self.keeps_last = False
         self.last: Summed | None = None
+        self.rows = 0  # The good rows of the steps applied.
+        # A step that was applied here and not elsewhere is computed again, from the same values.
+        self.keeps_past, self._past = False, Past(-1, {}, {})
+        self._published: dict[str, Array] | None = None
 
-    def table_rows(self, ids: Mapping[str, Ids]) -> dict[str, Floats]:
-        return {name: self.tables[name].read(wanted) for name, wanted in ids.items()}
+    def published(self, step: int | None = None) -> dict[str, Array]:
+        """Return a copy of the dense values that no step changes: the latest, or those for a slice of `step`."""
+        if step == self._past.step:
+            return self._past.dense
+        if self._published is None:
+            self._published = {name: flat.copy() for name, flat in self.optimiser.values().items()}
+        return self._published
+
+    def table_rows(self, ids: Mapping[str, Ids], step: int | None = None) -> dict[str, Floats]:
+        rows = {name: self.tables[name].read(wanted) for name, wanted in ids.items()}
+        for name in rows.keys() & self._past.rows.keys() if step == self._past.step else ():
+            changed, before = self._past.rows[name]
+            places = distinct(np.concatenate([changed, ids[name]]))[1][len(changed) :]
+            rows[name][places < len(changed)] = before[places[places < len(changed)]]
+        return rows
+
+    def halt(self) -> None:
+        """Forget every step that is not applied."""
+        self.ledger.take_back(list(self.held))
+        self.held.clear()
 
     def push(self, piece: Slice, contribution: Contribution) -> None:
         """Take a slice's gradients, and apply the step once its slices cover the batch."""
@@ -89,9 +138,14 @@ class Shard:
             return
         if self.keeps_last:  # Copied, since an optimiser may change a gradient in place.
             self.last = replace(summed, dense={name: on_host(sums).copy() for name, sums in summed.dense.items()})
-        number = self._age + summed.number
+        number = self.age + summed.number
+        if self.keeps_past:
+            self._past = Past(step, self.published(), {})
+        self._published, self.rows = None, self.rows + summed.rows
         for name, (ids, sums) in summed.tables.items():
             slots = self.tables[name].admit(ids)
+            if self.keeps_past:
+                self._past.rows[name] = ids, self.tables[name].values_at(slots, ids)
             self.optimiser.step_table(name, self.tables[name].rows, slots, sums, summed.scale * clipped, number)
         self.optimiser.step_dense(summed.dense, summed.scale, clipped, number)
 
@@ -116,13 +170,16 @@ class Shard:
 
     def load(self, part: Part) -> None:
         """Take this shard's share of a part. Optimiser state is kept as far as both sides have it."""
+        self._published = None
         self.optimiser.load(part)
         for name, (ids, rows) in part.tables.items():
             self.tables[name].restore(ids, rows)
 
     def _summed(self, number: int, contributions: Sequence[Contribution]) -> Summed:
-        rows = sum(each.rows for each in contributions) if self.spec.takes_mean else 1
-        summed = Summed(number, {}, {}, 2.0 ** -(self.spec.fixed_point_bits or 0) / rows)
+        rows = sum(each.rows for each in contributions)
+        summed = Summed(
+            number, {}, {}, 2.0 ** -(self.spec.fixed_point_bits or 0) / (rows if self.spec.takes_mean else 1), rows
+        )
         for name in self.stretches:
             if sums := [each.sums[name] for each in contributions if name in each.sums]:
                 summed.dense[name] = reduce(np.add, sums)

@@ -1,5 +1,6 @@
 """What --resume and --from take over from an earlier run, and what they refuse to change."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from paceline.errors import InputError
@@ -11,12 +12,11 @@ from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
 
 
-def resumed(given: Given, folder: RunFolder) -> tuple[Given, Checkpoint | None]:
+def resumed(given: Given, folder: RunFolder, notify: Callable[[str], None]) -> tuple[Given, Checkpoint | None]:
     """Return the settings to go on with, and the last checkpoint. With none, the run starts over."""
-    if not checkpoints.saved(folder.path):
+    if (last := checkpoints.last_whole(folder.path, notify)) is None:
         read_config(folder.config)  # Only a run's own folder may be started over.
         return given, None
-    last = checkpoints.pick(folder.path, "last")
     # The kernel decides the rounding, so under --exact it is part of the run.
     pinned = {"kernel"} if last.settings.exact and given.get("kernel") != "auto" else set()
     fixed = _names(Scope.MODEL, Scope.COURSE) | pinned

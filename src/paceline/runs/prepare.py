@@ -47,6 +47,7 @@ def with_collective(setup: Setup, off_loopback: bool) -> Setup:
 
 def _place_on_machine(settings: Settings, given: Given, notify: Notify) -> Settings:
     spread = settings.servers or settings.sync != "sync" or settings.on != "local" or settings.allreduce
+    spread = spread or settings.standby or settings.replicas > 1
     if settings.servers and given.get("workers") == 0:
         raise InputError("--workers 0 leaves nobody to train. Give 1 or more, or leave it out.")
     workers = max(settings.workers, bool(spread))
@@ -83,7 +84,11 @@ def _place_parameters(settings: Settings, given: Given, has_tables: bool) -> Set
         raise InputError("--servers 0 leaves the parameters no home. Give 1 or more, or leave it out.")
     if not allreduce and given.get("collective", "auto") != "auto":
         raise InputError("collective applies only to all-reduce, which is --workers with no --servers. Leave it out.")
-    return replace(settings, allreduce=allreduce, servers=max(settings.servers, int(needs_server)))
+    if settings.replicas > 1 and not needs_server:
+        raise InputError("replicas applies only to servers. With all-reduce, every worker has a copy. Leave it out.")
+    if 0 < settings.servers < settings.replicas:
+        raise InputError(f"replicas={settings.replicas} needs as many servers. Raise --servers.")
+    return replace(settings, allreduce=allreduce, servers=max(settings.servers, needs_server * settings.replicas))
 
 
 def _plan_traffic(settings: Settings, given: Given) -> Settings:

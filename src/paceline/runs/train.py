@@ -14,6 +14,7 @@ from paceline.cluster.sites import Site
 from paceline.errors import InputError
 from paceline.jobs import kind_of
 from paceline.jobs.devices import numbered
+from paceline.machine import asked_to_stop
 from paceline.modules import given as given_job
 from paceline.runs import inherit
 from paceline.runs.prepare import prepare, with_collective
@@ -58,7 +59,7 @@ def train(
             if not folder.config.is_file():
                 raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
             claim = held.enter_context(folder.claimed())
-            given, last = inherit.resumed(given, folder)
+            given, last = inherit.resumed(given, folder, notify)
         else:
             folder.check_unused()
         origin = last
@@ -91,7 +92,7 @@ def train(
             notify(line)
         if not setup.settings.workers:
             return _train_here(setup, observe)
-        return Launch(site, private, folder, observe, parcel).lead(setup, claim, placer.place if placer else None)
+        return Launch(site, private, folder, observe, parcel).lead(setup, claim, placer)
 
 
 def check(given: Given, scratch: Path, *, observe: Observer, job: "Job | None" = None) -> dict[str, Any]:
@@ -100,6 +101,7 @@ def check(given: Given, scratch: Path, *, observe: Observer, job: "Job | None" =
     if not (settings.workers or settings.servers or settings.on == "env"):
         given = given | {"workers": 2} | ({} if settings.allreduce else {"servers": 2})
     length = {} if "steps" in given else {"steps": _CHECK_STEPS}
+    length |= {"max_restarts": 0}
     return train(given | length, scratch, resume=False, observe=observe, job=job, checking=True)
 
 
@@ -111,8 +113,8 @@ def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:
-            with closing(LocalTeam(setup, training)) as team:
-                return Driver(setup, training, team, observe).run()
+            with closing(LocalTeam(setup, training)) as team, asked_to_stop() as stopping:
+                return Driver(setup, training, team, observe, stopping).run()
         except Exception as error:
             logging.getLogger("paceline").error("%s", error)
             raise
@@ -131,6 +133,7 @@ def _describe(setup: Setup) -> list[str]:
     running = [f"workers {given.workers}, servers {given.servers}" if given.workers else "one process"]
     running += [*[f"all-reduce ({given.collective})"] * given.allreduce, f"threads {given.threads}", given.device]
     running += [given.precision, f"{given.kernel} kernel"] if "kernel" in applying else []
+    running += [f"standbys {given.standby}"] * bool(given.standby) + ["replicas 2"] * (given.replicas > 1)
     running += ["balanced"] * (given.balance and given.workers > 1) + [*{given.compress} - {"none"}]
     running += [f"emulated slowdown {':'.join(f'{each:g}' for each in given.slowdown)}"] if given.slowdown else []
     rows = ", ".join(f"{rows:,} {split}" for split, rows in sizes.items())

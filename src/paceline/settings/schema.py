@@ -212,11 +212,19 @@ class Settings:
     shared_memory: bool = _setting(
         True, switch, LAUNCH, "Let local processes hand over arrays in shared memory, beside their sockets.")
     timeout: float = _setting(
-        300.0, _seconds, LAUNCH, "Seconds to wait for a silent process before the job fails.")
+        300.0, _seconds, LAUNCH, "Seconds without progress after which a step is tried again, and then given up.")
     start_timeout: float = _setting(
         300.0, _seconds, LAUNCH, "Seconds to wait for the next process to join.")
     max_restarts: int = _setting(
-        0, whole(0, 0), LAUNCH, "Restarts of a crashed process. Only 0: a crash ends the job.")
+        10, whole(0, 100_000), LAUNCH, "Lost processes that are started again. One more loss, if no standby or "
+        "replica covers it, ends the job.")
+    heartbeat_timeout: float = _setting(
+        10.0, number("a number of seconds from 0.5 to 60", lambda value: 0.5 <= value <= 60), LAUNCH,
+        "Seconds after which a frozen or unreachable process counts as lost.")
+    standby: int = _setting(
+        0, whole(0, 1024), LAUNCH, "Spare workers, started and loaded, that take a lost one's place.", flag="N")
+    replicas: int = _setting(
+        1, whole(1, 2), LAUNCH, "Servers that hold each shard. With 2, a lost server costs no replay.")
 
     sync: str = _setting(
         "sync", _sync, FREE, "Wait for every step, run up to N steps ahead, or never wait.",
@@ -235,6 +243,10 @@ class Settings:
 
     checkpoint_every: int = _setting(
         0, whole(0), FREE, "Also save every so many steps. 0: only after each epoch.", flag="STEPS")
+    keep_checkpoints: int = _setting(
+        5, whole(1), FREE, "How many of the latest checkpoints within epochs stay.")
+    keep_epochs: int = _setting(
+        0, whole(0), FREE, "How many of the latest epochs' checkpoints stay, beside the best. 0: all.")
     from_: str | None = _setting(
         None, kinds.path, COURSE, "Start from this run's whole state, on new data.", flag="RUN")
 # fmt: on

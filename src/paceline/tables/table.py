@@ -1,6 +1,9 @@
 """A growing table from 64-bit ids to rows of values, with their optimiser state beside them."""
 
 import math
+import threading
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +39,7 @@ class Table:
         self.spec = spec
         self._law: _Law = np.uint64(spec.key), np.float32(spec.spread), np.float32(spec.centre), spec.normal
         self._count = 0
+        self._frozen: Callable[[], FrozenTable | None] = lambda: None
         self._ids = GrowingArray((), np.uint64)
         self._rows = GrowingArray((1 + states, spec.dim), np.float32)
         self._index = zeros(16, np.uint32)
@@ -62,10 +66,28 @@ class Table:
     def read(self, ids: Ids) -> Floats:
         """Return [n, dim] values. A missing id reads as its first values, and is not stored."""
         slots, _ = index.find(self._index, self._ids.array, self._count, ids, False)
+        return self.values_at(slots, ids)
+
+    def values_at(self, slots: Indices, ids: Ids) -> Floats:
         return _gather(self._rows.array, slots, ids, self._law)
 
     def admit(self, ids: Ids) -> Indices:
-        """Return each id's place in `rows`. New ids are stored with their first values."""
+        """Return each id's place in `rows`. New ids are stored with their first values.
+
+        Whoever changes rows calls this first.
+        """
+        if (frozen := self._frozen()) is None:
+            return self._admit(ids)
+        with frozen.lock:
+            frozen.keep(slots := self._admit(ids))
+        return slots
+
+    def freeze(self) -> "FrozenTable":
+        """Return the table as it is now, whatever changes later. Only the latest that is returned stays true."""
+        self._frozen = weakref.ref(frozen := FrozenTable(self))
+        return frozen
+
+    def _admit(self, ids: Ids) -> Indices:
         self._reserve(self._count + len(ids))
         known = self._count
         slots, self._count = index.find(self._index, self._ids.array, known, ids, True)
@@ -101,6 +123,31 @@ class Table:
         # The old index is dropped before the new one's pages are touched.
         self._index = zeros(min(entries, index.MAX_ENTRIES), np.uint32)
         index.refill(self._index, self.ids)
+
+
+class FrozenTable:
+    """A row is copied only when it is about to change. Another thread may read the pages."""
+
+    def __init__(self, table: Table) -> None:
+        self._table, self._count, self.pages, self.lock = table, len(table), table.pages, threading.Lock()
+        self._places = zeros(self._count + 1, np.uint32)  # of each slot's copy, plus one
+        self._copies, self._copied = GrowingArray(table.rows.shape[1:], np.float32), 0
+
+    def keep(self, slots: Indices) -> None:
+        slots = slots[slots < self._count]
+        slots = slots[self._places.take(slots) == 0]
+        first, self._copied = self._copied, self._copied + len(slots)
+        self._copies.reserve(self._copied)
+        self._table.rows.take(slots, axis=0, out=self._copies.array[first : self._copied], mode="clip")
+        self._places[slots] = np.arange(first, self._copied) + 1
+
+    def page(self, number: int) -> tuple[Ids, Floats]:
+        first = number * self._table._page_rows
+        with self.lock:
+            ids, rows = (each[: self._count - first].copy() for each in self._table.page(number))
+            changed = np.flatnonzero(places := self._places[first : first + len(ids)])
+            rows[changed] = self._copies.array[places[changed] - 1]
+        return ids, rows  # type: ignore[return-value]
 
 
 @compiled

@@ -47,9 +47,9 @@ class Agenda:
         def shares(schedule: Schedule) -> Iterator[Slice | None]:
             for step in range(self._first, min(self._stop + self._depth, last_step)):
                 while not schedule.settles(step):
-                    if newer := renew(self._may_wait and not self.coming and step < self._stop):
+                    if newer := renew(waits := self._may_wait and not self.coming and step < self._stop):
                         schedule = newer
-                    else:
+                    elif not waits:
                         yield None
                 if (piece := schedule.slice_of(worker, self._plan.whole(step))) or keeps_empty:
                     yield piece

@@ -15,7 +15,7 @@ from paceline.training.checkpoints import Checkpoint
 from paceline.training.driver import Observer
 from paceline.training.learning import Training
 from paceline.training.setup import Setup
-from paceline.training.team import LocalTeam, Team
+from paceline.training.team import LocalTeam, Position, Team
 from paceline.training.worker import Report
 
 # Relative differences. Rounding alone stays far below the first. Now and then it also tips one ReLU or
@@ -56,6 +56,7 @@ class Checker:
 
     def run(self) -> dict[str, Any]:
         steps: list[_Step] = []
+        self._cluster.regroup()
         with closing(LocalTeam(self._alone, self._training)) as local:
             origin = self._setup.origin and Checkpoint.open(Path(self._setup.origin))
             age = origin.progress.age + origin.progress.step if origin else 0
@@ -88,10 +89,10 @@ class Checker:
         """Take a step on both sides. Return how they compare, and the one process's state."""
         reports, gradients, states = [], [], []
         for team, setup in ((local, self._alone), (self._cluster, self._setup)):
-            team.reset(step, age)
+            team.reset(Position(step, 0), age)
             for part in start:
                 team.load(part)
-            reports.append([each for each in team.train(step, step + 1, setup.schedule()) if each])
+            reports.append([each for each in team.train(step, step + 1, setup.schedule()) if isinstance(each, Report)])
             gradients.append(_gathered(team.dump(step + 1, gradient=True)))
             states.append([part.copy() for part in team.dump(step + 1)])
         before, ours, theirs = map(_gathered, (start, *states))

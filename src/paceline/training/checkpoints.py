@@ -1,19 +1,22 @@
-"""A run's checkpoints: saving one, and picking one."""
+"""A run's checkpoints: saving one, pruning them, and picking one."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError, PacelineError
 from paceline.ps.layout import CONSTANT, Part
-from paceline.ps.saved import MANIFEST, read_manifest, read_parts, write
+from paceline.ps.saved import MANIFEST, Damaged, read_manifest, read_parts, write
 from paceline.settings.schema import Settings
 from paceline.settings.sources import build, read_values
 from paceline.storage import sync_folder
+from paceline.training.folder import RunFolder
 from paceline.training.progress import Progress
 from paceline.training.scoring import check_finite
 from paceline.training.setup import Setup
@@ -66,6 +69,42 @@ def save(setup: Setup, progress: Progress, parts: Iterable[Part]) -> Path:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return final
+
+
+def prune(setup: Setup, progress: Progress) -> list[int]:
+    """Remove the checkpoints that the settings do not keep, and return their steps. The last and the best stay."""
+    run, settings, per_epoch = Path(setup.folder), setup.settings, setup.plan().steps_per_epoch
+    paths = saved(run)
+    ends, others = ([step for step in paths if (step % per_epoch == 0) == is_end] for is_end in (True, False))
+    old = others[: -settings.keep_checkpoints] + ends[: -settings.keep_epochs if settings.keep_epochs else 0]
+    old = sorted(set(old) - {progress.step, progress.best_step(), replace(progress, valid=None).best_step()})
+    for step in old:
+        shutil.rmtree(run / ".pruning", ignore_errors=True)
+        shutil.rmtree(
+            paths[step].rename(run / ".pruning"), ignore_errors=True
+        )  # Moved first, so that none is half there.
+    return old
+
+
+def last_whole(run: Path, notify: Callable[[str], None]) -> Checkpoint | None:
+    """Return the last checkpoint that passes its checks, and move later ones aside. Raise if all are damaged."""
+    faults: dict[Path, Damaged] = {}
+    for path in reversed(saved(run).values()):
+        try:
+            checkpoint = Checkpoint.open(path)
+            deque(checkpoint.parts(), 0)
+        except Damaged as error:
+            faults[path] = error
+            continue
+        for damaged, fault in faults.items():
+            (run / "damaged").mkdir(exist_ok=True)
+            aside = damaged.rename(tempfile.mkdtemp(prefix=f"{damaged.name}-", dir=run / "damaged"))
+            RunFolder(run).record_event("damage", message=fault.fault, path=str(aside.relative_to(run)))
+            notify(f"Warning: {fault.fault} It is now {aside}, and {path.name} is used.")
+        return checkpoint
+    if faults:
+        raise next(iter(faults.values()))
+    return None
 
 
 def saved(run: Path) -> dict[int, Path]:

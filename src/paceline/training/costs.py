@@ -20,8 +20,9 @@ class Accounts:
         self._workers = [defaultdict[str, float](float) for _ in range(max(1, settings.workers))]
         self.training_seconds = 0.0
 
-    def charge(self, report: Report) -> None:
-        totals = self._workers[report.worker]
+    def charge(self, report: Report, index: int) -> None:
+        self._workers += [defaultdict(float) for _ in range(len(self._workers), index + 1)]
+        totals = self._workers[index]
         totals["rows"] += report.scores.count()
         for name, cost in report.costs.items():
             totals[name] += cost

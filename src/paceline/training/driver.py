@@ -1,143 +1,202 @@
-"""The course of a run: restore, train to each stop, validate, save, and score the final model."""
+"""The course of a run: restore, train to each stop, validate, save, and score the final model.
+
+A disturbance may come at any point. The team then regroups, and the course is taken up from where the
+state stands or, if some is lost, from the last checkpoint.
+"""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from paceline.ps.layout import Part
+from paceline.errors import Stopped
 from paceline.ps.shard import Staleness
 from paceline.storage import write_json
 from paceline.training import checkpoints, folder, metrics
-from paceline.training.balance import Balancer
 from paceline.training.checkpoints import Checkpoint
-from paceline.training.costs import Accounts, effort_in
+from paceline.training.costs import Accounts
 from paceline.training.learning import Training
+from paceline.training.pacing import Pacing
 from paceline.training.progress import Progress
+from paceline.training.saving import Saver
 from paceline.training.setup import Setup
+from paceline.training.takeovers import Takeovers
 from paceline.training.tally import Tally
-from paceline.training.team import Team
-from paceline.training.worker import Report
+from paceline.training.team import Disturbed, Position, StateLost, Team
 
 # Hears ("notice", {"text"}), ("start", {"step", "last_step"}), ("metrics", line) and ("epoch", record).
 Observer = Callable[[str, dict[str, Any]], None]
+
+_ABANDON_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
 
 class Driver:
+    """Once `stopping` says so, it saves and raises `Stopped`. A `successor` takes over a run from a lost driver."""
+
     def __init__(
-        self, setup: Setup, job: Training, team: Team, observe: Observer, partition: dict[str, Any] | None = None
+        self,
+        setup: Setup,
+        job: Training,
+        team: Team,
+        observe: Observer,
+        stopping: Callable[[], bool],
+        successor: bool = False,
     ) -> None:
-        self._setup, self._job, self._team, self._observe, self._partition = setup, job, team, observe, partition
-        self._folder = folder.RunFolder(setup.folder)
-        self._steps_per_epoch, self._last_step = setup.plan().steps_per_epoch, setup.last_step()
+        self._setup, self._job, self._team, self._observe, self._stopping = setup, job, team, observe, stopping
+        self._folder, self._plan, self._last_step = folder.RunFolder(setup.folder), setup.plan(), setup.last_step()
+        self._saver, self._pacing = Saver(setup, job.counts_nonzero), Pacing(setup, team)
+        self._takeovers, self._started = Takeovers(self._folder, setup.launched_at, self._notify), successor
+        self._go_back()
+        # Whether what the team holds is of no use, wherever it says that it stands.
+        self._must_load, self._reached = not successor, self._progress.step
+        if successor and (line := self._folder.last_metrics()):
+            self._reached, self._progress.seconds = line["step"], max(line["seconds"], self._progress.seconds)
+        self._tally = Tally(self._progress, self._plan, setup.settings, self._emit)
+        self._accounts, self._earlier_seconds = Accounts(setup.settings, self._progress.step), self._progress.seconds
 
     def run(self) -> dict[str, Any]:
-        settings, progress = self._setup.settings, self._restore()
-        progress.best_by = settings.best_by if settings.job == "graph" else None
-        self._accounts, earlier_seconds = Accounts(settings, progress.step), progress.seconds
-        self._balancer = None
-        if settings.balance and settings.workers > 1 and settings.slack is not None:
-            batch = min(settings.batch, self._setup.plan().rows)
-            self._balancer = Balancer(self._setup.schedule(), batch, progress.step, settings.slack)
         self._folder.summary.unlink(missing_ok=True)
-        self._folder.forget_metrics_after(progress.step)
-        self._observe("start", {"step": progress.step, "last_step": self._last_step})
-        self._folder.record_event("resume" if self._setup.resumed else "start", step=progress.step)
-        tally = Tally(progress, self._steps_per_epoch, settings, self._emit)
-        if self._last_step == 0 and not self._setup.resumed:
-            self._pause(progress, tally)
-        while progress.step < self._last_step:
-            self._train(progress, tally, self._next_stop(progress.step))
-            self._pause(progress, tally)
+        try:
+            while True:  # The team bounds the disturbances that it will bear.
+                try:
+                    self._regroup()
+                    return self._go_on()
+                except Disturbed as disturbance:
+                    log.info("%s", disturbance)
+                    self._must_load |= isinstance(disturbance, StateLost)
+                    self._reached = max(self._reached, self._progress.step)
+        finally:
+            self._saver.abandon(_ABANDON_SECONDS)
+
+    def _regroup(self) -> None:
+        position = self._team.regroup()
+        self._must_load |= position is None or not self._paused_at <= position.step <= self._next_stop()
+        if loads := self._must_load:
+            with suppress(StateLost):
+                self._saver.finish(self._team.look)
+            if self._started:
+                self._go_back()
+            self._tally.follow(self._progress)
+            self._load(self._origin, self._progress)
+            self._must_load = False
+        else:
+            assert position is not None
+            self._tally.skip_to(position, self._epoch_number())
+        step = self._progress.step
+        self._folder.forget_metrics_after(step)
+        self._pacing.restart(step)
+        self._takeovers.note(self._reached, step, loads and self._started)
+        self._observe("start", {"step": step, "last_step": self._last_step})
+        if not self._started:
+            self._folder.record_event("resume" if self._setup.resumed else "start", step=step)
+            self._started = True
+
+    def _go_back(self) -> None:
+        """Take the progress of the run's last checkpoint, or else of its beginning."""
+        own = checkpoints.last_whole(self._folder.path, self._notify) if self._started else None
+        self._origin = own or (Checkpoint.open(Path(self._setup.origin)) if self._setup.origin else None)
+        self._progress = self._origin.progress if self._origin else Progress()
+        if not (is_saved := own is not None or self._setup.resumed):
+            self._progress = Progress(age=self._progress.age + self._progress.step)
+        self._progress.best_by = self._setup.settings.best_by if self._setup.settings.job == "graph" else None
+        self._paused_at, self._is_saved = self._progress.step, is_saved or self._last_step > 0
+
+    def _load(self, checkpoint: Checkpoint | None, progress: Progress) -> None:
+        log.info("Loading %s", checkpoint.path if checkpoint else "the first values")
+        self._team.reset(Position(progress.step, progress.rows), progress.age)
+        for part in checkpoint.parts() if checkpoint else self._job.initial_parts():
+            self._team.load(part)
+
+    def _go_on(self) -> dict[str, Any]:
+        progress = self._progress
+        while self._paused_at < self._last_step or not self._is_saved:
+            if progress.step < self._next_stop() and not self._stopping():
+                self._train()
+            if progress.step > self._paused_at or not self._is_saved:
+                self._pause()
+            if self._stopping() and progress.step < self._last_step:
+                self._saver.finish(self._team.look)
+                self._takeovers.close_if_past(None)
+                self._folder.record_event("stop", step=progress.step)
+                raise Stopped(f"Interrupted after step {progress.step:,}, which is saved. Go on with --resume.")
+        self._saver.finish(self._team.look)
         summary = {
             "format": folder.FORMAT,
             "steps": progress.step,
             "rows": progress.rows,
             "skipped_rows": progress.skipped_rows,
-            "recoveries": 0,
             "seconds": progress.seconds,
             "rows_per_second": progress.rows / progress.seconds if progress.seconds else None,
             "epochs": progress.epochs,
             **_server_figures(self._team.usage(progress.step)),
-            **self._accounts.summary(progress.seconds - earlier_seconds),
+            **self._accounts.summary(progress.seconds - self._earlier_seconds),
+            **self._score_final_model(),
         }
-        summary |= {"partition": self._partition} if self._partition else {}
-        summary |= self._score_final_model(progress)
+        self._takeovers.close_if_past(None)
+        summary |= self._takeovers.summary() | ({"partition": self._team.partition} if self._team.partition else {})
         write_json(self._folder.summary, summary)
         self._folder.record_event("finish", step=progress.step)
         return summary
 
-    def _restore(self) -> Progress:
-        if self._setup.origin is None:
-            self._team.reset(0, 0)
-            for part in self._job.initial_parts():
-                self._team.load(part)
-            return Progress()
-        origin = Checkpoint.open(Path(self._setup.origin))
-        progress = origin.progress
-        if not self._setup.resumed:
-            progress = Progress(age=progress.age + progress.step)
-        self._load(origin, progress)
-        return progress
+    def _next_stop(self) -> int:
+        periods = filter(None, (self._plan.steps_per_epoch, self._setup.settings.checkpoint_every))
+        return min(self._last_step, *((self._paused_at // period + 1) * period for period in periods))
 
-    def _load(self, checkpoint: Checkpoint, progress: Progress) -> None:
-        log.info("Loading %s", checkpoint.path)
-        self._team.reset(progress.step, progress.age)
-        for part in checkpoint.parts():
-            self._team.load(part)
+    def _epoch_number(self) -> int:
+        return self._paused_at // self._plan.steps_per_epoch + 1
 
-    def _next_stop(self, step: int) -> int:
-        periods = filter(None, (self._steps_per_epoch, self._setup.settings.checkpoint_every))
-        return min(self._last_step, *((step // period + 1) * period for period in periods))
+    def _train(self) -> None:
+        progress, tally, team = self._progress, self._tally, self._team
+        epoch, began = progress.epoch(self._epoch_number()), tally.tick()
+        try:
+            for heard in team.train(progress.step, self._next_stop(), self._pacing.schedule):
+                if isinstance(heard, Position):
+                    tally.skip_to(heard, self._epoch_number())
+                    continue
+                if heard is not None:
+                    self._accounts.charge(heard, team.workers[heard.worker])
+                if completed := tally.add(heard):
+                    self._pacing.observe(completed, progress.step)
+                    self._takeovers.close_if_past(progress.step)
+                self._saver.check()
+                if self._stopping() and self._setup.settings.workers:
+                    raise Disturbed("Stopping.")  # A regroup brings all to rest at one step.
+                if self._stopping():
+                    break
+            tally.write_line()
+        finally:
+            epoch["seconds"] += (seconds := tally.tick() - began)
+            self._accounts.training_seconds += seconds
 
-    def _train(self, progress: Progress, tally: Tally, stop: int) -> None:
-        epoch = progress.epoch(progress.step // self._steps_per_epoch + 1)
-        began = tally.tick()
-        schedule = self._balancer.schedule if self._balancer else self._setup.schedule()
-        for report in self._team.train(progress.step, stop, schedule):
-            if report is not None:
-                self._accounts.charge(report)
-            if (completed := tally.add(report)) and self._balancer:
-                self._rebalance(self._balancer, completed, progress.step)
-        assert progress.step == stop
-        tally.write_line()
-        epoch["seconds"] += (seconds := tally.tick() - began)
-        epoch["complete"] = stop % self._steps_per_epoch == 0
-        self._accounts.training_seconds += seconds
-
-    def _rebalance(self, balancer: Balancer, completed: list[list[Report]], step: int) -> None:
-        before = balancer.schedule
-        for reports in completed:
-            balancer.observe(map(effort_in, reports))
-        if balancer.renew(step):
-            self._team.reschedule(balancer.schedule)
-            if (shares := balancer.schedule.shares[-1]) != before.shares[-1]:
-                parts, emulated = [round(each / sum(shares), 4) for each in shares], bool(self._setup.settings.slowdown)
-                self._folder.record_event("rebalance", step=before.until, shares=parts, emulated=emulated)
-
-    def _pause(self, progress: Progress, tally: Tally) -> None:
-        """Validate if an epoch or the run has ended, and save."""
-        ended = progress.step % self._steps_per_epoch == 0 or progress.step == self._last_step
+    def _pause(self) -> None:
+        """Validate if an epoch or the run has ended, and start saving."""
+        progress, tally = self._progress, self._tally
+        complete = progress.step % self._plan.steps_per_epoch == 0
+        ended = complete or progress.step == self._last_step
         # After the last step the run's clock has stopped, and so have its metrics.
         paced = tally.beating if progress.step < self._last_step else iter
         progress.valid = self._evaluate("valid", progress.step, paced) if ended else None
         if progress.epochs:
-            progress.epochs[-1]["valid"] = progress.valid
-        parts = paced(self._team.dump(progress.step))
-        path = checkpoints.save(self._setup, progress, _counted(parts, progress) if self._job.counts_nonzero else parts)
-        log.info("Saved %s", path)
-        self._folder.record_event("checkpoint", step=progress.step, path=f"checkpoints/{path.name}")
+            progress.epochs[-1] |= {"complete": complete, "valid": progress.valid}
+        self._saver.finish(self._look)
+        self._saver.start(progress, self._team.freeze(progress.step))
+        self._paused_at, self._is_saved = progress.step, True
         if ended and progress.epochs:
             self._observe("epoch", progress.epochs[-1])
 
-    def _score_final_model(self, last: Progress) -> dict[str, Any]:
+    def _look(self) -> None:
+        self._team.look()
+        if self._progress.step < self._last_step:
+            self._tally.add(None)
+
+    def _score_final_model(self) -> dict[str, Any]:
         final = checkpoints.pick(self._folder.path)
         step = final.progress.step
-        if step != last.step and "test" in self._setup.datasets:
+        if step != self._progress.step and "test" in self._setup.datasets:
+            self._must_load = True
             self._load(final, final.progress)
         valid = final.progress.valid or self._evaluate("valid", step)
         counts = {"nonzero_weights": final.progress.nonzero_weights} if self._job.counts_nonzero else {}
@@ -154,13 +213,9 @@ class Driver:
         self._folder.record_metrics(line)
         self._observe("metrics", line)
 
-
-def _counted(parts: Iterable[Part], progress: Progress) -> Iterator[Part]:
-    """Count the tables' non-zero values on their way to a checkpoint."""
-    progress.nonzero_weights = 0
-    for part in parts:
-        progress.nonzero_weights += sum(int(np.count_nonzero(rows[:, 0])) for _, rows in part.tables.values())
-        yield part
+    def _notify(self, text: str) -> None:
+        log.info("%s", text)
+        self._observe("notice", {"text": text})
 
 
 def _server_figures(usage: list[dict[str, Any]]) -> dict[str, Any]:

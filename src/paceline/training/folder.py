@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ class RunFolder:
         self.path = Path(path)
         self.config = self.path / "config.toml"
         self.summary = self.path / "summary.json"
+        self.ticket = self.path / ".ticket"  # While a cluster runs: the address that admits a further member.
         self._metrics = self.path / "metrics.jsonl"
 
     def check_unused(self) -> None:
@@ -75,19 +77,26 @@ class RunFolder:
     def record_processes(self, processes: list[dict[str, Any]]) -> None:
         write_json(self.path / "cluster.json", {"processes": processes})
 
+    def processes(self) -> list[dict[str, Any]]:
+        return list(json.loads((self.path / "cluster.json").read_bytes())["processes"])
+
     def record_event(self, event: str, **details: Any) -> None:
         _append(self.path / "events.jsonl", {"time": time.time(), "event": event} | details)
+
+    def events(self) -> list[dict[str, Any]]:
+        return list(_whole_lines(self.path / "events.jsonl"))
+
+    def last_metrics(self) -> dict[str, Any] | None:
+        return next(iter(deque(_whole_lines(self._metrics), 1)), None)
 
     def record_metrics(self, line: dict[str, Any]) -> None:
         _append(self._metrics, line)
 
     def forget_metrics_after(self, step: int) -> None:
         """Drop the lines of steps that are about to be taken again, and any line cut short by a crash."""
-        with self._metrics.open("rb") as old, replacing(self._metrics) as new:
-            for line in old:
-                with suppress(ValueError, KeyError, TypeError):
-                    if line.endswith(b"\n") and json.loads(line)["step"] <= step:
-                        new.write(line)
+        with replacing(self._metrics) as new:
+            kept = (line for line in _whole_lines(self._metrics) if line.get("step", step + 1) <= step)
+            new.writelines(json.dumps(line).encode() + b"\n" for line in kept)
 
 
 def this_process(role: str, index: int, address: str | None) -> dict[str, Any]:
@@ -98,6 +107,13 @@ def this_process(role: str, index: int, address: str | None) -> dict[str, Any]:
         "host": socket.gethostname(),
         "address": address,
     }
+
+
+def _whole_lines(path: Path) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, TypeError):
+                yield dict(json.loads(line if line.endswith(b"\n") else b""))
 
 
 def _append(path: Path, line: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """What the step loop, the servers and the driver need from any kind of job."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from paceline.arrays import Array
@@ -75,5 +75,8 @@ class Resident(Protocol):
     def rehearse(self, store_around: Callable[[Store], Store]) -> None:
         """Take an equal share of a step, on throwaway state."""
 
-    def occupy(self, order: Message, worker: int, listener: Listener, peers: list[str]) -> dict[str, int]:
-        """Load this worker's part and serve it at the listener. Return the bytes that it holds."""
+    def occupy(self, order: Message, worker: int, listener: Listener) -> None:
+        """Load this worker's part, unless it has, and serve it at the listener."""
+
+    def meet(self, peers: Mapping[int, str], generation: int) -> dict[str, int]:
+        """Learn where the other workers serve their parts. Return the bytes that this one holds."""

@@ -1,6 +1,7 @@
 """Everything that is settled before a run starts, and that every role must agree on."""
 
-from dataclasses import asdict, dataclass
+import time
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Setup:
     origin: str | None = None  # The checkpoint to start from.
     resumed: bool = False  # Whether that checkpoint is this run's own.
     checking: bool = False  # Whether this is `paceline check`, and no training.
+    launched_at: float = field(default_factory=time.time)
 
     def plan(self) -> BatchPlan | ItemPlan:
         given, train = self.settings, self.datasets["train"]
@@ -38,21 +40,23 @@ class Setup:
         steps = self.settings.steps
         return self.settings.epochs * self.plan().steps_per_epoch if steps is None else steps
 
-    def schedule(self) -> Schedule:
+    def schedule(self, shares: tuple[float, ...] = ()) -> Schedule:
         given = self.settings
         spare = int(self.features.get("normalises_batches", False))  # One row alone has no statistics.
-        shares = given.shares or given.speeds or (1.0,) * max(1, given.workers)
+        shares = shares or given.shares or given.speeds or (1.0,) * max(1, given.workers)
         return Schedule.constant(shares, max(given.grain, 1 + spare), spare)
 
     def fingerprints(self) -> dict[str, str]:
         """Identify the rows that shape the model. Test rows do not."""
         return {split: data.fingerprint for split, data in self.datasets.items() if split != "test"}
 
-    def layouts(self, spec: ModelSpec) -> tuple[Layout, Layout]:
-        """Return the layout of what each worker holds itself, and that of the servers."""
+    def own_layout(self, spec: ModelSpec) -> Layout:
+        """Return the layout of what each worker holds itself."""
+        return Layout(spec.divided(self.settings.allreduce)[0], 1, partial=bool(spec.tables))
+
+    def served_layout(self, spec: ModelSpec, portions: int) -> Layout:
         given = self.settings
-        own, served = spec.divided(given.allreduce)
-        return Layout(own, 1, partial=bool(spec.tables)), Layout(served, given.servers, given.slack, given.allreduce)
+        return Layout(spec.divided(given.allreduce)[1], portions, given.slack, given.allreduce)
 
     def to_message(self) -> Message:
         datasets, offsets = {}, {}

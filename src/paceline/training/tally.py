@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 from paceline.settings.schema import Settings
 from paceline.training.metrics import Meter, pooled
+from paceline.training.plan import Batches
 from paceline.training.progress import Progress
+from paceline.training.team import Position
 from paceline.training.worker import Report
 
 _LINE_SECONDS = 0.5
@@ -16,16 +18,34 @@ Item = TypeVar("Item")
 
 class Tally:
     def __init__(
-        self, progress: Progress, steps_per_epoch: int, settings: Settings, emit: Callable[[dict[str, Any]], None]
+        self, progress: Progress, plan: Batches, settings: Settings, emit: Callable[[dict[str, Any]], None]
     ) -> None:
-        self._in_order = settings.slack is not None
-        self._progress, self._steps_per_epoch, self._emit = progress, steps_per_epoch, emit
+        self._in_order, self._plan, self._steps_per_epoch, self._emit = (
+            settings.slack is not None,
+            plan,
+            plan.steps_per_epoch,
+            emit,
+        )
         self._earlier_seconds = progress.seconds
         self._began: float | None = None
-        self._partial: dict[int, list[Report]] = {}
-        self._meter = Meter(settings.batch)
-        self._line: dict[str, Any] = {}
         self._line_at = 0.0
+        self.follow(progress)
+
+    def follow(self, progress: Progress) -> None:
+        """Count on from here. The clock goes on as it was."""
+        self._progress, self._meter = progress, Meter(self._plan.batch)
+        self._partial: dict[int, list[Report]] = {}
+        self._line: dict[str, Any] = {}
+
+    def skip_to(self, position: Position, epoch_number: int) -> None:
+        """Take the word of those who hold the state, since reports may have been lost, or been of steps taken back."""
+        progress, self._partial = self._progress, {}
+        if position != (progress.step, progress.rows):
+            epoch = progress.epoch(epoch_number)
+            epoch |= {"step": position.step, "rows": epoch["rows"] + position.rows - progress.rows}
+            progress.step, progress.rows = position
+            if epoch_number == 1:
+                progress.skipped_rows = min(position.step * self._plan.batch, self._plan.rows) - position.rows
 
     def tick(self) -> float:
         """Bring the run's seconds up to now, and return them. The first call starts the clock."""

@@ -1,10 +1,11 @@
 """What the driver asks of the workers and servers together, and the answer for one process."""
 
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
+from paceline.errors import PacelineError
 from paceline.ps.layout import Layout, Part
-from paceline.ps.shard import Shard
+from paceline.ps.shard import Shard, Snapshot
 from paceline.ps.store import LocalStore
 from paceline.training.learning import Training
 from paceline.training.metrics import Scores
@@ -13,17 +14,42 @@ from paceline.training.shares import Schedule
 from paceline.training.worker import Report, Worker
 
 
+class Disturbed(PacelineError):
+    """The members have changed, or gone quiet. Any of a team's methods may raise it, and `regroup` is the remedy."""
+
+
+class StateLost(Disturbed):
+    """A checkpoint that was being written cannot be completed, so its steps must be taken again."""
+
+
+class Position(NamedTuple):
+    step: int
+    rows: int
+
+
 class Team(Protocol):
-    def reset(self, step: int, age: int) -> None:
-        """Forget all parameters, and stand at `step`."""
+    workers: list[int]  # each rank's index
+    partition: dict[str, Any] | None  # the report on the workers' parts of the data, if they have any
+
+    def regroup(self) -> Position | None:
+        """Stop what is under way, take in the changes, and return where the state stands. None if any is lost."""
+
+    def reset(self, position: Position, age: int) -> None:
+        """Forget all parameters, and stand there."""
 
     def load(self, part: Part) -> None: ...
 
     def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
-        """Yield the whole state after `step`, from one moment; or in a check, that step's gradient."""
+        """Yield the whole state after `step`; or in a check, that step's gradient."""
 
-    def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | None]:
-        """Take these steps, and end once they are applied. None says that nothing has come for a while."""
+    def freeze(self, step: int) -> Callable[[], Iterator[Part]]:
+        """Return a way for another thread to read the state after `step`, while training goes on.
+
+        If a reading is disturbed, another may succeed.
+        """
+
+    def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | Position | None]:
+        """Take these steps. None says that nothing has come for a while; a position, that all are applied."""
 
     def reschedule(self, schedule: Schedule) -> None:
         """During `train`, pass on a schedule that is settled further."""
@@ -33,26 +59,38 @@ class Team(Protocol):
     def usage(self, step: int) -> list[dict[str, Any]]:
         """Return each server's ids, bytes and the staleness that it has seen."""
 
+    def look(self) -> None:
+        """Keep watch over the members, while the driver waits for something else."""
+
 
 class LocalTeam:
     def __init__(self, setup: Setup, training: Training) -> None:
         self._layout, self._training, self._checking = Layout(training.spec, 1), training, setup.checking
         self._store = LocalStore(self._shard(0, 0))
-        self.learner = training.learner(alone=not setup.checking)
-        self._worker = Worker(setup, self.learner, self._store, 0)
+        self.learner, self.workers = training.learner(alone=not setup.checking), [0]
+        self.partition: dict[str, Any] | None = None
+        self._worker = Worker(setup, self.learner, self._store)
         self.learner.warm_up()
 
     def close(self) -> None:
         self._worker.close()
 
-    def reset(self, step: int, age: int) -> None:
-        self._store.shard = self._shard(step, age)
+    def regroup(self) -> Position | None:
+        """It is at rest between any two reports, and needs this only to start."""
+        return None
+
+    def reset(self, position: Position, age: int) -> None:
+        self._store.shard = self._shard(position.step, age)
 
     def load(self, part: Part) -> None:
         self._store.shard.load(part if not part.whole else self._layout.split(part)[0])
 
     def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
         return iter([self._store.shard.gradient()]) if gradient else self._store.shard.parts()
+
+    def freeze(self, step: int) -> Callable[[], Iterator[Part]]:
+        snapshot = Snapshot(self._store.shard)
+        return lambda: (snapshot[number] for number in range(len(snapshot)))
 
     def _shard(self, step: int, age: int) -> Shard:
         shard = Shard(self._layout, 0, step, age, self._training.optimiser(self._layout, 0, step, in_worker=True))
@@ -70,3 +108,6 @@ class LocalTeam:
 
     def usage(self, step: int) -> list[dict[str, Any]]:
         return [self._store.shard.usage()]
+
+    def look(self) -> None:
+        """It has no other members."""

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Report:
     """A worker's account of one slice."""
 
-    worker: int
+    worker: int  # its rank among the workers of the moment
     piece: Slice
     scores: Scores
     loss: float  # summed over the good rows
@@ -37,12 +37,18 @@ class Report:
 class Worker:
     """Holds nothing that cannot be rebuilt: any worker can compute any slice."""
 
-    def __init__(self, setup: Setup, learner: Learner, store: Store, index: int) -> None:
-        self._setup, self._learner, self._store, self._index = setup, learner, store, index
+    def __init__(self, setup: Setup, learner: Learner, store: Store) -> None:
+        self._setup, self._learner, self._store = setup, learner, store
+        self._rank, self._size = 0, 1
         self._plan, self._last_step = setup.plan(), setup.last_step()
         parsers = learner.parsers if setup.settings.prefetch and not setup.checking else 0
         self._ahead = ReadAhead(learner.read, learner.parse, setup.settings.timeout, parsers)
         self._meter, self._logged_at = Meter(setup.settings.batch), -math.inf
+
+    def regroup(self, store: Store, rank: int, size: int) -> None:
+        """Go on as one of `size` workers. What was read ahead may have been interrupted."""
+        self._store, self._rank, self._size = store, rank, size
+        self._ahead.expect([])
 
     def close(self) -> None:
         self._ahead.close()
@@ -69,12 +75,12 @@ class Worker:
             loss = scores.loss()
             costs = dict(store.costs, compute_seconds=computing_clock(store) - began)
             store.costs.clear()
-            report = Report(self._index, piece, scores, loss, costs, inputs, self._plan.steps_in(piece))
+            report = Report(self._rank, piece, scores, loss, costs, inputs, self._plan.steps_in(piece))
             self._log(piece.step + report.steps, scores, loss, last=piece.step + report.steps >= stop)
             yield report
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
-        return self._learner.evaluate(self._store, split, step, self._index, max(1, self._setup.settings.workers))
+        return self._learner.evaluate(self._store, split, step, self._rank, self._size)
 
     def _agenda(self, first: int, stop: int, schedule: Schedule, renew: Renewal) -> Agenda:
         agenda = Agenda(self._plan, first, stop, self._ahead.depth)
@@ -83,7 +89,7 @@ class Worker:
         elif self._learner.stride > 1:
             agenda.stride(self._learner.stride)
         else:
-            agenda.follow(schedule, renew, self._index, self._last_step, self._store.everyone_steps)
+            agenda.follow(schedule, renew, self._rank, self._last_step, self._store.everyone_steps)
         return agenda
 
     def _log(self, step: int, scores: Scores, loss: float, last: bool) -> None:

@@ -33,11 +33,16 @@ def create(members: int) -> int | None:
 
 
 class Arena:
-    def __init__(self, descriptor: int, member: int) -> None:
-        self._pages = mmap.mmap(descriptor, 0)
-        self._unused, self._limit = member * _REGION_BYTES, (member + 1) * _REGION_BYTES
+    """Those who share it have their sockets in `folder`. A `member` past the last region only reads."""
+
+    def __init__(self, descriptor: int, member: int, folder: str = "") -> None:
+        self._pages, self._folder = mmap.mmap(descriptor, 0), folder
+        self._unused, self._limit = member * _REGION_BYTES, min(len(self._pages), (member + 1) * _REGION_BYTES)
         self._slabs: list[tuple[int, int]] = []
         self._claiming = threading.Lock()
+
+    def is_shared_at(self, address: str) -> bool:
+        return address.startswith(f"ipc://{self._folder}/")
 
     def claim(self, size: int) -> tuple[int, Bytes] | None:
         """Return a free slab's offset and `size` of its bytes, or None if the region is full."""

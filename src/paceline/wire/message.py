@@ -50,6 +50,13 @@ class Message:
         raise BadMessage(f"A {self.kind} message needs {name} as {np.dtype(dtype)} of shape {shape}.")
 
 
+def answering(question: Message, reply: Message) -> Message:
+    """Return the reply with the question's ticket, by which a late or repeated reply is told from the right one."""
+    if "ticket" not in question.fields:
+        return reply
+    return Message(reply.kind, {**reply.fields, "ticket": question.fields["ticket"]}, reply.arrays)
+
+
 def encode(message: Message, token: bytes, arena: Arena | None = None) -> list[Any]:
     """Return the frames. They may share the arrays' memory, so the arrays must not change until sent."""
     arrays = message.arrays.values()

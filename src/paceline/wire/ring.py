@@ -26,6 +26,9 @@ class Collective(Protocol):
         `lossy` compresses the buffer's front, as far as its residual reaches.
         """
 
+    def close(self) -> None:
+        """Let go of a group whose generation is over."""
+
 
 class Ring:
     """Each worker sends to the next, and hears from the one before."""
@@ -33,8 +36,12 @@ class Ring:
     def __init__(self, listener: Listener, addresses: list[str], rank: int) -> None:
         self._listener, self._rank, self._size = listener, rank, len(addresses)
         following = (rank + 1) % self._size
-        self._next = Link(listener.network, addresses[following], f"worker {following}")
-        self._thread = ThreadPoolExecutor(1, "ring")
+        self._next = Link(listener.network, addresses[following], "the next worker", listener.generation)
+        self._thread, self._fields = ThreadPoolExecutor(1, "ring"), {"generation": listener.generation}
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._next.close()
 
     def buffer(self, size: int, dtype: type) -> Array:
         return np.zeros(size, dtype)
@@ -58,7 +65,7 @@ class Ring:
             outgoing, incoming = (self._rank - turn) % size, (self._rank - turn - 1) % size
             if turn < size:
                 codes = {"code": lossy.encode(buffer, coded[outgoing])} if lossy else {}
-                message = Message("chunk", arrays={"values": plain[outgoing].copy(), **codes})
+                message = Message("chunk", self._fields, {"values": plain[outgoing].copy(), **codes})
             self._next.send(message)
             if turn == size - 1 and lossy:  # All must step by the same bits, so by what the others will decode.
                 buffer[coded[outgoing]] = decoded(message, "code", lossy.codec, len(buffer[coded[outgoing]]))
@@ -75,6 +82,7 @@ class Ring:
 
     def _receive(self) -> Message:
         timeout_s = self._listener.network.timeout_s
-        if (arrival := self._listener.receive(timeout_s)) is None:
-            raise silence([f"worker {(self._rank - 1) % self._size}"], timeout_s)
-        return arrival[1]
+        while arrival := self._listener.receive(timeout_s):
+            if arrival[1].fields == self._fields:  # Or else it is left over from an earlier group.
+                return arrival[1]
+        raise silence(["the worker before it in the ring"], timeout_s)

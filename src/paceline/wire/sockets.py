@@ -2,8 +2,10 @@
 
 import logging
 import math
+import secrets
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import zmq
 from zmq.utils import z85
@@ -15,6 +17,8 @@ from paceline.wire.message import MAX_FRAME_BYTES, BadMessage, Message, decode, 
 
 QUEUE_MESSAGES = 64
 _SOCKET_BUFFER_BYTES = 4 << 20
+LOOK_SECONDS = 0.05  # How often a wait that can be interrupted looks up.
+_SHARES = b"+"  # Starts the identity of a link whose process has the arena.
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
 
 log = logging.getLogger(__name__)
@@ -28,14 +32,27 @@ class Silent(PacelineError, TimeoutError):
         self.reason = reason
 
 
+class Broken(PacelineError):
+    """A connection among the members has failed. A new generation may mend it."""
+
+
+class Interrupted(BaseException):
+    """The job has moved on to a new generation. Not an Exception, so that it passes through a user's code."""
+
+
 class Network:
-    """One process's sockets. Closing it closes them all. With an `arena`, every peer must share it."""
+    """One process's sockets. Closing it closes them all. Its `arena` is used with the peers that share it."""
 
     def __init__(self, token: str, timeout_s: float, arena: Arena | None = None, secret: str | None = None) -> None:
         """With a `secret`, traffic is encrypted, and only others who have it can complete a handshake."""
         self.private_key = z85.encode(keys.derived(secret, "curve")) if secret else None
         self.token, self.timeout_s, self.arena = token.encode(), timeout_s, arena
         self.context = zmq.Context()
+        self.generation = 0  # Any thread may raise it, which interrupts the waits of earlier generations.
+
+    def check(self, generation: int | None) -> None:
+        if generation is not None and generation < self.generation:
+            raise Interrupted
 
     def __enter__(self) -> "Network":
         return self
@@ -48,12 +65,12 @@ class Network:
 
 
 class _Endpoint:
-    def __init__(self, network: Network, kind: int) -> None:
-        self.network = network
+    def __init__(self, network: Network, kind: int, generation: int | None = None) -> None:
+        self.network, self.generation = network, generation
         self.socket: zmq.Socket[bytes] = network.context.socket(kind)
         self.socket.sndhwm = self.socket.rcvhwm = QUEUE_MESSAGES
         self.socket.sndbuf = self.socket.rcvbuf = _SOCKET_BUFFER_BYTES
-        self.socket.sndtimeo = _milliseconds(network.timeout_s)
+        self.socket.sndtimeo = _milliseconds(LOOK_SECONDS)
         self.socket.maxmsgsize = MAX_FRAME_BYTES
         self.socket.linger = 0
         self._patience_ms = -1
@@ -67,16 +84,22 @@ class _Endpoint:
             else:
                 self.socket.curve_publickey = self.socket.curve_serverkey = zmq.curve_public(network.private_key)
 
-    def _write(self, envelope: list[bytes], message: Message, to: str) -> None:
-        if not self._sent(envelope, message, 0):
-            raise silence([to], self.network.timeout_s)
+    def close(self) -> None:
+        self.socket.close()
 
-    def _sent(self, envelope: list[bytes], message: Message, flags: int) -> bool:
-        *frames, last = envelope + encode(message, self.network.token, self.network.arena)
+    def _write(self, envelope: list[bytes], message: Message, arena: Arena | None, to: str) -> None:
+        frames = envelope + encode(message, self.network.token, arena)
+        for _ in range(math.ceil(self.network.timeout_s / LOOK_SECONDS)):
+            if self._sent(frames, 0):
+                return
+            self.network.check(self.generation)
+        raise silence([to], self.network.timeout_s)
+
+    def _sent(self, frames: list[Any], flags: int) -> bool:
         try:
-            for frame in frames:
+            for frame in frames[:-1]:
                 self.socket.send(frame, flags | _MORE, copy=False)
-            self.socket.send(last, flags, copy=False)
+            self.socket.send(frames[-1], flags, copy=False)
         except zmq.Again:
             return False
         except zmq.ZMQError as error:
@@ -85,6 +108,15 @@ class _Endpoint:
         return True
 
     def _read(self, timeout_s: float) -> list[zmq.Frame] | None:
+        if self.generation is None:
+            return self._read_once(timeout_s)
+        for _ in range(max(1, math.ceil(timeout_s / LOOK_SECONDS))):
+            self.network.check(self.generation)
+            if frames := self._read_once(min(timeout_s, LOOK_SECONDS)):
+                return frames
+        return None
+
+    def _read_once(self, timeout_s: float) -> list[zmq.Frame] | None:
         # A socket's own timeout costs far less than a poll before each read.
         if (patience_ms := _milliseconds(timeout_s)) != self._patience_ms:
             self.socket.rcvtimeo = self._patience_ms = patience_ms
@@ -98,22 +130,35 @@ class _Endpoint:
 
 
 class Link(_Endpoint):
-    """A connection to one listener, whose `name` appears in errors."""
+    """A connection to one listener, whose `name` appears in errors. With a `generation`, it serves only that one."""
 
-    def __init__(self, network: Network, address: str, name: str) -> None:
-        super().__init__(network, zmq.DEALER)
-        self.name = name
+    def __init__(
+        self,
+        network: Network,
+        address: str,
+        name: str,
+        generation: int | None = None,
+        options: dict[int, Any] | None = None,
+        watched: bool = False,
+    ) -> None:
+        super().__init__(network, zmq.DEALER, generation)
+        self.name, self.identity = name, (_SHARES if network.arena else b"-") + secrets.token_hex(8).encode()
+        self.arena = network.arena if network.arena and network.arena.is_shared_at(address) else None
+        for option, value in {zmq.ROUTING_ID: self.identity, **(options or {})}.items():
+            self.socket.set(option, value)
+        if watched:
+            self.events = self.socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         try:
             self.socket.connect(address)
         except zmq.ZMQError as error:
             raise PacelineError(f"Cannot connect to {name}: {error}.") from None
 
     def send(self, message: Message) -> None:
-        self._write([], message, self.name)
+        self._write([], message, self.arena, self.name)
 
     def offer(self, message: Message) -> bool:
         """Send without waiting. Return False if the queue is full."""
-        return self._sent([], message, _NOW)
+        return self._sent(encode(message, self.network.token, self.arena), _NOW)
 
     def arrived(self) -> Message | None:
         """Return a message that is already here, refusals too."""
@@ -137,6 +182,7 @@ class Listener(_Endpoint):
     def __init__(self, network: Network, address: str, setting: str = "--listen") -> None:
         super().__init__(network, zmq.ROUTER)
         self.socket.router_mandatory = True  # A full queue makes the sender wait, and loses nothing.
+        self.socket.router_handover = True  # A link that comes back replaces its own broken connection.
         try:
             self.socket.bind(address)
         except zmq.ZMQError as error:
@@ -158,7 +204,7 @@ class Listener(_Endpoint):
         return None
 
     def send(self, peer: bytes, message: Message) -> None:
-        self._write([peer], message, "a peer")
+        self._write([peer], message, self._arena_for(peer), "a peer")
 
     def reaches(self, peer: bytes) -> bool:
         """Return whether a peer is still connected. It gets a message "ping", which it must pass over."""
@@ -170,7 +216,10 @@ class Listener(_Endpoint):
 
     def offer(self, peer: bytes, message: Message) -> bool:
         """Send without waiting. Return False if the peer's queue is full."""
-        return self._sent([peer], message, _NOW)
+        return self._sent([peer, *encode(message, self.network.token, self._arena_for(peer))], _NOW)
+
+    def _arena_for(self, peer: bytes) -> Arena | None:
+        return self.network.arena if peer.startswith(_SHARES) else None
 
 
 def silence(names: Sequence[str], timeout_s: float, setting: str = "timeout") -> Silent:

@@ -4,9 +4,10 @@ The group is private, so it leaves a default group of the user's alone. Neither 
 """
 
 import socket
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,14 +15,12 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
-from paceline.errors import PacelineError
 from paceline.wire.codecs import Lossy
-
-_GRACE_SECONDS = 3.0
+from paceline.wire.sockets import LOOK_SECONDS, Broken, Network
 
 
 class TorchGroup:
-    """A `Collective`. Worker 0 brings the listening socket at which all meet, so that no port is guessed."""
+    """A `Collective`. Rank 0 brings the listening socket at which all meet, so that no port is guessed."""
 
     def __init__(
         self,
@@ -30,24 +29,47 @@ class TorchGroup:
         host: str,
         place: tuple[int, int],
         gpu: str | None,
-        timeout_s: float,
+        network: Network,
+        generation: int,
     ) -> None:
-        timeout, (rank, size) = timedelta(seconds=timeout_s), place
-        self._device, backends = torch.device(gpu or "cpu"), vars(distributed)
+        self._device, self._network, self._generation = torch.device(gpu or "cpu"), network, generation
+        formed: Future[list[Any]] = Future()
+
+        def form() -> None:
+            try:
+                formed.set_result(self._form(meeting, listening, host, place))
+            except RuntimeError as error:
+                formed.set_exception(Broken(f"The workers could not form an all-reduce group: {error}"))
+
+        # PyTorch's own wait for a peer that has just died cannot be interrupted.
+        threading.Thread(target=form, daemon=True).start()
+        while not wait([formed], LOOK_SECONDS).done:
+            network.check(generation)
+        self._held = formed.result()
+        if gpu:
+            torch.cuda.set_device(self._device)
+
+    def _form(
+        self, meeting: tuple[str, int], listening: socket.socket | None, host: str, place: tuple[int, int]
+    ) -> list[Any]:
+        timeout, (rank, size), backends = timedelta(seconds=self._network.timeout_s), place, vars(distributed)
         descriptor = None if listening is None else listening.detach()
-        with _explained():
-            self._store = backends["TCPStore"](*meeting, size, rank == 0, timeout, master_listen_fd=descriptor)
-            if gpu:
-                torch.cuda.set_device(self._device)
-                options = backends["ProcessGroupNCCL"].Options()
-                options._timeout = timeout
-                self._group = backends["ProcessGroupNCCL"](self._store, rank, size, options)
-            else:
-                gloo = backends["ProcessGroupGloo"]
-                options = gloo._Options()
-                # Left to itself, gloo would listen wherever the machine's name resolves to.
-                options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
-                self._group = gloo(self._store, rank, size, options)
+        store = backends["TCPStore"](*meeting, size, rank == 0, timeout, master_listen_fd=descriptor)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            options = backends["ProcessGroupNCCL"].Options()
+            options._timeout = timeout
+            return [backends["ProcessGroupNCCL"](store, rank, size, options), store]
+        gloo = backends["ProcessGroupGloo"]
+        options = gloo._Options()
+        # Left to itself, gloo would listen wherever the machine's name resolves to.
+        options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+        return [gloo(store, rank, size, options), store]
+
+    def close(self) -> None:
+        if self._device.type == "cuda":
+            self._held[0].abort()
+        threading.Thread(target=self._held.clear, daemon=True).start()  # It waits for any sum that is stuck.
 
     def buffer(self, size: int, dtype: type) -> Any:
         zeros: Any = np.zeros(size, dtype)
@@ -59,20 +81,17 @@ class TorchGroup:
 
     def start_sum(self, buffer: Any, lossy: Lossy | None = None) -> Callable[[], None]:
         assert lossy is None, "compression goes over the ring"
-        with _explained():
-            work = self._group.allreduce([torch.as_tensor(buffer)])
+        work = self._held[0].allreduce([torch.as_tensor(buffer)])
 
-        def wait() -> None:
-            with _explained():
+        def finish() -> None:
+            while not work.is_completed():
+                self._network.check(self._generation)
+                if self._device.type == "cpu":  # To NCCL, a wait that times out is a failure, so there it spins.
+                    with suppress(RuntimeError):
+                        work.wait(timedelta(seconds=LOOK_SECONDS))
+            try:
                 work.wait()
+            except RuntimeError as error:
+                raise Broken(f"The all-reduce failed, so another worker is lost or unreachable: {error}") from None
 
-        return wait
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        time.sleep(_GRACE_SECONDS)  # A peer has probably failed, and its own error should be heard first.
-        raise PacelineError(f"The all-reduce failed, so another worker is lost or unreachable: {error}") from None
+        return finish

@@ -1,0 +1,114 @@
+"""Giving members orders and waiting for their answers, while keeping watch for losses. No sockets, and no clock."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import count
+from typing import Any, Protocol
+
+from paceline.arrays import Array
+from paceline.cluster.roster import Peer, Roster
+from paceline.errors import PacelineError
+from paceline.training.team import Disturbed
+from paceline.wire.message import Message
+from paceline.wire.sockets import silence
+
+Question = tuple[Peer, Message]
+
+_MOST_BREAKS = 3
+
+
+class Crew(Protocol):
+    """The members, as the coordinator reaches them."""
+
+    roster: Roster
+    beat_s: float
+
+    def send(self, peer: Peer, message: Message) -> None: ...
+
+    def hear(self) -> tuple[Peer, Message] | None:
+        """Return a message, or None within a beat."""
+
+    def line(self, peer: Peer) -> AbstractContextManager[Callable[[Message], Message]]: ...
+
+    def release(self, peer: Peer) -> None:
+        """Let a member go that has handed everything over."""
+
+    def notice(self, text: str) -> None: ...
+
+    def report_partition(self, report: dict[str, Any]) -> None: ...
+
+
+class Asker:
+    """After `timeout_s` without an answer the team regroups, up to `retries` times without progress."""
+
+    def __init__(self, crew: Crew, timeout_s: float, generation: int = 0, retries: int = 1) -> None:
+        self._crew, self._timeout_s, self._retries = crew, timeout_s, retries
+        self.generation, self._tickets = generation, count(1)
+        self._stalls = self._breaks = 0
+
+    def progressed(self) -> None:
+        self._stalls = self._breaks = 0
+
+    def order(self, kind: str, step: int = 0, arrays: Mapping[str, Array] | None = None, **fields: Any) -> Message:
+        return Message(kind, {"generation": self.generation, "step": step, "order": True} | fields, arrays or {})
+
+    def ask(self, questions: Sequence[Question]) -> list[Message]:
+        """Return the one answer to each."""
+        answers = dict(filter(None, self._answers(questions, streams=False)))
+        return [answers[number] for number in range(len(questions))]
+
+    def ask_all(self, peers: Sequence[Peer], message: Message) -> list[Message]:
+        return self.ask([(peer, message) for peer in peers])
+
+    def stream(self, peers: Sequence[Peer], message: Message) -> Iterator[tuple[int, Message] | None]:
+        """Yield each answer with its sender's place among the peers, until all have finished; and None now and then."""
+        return self._answers([(peer, message) for peer in peers], streams=True)
+
+    def hear(self) -> tuple[Peer, Message] | None:
+        heard = None if self._crew.roster.broken else self._crew.hear()
+        if self._crew.roster.broken:
+            self._breaks = 0
+            raise Disturbed("A member is lost.")
+        return heard
+
+    def _answers(self, questions: Sequence[Question], streams: bool) -> Iterator[tuple[int, Message] | None]:
+        owed = {next(self._tickets): number for number in range(len(questions))}
+        for ticket, (peer, message) in zip(owed, questions, strict=True):
+            self._crew.send(peer, Message(message.kind, {**message.fields, "ticket": ticket}, message.arrays))
+        quiet_s, turns = 0.0, dict.fromkeys(owed, 0)
+        while owed:
+            heard = self.hear()
+            ticket = heard[1].fields.get("ticket", 0) if heard else 0
+            if heard is None or ticket not in owed or heard[1].kind == "fenced":
+                # Counted in beats, so that a suspended job wakes without blaming anyone.
+                if (quiet_s := quiet_s + self._crew.beat_s * (heard is None)) >= self._timeout_s:
+                    raise self._stalled([questions[number][0] for number in owed.values()])
+                yield None
+                continue
+            (peer, answer), quiet_s = heard, 0.0
+            self._check(peer, answer)
+            if not streams:
+                yield owed.pop(ticket), answer
+            elif (turn := answer.get("turn", int)) > turns[ticket]:
+                raise self._broke(f"Some of {peer.name}'s answers were lost on the way.")
+            elif turn == turns[ticket] and answer.kind == "finished":
+                del owed[ticket]
+            elif turn == turns[ticket]:
+                turns[ticket] += 1
+                yield owed[ticket], answer
+
+    def _check(self, peer: Peer, answer: Message) -> None:
+        if answer.kind == "refused":
+            raise PacelineError(f"{peer.name} refused: {answer.get('reason', str)}")
+        if answer.kind == "broken":
+            raise self._broke(f"{peer.name}: {answer.get('reason', str)}")
+
+    def _broke(self, reason: str) -> PacelineError:
+        self._breaks += 1
+        return (Disturbed if self._breaks <= max(_MOST_BREAKS, self._retries) else PacelineError)(reason)
+
+    def _stalled(self, owing: list[Peer]) -> PacelineError:
+        """A halt is answered by all who were only waiting, so the second silence names who is at fault."""
+        self._stalls += 1
+        error = silence(list(dict.fromkeys(peer.name for peer in owing)), self._timeout_s)
+        return Disturbed(str(error)) if self._stalls <= self._retries else error

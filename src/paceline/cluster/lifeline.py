@@ -1,0 +1,96 @@
+"""A member's lifeline to the coordinator, on a thread of its own, whatever the main thread is doing.
+
+ZeroMQ's own thread sends the heartbeats, so neither a long step nor code that holds the GIL stops them. Each
+tells the coordinator's end how long to wait for the next, after which that end closes the connection.
+"""
+
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from paceline.cluster.briefing import Briefing
+from paceline.settings.schema import Settings
+from paceline.training.driver import Observer
+from paceline.wire.message import Message
+from paceline.wire.sockets import Link
+
+_GRACE_SECONDS = 2.0
+_SUCCESSOR_SECONDS = 20.0  # beyond the heartbeat timeout
+_BEAT_SECONDS = 0.2
+
+
+class Lifeline:
+    def __init__(
+        self, orders: Link, seat: tuple[str, int], settings: Settings, briefing: Briefing, tell: Observer
+    ) -> None:
+        self._network, self._address, self._tell = orders.network, briefing.coordinator, tell
+        self._state: dict[str, Any] = {"identity": orders.identity.decode(), "role": seat[0], "index": seat[1]}
+        self._state |= {"pid": os.getpid(), "foreign": briefing.spread, "details": {}, "leaving": False}
+        self._patience_s = settings.heartbeat_timeout + _SUCCESSOR_SECONDS if settings.max_restarts else _GRACE_SECONDS
+        beats: dict[int, Any] = {
+            zmq.HEARTBEAT_IVL: int(1000 * min(_BEAT_SECONDS, settings.heartbeat_timeout / 5)),
+            zmq.HEARTBEAT_TTL: int(1000 * settings.heartbeat_timeout),
+            zmq.HEARTBEAT_TIMEOUT: 0,  # The coordinator's life is its launcher's to judge.
+        }
+        self._link = Link(self._network, self._address, "the coordinator", options=beats, watched=True)
+        self._woken, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        threading.Thread(target=self._watch, name="lifeline", daemon=True).start()
+
+    def update(self, **changes: Any) -> None:
+        if any(self._state[name] != value for name, value in changes.items()):
+            self._state = self._state | changes
+            os.write(self._wake, b"\0")
+
+    def report(self, failure: dict[str, Any]) -> None:
+        """Tell the coordinator why this process is about to end."""
+        link = Link(self._network, self._address, "the coordinator")
+        link.offer(Message("failed", {"identity": self._state["identity"]} | failure))
+        link.socket.poll(int(1000 * _GRACE_SECONDS))
+
+    def _watch(self) -> None:
+        link, lost_at, leaving = self._link, None, False
+        while lost_at is None or not self._state["foreign"] or time.monotonic() < lost_at + self._patience_s:
+            ready = zmq.select([link.socket, link.events, self._woken], [], [], _GRACE_SECONDS)[0]
+            calls = self._woken in ready
+            if calls and signal.SIGTERM in os.read(self._woken, 4096):
+                leaving = True
+                if not self._state["details"]:  # It holds nothing yet.
+                    self._end("released", {})
+            if link.events in ready:
+                connected = recv_monitor_message(link.events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+                lost_at, calls = None if connected else lost_at or time.monotonic(), calls or connected
+            while (message := link.arrived()) is not None:
+                calls |= self._obey(message)
+            if calls:
+                link.offer(Message("here", self._state | {"leaving": leaving, "generation": self._network.generation}))
+        lost = f"The coordinator at {self._address} has gone. Its own output says why."
+        self._end("error", {"message": lost, "exit_status": 1, "relayed": True})
+
+    def _obey(self, message: Message) -> bool:
+        """Return whether to say again who this is."""
+        if message.kind == "halt":
+            self._network.generation = max(self._network.generation, message.get("generation", int))
+        elif message.kind in ("released", "replaced"):
+            self._end(message.kind, {})
+        elif message.kind in ("done", "error"):
+            self._link.offer(Message("goodbye"))
+            # The coordinator's own launcher hears of the ending from it, and must not hear it from here first.
+            self._tell(message.kind, {**message.fields, **({"relayed": True} if message.kind == "error" else {})})
+            time.sleep(5 * _GRACE_SECONDS)
+            os._exit(message.kind == "error")
+        elif message.kind == "call again":
+            time.sleep(_BEAT_SECONDS / 10)
+            return True
+        return False
+
+    def _end(self, kind: str, details: dict[str, Any]) -> None:
+        self._tell(kind, details)
+        os._exit(kind == "error")

@@ -1,0 +1,144 @@
+"""Watching the coordinator and the members that one launcher has started, and starting again those that are lost."""
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Protocol
+
+from paceline.cluster.children import EXIT_SECONDS, Child, Children, failure
+from paceline.cluster.members import CLOSED
+from paceline.cluster.roster import no_restart_left
+from paceline.cluster.sites import COORDINATOR, Member
+from paceline.errors import PacelineError, Stopped
+from paceline.machine import is_frozen
+from paceline.settings.schema import Settings
+from paceline.training.driver import Observer
+from paceline.training.folder import RunFolder
+
+LOOK_SECONDS = 0.2
+
+
+class Nursery(Protocol):
+    children: Children
+
+    def start_again(self, member: Member, lost: Child | None, restarts: int) -> None:
+        """Start a process in this seat, at the address of the one that was lost."""
+
+    def start_elsewhere(self, member: Member) -> None:
+        """Replace a member that was not a child, if that falls to this launcher."""
+
+    def look(self, gathered: bool) -> None:
+        """Raise if a member that is not a child has failed."""
+
+
+class Supervisor:
+    """The coordinator decides what a member's loss means. Its own loss, and a start that fails, are decided here."""
+
+    def __init__(self, nursery: Nursery, settings: Settings, folder: RunFolder, observe: Observer) -> None:
+        self._nursery, self._children, self._settings = nursery, nursery.children, settings
+        self._folder, self._observe = folder, observe
+        self._gathered = self._asked = False
+        self._restarts, self._frozen_s = 0, 0.0
+        self._ready: set[Child] = set()
+        self._written_off: set[Child] = set()  # Whatever these still say or do no longer matters.
+        self._dead: dict[int | None, tuple[Child, str]] = {}
+
+    def watch(self, stopping: Callable[[], bool]) -> dict[str, Any]:
+        # The coordinator speaks at least once within each of its own deadlines.
+        patience = 2 * max(self._settings.start_timeout, self._settings.timeout) + EXIT_SECONDS
+        silent_s = 0.0  # Counted in looks, so that a suspended job wakes without blaming anyone.
+        while silent_s < patience:
+            began, heard = time.monotonic(), self._children.news(LOOK_SECONDS)
+            passed_s = min(time.monotonic() - began, LOOK_SECONDS)
+            silent_s = silent_s + passed_s if heard is None else 0.0
+            self._nursery.look(self._gathered)
+            self._watch_coordinator(passed_s, stopping())
+            self._dead |= {
+                child.pid: (child, details["message"]) for child, kind, details in heard or () if kind == "loss"
+            }
+            for child, kind, details in heard or ():
+                if kind == "done" and child.role == "coordinator":
+                    return details
+                if child not in self._written_off and not details.get("relayed"):
+                    self._hear(child, kind, details)
+        raise PacelineError(
+            f"No word from coordinator 0 for {patience:g} seconds. See {self._folder.log_file(*COORDINATOR)}. "
+            "If it is slow and not stuck, allow more with --set timeout=SECONDS."
+        )
+
+    def _watch_coordinator(self, passed_s: float, stopping: bool) -> None:
+        for child in [each for each in self._children.started if each.role == "coordinator"]:
+            self._frozen_s = self._frozen_s + passed_s if is_frozen(child.pid) else 0.0
+            if self._frozen_s >= self._settings.heartbeat_timeout:
+                self._children.signal(child, signal.SIGKILL)  # It holds the address, and writes the run's folder.
+            if stopping and not self._gathered:
+                raise Stopped("Interrupted before the first step.")
+            if stopping and not self._asked and child in self._ready:
+                self._asked = True
+                self._observe("notice", {"text": "Saving a checkpoint, and stopping. Ctrl-C stops at once."})
+                self._children.signal(child, signal.SIGTERM)
+
+    def _hear(self, child: Child, kind: str, details: dict[str, Any]) -> None:
+        if kind == "error":
+            raise self._failure(child, details)
+        if kind == "loss":
+            self._mourn(child, details)
+        elif kind in ("ready", "gathered"):
+            self._ready.add(child)
+            self._gathered |= kind == "gathered"
+        elif kind in ("released", "replaced", "done"):
+            self._written_off.add(child)
+        elif kind == "member loss":
+            self._observe("notice", {"text": f"Warning: {self._explained(details['message'])}"})
+            self._written_off |= {each for each in self._children.started if each.pid == details["pid"]}
+        elif kind == "member leave":
+            self._observe("notice", {"text": f"{details['role']} {details['index']} has handed over, and left."})
+        elif kind == "member restart":
+            self._restarts = max(self._restarts, details["restarts"])
+            self._replace((details["role"], details["index"]), details["replaces"])
+        elif kind != "alive":
+            self._observe(kind, details)
+
+    def _replace(self, member: Member, pid: int | None) -> None:
+        known = [*self._children.started, *(child for child, _ in self._dead.values())]
+        lost = next((each for each in known if pid is not None and each.pid == pid), None)
+        if self._asked and pid is None:  # All were told to stop at once.
+            return
+        if lost is None and pid is not None:
+            self._nursery.start_elsewhere(member)
+        elif lost is None or lost in self._ready:  # One that never got ready is replaced in `_mourn`.
+            self._nursery.start_again(member, lost, self._restarts)
+
+    def _mourn(self, child: Child, details: dict[str, Any]) -> None:
+        if self._gathered and child in self._ready and child.role != "coordinator":
+            return
+        survivable = self._gathered and self._restarts < self._settings.max_restarts
+        by = "a new coordinator" if survivable and child.role == "coordinator" else None
+        with suppress(OSError):  # A full disk may be the very cause.
+            named = {"role": child.role, "index": child.index, "pid": child.pid}
+            self._folder.record_event(
+                "loss", **named, message=details["message"], by=by, lost_at=time.time() - self._frozen_s
+            )
+        if not survivable:
+            log = f"Its log is {self._folder.log_file(child.role, child.index)}."
+            raise failure(child.name, "loss", details, no_restart_left(self._settings) if self._gathered else log)
+        self._observe("notice", {"text": f"Warning: {details['message']}"})
+        self._restarts, self._asked, self._frozen_s = self._restarts + 1, False, 0.0
+        self._nursery.start_again((child.role, child.index), child, self._restarts)
+
+    def _failure(self, child: Child, details: dict[str, Any]) -> PacelineError:
+        if CLOSED in details["message"]:  # The news of the death may be a moment behind.
+            heard = self._children.news(LOOK_SECONDS) or ()
+            self._dead |= {each.pid: (each, told["message"]) for each, kind, told in heard if kind == "loss"}
+        details = details | {"message": self._explained(details["message"])}
+        if details["exit_status"] != Stopped.exit_status:
+            with suppress(OSError):
+                self._folder.record_event("error", role=child.role, index=child.index, message=details["message"])
+        return failure(child.name, "error", details, "")
+
+    def _explained(self, message: str) -> str:
+        """The coordinator sees only that a connection has closed. A parent knows how its child died."""
+        for pid, (_, death) in self._dead.items():
+            message = message.replace(f"(process {pid}) {CLOSED}", f"(process {pid}){death.partition(')')[2]}")
+        return message
