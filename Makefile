@@ -24,6 +24,8 @@ bench: install
 	$(BIN)/python benchmarks/graph_speed.py
 	$(BIN)/python benchmarks/balance.py
 	$(BIN)/python benchmarks/compression.py
+	$(BIN)/python benchmarks/safety_cost.py
+	$(BIN)/python benchmarks/chaos.py
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'

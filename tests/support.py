@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -26,7 +27,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 COMMAND = [sys.executable, "-m", "paceline"]
 SMALL = {"hidden": (24, 16), "embedding_dim": 4, "batch": 100, "epochs": 1}
-DEADLINE_S = 400
+DEADLINE_S = 60
 
 needs_real_rows = pytest.mark.skipif(not (SHARED / "criteo").is_dir(), reason="../shared/data is absent")
 
@@ -142,3 +143,11 @@ def free_ports(count):
             found.append(port)
         if len(found) == count:
             return found
+
+
+def can_unshare():
+    tools = shutil.which("ip") and shutil.which("unshare") and shutil.which("nsenter")
+    return bool(tools) and not subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode
+
+
+needs_namespaces = pytest.mark.skipif(not can_unshare(), reason="network namespaces need iproute2 and root")

@@ -9,6 +9,11 @@ from support import arrays, assert_same_bits, json_lines, row, state, synthetic_
 
 import paceline
 from paceline.errors import InputError, PacelineError
+from paceline.ps.layout import Layout, ModelSpec
+from paceline.ps.ledger import Slice
+from paceline.ps.shard import Contribution, Shard, Snapshot
+from paceline.tables import table
+from paceline.tables.rules import Adam
 from paceline.training import checkpoints
 from paceline.training.folder import RunFolder
 
@@ -35,7 +40,7 @@ def test_a_checkpoint_that_is_not_there_is_explained(trained, choice, reason):
 
 @pytest.mark.parametrize("name", ["part-00000.safetensors", "part-00001.safetensors", "manifest.json"])
 @pytest.mark.parametrize("harm", ["remove", "cut", "alter"])
-def test_damage_is_a_hard_error_that_names_the_file(copy, rows, name, harm):
+def test_damage_is_an_error_that_names_the_file_and_resume_goes_on_from_the_one_before(copy, trained, rows, name, harm):
     file = checkpoints.saved(copy)[22] / name
     content = file.read_bytes()
     file.unlink()
@@ -44,10 +49,52 @@ def test_damage_is_a_hard_error_that_names_the_file(copy, rows, name, harm):
         file.write_bytes(altered if harm == "alter" else content[:-9])
     with pytest.raises(InputError, match=name):
         paceline.load(copy)
-    with pytest.raises(InputError, match=name):
-        train(rows, copy, resume=True, epochs=3)
-    assert (copy / "summary.json").exists()
     assert_same_bits(arrays(copy, "epoch:1"), arrays(copy, "step:11"))
+    said = []
+    train(rows, copy, resume=True, epochs=2, observe=lambda _, details: said.append(details.get("text", "")))
+    assert name in said[0]
+    assert "Resuming after step 20." in said
+    assert len(list((copy / "damaged").iterdir())) == 1
+    assert_same_bits(state(copy), state(trained))
+
+
+def test_with_no_whole_checkpoint_resume_refuses_and_moves_nothing(copy, rows):
+    for path in (saved := checkpoints.saved(copy)).values():
+        (path / "part-00001.safetensors").unlink()
+    with pytest.raises(InputError, match=r"step-000000022/part-00001"):
+        train(rows, copy, resume=True, epochs=3)
+    assert checkpoints.saved(copy) == saved
+
+
+def test_step_checkpoints_are_pruned_and_epochs_and_the_best_stay_unless_told(rows, unseen_rows, tmp_path):
+    common = {"checkpoint_every": 2, "keep_checkpoints": 2, "valid": unseen_rows, "lr": 0.05}
+    train(rows, tmp_path, epochs=3, **common)
+    assert list(checkpoints.saved(tmp_path)) == [11, 22, 30, 32, 33]
+    best = train(rows, tmp_path, epochs=6, resume=True, keep_epochs=1, **common)["final_step"]
+    assert best < 55
+    assert list(checkpoints.saved(tmp_path)) == [best, 62, 64, 66]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_snapshot_is_of_one_moment_while_rows_change_and_are_added(monkeypatch, seed):
+    monkeypatch.setattr(table, "PAGE_BYTES", 500)
+    random, shard = (
+        np.random.default_rng(seed),
+        Shard(Layout(ModelSpec({"w": (3,)}, {"t": table.TableSpec(2)}, Adam()), 1), 0),
+    )
+
+    def step():
+        ids = np.unique(random.integers(50 * (1 + shard.ledger.step), size=60).astype(np.uint64))
+        sums = {"w": np.ones(3, np.float32), "t": random.standard_normal((len(ids), 2), np.float32)}
+        shard.push(Slice(shard.ledger.step, 0, 1, 1), Contribution(1, sums, {"t": ids}))
+
+    for _ in range(5):
+        step()
+    expected, snapshot = [part.copy() for part in shard.parts()], Snapshot(shard)
+    assert len(snapshot) == len(expected) > 4
+    for number in [*random.permutation(len(snapshot))] * 2:
+        step()
+        assert_same_bits(snapshot[number].arrays(), expected[number].arrays())
 
 
 def test_a_newer_format_is_refused(copy):

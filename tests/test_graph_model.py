@@ -155,7 +155,9 @@ def test_exact_gives_the_same_bits_on_more_threads_without_prefetch_and_after_a_
 def test_rare_labels_are_judged_by_auc_and_found_with_class_weights(tmp_path):
     random = np.random.default_rng(0)
     fraud, splits = random.random(1500) < 0.04, ["train", "valid", "test"]
-    rows = [f"{n},{int(fraud[n])},{splits[n % 3]},{random.normal() + 1.5 * fraud[n]}" for n in range(1500)]
+    rows = [
+        f"{n},{'fraud' if fraud[n] else 'ok'},{splits[n % 3]},{random.normal() + 1.5 * fraud[n]}" for n in range(1500)
+    ]
     write(tmp_path / "graph/nodes.csv", ["node,label,split,amount", *rows])
     write(tmp_path / "graph/edges.csv", ["source,target"])
     tested, recalls = np.arange(1500) % 3 == 2, []
@@ -164,7 +166,7 @@ def test_rare_labels_are_judged_by_auc_and_found_with_class_weights(tmp_path):
         assert summary["valid"]["auc"] == max(epoch["valid"]["auc"] for epoch in summary["epochs"])
         found = paceline.load(tmp_path / weights).predict_nodes(tmp_path / "graph")
         assert summary["test"]["auc"] == pytest.approx(roc_auc_score(fraud[tested], found["probability"][tested]))
-        recalls.append(found["prediction"][fraud].mean())
+        recalls.append((found["prediction"][fraud] == "fraud").mean())
     assert recalls[0] < 0.3 < 0.6 < recalls[1]
 
 

@@ -82,6 +82,10 @@ def test_dangling_edges_duplicates_and_isolated_nodes_are_reported_and_direction
     assert opened(folder, symmetric=True).neighbours.tolist() == [1, 0, 2, 1, 3]
 
 
+def test_labels_that_are_equal_as_numbers_are_one_class(tmp_path):
+    assert_is_the_graph(opened(tables(tmp_path, [line.replace("2,5,", "2,5.0,") for line in NODES])))
+
+
 def test_ids_that_are_alike_as_numbers_stay_apart(tmp_path):
     ids = ["7", "007", str(2**53 + 1), str(2**53), str(2**64 - 1)]
     graph = opened(tables(tmp_path, ["node,x", *(f"{each},1" for each in ids)], ["source,target", f"007,{ids[3]}"]))

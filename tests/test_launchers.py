@@ -18,20 +18,13 @@ from support import (
     is_running,
     json_lines,
     members,
+    needs_namespaces,
     state,
     train,
     wait_until,
 )
 
 JOB = ["--hidden", "24,16", "--embedding-dim", "4", "--batch", "100", "--epochs", "1", "--exact", "--threads", "1"]
-
-
-def can_unshare():
-    tools = shutil.which("ip") and shutil.which("unshare") and shutil.which("nsenter")
-    return bool(tools) and not subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode
-
-
-needs_namespaces = pytest.mark.skipif(not can_unshare(), reason="network namespaces need iproute2 and root")
 
 
 @pytest.fixture(scope="module")
@@ -101,16 +94,6 @@ def test_paddles_variables(start, alone, tmp_path):
     assert [json.loads(ended(each))["rows"] for each in everyone] == [1050] * 4
     assert_same_bits(state(tmp_path / "run"), alone)
     assert members(tmp_path / "run")["server", 1]["address"] == f"tcp://127.0.0.1:{ports[1]}"
-
-
-@needs_namespaces
-def test_ray(start, alone, tmp_path):
-    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    ended(start("RAY_ADDRESS=", "--on", "ray", "--workers", 2, "--servers", 2, before=isolated))
-    assert_same_bits(state(tmp_path / "run"), alone)
-    wait_until(
-        lambda: not any(is_running(each["pid"]) for each in members(tmp_path / "run").values()), "all have ended"
-    )
 
 
 @pytest.fixture
@@ -189,10 +172,13 @@ def test_both_sides_give_up_at_the_deadline_and_say_who_is_missing(start):
     assert f"coordinator at tcp://127.0.0.1:{ports[1] + 1009}" in json.loads(ended(follower, 1))["error"]
 
 
-@pytest.mark.parametrize(("victim", "named"), [(2, "server 0: its connection has closed"), (0, "coordinator")])
+@pytest.mark.parametrize(("victim", "named"), [(2, "server 0 (process"), (0, "coordinator")])
 def test_a_lost_launcher_ends_the_others_and_is_named(start, tmp_path, victim, named):
     (port,), metrics = free_ports(1), tmp_path / "run/metrics.jsonl"
-    everyone = [start(rank(number, 3, port), "--on", "env", "--servers", 1, "--steps", 10**9) for number in range(3)]
+    everyone = [
+        start(rank(number, 3, port), "--on", "env", "--servers", 1, "--steps", 10**9, "--set", "max_restarts=0")
+        for number in range(3)
+    ]
     wait_until(lambda: metrics.exists() and json_lines(metrics), "step 1")
     everyone.pop(victim).kill()
     assert all(named in json.loads(ended(each, 1))["error"] for each in everyone)

@@ -180,6 +180,35 @@ def test_clients_follow_new_servers_and_lose_nothing(cluster, dropped):
         assert [650 < server["ids"] < 850 for server in client.usage()] == [True] * 4
 
 
+def test_with_replicas_clients_meet_no_error_and_lose_no_push_as_servers_die():
+    stop, ids = threading.Event(), np.arange(300)
+
+    def pid_of(role, index):
+        return next((each["pid"] for each in cluster.processes if (each["role"], each["index"]) == (role, index)), None)
+
+    def add(_):
+        with paceline.connect(cluster.address, timeout=DEADLINE_S) as client:
+            table, count = client.table("count", dim=1, optimizer=optim.Add()), 0
+            while not stop.is_set():
+                (table.push if count % 3 else table.push_async)(ids, np.ones(len(ids)))
+                assert table.pull(ids).min() >= (count := count + 1)  # noqa: RUF018
+        return count
+
+    with paceline.start(servers=2, replicas=2) as cluster, ThreadPoolExecutor(2) as pool:
+        client, adding = paceline.connect(cluster.address, timeout=DEADLINE_S), pool.map(add, range(2))
+        table = client.table("count", dim=1, optimizer=optim.Add())
+        try:
+            for victim in (("server", 0), ("replica", 1), ("server", 0), ("server", 1)):
+                reached = table.pull(ids).max()
+                wait_until(lambda: table.pull(ids).min() > reached + 5, "they are pushing")  # noqa: B023
+                os.kill(pid := pid_of(*victim), signal.SIGKILL)
+                wait_until(lambda: pid_of(*victim) not in (None, pid), "it is replaced")  # noqa: B023
+                wait_until(lambda: not cluster._keeper.missing(range(2)), "each has a whole replica")
+        finally:
+            stop.set()
+        assert {sum(adding)} == set(table.pull(ids).flat)
+
+
 def test_adam_goes_on_alike_after_a_server_is_added(cluster):
     gradients = np.random.default_rng(0).standard_normal((2, 3, 200, 1))
     with paceline.connect(cluster.address) as client:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from running import planted
 from support import (
     COMMAND,
     DEADLINE_S,
@@ -112,25 +113,11 @@ def test_a_frozen_member_is_named_at_the_deadline(endless, victim):
     assert_nothing_left(run)
 
 
-def planted(tmp_path, role, index, code):
-    """An environment in which one of a job's processes runs `code` as it starts."""
-    script = [
-        "import os, sys",
-        "if 'paceline.cluster.brood' in sys.orig_argv:",
-        "    from paceline.cluster import child",
-        "    def run(place, status, really=child.run):",
-        f"        if place[:2] == {(role, index)}:",
-        *(" " * 12 + line for line in code),
-        "        really(place, status)",
-        "    child.run = run",
-    ]
-    write(tmp_path / "site" / "sitecustomize.py", script)
-    return os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-
-
 def test_a_workers_exception_is_shown_first_with_its_role(start, rows, tmp_path):
     code = ["from paceline.ps.client import RemoteStore", "RemoteStore.hand_over = lambda *_: 1 / 0"]
-    status, errors = ended(start(rows, tmp_path / "run", "--workers", "3", env=planted(tmp_path, "worker", 2, code)))
+    status, errors = ended(
+        start(rows, tmp_path / "run", "--workers", "3", env=planted(tmp_path, {("worker", 2): code}))
+    )
     assert status == 1
     assert "Error: worker 2: Traceback" in errors
     assert errors.count("Traceback") == 1
@@ -141,12 +128,12 @@ def test_a_workers_exception_is_shown_first_with_its_role(start, rows, tmp_path)
 
 def test_a_server_killed_during_a_save_leaves_only_whole_checkpoints(start, rows, tmp_path):
     code = [
-        "from paceline.ps.shard import Shard",
-        "parts, dies = Shard.parts, lambda self, n: (self.ledger.step, n) == (6, 1) and os.kill(os.getpid(), 9)",
-        "Shard.parts = lambda self: (dies(self, n) or part for n, part in enumerate(parts(self)))",
+        "from paceline.ps.host import Host",
+        "read, dies = Host._from_snapshot, lambda said: (said['step'], said.get('number')) == (6, 1)",
+        "Host._from_snapshot = lambda self, it: os.kill(os.getpid(), 9) if dies(it.fields) else read(self, it)",
     ]
     run, options = tmp_path / "run", ["--exact", "--epochs", "1", "--checkpoint-every", "3"]
-    assert ended(start(rows, run, *CLUSTER, *options, env=planted(tmp_path, "server", 1, code)))[0] == 1
+    assert ended(start(rows, run, *CLUSTER, *options, env=planted(tmp_path, {("server", 1): code})))[0] == 1
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000000003"]
     train(rows, run, resume=True, base={})
     train(rows, tmp_path / "whole", exact=True, checkpoint_every=3, base={"hidden": 8, "batch": 100, "epochs": 1})
@@ -183,7 +170,7 @@ def test_thirty_jobs_back_to_back_each_end_with_their_last_step_saved(rows, tmp_
 
 
 def test_a_member_that_never_joins_is_named(rows, tmp_path, monkeypatch):
-    planted(tmp_path, "worker", 0, ["import signal", "signal.pause()"])
+    planted(tmp_path, {("worker", 0): ["import signal", "signal.pause()"]})
     monkeypatch.syspath_prepend(tmp_path / "site")
     with pytest.raises(PacelineError, match=r"No answer from .*worker 0"):
         train(rows, tmp_path / "run", shape=(1, 1), start_timeout=1)

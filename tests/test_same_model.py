@@ -60,8 +60,8 @@ def test_a_run_resumed_on_other_shapes_gives_the_same_bits(rows, alone, tmp_path
 
 
 def test_unequal_slices_are_weighted_by_rows_and_may_change(rows, tmp_path):
-    train(rows, tmp_path / "alone", optimizer="sgd", checkpoint_every=1)
-    common = {"optimizer": "sgd", "checkpoint_every": 1, "shape": (3, 1)}
+    train(rows, tmp_path / "alone", optimizer="sgd", checkpoint_every=1, keep_checkpoints=11)
+    common = {"optimizer": "sgd", "checkpoint_every": 1, "keep_checkpoints": 11, "shape": (3, 1)}
     summary = train(rows, tmp_path / "split", steps=5, shares=(90, 9, 1), **common)
     assert [worker["rows"] for worker in summary["workers"]] == [450, 45, 5]
     train(rows, tmp_path / "split", resume=True, shares=(1, 30, 69), **common)

@@ -33,10 +33,10 @@ def setting_flags(names: Iterable[str]) -> Decorator:
             about, flag = SETTINGS[name], spelling(name)
             default = getattr(Settings, attribute(name))
             if about.flag == "":
-                help = f"{about.help}  [default: {'on' if default else 'off'}]"
+                help = f"{_only_for(name)}{about.help}  [default: {'on' if default else 'off'}]"
                 option = click.option(f"{flag}/--no-{flag[2:]}", attribute(name), default=None, help=help)
             else:
-                help = about.help + (f"  [default: {shown}]" if (shown := default_text(name)) else "")
+                help = _only_for(name) + about.help + (f"  [default: {shown}]" if (shown := default_text(name)) else "")
                 option = click.option(
                     flag, attribute(name), metavar=about.flag, help=help, multiple=about.flag == "DATA"
                 )
@@ -44,6 +44,11 @@ def setting_flags(names: Iterable[str]) -> Decorator:
         return command
 
     return decorate
+
+
+def _only_for(name: str) -> str:
+    jobs = SETTINGS[name].jobs
+    return "" if set(jobs) >= set(JOBS) else f"({', '.join(jobs)}) "
 
 
 def default_text(name: str) -> str:

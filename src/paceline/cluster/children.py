@@ -151,7 +151,11 @@ def failure(name: str, kind: str, details: dict[str, Any], after_a_loss: str) ->
         return Stopped(details["message"])
     error = InputError if details["exit_status"] == InputError.exit_status else PacelineError
     # The coordinator's words about another member start with that member's name.
-    named = details.get("relayed") or re.match(r"(worker|server|standby) [0-9]+(: | \(process )", details["message"])
+    named = (
+        details.get("relayed")
+        or (name, error) == ("coordinator 0", InputError)
+        or re.match(r"(worker|server|standby) [0-9]+(: | \(process )", details["message"])
+    )
     return error(details["message"] if named else f"{name}: {details['message']}")
 
 

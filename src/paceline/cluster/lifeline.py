@@ -1,9 +1,11 @@
 """A member's lifeline to the coordinator, on a thread of its own, whatever the main thread is doing.
 
 ZeroMQ's own thread sends the heartbeats, so neither a long step nor code that holds the GIL stops them. Each
-tells the coordinator's end how long to wait for the next, after which that end closes the connection.
+tells the coordinator's end how long to wait for the next, after which that end closes the connection. Any
+other message would cancel that wait, so the member speaks on a second link, and only once it has a pulse.
 """
 
+import math
 import os
 import signal
 import threading
@@ -21,7 +23,7 @@ from paceline.wire.sockets import Link
 
 _GRACE_SECONDS = 2.0
 _SUCCESSOR_SECONDS = 20.0  # beyond the heartbeat timeout
-_BEAT_SECONDS = 0.2
+_BEAT_SECONDS = 0.1
 
 
 class Lifeline:
@@ -33,11 +35,13 @@ class Lifeline:
         self._state |= {"pid": os.getpid(), "foreign": briefing.spread, "details": {}, "leaving": False}
         self._patience_s = settings.heartbeat_timeout + _SUCCESSOR_SECONDS if settings.max_restarts else _GRACE_SECONDS
         beats: dict[int, Any] = {
-            zmq.HEARTBEAT_IVL: int(1000 * min(_BEAT_SECONDS, settings.heartbeat_timeout / 5)),
+            zmq.HEARTBEAT_IVL: int(1000 * _BEAT_SECONDS),
             zmq.HEARTBEAT_TTL: int(1000 * settings.heartbeat_timeout),
             zmq.HEARTBEAT_TIMEOUT: 0,  # The coordinator's life is its launcher's to judge.
         }
         self._link = Link(self._network, self._address, "the coordinator", options=beats, watched=True)
+        self._voice = Link(self._network, self._address, "the coordinator")
+        self._state["lifeline"] = self._link.identity.decode()
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -57,20 +61,23 @@ class Lifeline:
 
     def _watch(self) -> None:
         link, lost_at, leaving = self._link, None, False
+        calls, beating_at = False, math.inf
         while lost_at is None or not self._state["foreign"] or time.monotonic() < lost_at + self._patience_s:
-            ready = zmq.select([link.socket, link.events, self._woken], [], [], _GRACE_SECONDS)[0]
-            calls = self._woken in ready
-            if calls and signal.SIGTERM in os.read(self._woken, 4096):
-                leaving = True
-                if not self._state["details"]:  # It holds nothing yet.
+            patience_s = min(_GRACE_SECONDS, max(0.0, beating_at - time.monotonic())) if calls else _GRACE_SECONDS
+            ready = zmq.select([link.socket, link.events, self._woken], [], [], patience_s)[0]
+            if self._woken in ready:
+                calls, leaving = True, signal.SIGTERM in os.read(self._woken, 4096) or leaving
+                if leaving and not self._state["details"]:  # It holds nothing yet.
                     self._end("released", {})
-            if link.events in ready:
-                connected = recv_monitor_message(link.events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
-                lost_at, calls = None if connected else lost_at or time.monotonic(), calls or connected
+            if link.events in ready and recv_monitor_message(link.events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                lost_at, calls, beating_at = None, True, time.monotonic() + 1.3 * _BEAT_SECONDS
+            elif link.events in ready:
+                lost_at, beating_at = lost_at or time.monotonic(), math.inf
             while (message := link.arrived()) is not None:
                 calls |= self._obey(message)
-            if calls:
-                link.offer(Message("here", self._state | {"leaving": leaving, "generation": self._network.generation}))
+            if calls and time.monotonic() >= beating_at:
+                state, calls = self._state | {"leaving": leaving, "generation": self._network.generation}, False
+                self._voice.offer(Message("here", state))
         lost = f"The coordinator at {self._address} has gone. Its own output says why."
         self._end("error", {"message": lost, "exit_status": 1, "relayed": True})
 

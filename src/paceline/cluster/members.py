@@ -23,6 +23,7 @@ from paceline.wire.sockets import LOOK_SECONDS, Link, Listener, Silent, refusal,
 NOTICE_SECONDS = 10.0
 CLOSED = "is gone: its connection has closed, so it was stopped, or is frozen, or its machine is lost."
 
+_COMPILING = " A first run also compiles, for about a minute."
 _GOODBYE_SECONDS, _RETURN_SECONDS = 5.0, 3.0
 _WAKING_SECONDS = 1.0  # After a pause of the whole job, lifelines need a moment to connect again.
 
@@ -60,7 +61,7 @@ class Members:
                 raise Silent(f"{silence(missing, timeout_s, 'start_timeout')}{keyed}{refused}")
             if time.monotonic() - said_at >= min(NOTICE_SECONDS, timeout_s / 2) and self._missing():
                 said_at = time.monotonic()
-                self.notice(f"Waiting at {self._listener.address} for {', '.join(self._missing())}.")
+                self.notice(f"Waiting at {self._listener.address} for {', '.join(self._missing())}.{_COMPILING}")
         self.roster.started = True
         self._record_processes()
         for peer in self.roster.peers.values():
@@ -104,7 +105,7 @@ class Members:
         if message.kind == "hello":
             self._listener.send(sender, self._admitted(sender, dict(message.fields)))
         elif message.kind == "here":
-            self._note(sender, message)
+            self._note(message.get("lifeline", str).encode(), message)
         elif message.kind == "failed":
             self._listener.offer(sender, Message("noted"))
             self._fail(self.roster.peers.get(message.get("identity", str).encode()), message)
@@ -198,7 +199,7 @@ class Members:
         if sender in roster.peers:
             hello["role"], hello["index"] = admission.seated[sender]
         elif hello.get("guest") or hello.get("again"):
-            if not roster.started and hello.get("guest"):
+            if not roster.started and (hello.get("guest") or self._is_successor):
                 return Message("wait")
             if hello.get("guest") or (role, hello.get("index")) in admission.seated.values():
                 role = "standby" if role == "worker" and not hello.get("guest") else role
@@ -217,6 +218,8 @@ class Members:
     def _note(self, lifeline: bytes, here: Message) -> None:
         identity, pid, details = here.get("identity", str).encode(), here.get("pid", int), here.get("details", dict)
         if (peer := self.roster.peers.get(identity)) is None:
+            if not self._listener.reaches(lifeline):  # It will call again once that is back.
+                return
             peer = Peer(identity, here.get("role", str), here.get("index", int))
             former = [each for each in self._former if (each["pid"], each["host"]) == (pid, details.get("host"))]
             taken = any(each.name == peer.name for each in self.roster.peers.values())

@@ -61,8 +61,8 @@ class Roster:
         self.awaited.discard((peer.role, peer.index))
         self.changed |= peer.role != "standby"
         self._announce("join", _named(peer))
-        if peer.role == "standby" and self.started and not self.present("worker"):
-            self._promote(self.free_index("worker"))
+        if self.started and all(each.role != "worker" for each in self.peers.values()):
+            self._promote(min((index for role, index in self.awaited if role == "worker"), default=0))
 
     def leave(self, peer: Peer) -> None:
         peer.leaving, peer.retired, self.changed = True, peer.role == "standby", self.changed or peer.role != "standby"
@@ -115,6 +115,7 @@ class Roster:
         """Make a standby this worker, and return the seat that it had."""
         for spare in self.present("standby")[:1]:
             seat, spare.role, spare.index, self.changed = (spare.role, spare.index), "worker", index, True
+            self.awaited.discard(("worker", index))
             self._announce("join", _named(spare) | {"standby": seat[1]})
             return seat
         return None

@@ -42,6 +42,7 @@ class Supervisor:
         self._restarts, self._frozen_s = 0, 0.0
         self._ready: set[Child] = set()
         self._written_off: set[Child] = set()  # Whatever these still say or do no longer matters.
+        self._replaced: set[Child] = set()
         self._dead: dict[int | None, tuple[Child, str]] = {}
 
     def watch(self, stopping: Callable[[], bool]) -> dict[str, Any]:
@@ -89,6 +90,7 @@ class Supervisor:
             self._gathered |= kind == "gathered"
         elif kind in ("released", "replaced", "done"):
             self._written_off.add(child)
+            self._replaced.add(child)  # It needs no replacement, or has one.
         elif kind == "member loss":
             self._observe("notice", {"text": f"Warning: {self._explained(details['message'])}"})
             self._written_off |= {each for each in self._children.started if each.pid == details["pid"]}
@@ -103,8 +105,9 @@ class Supervisor:
     def _replace(self, member: Member, pid: int | None) -> None:
         known = [*self._children.started, *(child for child, _ in self._dead.values())]
         lost = next((each for each in known if pid is not None and each.pid == pid), None)
-        if self._asked and pid is None:  # All were told to stop at once.
+        if (self._asked and pid is None) or lost in self._replaced:  # The first, if all were told to stop at once.
             return
+        self._replaced |= {lost} if lost else set()
         if lost is None and pid is not None:
             self._nursery.start_elsewhere(member)
         elif lost is None or lost in self._ready:  # One that never got ready is replaced in `_mourn`.
@@ -126,6 +129,9 @@ class Supervisor:
         self._observe("notice", {"text": f"Warning: {details['message']}"})
         self._restarts, self._asked, self._frozen_s = self._restarts + 1, False, 0.0
         self._nursery.start_again((child.role, child.index), child, self._restarts)
+        for dead, _ in self._dead.values() if child.role == "coordinator" else ():  # It may not have asked for these.
+            if dead.role != "coordinator":
+                self._replace((dead.role, dead.index), dead.pid)
 
     def _failure(self, child: Child, details: dict[str, Any]) -> PacelineError:
         if CLOSED in details["message"]:  # The news of the death may be a moment behind.

@@ -66,7 +66,7 @@ class Working:
         self._learner.warm_up()
         self._remote.warm_up()
         self._worker, self._residuals = Worker(setup, self._learner, self._local), iter(list[Part]())
-        self._rank, self._size = 0, 1
+        self._rank, self._size, self._last_order = 0, 1, (0, 0)
         self._collective: Collective | None = None
         self._meeting: socket.socket | None = None
         self._put_back: Message | None = None
@@ -82,8 +82,9 @@ class Working:
     def serve(self) -> None:
         while True:
             order = self._next_order()
-            if "order" not in order.fields:  # Such as a schedule that came too late to matter.
+            if not self._is_new_order(order):
                 continue
+            self._last_order = order.get("generation", int), order.get("ticket", int)
             try:
                 self._carry_out(order)
             except Interrupted:
@@ -91,6 +92,10 @@ class Working:
             except Broken as error:
                 log.warning("%s", error)
                 self._coordinator.send(answering(order, Message("broken", {"reason": str(error)})))
+
+    def _is_new_order(self, message: Message) -> bool:
+        """Not a schedule, a repeat, or a straggler from before."""
+        return "order" in message.fields and (message.fields["generation"], message.fields["ticket"]) > self._last_order
 
     def _carry_out(self, order: Message) -> None:
         turns = count()
@@ -220,7 +225,7 @@ class Working:
                 send()
             began, message = time.perf_counter(), self._next_order() if wait else self._coordinator.arrived()
             self._remote.costs["wait_seconds"] += time.perf_counter() - began
-            if message is not None and "order" in message.fields:
+            if message is not None and self._is_new_order(message):
                 self._put_back = message
                 raise Interrupted
             return orders.read_schedule(message) if message and message.kind == "schedule" else None

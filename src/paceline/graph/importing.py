@@ -3,7 +3,9 @@
 import hashlib
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +62,10 @@ def _store(raw: "Raw", folder: Path, notify: Callable[[str], None]) -> dict[str,
     count, joined = len(raw.ids), (raw.sources >= 0) & (raw.targets >= 0)
     offsets, neighbours = by_target(raw.sources[joined], raw.targets[joined], count)
     classes, labels = _numbered(raw.labels)
+    if alike := [name for name, many in Counter(map(str.casefold, classes)).items() if many > 1]:
+        raw.remarks.append(
+            f"The label {alike[0]!r} is written with different capitals, and each is a class of its own."
+        )
     splits = np.where(labels >= 0, raw.splits, -1).astype(np.int8)
     if unlabelled := int((splits != raw.splits).sum()):
         raw.remarks.append(f"{unlabelled:,} nodes have a split but no label, and so are in none.")
@@ -92,11 +98,16 @@ def _numbered(labels: Any) -> tuple[list[str], Array]:
         )
     texts = names.to_pylist()
     try:
-        order = sorted(range(len(texts)), key=lambda place: (float(texts[place]), texts[place]))
-    except ValueError:
-        order = sorted(range(len(texts)), key=texts.__getitem__)
-    numbers = pc.index_in(labels, names.take(np.array(order, np.int64))).fill_null(-1)
-    return [texts[place] for place in order], np.asarray(numbers, np.int32)
+        keys: list[Any] = list(map(Decimal, texts))  # So that 1 and 1.0 are one class, under its shortest name.
+        order = sorted(set(keys))
+    except ArithmeticError:
+        keys, order = texts, sorted(texts)
+    spellings = {
+        key: text for text, key in sorted(zip(texts, keys, strict=True), key=lambda pair: (-len(pair[0]), pair[0]))
+    }
+    numbers = {key: number for number, key in enumerate(order)}
+    places = np.asarray(pc.index_in(labels, names).fill_null(-1))
+    return [spellings[key] for key in order], np.array([*map(numbers.__getitem__, keys), -1], np.int32)[places]
 
 
 def _store_features(raw: "Raw", training: Array, folder: Path) -> dict[str, Any]:

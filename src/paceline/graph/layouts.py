@@ -130,8 +130,10 @@ def _features_beside(nodes: Columns, count: int, remarks: list[str]) -> tuple[Ma
         columns = nodes.matrix()
         for row, column in np.argwhere(np.isinf(columns))[:1]:
             raise InputError(f"{nodes.place(row)}: {list(nodes.numbers)[column]} is beyond float32's range. Scale it.")
-        if blanks := int(np.isnan(columns).sum()):
-            remarks.append(f"{blanks:,} blank features in {nodes.path.name} are read as 0.")
+        if (blanks := np.isnan(columns)).any():
+            row, column = divmod(int(blanks.argmax()), columns.shape[1])
+            where = f"{nodes.place(row)}, column {list(nodes.numbers)[column]}"
+            remarks.append(f"Missing features are read as 0: {blanks.sum():,} in all. The first: {where}.")
         pieces.append(np.nan_to_num(columns, copy=False))
     pieces += [_matrix(file, _load_matrix(file), count) for file in files]
     if len(pieces) == 2:

@@ -22,6 +22,7 @@ _RATES = {"adam": 1.0, "adagrad": 5.0, "sgd": 20.0}  # times Adam's
 _FEW_LABELS, _MANY_LABELS = 2000, 50_000
 _RARE = 0.1  # Beside the commonest class, all others are so few that accuracy says little.
 _EXACT_VALIDATION_EDGES = 2_000_000
+_UNSCALED, _LISTED_CLASSES = 100, 10
 
 Notify = Callable[[str], None]
 
@@ -48,7 +49,7 @@ def open_datasets(settings: Settings, spool: Path, notify: Notify) -> dict[str, 
     if "train" not in datasets:
         raise InputError(f"{settings.data[0]} has no node with both a label and the split train. Mark some.")
     if settings.holdout and "valid" in datasets:
-        raise InputError("The graph's valid split and --holdout both choose the validation nodes. Leave it out.")
+        raise InputError("The graph's valid split and --holdout both choose the validation nodes. Leave --holdout out.")
     if settings.holdout:
         cut, train = cut_for_holdout(sizes["train"], settings.holdout), datasets["train"]
         datasets |= {"train": replace(train, stop=cut), "valid": replace(train, first=cut)}
@@ -95,9 +96,27 @@ def settle(
     _check_partition(settings, graph)
     if not settings.symmetric and _is_one_way(graph):
         notify("Edges are listed one way, and a node hears only their sources. If they are mutual, add --symmetric.")
-    counts = np.zeros(len(features["classes"]))
-    counts[[features["classes"].index(name) for name in about["classes"]]] = _class_counts(datasets["train"])
-    return features | {"class_weights": _class_weights(settings.class_weights, counts, features["classes"])}
+    if not settings.normalize and (largest := max(map(abs, about["mean"] + about["spread"]), default=0)) > _UNSCALED:
+        notify(
+            f"Warning: a feature is typically about {largest:,.0f}, which a network learns badly from. Add --normalize."
+        )
+    classes, counts = features["classes"], np.zeros(len(features["classes"]), np.int64)
+    counts[[classes.index(name) for name in about["classes"]]] = _class_counts(datasets["train"])
+    features = {"positive": _positive(classes, counts)} | features
+    weights = _class_weights(settings.class_weights, counts, classes)
+    listed = [
+        f"{name:.30} ({counts[number]:,}" + (f", weight {weights[number]:.3g})" if weights else ")")
+        for number, name in enumerate(classes[:_LISTED_CLASSES])
+    ]
+    scored = f"; probabilities are of {classes[features['positive']]}" if len(classes) == 2 else ""
+    notify(f"Classes in training: {', '.join(listed)}{', ...' * (len(classes) > len(listed))}{scored}")
+    return features | {"class_weights": weights}
+
+
+def _positive(classes: list[str], counts: Any) -> int:
+    """Of two classes, the one whose probability is written: the larger number, yes or true, or else the rarer."""
+    is_ordered = classes[-1].lower() in ("yes", "true") or classes[-1].replace(".", "").lstrip("+").isdecimal()
+    return int(is_ordered or counts[-1] <= counts[0])
 
 
 def has_tables(features: dict[str, Any]) -> bool:

@@ -30,7 +30,7 @@ def continued(given: Given) -> tuple[Given, Checkpoint]:
     """Return the settings of a run that starts from another's final model, and that model."""
     origin = checkpoints.pick(Path(given["from"]))
     _refuse_changes(given, origin.settings, _names(Scope.MODEL), "--from", "train from scratch")
-    return _stored(origin.settings, _names(Scope.MODEL) | {"lr"}) | given, origin
+    return _stored(origin.settings, _names(Scope.MODEL) | {"lr", "class_weights", "half_features"}) | given, origin
 
 
 def check_resumable(setup: Setup, last: Checkpoint) -> None:

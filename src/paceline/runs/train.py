@@ -127,6 +127,7 @@ def _describe(setup: Setup) -> list[str]:
     learning += [f"{name} {applying[name]:g}" for name in _PRINTED_RATES if name in applying]
     if given.job == "graph":
         learning += [f"{given.aggregator} aggregator", f"best epoch by {given.best_by}"]
+        learning += [name for name in ("normalize", "half_features") if applying[name]]
         learning += [f"{name} {','.join(map(str, applying[name]))}" for name in ("hidden", "fanouts")]
     learning += [f"batch {given.batch}", f"epochs {given.epochs}" if given.steps is None else f"steps {given.steps}"]
     learning += [f"seed {given.seed}", *[f"exact in grains of {given.grain}"] * given.exact, *{given.sync} - {"sync"}]

@@ -35,7 +35,7 @@ class GraphScorer:
         classes, chances = self._model.classes, metrics.probabilities(logits)
         whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in classes)
         found = {"node": nodes, "prediction": np.array(classes, np.int64 if whole else str)[chances.argmax(axis=1)]}
-        found["probability"] = chances[:, 1] if len(classes) == 2 else chances.max(axis=1)
+        found["probability"] = chances[:, self._features["positive"]] if len(classes) == 2 else chances.max(axis=1)
         return found | ({"embedding": hidden} if embeddings else {})
 
     def evaluate(self, values: Mapping[str, Floats], data: Sequence[str], split: str | None) -> dict[str, Any]:
@@ -45,7 +45,8 @@ class GraphScorer:
             split = split or ("test" if len(graph.nodes_in("test")) else "all")
             nodes = np.flatnonzero(graph.labels >= 0) if split == "all" else graph.nodes_in(split)
             if not len(nodes):
-                raise InputError(f"{data[0]} has no labelled node in the split {split}. Label some, or use predict.")
+                where = "" if split == "all" else f" in the split {split}"
+                raise InputError(f"{data[0]} has no labelled node{where}. Label some, or use predict.")
             labels = self._model.labels_of(graph)[nodes].astype(np.float32)
             return metrics.evaluate([metrics.Scores(self._infer(values, graph, nodes)[0], labels)]) | {"split": split}
 
@@ -65,4 +66,4 @@ class GraphScorer:
 
 
 def _warn(text: str) -> None:
-    warnings.warn(text.removeprefix("Warning: "), stacklevel=2)
+    warnings.warn_explicit(text.removeprefix("Warning: "), UserWarning, "paceline", 0)  # No line of ours is to blame.

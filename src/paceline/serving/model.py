@@ -76,7 +76,7 @@ class Model:
     def predict_nodes(self, data: Data, *, embeddings: bool = False) -> dict[str, Array]:
         """Return a graph's `node` ids, with each one's `prediction`, `probability` and perhaps `embedding`.
 
-        The probability is that of the prediction or, with two classes, that of the second.
+        The probability is that of the prediction or, with two classes, that of the positive one.
         """
         if self._graph is None:
             raise InputError(f"This is a {self.job} model, and only a graph's has nodes and their embeddings.")

@@ -84,7 +84,7 @@ class Settings:
     lr: float = _setting(
         1.0, _rate, COURSE, "Learning rate. FTRL has --alpha instead.", flag="X", automatic=True, jobs=JOBS)
     seed: int = _setting(
-        0, whole(0), COURSE, "Keys the first values, the shuffling and --fraction.", flag="N")
+        0, whole(0), COURSE, "Keys everything that is drawn at random.", flag="N")
     shuffle: bool = _setting(
         True, switch, COURSE, "Visit the rows in a seeded order, new in each epoch.", flag="")
 

@@ -1,0 +1,140 @@
+"""Kill real processes at random, or with --links cut the links between network namespaces, and compare the bits.
+
+The job is the click model on synthetic rows, under --exact. It runs until it is told to stop, and one undisturbed
+process then takes as many steps. --links needs root and iproute2.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from harness import PACELINE, generate, run
+
+import paceline
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--faults", type=int, help="[default: 100 kills, or 10 cuts]")
+parser.add_argument("--links", action="store_true")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--out", type=Path, help="Keep the runs here.")
+options, cluster = parser.parse_known_args()
+
+HEARTBEAT, PATIENCE = 2, 120
+MODEL = ["--hidden", 32, "--batch", 256, "--exact", "--threads", 1, "--set", "keep_epochs=2"]
+TOLERANT = ["--checkpoint-every", 50, "--set", "max_restarts=10000", "--set", f"heartbeat_timeout={HEARTBEAT}"]
+draws = random.Random(options.seed)
+
+
+def lines(path):
+    with suppress(FileNotFoundError):
+        return [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+    return []
+
+
+def await_progress(launchers, out):
+    began, reached = time.time(), max((line["step"] for line in lines(out / "metrics.jsonl")), default=0)
+    while not any(line["step"] > reached for line in lines(out / "metrics.jsonl")):
+        if any(each.poll() is not None for each in launchers) or time.time() > began + PATIENCE:
+            raise SystemExit(f"FAILED: the job has ended, or hangs. See {out.parent}, which --out keeps.")
+        time.sleep(0.05)
+
+
+def launched(held, scratch, name, *command):
+    errors = held.enter_context((scratch / f"{name}.errors").open("w"))
+    process = held.enter_context(subprocess.Popen(list(map(str, command)), stderr=errors, stdout=errors))
+    held.callback(process.kill)
+    return process
+
+
+def kill_at_random(held, scratch, job):
+    """A fifth of the kills come before the job has recovered from the last."""
+    shape = cluster or ["--workers", 2, "--servers", 2, "--standby", 1, "--set", "replicas=2"]
+    launchers, out, killed = (
+        [launched(held, scratch, "launcher", *job, *shape, "--out", scratch / "run")],
+        scratch / "run",
+        set(),
+    )
+    while len(killed) < (options.faults or 100):
+        if not killed or draws.random() < 0.8:
+            await_progress(launchers, out)
+        time.sleep(draws.uniform(0, 0.5))
+        victim = draws.choice(json.loads((out / "cluster.json").read_text())["processes"])["pid"]
+        with suppress(ProcessLookupError):
+            os.kill(victim, signal.SIGKILL)
+            killed.add(victim)
+    return launchers
+
+
+def cut_links(held, scratch, job):
+    """Two workers and a server, each in a namespace. Cuts last from a moment to two heartbeat timeouts."""
+    holders = []
+    for _ in range(3):
+        holder = ["unshare", "--net", "sh", "-c", "echo ready; read never"]
+        holders.append(held.enter_context(subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)))
+        holders[-1].stdout.readline()
+    entries = [["nsenter", "--net", "--target", str(holder.pid)] for holder in holders]
+
+    def ip(number, *commands):
+        for command in commands:
+            subprocess.run([*entries[number], "ip", *command.split()], check=True)
+
+    ip(0, "link add wire type bridge")
+    for number in (1, 2):
+        ip(
+            0,
+            f"link add port{number} type veth peer name wire netns {holders[number].pid}",
+            f"link set port{number} master wire up",
+        )
+    run(*PACELINE, "keys", "new", scratch / "keys", "--json")
+    launchers = []
+    for number in range(3):
+        ip(number, "link set lo up", f"addr add 10.9.0.{number + 1}/24 dev wire", "link set wire up")
+        seat = ["env", f"RANK={number}", "WORLD_SIZE=3", "MASTER_ADDR=10.9.0.1", "MASTER_PORT=29500"]
+        own = [
+            *(cluster or ["--servers", 1]),
+            "--on",
+            "env",
+            "--keys",
+            scratch / "keys",
+            "--out",
+            scratch / f"run{number or ''}",
+        ]
+        launchers.append(launched(held, scratch, number, *entries[number], *seat, *job, *own))
+    for _ in range(options.faults or 10):
+        await_progress(launchers, scratch / "run")
+        ip(0, f"link set port{(number := draws.choice([1, 2]))} nomaster")  # Packets vanish, and nobody is told.
+        time.sleep(draws.uniform(0.1, 2 * HEARTBEAT))
+        ip(0, f"link set port{number} master wire")
+    return launchers
+
+
+with ExitStack() as held:
+    scratch = options.out or Path(held.enter_context(tempfile.TemporaryDirectory()))
+    model = [*PACELINE, "train", "ctr", generate("ctr", scratch / "rows", 50_000), *MODEL]
+    launchers = (cut_links if options.links else kill_at_random)(held, scratch, [*model, *TOLERANT, "--steps", 10**9])
+    await_progress(launchers, scratch / "run")
+    launchers[0].terminate()
+    statuses = [each.wait(PATIENCE) for each in launchers]
+    events, costs = lines(scratch / "run/events.jsonl"), defaultdict(list)
+    for each in (each for each in events if each["event"] == "takeover"):
+        costs[f"{each['role']}, by {each['by'].rstrip(' 0123456789')}"].append(each["seconds"])
+    for name, seconds in sorted(costs.items()):
+        print(f"{name}: {len(seconds)} times, median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s")
+    steps = next(each["step"] for each in events if each["event"] == "stop")
+    run(*model, "--steps", steps, "--out", scratch / "alone", "--json")
+    found, expected = (paceline.load(scratch / name, "last").arrays() for name in ("run", "alone"))
+    left = [each["pid"] for each in events if "pid" in each and Path(f"/proc/{each['pid']}/cmdline").exists()]
+    if any(found[name].tobytes() != expected[name].tobytes() for name in expected) or left:
+        raise SystemExit(
+            f"FAILED after {steps:,} steps: {f'processes {left} are left' if left else 'the bits differ'}."
+        )
+    print(f"The same bits as one undisturbed process after {steps:,} steps. Exit statuses: {statuses}.")

@@ -1,0 +1,374 @@
+"""The real coordinator's team, workers and servers on a simulated network, through seeded faults.
+
+    python tests/simulator.py --schedules 100000
+
+Only the sockets, the all-reduce's transport and the driver's files are stand-ins. The model counts how often
+each row was applied, and has weights whose gradients depend on the values that were pulled.
+"""
+
+import argparse
+import heapq
+import random
+from collections import Counter, deque
+from concurrent.futures import ProcessPoolExecutor
+from itertools import count
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+from greenlet import getcurrent, greenlet
+
+from paceline.cluster import working
+from paceline.cluster.asking import Asker
+from paceline.cluster.coordinator import RemoteTeam
+from paceline.cluster.roster import Peer, Roster
+from paceline.ps.host import Host
+from paceline.ps.layout import ModelSpec
+from paceline.ps.server import Server
+from paceline.ps.stepping import RuleOptimiser
+from paceline.settings.schema import Settings
+from paceline.tables.rules import Add
+from paceline.tables.table import TableSpec
+from paceline.training.items import Items
+from paceline.training.metrics import Scores
+from paceline.training.setup import Setup
+from paceline.training.team import Disturbed, Position
+from paceline.wire.message import Message, decode, encode
+from paceline.wire.sockets import Interrupted
+
+STEPS, BATCH, SAVED_AT = 6, 6, 3
+MESSAGE_FAULTS = ("lost", "late", "repeated", "reordered")
+MEMBER_FAULTS = ("worker crash", "server crash", "coordinator crash", "split", "join", "leave")
+HEARTBEAT, TIMEOUT = 8, 4  # in beats, of which a message takes about a hundredth
+
+
+class Summing(Add):
+    takes_mean = False
+
+
+class Counting:
+    """A `Training` and its `Learner`."""
+
+    stride, parsers = 1, 0
+
+    def __init__(self, clipped):
+        tables = {"seen": TableSpec(1), "rows": TableSpec(1)}
+        self.spec = ModelSpec({"a": (1,), "b": (1,)}, tables, Summing(), clip_norm=1e9 if clipped else None)
+
+    def optimiser(self, layout, index, step, in_worker):
+        return RuleOptimiser(layout, index)
+
+    def learner(self, alone):
+        return self
+
+    def warm_up(self):
+        pass
+
+    def read(self, piece):
+        return np.arange(piece.start, piece.stop, dtype=np.uint64) + np.uint64(piece.step * BATCH)
+
+    def parse(self, rows):
+        return SimpleNamespace(ids={"seen": rows, "rows": rows % np.uint64(BATCH)})
+
+    def learn(self, store, piece, batch):
+        values = store.receive()
+        terms = terms_of(values.rows["rows"], values.dense["a"] + values.dense["b"], batch.ids["seen"][:, None])
+        store.push("seen", np.ones_like(terms))
+        store.push("rows", terms)
+        store.push("a", terms.sum(0))
+        store.push("b", 2 * terms.sum(0))
+        store.commit(len(piece))
+        return Scores.of_totals({"rows": len(piece), "loss": 0.0})
+
+
+def terms_of(rows, dense, numbers):
+    return ((rows + dense + numbers) % 7 + 1).astype(np.float32)
+
+
+def undisturbed():
+    rows, total = np.zeros(BATCH), 0
+    for step in range(STEPS):
+        terms = terms_of(rows, 3 * total, np.arange(BATCH) + step * BATCH)
+        rows, total = rows + terms, total + terms.sum()
+    return {"rows": rows.tolist(), "a": [total], "b": [2 * total]}
+
+
+class End:
+    """A link or a listener of a worker's. Its waits hand over to the simulation."""
+
+    arena = None
+
+    def __init__(self, process, target=None, generation=None):
+        self.process, self.target, self.generation, self.inbox = process, target, generation, deque()
+        self.network, self.address = process, f"ipc://{process.name}"
+
+    def send(self, message):
+        self.process.world.post(self, self.target, message)
+
+    def arrived(self):
+        return self.inbox.popleft() if self.inbox else None
+
+    def receive(self, _timeout_s=None):
+        while self.process.check(self.generation) or not self.inbox:
+            getcurrent().parent.switch()
+        return self.inbox.popleft()
+
+    def deliver(self, _sender, message):
+        if message.kind == "halt":  # as its lifeline does
+            self.process.generation = max(self.process.generation, message.fields["generation"])
+        self.inbox.append(message)
+        self.process.thread.switch()
+
+    def close(self):
+        pass
+
+
+class AllToAll:
+    """A `Collective`."""
+
+    def __init__(self, listener, addresses, rank):
+        self._listener, self._rank, self._sums, self._heard = listener, rank, count(), {}
+        self._generation, self._peers = listener.generation, [listener.process.world.at[each] for each in addresses]
+
+    buffer = staticmethod(np.zeros)
+
+    def put(self, target, values):
+        target[:] = values.reshape(-1)
+
+    def start_sum(self, buffer, _lossy):
+        keys = [(self._generation, number, rank) for number in [next(self._sums)] for rank in range(len(self._peers))]
+        for peer in self._peers:
+            message = Message("chunk", {"key": keys[self._rank]}, {"values": buffer.copy()})
+            self._listener.process.world.post(self._listener, peer.ring, message)
+
+        def wait():
+            while not all(key in self._heard for key in keys):
+                message = self._listener.receive()
+                self._heard[tuple(message.fields["key"])] = message.arrays["values"]
+            buffer[:] = sum(self._heard[key] for key in keys)
+
+        return wait
+
+    def close(self):
+        pass
+
+
+class Process:
+    def __init__(self, world, role, index):
+        self.world, self.process, self.name = world, self, f"{role}{index}-{len(world.at)}"
+        self.alive, self.cut_until, self.generation = True, 0, 0
+        self.peer = Peer(self.name.encode(), role, index)
+        world.at[f"ipc://{self.name}"] = world.processes[self.peer] = self
+        setup, job = world.setup, world.job
+        if role == "server":
+            self.host, self.door = Host(lambda number, of: Server(setup.served_layout(job.spec, of), number)), self
+        else:
+            self.door, self.ring = End(self, world), End(self)
+            briefing, lifeline = SimpleNamespace(listen="ipc://", advertise=""), SimpleNamespace(update=lambda **_: 0)
+            self.thread = greenlet(working.Working(setup, job, (index, "cpu"), self.door, briefing, lifeline).serve)
+            self.thread.switch()
+        world.roster.join(self.peer, {"address": f"ipc://{self.name}", "host": "", "gpu": None})
+
+    def check(self, generation):
+        if generation is not None and generation < self.generation:
+            raise Interrupted
+
+    def deliver(self, sender, message):
+        for asker, reply in self.host.handle(sender, message):
+            self.world.post(self, asker, reply)
+
+
+class CoordinatorCrash(Exception):
+    pass
+
+
+class World:
+    """A `Crew`, and the network. Faults are planned for the nth message after the first values are loaded."""
+
+    beat_s, alive, cut_until = 1, True, 0
+
+    def __init__(self, seed):
+        self.random = draws = random.Random(seed)
+        sync, servers = draws.choice(["sync"] * 3 + ["ssp:2", "async"]), draws.randint(1, 3)
+        self.settings = Settings(
+            batch=BATCH, steps=STEPS, sync=sync, workers=draws.randint(1, 3), servers=servers, max_restarts=99,
+            replicas=draws.randint(1, min(2, servers)), standby=draws.randint(0, 1), collective="ring",
+            allreduce=sync == "sync" and draws.random() < 0.4,
+        )  # fmt: skip
+        self.setup = Setup(self.settings, {}, {"train": Items("", 0, STEPS * BATCH, "")}, "")
+        self.job, self.process = Counting(clipped=draws.random() < 0.25), self
+        self.now, self.events, self.numbers, self.posted = 0.0, [], count(), 0
+        self.at, self.processes, self.inbox, self.fired, self.plan = {}, {}, deque(), Counter(), {}
+        self.roster = Roster(self.settings, self.announce)
+        for role, many in {
+            "worker": self.settings.workers,
+            "server": servers,
+            "standby": self.settings.standby,
+        }.items():
+            for index in range(many):
+                Process(self, role, index)
+        self.roster.started = True
+
+    def plan_faults(self):
+        fewest = 3 * STEPS * self.settings.servers * (1 if self.settings.slack is None else self.settings.workers)
+        kinds = self.random.choices(MESSAGE_FAULTS, k=self.random.randint(0, 4))
+        kinds += self.random.choices(MEMBER_FAULTS, k=self.random.randint(1, 3))
+        self.plan = dict(
+            zip(self.random.sample(range(self.posted, self.posted + fewest), len(kinds)), kinds, strict=True)
+        )
+        return Counter(kinds)
+
+    def later(self, beats, action):
+        heapq.heappush(self.events, (self.now + beats, next(self.numbers), action))
+
+    def post(self, sender, target, message):
+        fault, self.posted = self.plan.pop(self.posted, None), self.posted + 1
+        message = decode([bytearray(frame) for frame in encode(message, b"")], b"")
+        self.fired.update(filter(None, [fault]))
+        delays = {
+            "lost": [],
+            "late": [self.random.uniform(1, 3 * TIMEOUT)],
+            "reordered": [self.random.uniform(0.02, 0.1)],
+        }
+        for delay in (delays | {"repeated": [0.01, self.random.choice([0.011, 0.1, 5])]}).get(fault, [0.01]):
+            self.later(delay, lambda: self.arrive(sender, target, message))
+        if fault in MEMBER_FAULTS:
+            self.later(0, lambda: self.strike(fault))
+
+    def arrive(self, sender, target, message):
+        if (wait := max(sender.process.cut_until, target.process.cut_until) - self.now) > 0:
+            self.later(wait + 1e-9, lambda: self.arrive(sender, target, message))
+        elif target.process.alive and (sender.process.alive or self.random.random() < 0.5):
+            target.deliver(sender, message)
+
+    def strike(self, fault):
+        role = fault.split()[0] if "crash" in fault else self.random.choice(["worker", "server"])
+        if fault == "coordinator crash":
+            self.inbox.clear()
+            raise CoordinatorCrash
+        if fault == "join":
+            Process(self, role, self.roster.free_index(role))
+        elif not (present := self.roster.present(role)):
+            self.later(1, lambda: self.strike(fault))
+        elif fault == "leave":
+            self.roster.leave(self.random.choice(present))
+        elif fault == "split":  # If it lasts, the member is replaced, and comes back to send what it had.
+            peer, beats = self.random.choice(present), self.random.uniform(1, 2 * HEARTBEAT)
+            self.processes[peer].cut_until = self.now + beats
+            if beats > HEARTBEAT:
+                self.later(HEARTBEAT, lambda: self.lose(peer))
+        else:
+            self.processes[peer := self.random.choice(present)].alive = False
+            self.later(self.random.choice([0.001, 0.03, 0.5]), lambda: self.lose(peer))
+
+    def lose(self, peer):
+        if not peer.gone:
+            self.roster.stands_at(None)  # These losses are not a row's fault.
+            self.roster.lose(peer, "is gone.", self.now)
+
+    def announce(self, event, details):
+        if event == "restart":
+            self.later(self.random.choice([0.05, 2]), lambda: Process(self, details["role"], details["index"]))
+
+    def deliver(self, sender, message):
+        self.inbox.append((sender.process.peer, message))
+
+    def send(self, peer, message):
+        self.post(self, self.processes[peer].door, message)
+
+    def hear(self):
+        assert self.now < 2000, "It hangs."
+        deadline = self.now + self.beat_s
+        while not self.inbox and self.events and self.events[0][0] <= deadline:
+            self.now, _, action = heapq.heappop(self.events)
+            action()
+            if self.roster.broken:
+                return None
+        self.now = self.now if self.inbox else deadline
+        return self.inbox.popleft() if self.inbox else None
+
+    def release(self, peer):
+        self.processes[peer].alive = False
+        self.roster.release(peer)
+
+    def notice(self, text):
+        pass
+
+
+def drive(world):
+    """Do what the driver does, with checkpoints in memory. Return each copy's final state, and the faults planned."""
+    saved, parts, must_load, planned = Position(0, 0), [], True, None
+    for life in count():
+        team = RemoteTeam(world, Asker(world, TIMEOUT, life << 32, retries=99), world.setup, world.job.spec)
+        while True:
+            try:
+                position = team.regroup()
+                if must_load := must_load or position is None:
+                    world.fired["rollback"] += planned is not None
+                    team.reset(position := saved, 0)
+                    for part in parts:
+                        team.load(part)
+                    must_load, planned = False, planned or world.plan_faults()
+                for stop in (each for each in (SAVED_AT, STEPS) if each > saved.step):
+                    schedule = world.setup.schedule(tuple(world.random.uniform(1, 2) for _ in team.workers))
+                    *_, position = team.train(position.step, stop, schedule)
+                    parts, saved = [part.copy() for part in team.dump(stop)], position
+                assert saved == (STEPS, STEPS * BATCH), f"The count of rows is {saved}."
+                return parts, planned
+            except Disturbed:
+                world.fired["regroup"] += 1
+            except CoordinatorCrash:
+                break
+
+
+def state_in(parts):
+    found = {name: block[0].tolist() for part in parts for (name, _), block in part.dense.items()}
+    for name in ("seen", "rows"):
+        pairs = [pair for part in parts for pair in zip(*part.tables.get(name, ((), ())), strict=True)]
+        found[name] = [row.item() for _, row in sorted(pairs, key=lambda pair: pair[0])]
+    return found
+
+
+def simulate(seed):
+    """Run one schedule, check it, and return what happened in it."""
+    clock = SimpleNamespace(monotonic=lambda: world.now, perf_counter=lambda: 0.0)
+    with mock.patch.multiple(
+        working,
+        time=clock,
+        Ring=AllToAll,
+        Link=lambda process, address, _, generation: End(process, process.world.at[address], generation),
+        Listener=lambda process, _: process.ring,
+    ):
+        world = World(seed)
+        try:
+            parts, planned = drive(world)
+        finally:
+            for process in (each for each in world.at.values() if hasattr(each, "thread")):
+                process.thread.throw()
+    state = state_in(parts)
+    assert not planned - world.fired, f"Seed {seed}: {planned - world.fired} did not fire."
+    assert state.pop("seen") == [1] * STEPS * BATCH, f"Seed {seed}: a row was not applied exactly once."
+    assert world.settings.slack != 0 or state == undisturbed(), f"Seed {seed}: the model differs."
+    return world.fired
+
+
+def simulate_all(seeds):
+    fired = Counter()
+    for seed in seeds:
+        try:
+            fired += simulate(seed)
+        except Exception as error:
+            error.add_note(f"Repeat it with: python tests/simulator.py --first {seed} --schedules 1")
+            raise
+    return fired
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Run seeded schedules of faults against the protocol.")
+    parser.add_argument("--schedules", type=int, default=100_000)
+    parser.add_argument("--first", type=int, default=0, help="The first seed.")
+    given = parser.parse_args()
+    seeds = range(given.first, given.first + given.schedules)
+    with ProcessPoolExecutor() as pool:
+        total = sum(pool.map(simulate_all, (seeds[at : at + 100] for at in range(0, len(seeds), 100))), Counter())
+    print(f"{len(seeds):,} schedules passed, with", ", ".join(f"{many:,} {name}" for name, many in total.most_common()))
