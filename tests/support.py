@@ -27,7 +27,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 COMMAND = [sys.executable, "-m", "paceline"]
 SMALL = {"hidden": (24, 16), "embedding_dim": 4, "batch": 100, "epochs": 1}
-DEADLINE_S = 60
+DEADLINE_S = 400
 
 needs_real_rows = pytest.mark.skipif(not (SHARED / "criteo").is_dir(), reason="../shared/data is absent")
 

@@ -3,6 +3,10 @@
 import json
 import os
 import signal
+import socket
+import threading
+import time
+from contextlib import ExitStack, suppress
 
 import pytest
 from graphs import awkward
@@ -241,6 +245,56 @@ def test_a_step_of_five_heartbeat_timeouts_that_holds_the_gil_is_no_death(rows, 
     summary = json.loads(command("train", "ctr", rows, *options, env=planted(tmp_path, {("worker", 0): code})).stdout)
     assert summary["recoveries"] == 0
     assert summary["workers"][0]["compute_seconds"] >= 10
+
+
+def test_a_large_tensor_through_a_throttled_proxy_is_no_death(rows, tmp_path):
+    def forward(source, target):
+        with suppress(OSError):
+            while chunk := source.recv(1 << 15):
+                target.sendall(chunk)
+                carried.append(len(chunk))
+                time.sleep(len(chunk) / 1.5e6)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                near, far = held.enter_context(door.accept()[0]), held.enter_context(socket.socket(socket.AF_UNIX))
+                far.connect((tmp_path / "bound").read_text().removeprefix("ipc://"))
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=forward, args=ends, daemon=True).start()
+
+    with ExitStack() as held:
+        door, carried = held.enter_context(socket.create_server(("127.0.0.1", 0))), []
+        threading.Thread(target=accept, daemon=True).start()
+        code = [
+            "from pathlib import Path",
+            "from paceline.cluster import roles",
+            f"note, proxy = Path({str(tmp_path / 'bound')!r}).write_text, 'tcp://127.0.0.1:{door.getsockname()[1]}'",
+            "roles.advertised = lambda bound, _: note(bound) and proxy",
+        ]
+        settings, env = {"steps": 1, "exact": True}, planted(tmp_path, {("server", 0): code})
+        cluster = flags({"servers": 1, "heartbeat_timeout": 2, "shared_memory": False, "max_restarts": 0})
+        command("train", "ctr", rows, *flags(settings), *cluster, "--out", tmp_path / "run", env=env)
+        door.shutdown(socket.SHUT_RDWR)
+    assert sum(carried) > 10e6
+    assert_as_undisturbed(tmp_path / "run", 1, "ctr", rows, exact=True)
+
+
+@pytest.mark.parametrize("settings", [{"sync": "async", "shape": (2, 2)}, {"compress": "int8", "workers": 2}], ids=str)
+def test_without_exactness_every_row_still_counts_once(rows, tmp_path, monkeypatch, settings):
+    code = [
+        "from paceline.ps.client import RemoteStore",
+        "def send(self, server, really=RemoteStore._send, **fields):",
+        "    really(self, server, **fields)",
+        f"    self._piece.step == 5 and {once(tmp_path, 'died')} and os.kill(os.getpid(), 9)",
+        "RemoteStore._send = send",
+    ]
+    planted(tmp_path, dict.fromkeys([("worker", 0), ("worker", 1)], code))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    summary = train(rows, tmp_path / "run", epochs=2, **settings)
+    assert (summary["recoveries"], [each["rows"] for each in summary["epochs"]]) == (1, [1050, 1050])
+    (loss,) = (each for each in json_lines(tmp_path / "run/events.jsonl") if each["event"] == "loss")
+    assert loss.get("residual_lost", False) == ("compress" in settings)
 
 
 def test_a_worker_that_is_stuck_but_alive_is_named(rows, tmp_path):

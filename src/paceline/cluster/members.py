@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import zmq
@@ -46,6 +47,7 @@ class Members:
         self._closings = listener.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._told_at = self._checked_at = self._suspicious_until = self._lenient_until = 0.0
         self._heard_at, self._is_successor = time.monotonic(), briefing.life > 0
+        self._is_spread = briefing.spread
 
     def gather(self) -> None:
         """Wait until all are ready, saying now and then who is not."""
@@ -71,7 +73,9 @@ class Members:
         """Take over from a lost coordinator. Its members call by themselves, and those that do not are lost too."""
         self._former = [each for each in self._folder.processes() if each["role"] != "coordinator"]
         began = time.time()
-        while self._former and time.time() < began + max(_RETURN_SECONDS, self._setup.settings.heartbeat_timeout):
+        while any(map(self._may_call, self._former)) and time.time() < began + max(
+            _RETURN_SECONDS, self._setup.settings.heartbeat_timeout
+        ):
             self.hear()
         missing, self._former, self.roster.started = self._former, [], True
         self._record_processes()
@@ -150,6 +154,9 @@ class Members:
         if not self._is_successor:
             self._folder.record_event("partition", **report)
             self._tell("partition", report)
+
+    def _may_call(self, process: dict[str, Any]) -> bool:
+        return self._is_spread or Path(f"/proc/{process['pid']}").exists()
 
     def _missing(self) -> list[str]:
         ready = {(each.role, each.index) for each in self.roster.peers.values() if each.details}
