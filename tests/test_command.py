@@ -36,7 +36,12 @@ def test_a_run_folder_holds_what_scripts_rely_on(rows, unseen_rows, tmp_path):
     assert (lines[0]["step"], lines[0]["epoch"], lines[-1]["step"], lines[-1]["rows"]) == (1, 1, 20, 1890)
     assert lines[0].keys() == {"step", "epoch", "rows", "seconds", "loss", "auc", "batch_auc"}
     events = [event["event"] for event in json_lines(tmp_path / "events.jsonl")]
-    assert events == ["join"] * 4 + ["start", "checkpoint", "checkpoint", "finish"]
+    assert [each for each in events if each != "rebalance"] == ["join"] * 4 + [
+        "start",
+        "checkpoint",
+        "checkpoint",
+        "finish",
+    ]
     assert {path.stem for path in (tmp_path / "logs").iterdir()} == {f"{role}{n}" for role, n in members(tmp_path)}
     assert "epoch 2 step 20 loss" in (tmp_path / "logs" / "worker1.log").read_text()
     assert tomllib.loads((tmp_path / "config.toml").read_text())["threads"] == max(1, usable_cores() // 2)

@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
+from paceline.ps.ledger import Slice
+from paceline.settings.schema import Settings
 from paceline.training.metrics import Meter, Scores, auc, evaluate, probabilities
+from paceline.training.plan import Batches
+from paceline.training.progress import Progress
+from paceline.training.tally import Tally
+from paceline.training.team import Position
+from paceline.training.worker import Report
 
 
 def scores(chances, labels):
@@ -43,3 +50,11 @@ def test_the_running_auc_forgets_old_batches():
     assert meter.read() == {"loss": 4 / 20_000, "auc": 0.5, "batch_auc": 1.0}
     meter.add(scores([0.9, 0.1] * 5000, [1, 0] * 5000), 1.0)
     assert meter.read() == {"loss": 1 / 10_000, "auc": 1.0, "batch_auc": 1.0}
+
+
+def test_an_epochs_loss_is_the_mean_of_the_reports_that_came():
+    progress = Progress(step=2, rows=20, epoch_weight=20.0, epochs=[{"epoch": 1}])
+    tally = Tally(progress, Batches(20, 10), Settings(batch=10), lambda _: None)
+    tally.skip_to(Position(3, 30), 2)
+    tally.add(Report(0, Slice(3, 0, 10, 10), Scores.of_totals({"rows": 10, "loss": 4.0}), 4.0, {}))
+    assert (progress.epochs[1]["rows"], progress.epochs[1]["loss"]) == (20, 0.4)

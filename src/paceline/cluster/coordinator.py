@@ -133,7 +133,7 @@ class RemoteTeam:
                     "Add --resume to go on from the last checkpoint."
                 )
             if int(waited_s + self._crew.beat_s) // 10 > int(waited_s) // 10:
-                self._crew.notice(f"No {missing[0]} is left. Start it again, or add one with `paceline cluster join`.")
+                self._crew.notice(f"No {missing[0]} is left. Waiting for a restart, or for `paceline cluster join`.")
             waited_s += self._crew.beat_s * (self._crew.hear() is None)
 
     def _await_replacements(self, servers: list[Peer]) -> None:

@@ -112,13 +112,14 @@ def follow(member: Member, briefing: Briefing, private: PrivateFolder, observe: 
 
 def _outcome(children: Children, observe: Observer, stopping: Callable[[], bool]) -> tuple[str, dict[str, Any]]:
     while True:
-        for _, kind, details in children.news(LOOK_SECONDS) or ():
+        for child, kind, details in children.news(LOOK_SECONDS) or ():
             if kind == "replaced":
                 continue  # Its death follows.
             if kind in ("done", "error", "loss", "released"):
                 return kind, details
             if kind == "ready":
-                observe("notice", {"text": f"Joined as {details['role']} {details['index']}."})
+                child.role, child.index = details["role"], details["index"]
+                observe("notice", {"text": f"Joined as {child.name}."})
             else:
                 observe(kind, details)
         for child in children.started if stopping() else ():

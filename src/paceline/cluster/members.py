@@ -22,7 +22,7 @@ from paceline.wire.message import Message
 from paceline.wire.sockets import LOOK_SECONDS, Link, Listener, Silent, refusal, silence
 
 NOTICE_SECONDS = 10.0
-CLOSED = "is gone: its connection has closed, so it was stopped, or is frozen, or its machine is lost."
+CLOSED = "is gone: it has died, or is frozen, or cannot be reached."
 
 _COMPILING = " A first run also compiles, for about a minute."
 _GOODBYE_SECONDS, _RETURN_SECONDS = 5.0, 3.0
@@ -210,7 +210,9 @@ class Members:
                 return Message("wait")
             if hello.get("guest") or (role, hello.get("index")) in admission.seated.values():
                 role = "standby" if role == "worker" and not hello.get("guest") else role
-                hello["role"], hello["index"] = role, roster.free_index(str(role))
+                vacant = [seat[1] for seat in roster.awaited.difference(admission.seated.values()) if seat[0] == role]
+                index = min(vacant) if vacant and hello.get("again") else roster.free_index(str(role))
+                hello["role"], hello["index"] = role, index
             if role not in ("worker", "standby", "server") or (role == "server" and not self._setup.settings.servers):
                 return refusal("the job has no servers, as its workers hold all of the model. Join as a worker.")
             admission.expected += [(role, hello["index"])] * roster.started

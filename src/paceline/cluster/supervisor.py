@@ -116,6 +116,10 @@ class Supervisor:
     def _mourn(self, child: Child, details: dict[str, Any]) -> None:
         if self._gathered and child in self._ready and child.role != "coordinator":
             return
+        with suppress(OSError, ValueError):  # It lists the members a moment before it says that they are there.
+            self._gathered |= child.role == "coordinator" and child.pid == self._folder.processes()[0]["pid"]
+        if child.role == "coordinator" and self._frozen_s >= self._settings.heartbeat_timeout:
+            details = {"message": f"{child.name} (process {child.pid}) was frozen, and has been ended."}
         survivable = self._gathered and self._restarts < self._settings.max_restarts
         by = "a new coordinator" if survivable and child.role == "coordinator" else None
         with suppress(OSError):  # A full disk may be the very cause.

@@ -155,7 +155,8 @@ class Connection:
         self._roster = Roster(reply.get("generation", int), addresses, owners)
         self._servers += [self.exchange.open(addresses[n], f"server {n}") for n in range(known, len(addresses))]
         moved, self._moved, self._stale, self._registering = self._moved, [], False, False
-        for share in sorted(moved, key=lambda share: share.call.order):
+        # Server 0's share goes first, whichever was answered first, since it carries the call's step to new servers.
+        for share in sorted(moved, key=lambda share: (share.call.order, share.server)):
             share.call.unanswered.remove(share)
             # New servers took their count of steps from server 0, and so count what it had not yet.
             if share.server == 0 and share.heard_by and share.call.everywhere:

@@ -36,7 +36,9 @@ class Keeper:
 
     def processes(self) -> list[dict[str, Any]]:
         with self._changed:
-            return [{"role": each.role, "index": each.index, "pid": each.pid} for each in self._children.started]
+            return [
+                {"role": each.role, "index": each.index, "pid": each.pid} for each in self._children.started if each.pid
+            ]
 
     def start(self, members: list[Member]) -> None:
         with self._changed:

@@ -224,7 +224,7 @@ class Settings:
     standby: int = _setting(
         0, whole(0, 1024), LAUNCH, "Spare workers, started and loaded, that take a lost one's place.", flag="N")
     replicas: int = _setting(
-        1, whole(1, 2), LAUNCH, "Servers that hold each shard. With 2, a lost server costs no replay.")
+        1, whole(1, 2), LAUNCH, "Servers that hold each shard. With 2, a lost server costs no replay.", flag="N")
 
     sync: str = _setting(
         "sync", _sync, FREE, "Wait for every step, run up to N steps ahead, or never wait.",

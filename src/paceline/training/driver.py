@@ -5,6 +5,7 @@ state stands or, if some is lost, from the last checkpoint.
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -28,7 +29,7 @@ from paceline.training.team import Disturbed, Position, StateLost, Team
 # Hears ("notice", {"text"}), ("start", {"step", "last_step"}), ("metrics", line) and ("epoch", record).
 Observer = Callable[[str, dict[str, Any]], None]
 
-_ABANDON_SECONDS = 5.0
+_LAST_SAVE_SECONDS, _ABANDON_SECONDS = 60.0, 5.0
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Driver:
         self._folder, self._plan, self._last_step = folder.RunFolder(setup.folder), setup.plan(), setup.last_step()
         self._saver, self._pacing = Saver(setup, job.counts_nonzero), Pacing(setup, team)
         self._takeovers, self._started = Takeovers(self._folder, setup.launched_at, self._notify), successor
+        self._successor = successor
         self._go_back()
         # Whether what the team holds is of no use, wherever it says that it stands.
         self._must_load, self._reached = not successor, self._progress.step
@@ -68,6 +70,9 @@ class Driver:
                     log.info("%s", disturbance)
                     self._must_load |= isinstance(disturbance, StateLost)
                     self._reached = max(self._reached, self._progress.step)
+        except Exception:
+            self._saver.wait(_LAST_SAVE_SECONDS)  # It is of a good state, from which the run can be resumed.
+            raise
         finally:
             self._saver.abandon(_ABANDON_SECONDS)
 
@@ -90,9 +95,13 @@ class Driver:
         self._pacing.restart(step)
         self._takeovers.note(self._reached, step, loads and self._started)
         self._observe("start", {"step": step, "last_step": self._last_step})
-        if not self._started:
+        if not self._started or (self._successor and not self._has_announced_start()):
             self._folder.record_event("resume" if self._setup.resumed else "start", step=step)
             self._started = True
+
+    def _has_announced_start(self) -> bool:
+        events = (each for each in self._folder.events() if each["time"] >= self._setup.launched_at)
+        return any(each["event"] in ("start", "resume") for each in events)
 
     def _go_back(self) -> None:
         """Take the progress of the run's last checkpoint, or else of its beginning."""
@@ -198,6 +207,8 @@ class Driver:
         if step != self._progress.step and "test" in self._setup.datasets:
             self._must_load = True
             self._load(final, final.progress)
+        elif step != self._progress.step:
+            deque(final.parts(), 0)  # A final model that is damaged must not pass for a result.
         valid = final.progress.valid or self._evaluate("valid", step)
         counts = {"nonzero_weights": final.progress.nonzero_weights} if self._job.counts_nonzero else {}
         return {"final_step": step, "valid": valid, "test": self._evaluate("test", step)} | counts

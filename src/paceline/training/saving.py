@@ -47,6 +47,9 @@ class Saver:
     def abandon(self, patience_s: float) -> None:
         """End any save after its next part, so that nothing writes to the folder once the job has let go of it."""
         self._abandoned = True
+        self.wait(patience_s)
+
+    def wait(self, patience_s: float) -> None:
         wait([self._saving] if self._saving else [], patience_s)
 
     def _save(self, saving: "Future[None]", progress: Progress, read: Callable[[], Iterable[Part]]) -> None:

@@ -32,7 +32,7 @@ class Takeovers:
         while self._open and (step is None or step > self._reached):
             each = self._open.pop(0)
             self._folder.record_event("takeover", **each, seconds=(seconds := time.time() - each["lost_at"]))
-            replayed = f", with {each['replayed_steps']:,} steps replayed" if each["replayed_steps"] else ""
+            replayed = f"; steps replayed: {each['replayed_steps']:,}" if each["replayed_steps"] else ""
             name = f"{each['role']} {each['index']}"
             self._notify(f"Recovered from the loss of {name} in {seconds:.1f} s, by {each['by']}{replayed}.")
 

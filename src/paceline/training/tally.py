@@ -90,7 +90,7 @@ class Tally:
         reports.sort(key=lambda report: report.piece)
         scores, loss = pooled(report.scores for report in reports), sum(report.loss for report in reports)
         epoch = progress.epoch(progress.step // self._steps_per_epoch + 1)
-        rows, earlier = scores.count(), progress.epoch_weight if epoch["rows"] else 0.0
+        rows, earlier = scores.count(), 0.0 if epoch["loss"] is None else progress.epoch_weight
         progress.epoch_weight = earlier + scores.weight()
         if progress.epoch_weight:
             epoch["loss"] = ((epoch["loss"] or 0) * earlier + loss) / progress.epoch_weight
