@@ -9,7 +9,7 @@ from paceline.errors import InputError, describe_os_error
 from paceline.settings.schema import FORMATS, JOBS
 from paceline.storage import replacing
 
-_ROWS_IN_FILE = 1_000_000
+_ROWS_IN_FILE, _SITES = 1_000_000, 6
 _USUAL_FORMAT = {"ctr": "criteo", "linear": "libsvm"}
 
 
@@ -23,16 +23,21 @@ def data() -> None:
 @click.option("--rows", type=click.IntRange(1), required=True, help="How many.")
 @click.option("--out", type=Path, required=True, metavar="DIR", help="A folder that is new or empty.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Another seed gives other rows with the same signal.")
-@click.option("--files", type=click.IntRange(1, 99_999), help="How many files.  [default: one to a million rows]")
+@click.option(
+    "--files", type=click.IntRange(1, 99_999), help="How many files.  [default: one to a million rows, or 6 sites]"
+)
 @click.option("--format", type=click.Choice(FORMATS), help="For linear.  [default: libsvm]")
 @json_option
 def generate(job: str, rows: int, out: Path, seed: int, files: int | None, format: str | None, as_json: bool) -> None:
     """Write synthetic rows, with skewed ids and a planted signal. For graph, a power-law graph of so many nodes."""
     if job == "graph" and (format or files):
         raise InputError("A graph is always nodes.csv, edges.csv and features.npy. Leave --format and --files out.")
+    if job == "federated" and format:
+        raise InputError("Federated rows are always CSV, a file for each site. Leave --format out.")
+    files = files or (_SITES if job == "federated" else -(-rows // _ROWS_IN_FILE))
     if job == "ctr" and format not in (None, "criteo"):
         raise InputError(f"ctr reads Criteo rows, not {format}. Leave --format out, or generate rows for linear.")
-    written = write_rows(job, out, rows, seed, files or -(-rows // _ROWS_IN_FILE), format)
+    written = write_rows(job, out, rows, seed, files, format)
     if as_json:
         print_json({"rows": rows, "files": list(map(str, written))})
     else:
@@ -47,6 +52,10 @@ def write_rows(job: str, out: Path, rows: int, seed: int, files: int, format: st
         from paceline.graph.synthetic import write_graph
 
         return write_graph(out, rows, seed)
+    if job == "federated":
+        from paceline.federated.synthetic import write_sites
+
+        return write_sites(out, rows, seed, files)
     format = format or _USUAL_FORMAT[job]
     paths = [out / f"part-{number:05d}.{'tsv' if format == 'criteo' else format}" for number in range(files)]
     for number, path in enumerate(paths):

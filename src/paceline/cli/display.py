@@ -75,7 +75,7 @@ class Display:
             self._bar.update(self._bar.task_ids[0], completed=line["step"], description=text, refresh=True)
         elif time.monotonic() - self._printed_at >= _PLAIN_LINE_SECONDS or line["step"] == self._last_step:
             self._printed_at = time.monotonic()
-            self._print(f"step {text}")
+            self._print(f"{'round' if 'round' in line else 'step'} {text}")
 
 
 def figures_text(figures: dict[str, Any]) -> str:
@@ -89,6 +89,35 @@ def figures_text(figures: dict[str, Any]) -> str:
 
 
 def summary_lines(summary: dict[str, Any]) -> list[str]:
+    lines = _round_lines(summary) if "rounds" in summary else _step_lines(summary)
+    if summary["final_step"] != summary["steps"]:
+        lines.append(f"The final model is that of step {summary['final_step']:,}, the best on validation.")
+    return lines + [f"{split.title()}: {figures_text(summary[split])}" for split in ("valid", "test") if summary[split]]
+
+
+def _round_lines(summary: dict[str, Any]) -> list[str]:
+    lines = [
+        f"Trained {summary['rounds']:,} rounds on {len(summary['clients']):,} clients in {summary['seconds']:.1f} s."
+    ]
+    if "epsilon" in summary:
+        lines.append(
+            "Spent: epsilon {epsilon:.3f} at delta {delta:g}, for each {privacy_unit}. {outside_guarantee}".format(
+                **summary
+            )
+        )
+    if compared := summary.get("compare"):
+        rows = [("Federated", compared["federated"]), ("Pooled", compared["pooled"])]
+        rows += [
+            (f"{each['name']} alone ({each['rows']:,} rows)", each["alone"])
+            for each in compared["sites"]
+            if each["alone"]
+        ]
+        lines.append(f"On the {compared['on']} rows; pooled and lone training are not private:")
+        lines += [f"  {name}: {figures_text(figures)}" for name, figures in rows]
+    return lines
+
+
+def _step_lines(summary: dict[str, Any]) -> list[str]:
     speed = f", {summary['rows_per_second']:,.0f} rows a second" if summary["rows_per_second"] else ""
     amount = f"{summary['steps']:,} steps ({summary['rows']:,} rows over all epochs)"
     lines = [f"Trained {amount} in {summary['seconds']:.1f} s{speed}."]
@@ -102,9 +131,7 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         lines.append(f"Non-zero weights: {summary['nonzero_weights']:,}.")
     if summary["staleness"]["max"]:
         lines.append("Staleness seen: {mean:.2f} steps on average, {max} at most.".format(**summary["staleness"]))
-    if summary["final_step"] != summary["steps"]:
-        lines.append(f"The final model is that of step {summary['final_step']:,}, the best on validation.")
-    return lines + [f"{split.title()}: {figures_text(summary[split])}" for split in ("valid", "test") if summary[split]]
+    return lines
 
 
 def partition_lines(report: dict[str, Any]) -> list[str]:

@@ -1,6 +1,5 @@
 """`paceline keys`."""
 
-import os
 from pathlib import Path
 
 import click
@@ -16,14 +15,38 @@ def keys() -> None:
 @keys.command()
 @click.argument("file", type=Path, required=False)
 @click.option("--out", type=Path, hidden=True)
+@click.option("--site", metavar="NAME", help="Write a federated site's own key instead, by default to NAME.key.")
+@click.option(
+    "--keys", "keyring", metavar="FILE", help="With --site: the coordinator's key file, which is made if need be."
+)
 @json_option
-def new(file: Path | None, out: Path | None, as_json: bool) -> None:
+def new(file: Path | None, out: Path | None, site: str | None, keyring: str | None, as_json: bool) -> None:
     """Write a key file: FILE, or where PACELINE_KEYS points, or ~/.config/paceline/keys."""
-    from paceline.wire.keys import create, default_path
+    from paceline.federated.keyring import Keyring
+    from paceline.wire.keys import create
 
-    path = file or out or Path(os.environ.get("PACELINE_KEYS") or default_path())
-    create(path)
+    if site is None:
+        create(path := file or out or Keyring(keyring).path)
+    else:
+        Keyring(keyring).add(site, path := file or out or Path(f"{site}.key"))
     if as_json:
         print_json({"keys": str(path)})
     else:
-        click.echo(f"Wrote {path}. Copy it to every machine of the job, and to nobody else.")
+        click.echo(
+            f"Wrote {path}. Copy it to {'that site' if site else 'every machine of the job'}, and to nobody else."
+        )
+
+
+@keys.command()
+@click.argument("site")
+@click.option("--keys", "keyring", metavar="FILE", help="The coordinator's key file.")
+@json_option
+def revoke(site: str, keyring: str | None, as_json: bool) -> None:
+    """Shut a federated SITE out, at once, even in a study that is running."""
+    from paceline.federated.keyring import Keyring
+
+    Keyring(keyring).revoke(site)
+    if as_json:
+        print_json({"revoked": site})
+    else:
+        click.echo(f"The key of {site} no longer works.")

@@ -12,7 +12,7 @@ from typing import NoReturn
 import click
 
 from paceline import __version__
-from paceline.cli import check, cluster, data, keys, options, partition, score, train
+from paceline.cli import check, cluster, data, federate, keys, options, partition, score, train
 from paceline.errors import PacelineError, Stopped, describe_os_error
 from paceline.machine import ONE_LIBRARY_THREAD, keep_freed_memory
 
@@ -35,6 +35,8 @@ for command in (
     data.data,
     partition.partition,
     cluster.cluster,
+    federate.federate,
+    federate.privacy,
 ):
     paceline.add_command(command)
 

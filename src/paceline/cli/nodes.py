@@ -10,10 +10,8 @@ import pyarrow as pa
 from pyarrow import csv
 
 from paceline.arrays import Array
+from paceline.cli.options import as_text
 from paceline.graph.matrix import chunks
-
-# What a spreadsheet would run. Handles such as @ann and numbers such as +44 stay as they are, so that ids still match.
-_FORMULA = re.compile(r"=|[-+@].*[(|!]", re.DOTALL)
 
 
 def write_csv(found: dict[str, Array], file: IO[bytes]) -> None:
@@ -26,7 +24,7 @@ def write_csv(found: dict[str, Array], file: IO[bytes]) -> None:
         numbers, text = [found["probability"][span], *embeddings[span].T], io.BytesIO()
         csv.write_csv(pa.table(numbers, names[2:]), text, csv.WriteOptions(include_header=False))
         nodes, labels = found["node"][span].tolist(), found["prediction"][span].astype(str).tolist()
-        guarded += sum(_FORMULA.match(each) is not None for each in nodes + labels)
+        guarded += sum(as_text(each) != each for each in nodes + labels)
         rows = zip(map(_cell, nodes), map(_cell, labels), text.getvalue().splitlines(), strict=True)
         file.writelines(b"%b,%b,%b\n" % row for row in rows)
     if guarded:
@@ -34,5 +32,5 @@ def write_csv(found: dict[str, Array], file: IO[bytes]) -> None:
 
 
 def _cell(text: str) -> bytes:
-    text = f"'{text}" if _FORMULA.match(text) else text
+    text = as_text(text)
     return ('"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text).encode()

@@ -1,6 +1,7 @@
 """Options that several commands share, and the flags that come from the settings."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import click
 
 from paceline.errors import InputError
-from paceline.settings.schema import JOBS, SETTINGS, Settings, attribute, spelling
+from paceline.settings.schema import JOBS, SETTINGS, STEP_JOBS, Settings, attribute, spelling
 from paceline.settings.sources import Given, gather
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -23,6 +24,14 @@ def print_json(value: dict[str, Any]) -> None:
     global json_printed
     json_printed = True
     click.echo(json.dumps(value, allow_nan=False))
+
+
+def as_text(cell: str) -> str:
+    """Guard what a spreadsheet would run.
+
+    Handles such as @ann and numbers such as +44 stay, so that ids still match.
+    """
+    return f"'{cell}" if re.match(r"=|[-+@].*[(|!]", cell, re.DOTALL) else cell
 
 
 def setting_flags(names: Iterable[str]) -> Decorator:
@@ -48,7 +57,7 @@ def setting_flags(names: Iterable[str]) -> Decorator:
 
 def _only_for(name: str) -> str:
     jobs = SETTINGS[name].jobs
-    return "" if set(jobs) >= set(JOBS) else f"({', '.join(jobs)}) "
+    return "" if set(jobs) >= set(STEP_JOBS) else f"({', '.join(jobs)}) "
 
 
 def default_text(name: str) -> str:

@@ -11,7 +11,7 @@ from typing import IO, Any
 import click
 
 import paceline
-from paceline.cli.options import json_option, print_json, setting_flags
+from paceline.cli.options import as_text, json_option, print_json, setting_flags
 from paceline.errors import InputError
 from paceline.settings import kinds
 from paceline.storage import replacing
@@ -72,13 +72,17 @@ def predict(
         _predict_nodes(model.predict_nodes(data, embeddings=embeddings), output, as_json)
         return
     batches = model.predict_batches(data, bad_rows=bad_rows or "error")
-    rows, skipped, predictions = 0, 0, []
+    rows, skipped, predictions = 0, 0, list[Any]()
     with _opened(output) as file:
         for batch in batches:
-            lines = [f"{chance:#.9g}" for chance in batch.tolist()]
+            lines = [f"{each:#.9g}" if isinstance(each, float) else as_text(str(each)) for each in batch.tolist()]
             rows, skipped = rows + len(lines), skipped + lines.count("nan")
             if as_json and output is None:
-                predictions += [None if math.isnan(chance) else chance for chance in map(float, lines)]
+                predictions += (
+                    [None if math.isnan(each) else each for each in map(float, lines)]
+                    if batch.dtype.kind == "f"
+                    else batch.tolist()
+                )
             else:
                 file.write("\n".join(lines).encode() + b"\n")
     if skipped:

@@ -17,7 +17,7 @@ from paceline.cli.options import (
     requested,
     setting_flags,
 )
-from paceline.settings.schema import JOBS
+from paceline.settings.schema import JOBS, ROW_JOBS
 from paceline.settings.sources import Given, gather
 
 _DEMO_ROWS, _DEMO_TEST_ROWS, _DEMO_NODES = 100_000, 10_000, 10_000
@@ -38,7 +38,9 @@ def train(out: Path, resume: bool, config: Path | None, assignments: list[str], 
 
 @click.command(short_help="Train on synthetic rows, on 2 servers and 2 workers.")
 @click.argument("job", type=click.Choice(JOBS), default="ctr")
-@click.option("--rows", type=click.IntRange(1), help="Training rows, or nodes.  [default: 100000, or 10000 nodes]")
+@click.option(
+    "--rows", type=click.IntRange(1), help="Training rows, or nodes.  [default: 100000; 10000 for graph and federated]"
+)
 @click.option("--out", type=Path, metavar="RUN", help="Keep the run in this folder.")
 @setting_flags(["epochs", "seed", "workers", "servers"])
 @json_option
@@ -46,11 +48,12 @@ def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> Non
     """Generate synthetic rows and train on them, by default on 2 servers and 2 workers."""
     chosen = given_flags(flags)
     cluster = {} if chosen.keys() & {"workers", "servers"} else {"workers": 2, "servers": 2}
-    given = gather(cluster | chosen)
+    federated = {"compare": True, "group": "patient"} if chosen["job"] == "federated" else None
+    given = gather((federated or cluster) | chosen)
     with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
         click.echo("Generating synthetic rows. The first run also compiles, for about a minute.", err=True)
         job = given["job"]
-        rows = rows or (_DEMO_NODES if job == "graph" else _DEMO_ROWS)
+        rows = rows or (_DEMO_ROWS if job in ROW_JOBS else _DEMO_NODES)
         given |= gather({"data": write_rows(job, Path(scratch, "train"), rows, seed=0, files=3)})
         if job != "graph":
             given |= gather({"test": write_rows(job, Path(scratch, "test"), _DEMO_TEST_ROWS, seed=1, files=1)})

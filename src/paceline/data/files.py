@@ -72,6 +72,14 @@ def plain_text(name: str, spool: Path) -> str:
         raise InputError(f"{name} is cut off or damaged ({error}). Copy or create it again.") from None
 
 
+def unpacked(name: str, spool: Path) -> str:
+    """Return `name`, or a copy under `spool` if it is compressed."""
+    try:
+        return _unpacked(name, spool)
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        raise InputError(f"{name} cannot be read, or is cut off or damaged ({error}). Copy it again.") from None
+
+
 def _unpacked(path: str, spool: Path) -> str:
     head = _head(path)
     for magic, unpack in _UNPACKERS.items():

@@ -32,9 +32,9 @@ class Kernel(Protocol):
         """Return the gradients of the weight and the bias, summed over the rows."""
 
 
-def shapes(inputs: int, hidden: Sequence[int]) -> dict[str, tuple[int, ...]]:
+def shapes(inputs: int, hidden: Sequence[int], last: int = 1) -> dict[str, tuple[int, ...]]:
     found: dict[str, tuple[int, ...]] = {}
-    for number, (width, outputs) in enumerate(itertools.pairwise([inputs, *hidden, 1])):
+    for number, (width, outputs) in enumerate(itertools.pairwise([inputs, *hidden, last])):
         found |= {f"layers.{number}.weight": (outputs, width), f"layers.{number}.bias": (outputs,)}
     return found
 

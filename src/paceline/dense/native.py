@@ -27,7 +27,7 @@ class NativeKernel:
         return values
 
     def layer(self, weight: Floats, bias: Floats) -> _Layer:
-        return _Layer(_pack_transposed(weight), _pack(weight), bias)
+        return _Layer(pack_transposed(weight), pack(weight), bias)
 
     def forward(self, layer: _Layer, inputs: Floats, relu: bool) -> Floats:
         return _product(inputs, layer.forward_panels, layer.bias, RELU if relu else PLAIN, inputs)
@@ -49,7 +49,7 @@ def _aligned(count: int) -> Floats:
 
 
 @compiled
-def _pack(matrix: Floats) -> Floats:
+def pack(matrix: Floats) -> Floats:
     """Cut [depth, columns] into contiguous panels of [depth, TILE_COLUMNS], padded with zeros."""
     depth, columns = matrix.shape
     whole, count = columns // TILE_COLUMNS, -(-columns // TILE_COLUMNS)
@@ -84,8 +84,8 @@ def _transpose(source: Floats, target: Floats) -> None:
 
 
 @compiled
-def _pack_transposed(matrix: Floats) -> Floats:
-    """Return `_pack(matrix.T)`."""
+def pack_transposed(matrix: Floats) -> Floats:
+    """Return `pack(matrix.T)`."""
     columns, depth = matrix.shape
     count = -(-columns // TILE_COLUMNS)
     panels = _aligned(count * depth * TILE_COLUMNS).reshape(count, depth, TILE_COLUMNS)
@@ -97,7 +97,7 @@ def _pack_transposed(matrix: Floats) -> Floats:
 
 
 @compiled
-def _multiply(left: Floats, panels: Floats, start: Floats, out: Floats, finish: int, gate: Floats) -> None:
+def multiply(left: Floats, panels: Floats, start: Floats, out: Floats, finish: int, gate: Floats) -> None:
     """out = finish(start + left @ panels), where `start` is one row or as many as `out`."""
     (rows, columns), depth = out.shape, left.shape[1]
     stride = 4 * columns
@@ -120,7 +120,7 @@ def _multiply(left: Floats, panels: Floats, start: Floats, out: Floats, finish: 
 @compiled
 def _product(left: Floats, panels: Floats, bias: Floats, finish: int, gate: Floats) -> Floats:
     out = _aligned(len(left) * len(bias)).reshape(len(left), len(bias))
-    _multiply(left, panels, bias.reshape(1, -1), out, finish, gate)
+    multiply(left, panels, bias.reshape(1, -1), out, finish, gate)
     return out
 
 
@@ -137,5 +137,5 @@ def _gradients(errors: Floats, inputs: Floats, finish: int) -> tuple[Floats, Flo
         turned = _aligned(block.size).reshape(outputs, len(block))
         _transpose(block, turned)
         start = weight if first else np.zeros((1, width), np.float32)
-        _multiply(turned, _pack(inputs[first : first + _BLOCK_DEPTH]), start, weight, finish, weight)
+        multiply(turned, pack(inputs[first : first + _BLOCK_DEPTH]), start, weight, finish, weight)
     return weight, bias

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from paceline.arrays import Array, Indices
+from paceline.data.tables import Columns, first, indices, is_blank, read_numbers, read_table
 from paceline.errors import InputError
 from paceline.graph.matrix import Matrix, is_sparse
 from paceline.graph.store import SPLITS
-from paceline.graph.tables import Columns, first, indices, is_blank, read_numbers, read_table
 
 _SPLIT_NAMES = {"train": 0, "training": 0, "valid": 1, "val": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
 _ENDINGS = [f"{kind}{packing}" for kind in (".csv", ".tsv") for packing in ("", ".gz", ".bz2", ".xz")]

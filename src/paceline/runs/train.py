@@ -18,7 +18,7 @@ from paceline.machine import asked_to_stop
 from paceline.modules import given as given_job
 from paceline.runs import inherit
 from paceline.runs.prepare import prepare, with_collective
-from paceline.settings.sources import Given, build, write_config
+from paceline.settings.sources import Given, build, read_config, write_config
 from paceline.training.driver import Driver, Observer
 from paceline.training.folder import RunFolder, this_process
 from paceline.training.setup import Setup
@@ -41,6 +41,13 @@ def train(
         observe("notice", {"text": text})
 
     folder, last = RunFolder(out.absolute()), None
+    stored = read_config(folder.config) if resume and "job" not in given and folder.config.is_file() else given
+    if stored.get("job") == "federated":
+        if checking:
+            raise InputError("check compares steps on one global batch, which a federated job lacks. Use --compare.")
+        from paceline.runs.federate import federate
+
+        return federate(given | {"job": "federated"}, out, resume=resume, observe=observe)
     seat = read_seat(os.environ, given) if given.get("on") == "env" else None
     if seat is not None:
         given = given | {"workers": seat.workers} | ({"servers": seat.servers} if seat.servers else {})

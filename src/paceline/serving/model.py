@@ -26,6 +26,7 @@ from paceline.training.compute import Compute
 from paceline.training.plan import Dataset
 
 if TYPE_CHECKING:
+    from paceline.serving.federated import FederatedModel
     from paceline.serving.graph import GraphScorer
 
 PathLike = str | os.PathLike[str]
@@ -49,7 +50,12 @@ class Model:
     def __init__(self, checkpoint: checkpoints.Checkpoint) -> None:
         self._settings, self.step = replace(checkpoint.settings, device="cpu"), checkpoint.progress.step
         self.job = self._settings.job
-        self._module = StoredModule(checkpoint) if self._settings.job == "module" else None
+        self._module: StoredModule | FederatedModel | None = StoredModule(checkpoint) if self.job == "module" else None
+        self._federated = None
+        if self.job == "federated":
+            from paceline.serving import federated
+
+            self._module = self._federated = federated.FederatedModel(checkpoint)
         self._graph: GraphScorer | None = None
         if self._settings.job == "graph":
             from paceline.serving import graph
@@ -67,10 +73,12 @@ class Model:
     def predict(self, data: Data, *, bad_rows: str = "error") -> Array:
         """Return each row's probability of a positive label, in order. With bad_rows="skip", NaN for bad rows.
 
-        For a graph, return each node's predicted label.
+        For a graph, or a federated model of more than two classes, return the predicted labels.
         """
         if self._graph is not None:
             return self.predict_nodes(data)["prediction"]
+        if self._federated is not None:
+            return self._federated.predict(read_values({"data": data})["data"])
         return np.concatenate([np.empty(0, np.float32), *self.predict_batches(data, bad_rows=bad_rows)])
 
     def predict_nodes(self, data: Data, *, embeddings: bool = False) -> dict[str, Array]:
@@ -84,7 +92,7 @@ class Model:
 
     def predict_batches(self, data: Data, *, bad_rows: str = "error") -> Iterator[Array]:
         """Yield the values of `predict` a few thousand at a time, for files of any size."""
-        if self._graph is not None:
+        if self._graph or self._federated:
             yield self.predict(data)
             return
         for positions, scores in self._score(data, bad_rows, need_labels=False):
@@ -101,6 +109,8 @@ class Model:
             return self._graph.evaluate(self.arrays(), read_values({"data": data})["data"], split)
         if split is not None:
             raise InputError(f"This is a {self.job} model, and only a graph has splits. Leave it out.")
+        if self._federated is not None:
+            return self._federated.evaluate(read_values({"data": data})["data"])
         figures = metrics.evaluate(scores for _, scores in self._score(data, bad_rows, need_labels=True))
         if not figures["rows"]:
             raise InputError(f"All {figures['skipped_rows']:,} rows are bad. Stop skipping them to see why.")

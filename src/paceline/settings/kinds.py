@@ -109,6 +109,39 @@ def compression(value: Any) -> str:
     return name
 
 
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("a name")
+    return value.strip()
+
+
+def tagged(tag: str, least: float, most: float) -> Kind:
+    def read(value: Any) -> str:
+        name, _, figure = str(value).lower().partition(":")
+        with suppress(ValueError):
+            if name == tag and least <= float(figure) <= most:
+                return f"{tag}:{float(figure)}"
+        raise ValueError(f"{tag}:X with X from {least:g} to {most:g}")
+
+    return read
+
+
+def clipping(value: Any) -> str:
+    limits = {"fixed": (1e-12, 1e12), "percentile": (0, 100), "adaptive": (0.01, 0.99)}
+    if (name := str(value).lower().partition(":")[0]) in limits:
+        return str(tagged(name, *limits[name])(value))
+    return str(matching("none", "none, fixed:C, percentile:P or adaptive:Q")(value))
+
+
+def model(value: Any) -> str:
+    names = "dnn", "linear", "mlp", "cnn"
+    return (
+        path(value)
+        if str(value).endswith(".py")
+        else str(matching("|".join(names), f"{', '.join(names)} or a JOB.py")(value))
+    )
+
+
 def word_or(words: tuple[str, ...], other: Kind) -> Kind:
     def read(value: Any) -> Any:
         try:

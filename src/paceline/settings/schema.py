@@ -8,16 +8,19 @@ from paceline.settings import kinds
 from paceline.settings.kinds import Kind, list_of, number, one_of, positive, switch, whole
 
 ROW_JOBS = ("ctr", "linear")  # which read rows of text
-JOBS = (*ROW_JOBS, "graph")  # built in
+STEP_JOBS = (*ROW_JOBS, "graph")
+JOBS = (*STEP_JOBS, "federated")  # built in
 KINDS = (*JOBS, "module")  # and a user's own
+_STEPPED = (*STEP_JOBS, "module")  # which take steps on one global batch, and not rounds
 FORMATS = ("libsvm", "libffm", "vw", "criteo")
 PARTITIONERS = ("capacity", "equal", "random")
 
 # Where jobs differ in what a setting may be. The first is the job's default.
 CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
-    "ctr": {"optimizer": ("adam", "adagrad", "sgd"), "format": ("auto", "criteo")},
+    "ctr": {"model": ("dnn",), "optimizer": ("adam", "adagrad", "sgd"), "format": ("auto", "criteo")},
     "linear": {"optimizer": ("ftrl", "sgd"), "device": ("auto", "cpu")},
     "graph": {"optimizer": ("adam", "adagrad", "sgd"), "kernel": ("auto", "native", "torch")},
+    "federated": {"on": ("local", "ray"), "device": ("auto", "cpu", "cuda")},
     "module": {},
 }
 
@@ -46,14 +49,14 @@ def _setting(
     help: str,
     *,
     flag: str | None = None,
-    jobs: tuple[str, ...] = KINDS,
+    jobs: tuple[str, ...] = _STEPPED,
     automatic: bool = False,
 ) -> Any:
     return field(default=default, metadata={"about": About(kind, scope, help, flag, jobs, automatic)})
 
 
 MODEL, COURSE, FREE, LAUNCH = Scope
-_CTR, _LINEAR, _GRAPH = ("ctr",), ("linear",), ("graph",)
+_CTR, _LINEAR, _GRAPH, _FEDERATED = ("ctr",), ("linear",), ("graph",), ("federated",)
 _share = number("a number above 0 and at most 1", lambda value: 0 < value <= 1)
 _part = number("a number of at least 0 and below 1", lambda value: 0 <= value < 1)
 _seconds = number("a number of seconds above 0 and at most 1000000", lambda value: 0 < value <= 1e6)
@@ -68,7 +71,7 @@ _address = kinds.matching(r"(?=.)[a-z0-9_.-]*(:[0-9]{1,5})?", "an IPv4 host or a
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    job: str = _setting("ctr", one_of(*KINDS), MODEL, "What to train. A JOB.py is a module.")
+    job: str = _setting("ctr", one_of(*KINDS), MODEL, "What to train. A JOB.py is a module.", jobs=KINDS)
     source: str | None = _setting(None, kinds.path, FREE, "The file that defines the job.", jobs=("module",))
     data: tuple[str, ...] = _setting((), kinds.paths, FREE, "Training files, folders or globs.", jobs=JOBS)
 
@@ -77,23 +80,27 @@ class Settings:
     steps: int | None = _setting(
         None, whole(0), LAUNCH, "Stop after step N, over as many epochs as that takes.", flag="N")
     batch: int = _setting(
-        0, whole(1, 2**24), COURSE, "Rows in a step, over all workers.", flag="N", automatic=True)
+        0, whole(1, 2**24), COURSE, "Rows in a step: over all workers, or of each federated client.", flag="N",
+        automatic=True, jobs=KINDS)
     optimizer: str = _setting(
         "adam", one_of("adam", "adagrad", "sgd", "ftrl"), MODEL,
-        "For ctr and graph: adam, adagrad or sgd. For linear: ftrl or sgd.", flag="NAME", automatic=True, jobs=JOBS)
+        "For ctr and graph: adam, adagrad or sgd. For linear: ftrl or "
+        "sgd.", flag="NAME", automatic=True, jobs=STEP_JOBS)
     lr: float = _setting(
         1.0, _rate, COURSE, "Learning rate. FTRL has --alpha instead.", flag="X", automatic=True, jobs=JOBS)
     seed: int = _setting(
-        0, whole(0), COURSE, "Keys everything that is drawn at random.", flag="N")
+        0, whole(0), COURSE, "Keys everything random but privacy's draws.", flag="N", jobs=KINDS)
     shuffle: bool = _setting(
         True, switch, COURSE, "Visit the rows in a seeded order, new in each epoch.", flag="")
 
     valid: tuple[str, ...] = _setting(
-        (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA", jobs=ROW_JOBS)
+        (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA",
+        jobs=(*ROW_JOBS, *_FEDERATED))
     holdout: float = _setting(
         0.0, _part, COURSE, "Validate on this last share of the training rows.", flag="FRACTION")
     test: tuple[str, ...] = _setting(
-        (), kinds.paths, FREE, "Rows that score the final model. Can be repeated.", flag="DATA", jobs=ROW_JOBS)
+        (), kinds.paths, FREE, "Rows that score the final model. Can be repeated.", flag="DATA",
+        jobs=(*ROW_JOBS, *_FEDERATED))
     fraction: float = _setting(
         1.0, _share, COURSE, "Train on this seeded share of the rows.", flag="X")
     format: str = _setting(
@@ -104,11 +111,12 @@ class Settings:
         jobs=ROW_JOBS)
 
     model: str = _setting(
-        "dnn", one_of("dnn"), MODEL, "The network.", flag="NAME", jobs=_CTR)
+        "dnn", kinds.model, MODEL, "For ctr: dnn. For federated: linear, mlp, cnn or a JOB.py.", flag="NAME",
+        jobs=(*_CTR, *_FEDERATED), automatic=True)
     hidden: tuple[int, ...] = _setting(
         (400, 400, 400), list_of(whole(1, 16384)), MODEL,
         "Widths of the ReLU layers: 400,400,400 for ctr. For graph, one width serves all.", flag="N,N,...",
-        jobs=(*_CTR, *_GRAPH), automatic=True)
+        jobs=(*_CTR, *_GRAPH, *_FEDERATED), automatic=True)
     embedding_dim: int = _setting(
         10, whole(1, 1024), MODEL, "Values for each id.", flag="N", jobs=_CTR)
     embedding_init: float = _setting(
@@ -168,29 +176,90 @@ class Settings:
         (), list_of(kinds.size), LAUNCH, "The most that each worker may hold of features, cache included.",
         flag="4G,1G,...", jobs=_GRAPH)
 
+    label: str | None = _setting(
+        None, kinds.text, MODEL, "The label's column. By default label, target, class or y, or else the last.",
+        flag="COLUMN", jobs=_FEDERATED)
+    group: str | None = _setting(
+        None, kinds.text, COURSE, "The column that names a row's group, such as its patient.", flag="COLUMN",
+        jobs=_FEDERATED)
+    ignore: tuple[str, ...] = _setting(
+        (), list_of(kinds.text), MODEL, "Columns that are no features.", flag="A,B,...", jobs=_FEDERATED)
+    scaling: str | None = _setting(
+        None, kinds.path, FREE, "A table of each column's mean and deviation, from public knowledge.", flag="FILE",
+        jobs=_FEDERATED)
+    clients: int = _setting(
+        10, whole(1, 1_000_000), COURSE, "How many clients or sites.", flag="N", jobs=_FEDERATED, automatic=True)
+    per_round: int = _setting(
+        0, whole(1), COURSE, "Clients in a round. By default all.", flag="N", jobs=_FEDERATED, automatic=True)
+    sampling: str = _setting(
+        "fixed", one_of("fixed", "poisson"), COURSE, "Draw exactly --per-round clients, or each by itself.",
+        jobs=_FEDERATED, automatic=True)
+    split: str = _setting(
+        "iid", kinds.word_or(("iid", "shards", "files"), kinds.tagged("dirichlet", 1e-3, 1e6)), COURSE,
+        "How a simulation shares the rows out.", flag="iid|shards|dirichlet:A|files", jobs=_FEDERATED, automatic=True)
+    rounds: int = _setting(
+        50, whole(1, 1_000_000), FREE, "Rounds to run.", flag="N", jobs=_FEDERATED)
+    local_epochs: int = _setting(
+        1, whole(1, 100_000), COURSE, "A client's passes over its rows in a round.", flag="N", jobs=_FEDERATED)
+    momentum: float = _setting(
+        0.0, _part, COURSE, "Of a client's SGD.", flag="X", jobs=_FEDERATED)
+    strategy: str = _setting(
+        "fedavg", one_of("fedavg", "fedprox", "fedadam", "median"), COURSE, "How updates are combined.",
+        flag="fedavg|fedprox|fedadam|median", jobs=_FEDERATED)
+    proximal: float = _setting(
+        0.01, _strength, COURSE, "FedProx's pull towards the global weights.", jobs=_FEDERATED)
+    server_lr: float = _setting(
+        0.01, _rate, COURSE, "FedAdam's learning rate.", jobs=_FEDERATED)
+    buffers: str = _setting(
+        "average", one_of("average", "local"), COURSE, "Average a model's buffers by rows, or keep each client's own.",
+        jobs=_FEDERATED, automatic=True)
+    clip: str = _setting(
+        "none", kinds.clipping, COURSE, "Bound each update or, by a percentile, each gradient.",
+        flag="none|fixed:C|percentile:P|adaptive:Q", jobs=_FEDERATED, automatic=True)
+    first_bound: float = _setting(
+        0.1, _rate, COURSE, "Where an adaptive bound starts.", jobs=_FEDERATED)
+    quorum: int = _setting(
+        1, whole(1), FREE, "A round with fewer good updates changes nothing.", flag="N", jobs=_FEDERATED)
+    deadline: float = _setting(
+        600.0, _seconds, FREE, "How long a round waits for its sites or workers.", flag="SECONDS", jobs=_FEDERATED)
+    compare: bool = _setting(
+        False, switch, LAUNCH, "Also train on the pooled rows, and on each site's alone.", flag="", jobs=_FEDERATED)
+    epsilon: float | None = _setting(
+        None, number("a number from 0.01 to 1000", lambda value: 0.01 <= value <= 1000), COURSE,
+        "The privacy budget of the whole run.", flag="X", jobs=_FEDERATED)
+    delta: float | None = _setting(
+        None, number("a number from 1e-12 to 0.1", lambda value: 1e-12 <= value <= 0.1), COURSE,
+        "The budget's delta: well under one over the count of units.", flag="X", jobs=_FEDERATED)
+    privacy_unit: str | None = _setting(
+        None, one_of("client", "row", "group"), COURSE, "What the budget protects.", flag="client|row|group",
+        jobs=_FEDERATED)
+    count_noise: float | None = _setting(
+        None, positive, COURSE, "The deviation of the noise on an adaptive bound's count.", jobs=_FEDERATED)
+
     workers: int = _setting(
         0, whole(0, 1024), LAUNCH, "Worker processes. Alone, it means all-reduce. With none, the job is one process.",
-        flag="N")
+        flag="N", jobs=KINDS)
     servers: int = _setting(
         0, whole(0, 1024), LAUNCH, "Parameter server processes.", flag="N")
     threads: int = _setting(
-        1, whole(1, 1024), LAUNCH, "Computing threads in each worker.", flag="N", automatic=True)
+        1, whole(1, 1024), LAUNCH, "Computing threads in each worker.", flag="N", automatic=True, jobs=KINDS)
     device: str = _setting(
-        "auto", kinds.devices, LAUNCH, "auto, cpu, cuda or cuda:N; or a list with one for each worker.", flag="NAME")
+        "auto", kinds.devices, LAUNCH, "auto, cpu, cuda or cuda:N; or a list with one for each worker.", flag="NAME",
+        jobs=KINDS)
     allreduce: bool = _setting(
         False, switch, LAUNCH, "Sum dense gradients among the workers. On with --workers alone.", automatic=True)
     collective: str = _setting(
         "auto", one_of("auto", "torch", "ring"), LAUNCH, "All-reduce through torch (gloo or NCCL), or paceline's ring.")
     on: str = _setting(
-        "local", one_of("local", "ray", "env"), LAUNCH, "Who starts the processes.", flag="local|ray|env")
+        "local", one_of("local", "ray", "env"), LAUNCH, "Who starts the processes.", flag="local|ray|env", jobs=KINDS)
     listen: str | None = _setting(
-        None, _address, LAUNCH, "The address and first port to bind.", flag="HOST[:PORT]")
+        None, _address, LAUNCH, "The address and first port to bind.", flag="HOST[:PORT]", jobs=KINDS)
     advertise: str | None = _setting(
         None, _address, LAUNCH, "Where others reach those, if that differs.", flag="HOST[:PORT]")
     coordinator: str | None = _setting(
         None, _address, LAUNCH, "The coordinator's HOST:PORT, or either part of it.")
     keys: str | None = _setting(
-        None, kinds.path, LAUNCH, "The key file, from `paceline keys new`.", flag="FILE")
+        None, kinds.path, LAUNCH, "The key file, from `paceline keys new`.", flag="FILE", jobs=KINDS)
     trusted_network: bool = _setting(
         False, switch, LAUNCH, "Let gloo and NCCL, which do not encrypt, run between machines.")
     shares: tuple[float, ...] = _setting(
@@ -204,17 +273,17 @@ class Settings:
         (), list_of(_factor), LAUNCH, "Emulate slower workers: each computes this many times as long.", flag="A,B,...")
     compress: str = _setting(
         "none", kinds.compression, LAUNCH, "Send smaller gradients, and carry what is left out to the next step.",
-        flag="none|fp16|int8|topk:FRACTION")
+        flag="none|fp16|int8|topk:FRACTION", jobs=KINDS)
     compress_pulls: bool = _setting(
         False, switch, LAUNCH, "Pull values from servers in half precision. On with --compress.", automatic=True)
     prefetch: bool = _setting(
-        True, switch, LAUNCH, "Read, sample and fetch features ahead of the step.", jobs=JOBS)
+        True, switch, LAUNCH, "Read, sample and fetch features ahead of the step.", jobs=STEP_JOBS)
     shared_memory: bool = _setting(
         True, switch, LAUNCH, "Let local processes hand over arrays in shared memory, beside their sockets.")
     timeout: float = _setting(
         300.0, _seconds, LAUNCH, "Seconds without progress after which a step is tried again, and then given up.")
     start_timeout: float = _setting(
-        300.0, _seconds, LAUNCH, "Seconds to wait for the next process to join.")
+        300.0, _seconds, LAUNCH, "Seconds to wait for the next process to join.", jobs=KINDS)
     max_restarts: int = _setting(
         10, whole(0, 100_000), LAUNCH, "Lost processes that are started again. One more loss, if no standby or "
         "replica covers it, ends the job.")
@@ -230,7 +299,7 @@ class Settings:
         "sync", _sync, FREE, "Wait for every step, run up to N steps ahead, or never wait.",
         flag="sync|ssp:N|async")
     exact: bool = _setting(
-        False, switch, COURSE, "The same bits on any number of workers, servers and threads.", flag="")
+        False, switch, COURSE, "The same bits on any number of workers, servers and threads.", flag="", jobs=KINDS)
     grain: int = _setting(
         1, whole(1), COURSE, "Under --exact, the rows that are always computed together.", automatic=True)
     exact_bits: int = _setting(
@@ -244,7 +313,7 @@ class Settings:
     checkpoint_every: int = _setting(
         0, whole(0), FREE, "Also save every so many steps. 0: only after each epoch.", flag="STEPS")
     keep_checkpoints: int = _setting(
-        5, whole(1), FREE, "How many of the latest checkpoints within epochs stay.")
+        5, whole(1), FREE, "How many of the latest checkpoints within epochs stay.", jobs=KINDS)
     keep_epochs: int = _setting(
         0, whole(0), FREE, "How many of the latest epochs' checkpoints stay, beside the best. 0: all.")
     from_: str | None = _setting(
@@ -282,11 +351,23 @@ def why_inapplicable(name: str, settings: Settings) -> str | None:
         return "applies only with --optimizer ftrl"
     if name == "lr" and settings.optimizer == "ftrl":
         return "does not apply to FTRL, whose rate is --alpha"
+    if settings.job == "federated" and (needs := _federated_needs(name, settings)):
+        return f"applies only with {needs}"
     if name == "pool_width" and settings.aggregator == "mean":
         return "does not apply to --aggregator mean"
     if name in ("shares", "speeds") and settings.sync == "async" and (name, settings.job) != ("speeds", "graph"):
         return "does not apply to --sync async, where workers take whole batches"
     return None
+
+
+def _federated_needs(name: str, settings: Settings) -> str | None:
+    needs = {
+        "hidden": ("--model mlp", settings.model in ("mlp", "dnn")),  # The second, while none is chosen.
+        "proximal": ("--strategy fedprox", settings.strategy == "fedprox"),
+        "server_lr": ("--strategy fedadam", settings.strategy == "fedadam"),
+        **dict.fromkeys(("delta", "privacy_unit", "count_noise"), ("--epsilon", settings.epsilon is not None)),
+    }
+    return needs[name][0] if name in needs and not needs[name][1] else None
 
 
 def spelling(name: str) -> str:

@@ -34,6 +34,11 @@ _DERIVED_FROM = {
     "replicas": ("workers", "servers"),
     "balance": ("workers", "servers", "sync", "shares", "partition"),
     "compress_pulls": ("compress", "workers", "servers", "allreduce"),
+    "per_round": ("clients",),
+    "clients": ("split", "data"),
+    "hidden": ("model",),
+    **dict.fromkeys(("proximal", "server_lr"), ("strategy",)),
+    **dict.fromkeys(("sampling", "buffers", "clip"), ("epsilon",)),
     "pool_width": ("aggregator",),
     "kernel": ("device", "precision", "aggregator"),
     "device": ("kernel",),
@@ -91,7 +96,7 @@ def build(given: Mapping[str, Any]) -> Settings:
     settings = Settings(**{attribute(name): value for name, value in values.items()})
     if settings.exact and settings.slack != 0:
         raise InputError(f"--exact cannot hold under --sync {settings.sync}, where timing matters. Leave one out.")
-    if settings.exact and (settings.compress != "none" or settings.compress_pulls):
+    if settings.exact and job != "federated" and (settings.compress != "none" or settings.compress_pulls):
         raise InputError("--exact cannot hold under compression, which rounds each worker's sums. Leave one out.")
     for name in given:
         if reason := why_inapplicable(name, settings):

@@ -71,11 +71,13 @@ def save(setup: Setup, progress: Progress, parts: Iterable[Part]) -> Path:
     return final
 
 
-def prune(setup: Setup, progress: Progress) -> list[int]:
+def prune(setup: Setup, progress: Progress, per_epoch: int | None) -> list[int]:
     """Remove the checkpoints that the settings do not keep, and return their steps. The last and the best stay."""
-    run, settings, per_epoch = Path(setup.folder), setup.settings, setup.plan().steps_per_epoch
+    run, settings = Path(setup.folder), setup.settings
     paths = saved(run)
-    ends, others = ([step for step in paths if (step % per_epoch == 0) == is_end] for is_end in (True, False))
+    ends, others = (
+        [step for step in paths if bool(per_epoch and step % per_epoch == 0) == is_end] for is_end in (True, False)
+    )
     old = others[: -settings.keep_checkpoints] + ends[: -settings.keep_epochs if settings.keep_epochs else 0]
     old = sorted(set(old) - {progress.step, progress.best_step(), replace(progress, valid=None).best_step()})
     for step in old:

@@ -173,7 +173,7 @@ class Meter:
 
 
 def running_text(figures: dict[str, Any]) -> str:
-    names = {"loss": "loss", "auc": "AUC", "batch_auc": "batch AUC", "accuracy": "batch accuracy"}
+    names = {"loss": "loss", "auc": "AUC", "batch_auc": "batch AUC", "accuracy": "accuracy", "epsilon": "epsilon"}
     return " ".join(f"{label} {shown(figures[name])}" for name, label in names.items() if name in figures)
 
 

@@ -55,7 +55,7 @@ class Saver:
     def _save(self, saving: "Future[None]", progress: Progress, read: Callable[[], Iterable[Part]]) -> None:
         try:
             path = self._written(progress, read)
-            pruned = checkpoints.prune(self._setup, progress)
+            pruned = checkpoints.prune(self._setup, progress, self._setup.plan().steps_per_epoch)
             log.info("Saved %s", path)
             RunFolder(self._setup.folder).record_event(
                 "checkpoint", step=progress.step, path=f"checkpoints/{path.name}", pruned=pruned

@@ -7,6 +7,7 @@ import secrets
 import stat
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from paceline.errors import InputError, describe_os_error
 from paceline.storage import check_format
@@ -18,13 +19,13 @@ def default_path() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "paceline", "keys")
 
 
-def create(path: Path) -> None:
+def create(path: Path, content: dict[str, Any] | None = None) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name the file to write, such as {path / 'keys'}.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(json.dumps({"format": FORMAT, "secret": secrets.token_hex(32)}) + "\n")
+            file.write(json.dumps({"format": FORMAT} | (content or {"secret": secrets.token_hex(32)})) + "\n")
     except FileExistsError:
         raise InputError(
             f"{path} exists, and other machines may hold its copies. Remove it, or name another."

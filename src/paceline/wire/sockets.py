@@ -43,8 +43,19 @@ class Interrupted(BaseException):
 class Network:
     """One process's sockets. Closing it closes them all. Its `arena` is used with the peers that share it."""
 
-    def __init__(self, token: str, timeout_s: float, arena: Arena | None = None, secret: str | None = None) -> None:
-        """With a `secret`, traffic is encrypted, and only others who have it can complete a handshake."""
+    def __init__(
+        self,
+        token: str,
+        timeout_s: float,
+        arena: Arena | None = None,
+        secret: str | None = None,
+        server_key: str | None = None,
+    ) -> None:
+        """With a `secret`, traffic is encrypted, and only others who have it can complete a handshake.
+
+        Links trust the listener that has their own key or, for sites that must not have that, this public `server_key`.
+        """
+        self.server_key = server_key
         self.private_key = z85.encode(keys.derived(secret, "curve")) if secret else None
         self.token, self.timeout_s, self.arena = token.encode(), timeout_s, arena
         self.context = zmq.Context()
@@ -82,7 +93,8 @@ class _Endpoint:
             if kind == zmq.ROUTER:
                 self.socket.curve_server = True
             else:
-                self.socket.curve_publickey = self.socket.curve_serverkey = zmq.curve_public(network.private_key)
+                self.socket.curve_publickey = own = zmq.curve_public(network.private_key)
+                self.socket.curve_serverkey = network.server_key.encode() if network.server_key else own
 
     def close(self) -> None:
         self.socket.close()

@@ -1,4 +1,4 @@
-"""Reading a graph's delimited text files into columns."""
+"""Reading delimited text files into columns."""
 
 import csv
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from paceline.arrays import Floats, Indices
+from paceline.arrays import Array, Floats, Indices
 from paceline.data.files import plain_text
 from paceline.errors import InputError
 
@@ -57,6 +57,33 @@ def read_table(
     floats = [name for name in names if numbers and name and name not in text and not name.startswith("Unnamed: ")]
     unique = [name or f"\0{number}" for number, name in enumerate(names)]
     return _read(path, source, (skipped + 1, separator), unique, text, floats)
+
+
+def read_text(path: Path, spool: Path) -> Columns:
+    """Read every column that has a name as text. The header is the first line that is not empty."""
+    source = plain_text(str(path), spool)
+    with open(source, encoding="utf-8-sig", errors="replace", newline="") as file:
+        head = list(islice(file, _HEAD_LINES))
+    widest = max(_SEPARATORS, key=lambda separator: sum(line.count(separator) for line in head))
+    rows = [next(csv.reader([line[:100_000]], delimiter=widest, skipinitialspace=True), []) for line in head]
+    skipped = next((number for number, row in enumerate(rows) if sum(bool(each.strip()) for each in row) > 1), None)
+    if skipped is None:
+        raise InputError(
+            f"{path} has no header with two columns or more. Name the label and the features on a first line."
+        )
+    names = [name.strip() for name in rows[skipped]]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {repeated[0]!r}. Rename or remove one.")
+    text = [name for name in names if name and not name.startswith("Unnamed: ")]
+    return _read(path, source, (skipped + 1, widest), [name or f"\0{n}" for n, name in enumerate(names)], text, [])
+
+
+def as_numbers(column: Any) -> tuple[Array, int | None]:
+    """Return text as numbers, with NaN for blanks and for what is no number; and the first row of that kind."""
+    column = pc.replace_substring_regex(column, r"^([-+]?\d+),(\d{1,2}|\d{4,})$", r"\1.\2")  # a decimal comma
+    wrong = pc.invert(pc.match_substring_regex(column, _NUMBER))
+    numbers = pc.cast(pc.if_else(pc.or_(wrong, is_blank(column)), None, column), pa.float64())
+    return np.asarray(numbers.to_numpy()), first(wrong)
 
 
 def read_numbers(path: Path, spool: Path, whole: bool = False) -> Columns:

@@ -1,0 +1,129 @@
+"""`paceline federate` and `paceline privacy`."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from paceline.cli.options import given_flags, json_option, print_json, setting_flags
+from paceline.errors import InputError
+from paceline.settings.schema import SETTINGS
+from paceline.settings.sources import build, gather
+
+_SIMULATED = ("workers", "on", "compare", "split")
+_say = partial(click.echo, err=True)
+
+
+@click.group()
+def federate() -> None:
+    """Train across real sites, whose rows never leave them."""
+
+
+@federate.command(short_help="Wait for the sites, and run the rounds.")
+@click.option("--out", required=True, type=Path, metavar="RUN", help="The run's folder: new, or empty.")
+@click.option("--resume", is_flag=True, help="Go on from the last round in --out.")
+@click.option("--config", type=Path, metavar="FILE.toml", help="Settings.")
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated.")
+@setting_flags([name for name, about in SETTINGS.items() if "federated" in about.jobs and name not in _SIMULATED])
+@json_option
+def coordinator(
+    out: Path, resume: bool, config: Path | None, assignments: list[str], as_json: bool, **flags: Any
+) -> None:
+    """Wait for every site that has a key, or for --clients of them, and run the rounds.
+
+    --listen is 127.0.0.1:7745 by default.
+    """
+    from paceline.cli.display import Display
+    from paceline.runs import federate
+
+    given = gather(given_flags(flags) | {"job": "federated"}, assignments, config)
+    with Display() as display:
+        _show(federate.federate(given, out, resume=resume, observe=display.observe, with_sites=True), as_json)
+
+
+@federate.command(short_help="Take part, with this site's rows.")
+@click.argument("address", metavar="HOST[:PORT]")
+@click.argument("data", nargs=-1)
+@click.option(
+    "--keys", "key", required=True, type=Path, envvar="PACELINE_KEYS", metavar="FILE", help="This site's key."
+)
+@click.option(
+    "--out", type=Path, metavar="DIR", help="For its log, ledger and memory.  [default: NAME-site, by the key]"
+)
+@click.option("--model", metavar="JOB.py", help="The study's model, if it is not a built-in one.")
+@click.option("--epsilon", metavar="X", help="Take part only if each row or group is protected at least so well.")
+@click.option(
+    "--patience", "start_timeout", metavar="SECONDS", help="How long to wait for the coordinator.  [default: 300]"
+)
+@setting_flags(["threads", "device"])
+@json_option
+def site(address: str, key: Path, out: Path | None, as_json: bool, **flags: Any) -> None:
+    """Connect to the coordinator, and train on DATA until the study ends. After a stop, run the same command again."""
+    from paceline.runs.federate import take_part
+
+    _show(take_part(address, key, gather(given_flags(flags)), out, _say), as_json)
+
+
+@click.group()
+def privacy() -> None:
+    """Plan a privacy budget, or check what a run has spent."""
+
+
+@privacy.command(short_help="Show the noise that a budget needs.")
+@setting_flags(["epsilon", "delta", "privacy_unit", "rounds", "clients", "per_round", "clip", "batch", "local_epochs"])
+@click.option(
+    "--units", "--rows", type=click.FloatRange(1), metavar="N", help="The mean count of rows or groups at a site."
+)
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Such as count_noise.")
+@json_option
+def plan(units: float | None, assignments: list[str], as_json: bool, **flags: Any) -> None:
+    """Show the noise for a budget, and what the guarantee assumes."""
+    from paceline.federated import ledger, study
+
+    given = {"job": "federated", "privacy_unit": "row" if units else "client", "group": "any"} | gather(
+        given_flags(flags), assignments
+    )
+    if not {"epsilon", "delta"} <= given.keys() or (given["privacy_unit"] != "client" and units is None):
+        raise InputError("Give --epsilon and --delta; and --clients, or for rows and groups, their --units at a site.")
+    settings = build(given)
+    study.check_privacy(settings, given)
+    settings = replace(
+        settings, clip=given.get("clip", study.private_clip(settings)), batch=settings.batch or study.TABLE_BATCH
+    )
+    settings = replace(settings, per_round=min(settings.per_round or settings.clients, settings.clients))
+    found = study.planned(settings, units or 0, _say)
+    assumptions = ledger.ASSUMPTIONS[found.unit]
+    if as_json:
+        print_json(asdict(found) | {"update_noise_multiplier": found.update_multiplier, "assumptions": assumptions})
+    else:
+        click.echo("\n".join([study.plan_text(found), *assumptions]))
+
+
+@privacy.command(short_help="Recompute a run's epsilon.")
+@click.argument("run", type=Path)
+@json_option
+def verify(run: Path, as_json: bool) -> int:
+    """Recompute epsilon from RUN's privacy.json, or a site's, and hold it against the budget."""
+    from paceline.federated import ledger
+
+    found = ledger.verify(run)
+    if as_json:
+        print_json(found)
+    else:
+        spent = "Epsilon {recomputed_epsilon:.4f} of {epsilon_budget:g}, at delta {delta:g}, for each {unit}, "
+        spent += "after {rounds_spent} rounds."
+        click.echo(
+            "\n".join([spent.format(**found), *(found["problems"] or ["The record holds."]), *found["assumptions"]])
+        )
+    return 0 if found["verified"] else 1
+
+
+def _show(summary: dict[str, Any], as_json: bool) -> None:
+    from paceline.cli.display import summary_lines
+
+    if as_json:
+        print_json(summary)
+    else:
+        click.echo("\n".join(summary_lines(summary)))

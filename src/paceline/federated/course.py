@@ -1,0 +1,203 @@
+"""The course of a federated run: pay for a round, gather its updates, apply them, score, and save."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from paceline.errors import PacelineError, Stopped
+from paceline.federated.cohort import Cohort
+from paceline.federated.ledger import Ledger
+from paceline.federated.models import Examples, Model
+from paceline.federated.rounds import Global, Round
+from paceline.federated.study import Study
+from paceline.training import checkpoints, folder
+from paceline.training.checkpoints import Checkpoint
+from paceline.training.driver import Observer
+from paceline.training.progress import Progress
+from paceline.training.scoring import check_finite
+from paceline.training.setup import Setup
+
+_MOST_BARREN_ROUNDS = 10
+_OUTSIDE = "events.jsonl, logs/ and clients/ tell who took part, and are outside the guarantee. Do not share them."
+
+log = logging.getLogger(__name__)
+
+
+class Pool(Protocol):
+    def collect(self, round: Round) -> None:
+        """Give the round's clients its task, and the round whatever they answer in time."""
+
+
+class Course:
+    def __init__(
+        self,
+        study: Study,
+        run: folder.RunFolder,
+        held_out: dict[str, Examples],
+        ledger: Ledger | None,
+        observe: Observer,
+    ) -> None:
+        self._study, self._settings, self._folder, self._held_out = study, study.settings, run, held_out
+        self._ledger, self._observe, self._model = ledger, observe, Model(study.settings, study.features)
+        self._setup = Setup(study.settings, study.features, {}, str(run.path))
+        self._global = Global(
+            study.settings, self._model.initial_values(), self._model.buffers, study.features["rows"], study.plan
+        )
+        self._progress, self._bytes, self._set_aside, self._barren = Progress(best_by="accuracy"), 0, 0, 0
+
+    def run(self, pool: Pool, last: Checkpoint | None, stopping: Callable[[], bool]) -> dict[str, Any]:
+        if last is not None:
+            self._progress = last.progress
+            for part in last.parts():
+                self._global.load(part)
+        progress, began = self._progress, time.perf_counter() - self._progress.seconds
+        self._folder.summary.unlink(missing_ok=True)
+        self._folder.forget_metrics_after(progress.step)
+        self._folder.record_event("resume" if last else "start", step=progress.step)
+        self._observe("start", {"step": progress.step, "last_step": self._settings.rounds})
+        while progress.step < self._settings.rounds:
+            if stopping():
+                raise Stopped(f"Interrupted after round {progress.step:,}, which is saved. Go on with --resume.")
+            if self._ledger is not None and not self._ledger.has_room():
+                self._notify(f"The privacy budget is spent, so training stops after round {progress.step:,}.")
+                break
+            self._take_round(pool, began)
+        return self._summary()
+
+    def _take_round(self, pool: Pool, began: float) -> None:
+        progress, attempt, started = self._progress, time.time_ns(), time.perf_counter()
+        if self._ledger is not None:
+            self._ledger.spend(attempt)
+        pool.collect(round := self._global.begin(progress.step + 1, attempt))
+        said = self._global.finish(round)
+        progress.step += 1
+        self._account_for(round, said)
+        for value in self._global.values.values():
+            check_finite(value.astype(np.float32), progress.step)
+        rows = self._study.features["rows"]
+        hidden = (
+            self._study.plan is not None and self._study.plan.unit == "client"
+        )  # Who was drawn is part of the secret.
+        progress.rows += (
+            0 if hidden else said["applied"] * self._settings.local_epochs * sum(rows[each] for each in round.updates)
+        )
+        weight = sum(rows[each] for each in round.losses)
+        loss = sum(round.losses[each] * rows[each] for each in sorted(round.losses)) / weight if weight else None
+        scored = {
+            split: self._model.evaluate(self._global.values, self._held_out[split])
+            for split in list(self._held_out)[:1]
+        }
+        progress.valid, progress.seconds = scored.get("valid"), time.perf_counter() - began
+        line: dict[str, Any] = {
+            "step": progress.step,
+            "round": progress.step,
+            "epoch": progress.step,
+            "rows": None if hidden else progress.rows,
+        }
+        line |= {"seconds": progress.seconds, "loss": loss, "accuracy": next(iter(scored.values()), {}).get("accuracy")}
+        line |= (
+            said
+            | {"participants": None if hidden else len(round.updates)}
+            | ({"epsilon": self._ledger.epsilon} if self._ledger else {})
+        )
+        record = {
+            "epoch": progress.step,
+            "step": progress.step,
+            "complete": True,
+            "seconds": time.perf_counter() - started,
+        }
+        progress.epochs.append(record | {"loss": loss, "accuracy": line["accuracy"], "valid": progress.valid})
+        checkpoints.save(self._setup, progress, [self._global.part()])
+        checkpoints.prune(self._setup, progress, per_epoch=None)
+        self._folder.record_metrics(line)
+        self._observe("metrics", line)
+
+    def _account_for(self, round: Round, said: dict[str, Any]) -> None:
+        names, number = self._study.features["names"], self._progress.step
+        self._bytes, self._set_aside = self._bytes + round.update_bytes, self._set_aside + len(round.set_aside)
+        for client, why in [
+            *round.set_aside,
+            *((each, "missing") for each in round.clients if each not in round.answered),
+        ]:
+            self._folder.record_event("set aside", round=number, client=names[client], reason=why)
+            self._notify(f"Warning: in round {number}, the update of {names[client]} is {why}, and is left out.")
+        if not said["applied"]:
+            self._folder.record_event("skip", round=number, updates=len(round.updates))
+            self._notify(
+                f"Warning: round {number} has {len(round.updates)} good updates for a quorum of "
+                f"{self._settings.quorum}, and changes nothing."
+            )
+        self._barren = 0 if said["applied"] else self._barren + bool(round.clients)
+        if self._barren >= min(_MOST_BARREN_ROUNDS, self._settings.rounds):
+            raise PacelineError(
+                f"{self._barren} rounds in a row have missed their quorum. If updates are not finite, lower --lr; "
+                "if sites "
+                "are missing, start them, or raise --deadline. Then add --resume."
+            )
+
+    def _summary(self) -> dict[str, Any]:
+        progress, plan = self._progress, self._study.plan
+        hidden = plan is not None and plan.unit == "client"
+        if (final := progress.best_step() or progress.step) != progress.step:
+            for part in checkpoints.pick(self._folder.path).parts():
+                self._global.load(part)
+        clients = zip(self._study.features["names"], self._study.features["rows"], strict=True)
+        summary: dict[str, Any] = {
+            "format": folder.FORMAT,
+            "steps": progress.step,
+            "rounds": progress.step,
+            "final_step": final,
+            "rows": None if hidden else progress.rows,
+            "skipped_rows": 0,
+            "seconds": progress.seconds,
+            "rows_per_second": progress.rows / progress.seconds if progress.seconds and not hidden else None,
+            "epochs": progress.epochs,
+            "recoveries": sum(each["event"] == "loss" for each in self._folder.events()),
+            "clients": [{"name": name, "rows": rows} for name, rows in clients],
+            "set_aside": None if hidden else self._set_aside,
+            "gradient_bytes": None if hidden else self._bytes,
+            "workers": [],
+            "servers": [],
+            "imbalance": None,
+        }
+        for split in ("valid", "test"):
+            summary[split] = (
+                self._model.evaluate(self._global.values, self._held_out[split]) if split in self._held_out else None
+            )
+        if self._ledger is not None and plan is not None:
+            summary |= {
+                "epsilon": self._ledger.epsilon,
+                "delta": plan.delta,
+                "privacy_unit": plan.unit,
+                "outside_guarantee": _OUTSIDE,
+            }
+        return summary
+
+    def _notify(self, text: str) -> None:
+        log.info("%s", text)
+        self._observe("notice", {"text": text})
+
+
+def trained_alone(study: Study, examples: Examples, held_out: Examples, scratch: Path) -> dict[str, Any]:
+    """Return the figures of one client by itself, after as many passes as a client takes, with no clipping or noise."""
+    rounds = max(1, round(study.settings.rounds * study.settings.per_round / study.settings.clients))
+    plain = {
+        "strategy": "fedavg",
+        "clip": "none",
+        "compress": "none",
+        "buffers": "average",
+        "sampling": "fixed",
+        "epsilon": None,
+    }
+    settings = replace(study.settings, clients=1, per_round=1, quorum=1, **plain)  # type: ignore[arg-type]
+    model, cohort = Model(settings, study.features), Cohort(Study(settings, study.features, None), [examples], scratch)
+    state = Global(settings, model.initial_values(), model.buffers, [len(examples)], None)
+    for number in range(1, rounds + 1):
+        cohort.collect(taken := state.begin(number, number))
+        state.finish(taken)
+    return model.evaluate(state.values, held_out)

@@ -1,0 +1,87 @@
+"""The model of a federated job, built in or the user's, and the examples that it is fed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Indices
+from paceline.dense import mlp
+from paceline.dense.native import NativeKernel
+from paceline.errors import InputError
+from paceline.federated.rows import Rows, classes_of, inputs_of, width_of
+from paceline.federated.strategies import Tensors
+from paceline.settings.schema import Settings
+from paceline.training import metrics
+
+if TYPE_CHECKING:
+    from paceline.federated.modules import Module
+
+_SCORED_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Arrays from files, or else `places` in the data set `source` of the user's job."""
+
+    inputs: Floats | None
+    labels: Indices | None
+    groups: Array | None = None
+    source: str = "data"
+    places: Indices | None = None
+
+    @classmethod
+    def of(cls, rows: Rows, features: dict[str, Any]) -> "Examples":
+        return cls(inputs_of(rows, features), classes_of(rows, features), rows.groups)
+
+    def __len__(self) -> int:
+        return len(next(each for each in (self.labels, self.places) if each is not None))
+
+
+class Model:
+    def __init__(self, settings: Settings, features: dict[str, Any]) -> None:
+        self.settings, self.features = settings, features
+        self.is_layers = settings.model in ("linear", "mlp")
+        if settings.model == "cnn" and (features["columns"] or min(features["shape"]) < 4):
+            raise InputError("--model cnn needs images of at least 4 by 4. For tables, give linear or mlp.")
+
+    @cached_property
+    def module(self) -> "Module":
+        """Made on first use, since fully connected layers under plain SGD need no PyTorch."""
+        from paceline.federated.modules import Module
+
+        return Module(self.settings, self.features, self.shapes if self.is_layers else None)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        hidden = self.settings.hidden if self.settings.model == "mlp" else ()
+        return mlp.shapes(width_of(self.features), hidden, len(self.features["classes"]))
+
+    @property
+    def buffers(self) -> list[str]:
+        return [] if self.is_layers else self.module.buffers
+
+    def initial_values(self) -> Tensors:
+        if not self.is_layers:
+            return self.module.values()
+        values = mlp.initial_values(self.settings.seed, self.shapes)
+        return {name: each * np.float32(self.settings.model == "mlp") for name, each in values.items()}
+
+    def logits(self, values: Tensors, inputs: Floats) -> Floats:
+        forward: Callable[[Floats], Floats]
+        if self.is_layers:
+            layers = mlp.Mlp(NativeKernel(), values, len(values) // 2 - 1)
+            forward = lambda rows: layers.forward(rows)[0].reshape(len(rows), -1)  # noqa: E731
+        else:
+            forward = self.module.scorer(values)
+        pieces = [forward(inputs[start : start + _SCORED_ROWS]) for start in range(0, len(inputs), _SCORED_ROWS)]
+        return np.concatenate(pieces) if pieces else np.empty((0, len(self.features["classes"])), np.float32)
+
+    def evaluate(self, values: Tensors, examples: Examples) -> dict[str, Any]:
+        if examples.inputs is None or examples.labels is None:
+            return self.module.evaluate(values, examples)
+        return metrics.evaluate(
+            [metrics.Scores(self.logits(values, examples.inputs), examples.labels.astype(np.float32))]
+        )

@@ -1,0 +1,150 @@
+"""One round's updates, and what the global model makes of them. No sockets and no clock."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Array
+from paceline.compiled.keyed import key_for, permutation, unit
+from paceline.federated import noise
+from paceline.federated.accounting import Plan
+from paceline.federated.clipping import Bound, clipped
+from paceline.federated.strategies import STRATEGIES, Tensors, weighted_mean
+from paceline.ps.layout import VALUE, Part
+from paceline.settings.schema import Settings
+from paceline.wire.codecs import codec_named, decoded
+from paceline.wire.message import BadMessage, Message
+
+
+@dataclass
+class Round:
+    """`attempt` differs from that of any round before it, even one of the same number from before a restart."""
+
+    task: Message
+    clients: list[int]
+    shapes: dict[str, tuple[int, ...]]
+    updates: dict[int, Tensors] = field(default_factory=dict)
+    losses: dict[int, float] = field(default_factory=dict)
+    answered: set[int] = field(default_factory=set)
+    set_aside: list[tuple[int, str]] = field(default_factory=list)
+    update_bytes: int = 0
+
+    def take(self, client: int, update: Message) -> None:
+        if update.fields.get("attempt") != self.task.fields["attempt"] or client not in self.clients:
+            self.set_aside.append((client, "late"))
+        elif client in self.answered:
+            self.set_aside.append((client, "repeated"))
+        elif fault := self._fault_in(client, update):
+            self.set_aside.append((client, fault))
+
+    def _fault_in(self, client: int, update: Message) -> str | None:
+        self.answered.add(client)
+        self.update_bytes += sum(each.nbytes for each in update.arrays.values())
+        if update.kind != "update":
+            return f"withheld ({update.fields.get('reason')!s:.200})"
+        try:
+            codec = codec_named(self.task.get("compress", str))
+            tensors = {
+                name: decoded(update, name, codec, math.prod(shape)).reshape(shape)
+                if codec
+                else update.array(name, np.float32, *shape)
+                for name, shape in self.shapes.items()
+            }
+        except BadMessage:
+            return "wrongly shaped"
+        if len(update.arrays) != len(tensors):
+            return "wrongly shaped"
+        if not all(np.isfinite(each).all() for each in tensors.values()):
+            return "not finite"
+        self.updates[client] = tensors
+        if type(loss := update.fields.get("loss")) is float and math.isfinite(loss):
+            self.losses[client] = loss
+        return None
+
+
+class Global:
+    """The model, the strategy's state and the bound. `rows` are each client's, and `plan` is there under privacy."""
+
+    def __init__(
+        self, settings: Settings, values: Tensors, buffers: list[str], rows: list[int], plan: Plan | None
+    ) -> None:
+        self.values, self._settings, self._rows = values, settings, rows
+        self._plan = plan if plan and plan.unit == "client" else None
+        self._learned = [name for name in values if name not in buffers]
+        self._averaged = buffers if settings.buffers == "average" else []
+        self._strategy = STRATEGIES[settings.strategy](settings, {})
+        count_noise, clips_inside_sites = self._plan.count_noise if self._plan else 0.0, plan and not self._plan
+        self.bound = None if clips_inside_sites else Bound.named(settings.clip, settings.first_bound, count_noise)
+
+    def begin(self, number: int, attempt: int) -> Round:
+        fields = {"round": number, "attempt": attempt, "compress": self._settings.compress}
+        shapes = {name: self.values[name].shape for name in self._learned + self._averaged}
+        return Round(
+            Message("task", fields, self.values), [each for each in self._drawn(number) if self._rows[each]], shapes
+        )
+
+    def finish(self, round: Round) -> dict[str, Any]:
+        """Apply the round, in order of client and not of arrival. Return what may be said of it."""
+        clients = sorted(round.updates)
+        said: dict[str, Any] = {"applied": self._plan is not None or len(clients) >= self._settings.quorum}
+        if not said["applied"]:
+            return said
+        learned, weights = (
+            [{name: round.updates[each][name] for name in self._learned} for each in clients],
+            [self._rows[each] for each in clients],
+        )
+        if self.bound is not None:
+            said["bound"], pairs = self.bound.value, [clipped(each, self.bound.value) for each in learned]
+            learned, expected = (
+                [update for update, _ in pairs],
+                self._settings.per_round if self._plan else len(clients),
+            )
+            if (share := self.bound.adapt(sum(within for _, within in pairs), len(pairs), expected)) is not None:
+                said["clipped_share"] = 1 - share
+        combined = self._noised(learned, said["bound"]) if self._plan else self._strategy.combine(learned, weights)
+        changes = self._strategy.change(combined)
+        if self._averaged:
+            changes |= weighted_mean(
+                [{name: round.updates[each][name] for name in self._averaged} for each in clients], weights
+            )
+        self.values = {
+            name: _moved(value, changes[name]) if name in changes else value for name, value in self.values.items()
+        }
+        return said
+
+    def part(self) -> Part:
+        whole = {(name, VALUE): value for name, value in self.values.items()}
+        whole |= {(name, "state.strategy"): value for name, value in self._strategy.state.items()}
+        return Part({}, {}, whole | ({("bound", "number.clip"): np.array(self.bound.value)} if self.bound else {}))
+
+    def load(self, part: Part) -> None:
+        self.values = self.values | {name: value for (name, slot), value in part.whole.items() if slot == VALUE}
+        self._strategy.state |= {name: value for (name, slot), value in part.whole.items() if slot == "state.strategy"}
+        if self.bound is not None and ("bound", "number.clip") in part.whole:
+            self.bound.value = part.whole["bound", "number.clip"].item()
+
+    def _drawn(self, number: int) -> list[int]:
+        settings, key = self._settings, key_for(self._settings.seed, "clients", number)
+        rate = settings.per_round / settings.clients
+        if self._plan is not None:
+            return list(noise.poisson_sample(settings.clients, rate).tolist())
+        if settings.sampling == "poisson":
+            return [client for client in range(settings.clients) if unit(key, client) < rate]
+        return sorted(permutation(key, settings.clients)[: settings.per_round].tolist())
+
+    def _noised(self, updates: list[Tensors], bound: float) -> Tensors:
+        """The divisor is the expected count, and an empty round is noised too, so that neither tells who was there."""
+        assert self._plan is not None
+        deviation = self._plan.update_multiplier * bound
+        sums = {
+            name: sum(each[name] for each in updates) + noise.gaussian(self.values[name].shape, deviation)
+            for name in self._learned
+        }
+        return {name: total / self._settings.per_round for name, total in sums.items()}
+
+
+def _moved(value: Array, change: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(value + change if value.dtype.kind == "f" else np.rint(value + change)).astype(value.dtype)

@@ -1,0 +1,275 @@
+"""A site's rows, from tables or IDX images, and the little that it tells of them."""
+
+import glob
+import math
+import re
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Indices
+from paceline.data.files import expand, unpacked
+from paceline.errors import InputError
+from paceline.settings.schema import Settings
+
+_LABEL_NAMES = ("label", "target", "class", "y")
+_BUCKETS = 32  # A category is hashed to one of these, so that no site need list its values.
+_MOST_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`inputs` are an image's bytes, or a table's cells: numbers, or the buckets of categories, with NaN for blanks."""
+
+    inputs: Array
+    labels: Array | None  # as text
+    columns: dict[str, str]  # each one's kind: number, category or empty. Images have none.
+    source: str
+    groups: Array | None = None
+    label: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, places: Indices) -> "Rows":
+        labels, groups = (None if each is None else each[places] for each in (self.labels, self.groups))
+        return replace(self, inputs=self.inputs[places], labels=labels, groups=groups)
+
+    def describe(self, private: bool) -> dict[str, Any]:
+        """Under privacy, it holds no statistic of the values."""
+        assert self.labels is not None
+        told: dict[str, Any] = {
+            "rows": len(self),
+            "columns": self.columns,
+            "shape": list(self.inputs.shape[1:]),
+            "label": self.label,
+        }
+        told |= {"classes": np.unique(self.labels).tolist()[: _MOST_CLASSES + 1]}
+        told["units"] = len(self if self.groups is None else np.unique(self.groups))
+        if self.columns and not private:
+            known = [column[~np.isnan(column)] for column in self.inputs.T]
+            moments = (
+                [len(each), float(each.mean()), float(each.var())] if len(each) else [0, 0.0, 0.0] for each in known
+            )
+            told["moments"] = {
+                name: each for name, each in zip(self.columns, moments, strict=True) if self.columns[name] == "number"
+            }
+        return told
+
+
+def read_each(
+    patterns: Sequence[str], settings: Settings, spool: Path, test: bool = False, known: dict[str, Any] | None = None
+) -> list[Rows]:
+    """Return each file's rows. Of a folder of images, its training set or its `test` set.
+
+    With the `known` features of a model, the label's column may be absent, and columns have the kinds that they had.
+    """
+    files = expand(patterns)
+    if images := [file for file in files if re.search(r"images.idx3", Path(file).name)]:
+        held_out = [file for file in images if re.search(r"t10k|test", Path(file).name)]
+        wanted = (held_out if test else [file for file in images if file not in held_out]) or images
+        return [_images(file, spool) for file in wanted]
+    return [_table(Path(file), settings, spool, known) for file in files]
+
+
+def has_test_images(patterns: Sequence[str]) -> bool:
+    names = [Path(file).name for file in expand(patterns) if re.search(r"images.idx3", Path(file).name)]
+    return 0 < sum(bool(re.search(r"t10k|test", name)) for name in names) < len(names)
+
+
+def joined(pieces: Sequence[Rows]) -> Rows:
+    first, columns = pieces[0], merged_columns([(each.source, each.columns, each.inputs.shape[1:]) for each in pieces])
+    inputs = [
+        each.inputs[:, [list(each.columns).index(name) for name in columns]] if columns else each.inputs
+        for each in pieces
+    ]
+
+    def together(arrays: list[Any]) -> Array | None:
+        return None if any(each is None for each in arrays) else np.concatenate(arrays)
+
+    labels, groups = together([each.labels for each in pieces]), together([each.groups for each in pieces])
+    return replace(first, inputs=np.concatenate(inputs), labels=labels, columns=columns, groups=groups)
+
+
+def merged_columns(described: Sequence[tuple[str, dict[str, str], Sequence[int]]]) -> dict[str, str]:
+    """Columns are matched by name. Raise if the sources, each a name, columns and a row's shape, do not fit."""
+    first, merged, shape = described[0][0], dict(described[0][1]), list(described[0][2])
+    for source, columns, own_shape in described[1:]:
+        for name in sorted(merged.keys() ^ columns.keys())[:1]:
+            has, lacks = (first, source) if name in merged else (source, first)
+            raise InputError(
+                f"{has} has the column {name!r}, and {lacks} does not. Add it, or leave it out with --ignore."
+            )
+        if list(own_shape) != shape:
+            raise InputError(
+                f"A row of {source} has the shape {list(own_shape)}, and one of {first} {shape}. Make them alike."
+            )
+        for name, kind in columns.items():
+            if {kind, merged[name]} == {"number", "category"}:
+                raise InputError(
+                    f"The column {name!r} holds {_HOLDS[kind]} in {source}, and {_HOLDS[merged[name]]} in "
+                    f"{first}. Mend it."
+                )
+            merged[name] = merged[name] if kind == "empty" else kind
+    return merged
+
+
+_HOLDS = {"number": "numbers", "category": "text"}
+
+
+def features_of(described: dict[str, dict[str, Any]], given: dict[str, list[float]] | None) -> dict[str, Any]:
+    """Return what the model remembers, from what each site has told. The order of the sites does not matter."""
+    every = [told for _, told in sorted(described.items()) if told["rows"]]
+    if not every:
+        raise InputError("No client has any rows. Check the files.")
+    columns = merged_columns([(name, told["columns"], told["shape"]) for name, told in sorted(described.items())])
+    classes = sorted({name for told in every for name in told["classes"]}, key=_by_value)
+    if not 2 <= len(classes) <= _MOST_CLASSES:
+        raise InputError(
+            f"The label {every[0]['label']!r} has {len(classes):,} different values, but needs from 2 to "
+            f"{_MOST_CLASSES:,}. "
+            "Name its column with --label."
+        )
+    numbers, scaling = [name for name in sorted(columns) if columns[name] != "category"], None
+    if given is not None:
+        for name in [name for name in numbers if name not in given][:1]:
+            raise InputError(f"--scaling has no line for the column {name!r}. Add its mean and deviation.")
+        scaling = {name: given[name] for name in numbers}
+    elif all("moments" in told for told in every):
+        scaling = {name: _pooled([told["moments"].get(name, [0, 0, 0]) for told in every]) for name in numbers}
+    return {
+        "columns": dict(sorted(columns.items())),
+        "shape": every[0]["shape"],
+        "classes": classes,
+        "scaling": scaling,
+        "label": every[0]["label"],
+    }
+
+
+def width_of(features: dict[str, Any]) -> int:
+    return sum(_BUCKETS if kind == "category" else 1 for kind in features["columns"].values()) or math.prod(
+        features["shape"]
+    )
+
+
+def inputs_of(rows: Rows, features: dict[str, Any]) -> Floats:
+    """With no scaling known, a number becomes sign(x) log(1 + |x|), which needs no statistic."""
+    merged_columns(
+        [("the model", features["columns"], features["shape"]), (rows.source, rows.columns, rows.inputs.shape[1:])]
+    )
+    if not rows.columns:
+        return rows.inputs.reshape(len(rows), width_of(features)) * np.float32(1 / 255)
+    inputs, at, places = np.zeros((len(rows), width_of(features)), np.float32), 0, list(rows.columns)
+    for name, kind in features["columns"].items():
+        cells = rows.inputs[:, places.index(name)]
+        known = np.flatnonzero(~np.isnan(cells))
+        if kind == "category":
+            inputs[known, at + cells[known].astype(np.int64)] = 1
+        elif features["scaling"] is None:
+            inputs[known, at] = np.sign(cells[known]) * np.log1p(np.abs(cells[known]))
+        else:
+            inputs[known, at] = (cells[known] - features["scaling"][name][0]) / (features["scaling"][name][1] or 1)
+        at += _BUCKETS if kind == "category" else 1
+    return inputs
+
+
+def classes_of(rows: Rows, features: dict[str, Any]) -> Indices:
+    if rows.labels is None:
+        raise InputError(f"{rows.source} has no labels, in a column {features['label']!r}. Add them, or use predict.")
+    names, places = np.unique(rows.labels, return_inverse=True)
+    for name in [name for name in names.tolist() if name not in features["classes"]][:1]:
+        raise InputError(
+            f"{rows.source} has the label {name!r}, but the model's are {', '.join(features['classes'][:20])}. Mend it."
+        )
+    return np.array([features["classes"].index(name) for name in names], np.int64)[places]
+
+
+def read_scaling(path: str, spool: Path) -> dict[str, list[float]]:
+    from paceline.data.tables import read_table
+
+    table = read_table(Path(path), spool, ["column"], numbers=True)
+    figures = {name.lower(): column.to_pylist() for name, column in table.numbers.items()}
+    pairs = [*map(list, zip(figures.get("mean", []), figures.get("deviation", []), strict=False))]
+    if len(pairs) != len(table.text["column"]) or not all(None not in pair and pair[1] > 0 for pair in pairs):
+        raise InputError(f"{path} must have the header column,mean,deviation, and on each line a deviation above 0.")
+    return dict(zip(map(str.lower, table.text["column"].to_pylist()), pairs, strict=True))
+
+
+def _pooled(moments: list[list[float]]) -> list[float]:
+    count = sum(each[0] for each in moments) or 1
+    mean = math.fsum(rows * own for rows, own, _ in moments) / count
+    return [
+        mean,
+        math.sqrt(math.fsum(rows * (variance + (own - mean) ** 2) for rows, own, variance in moments) / count),
+    ]
+
+
+def _by_value(name: str) -> tuple[float, str]:
+    return (float(name) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) else math.inf), name
+
+
+def _images(file: str, spool: Path) -> Rows:
+    label_file = Path(file).with_name(re.sub(r"images(.)idx3", r"labels\1idx1", Path(file).name))
+    bare = re.sub(r"(ubyte)\.\w+$", r"\1", label_file.name)  # One of the two may have been unpacked.
+    if not label_file.exists():
+        label_file = min(label_file.parent.glob(f"{glob.escape(bare)}*"), default=label_file)
+    images = _idx(file, spool, 3)
+    labels = _idx(str(label_file), spool, 1).astype(str) if label_file.exists() else None
+    if labels is not None and len(labels) != len(images):
+        raise InputError(f"{label_file} has {len(labels):,} labels for {len(images):,} images. Use the matching file.")
+    return Rows(images, labels, {}, file, label="label")
+
+
+def _idx(file: str, spool: Path, dimensions: int) -> Array:
+    content = Path(unpacked(file, spool)).read_bytes()
+    head = 4 + 4 * dimensions
+    shape = struct.unpack(f">{dimensions}I", content[4:head].ljust(head - 4))
+    if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) != head + math.prod(shape):
+        raise InputError(f"{file} is cut off, or is not an IDX file of bytes. Copy it again.")
+    return np.frombuffer(content, np.uint8, offset=head).reshape(shape)
+
+
+def _table(path: Path, settings: Settings, spool: Path, known: dict[str, Any] | None) -> Rows:
+    from paceline.data.tables import as_numbers, is_blank, read_text
+
+    table = read_text(path, spool)
+    cells = {name.lower(): column for name, column in table.text.items()}
+    named = known["label"] if known else settings.label
+    label = named.lower() if named else next((name for name in _LABEL_NAMES if name in cells), list(cells)[-1])
+    group = settings.group and settings.group.lower()
+    for option, name in (("--label", label), ("--group", group)) if known is None else ():
+        if name and name not in cells:
+            raise InputError(f"{path} has no column {name!r} for {option}. Its columns are {', '.join(cells)!s:.300}.")
+    labels = None
+    if label in cells:
+        # So that 1.0 is 1, and the full stop that some exports leave does not make another class.
+        labels = np.array([re.sub(r"\.0*$", "", each) for each in cells[label].to_pylist()], str)
+        if len(blank := np.flatnonzero(np.asarray(is_blank(cells[label])))) and known is None:
+            raise InputError(f"{table.place(blank[0])}: the label {label!r} is missing. Fill it in, or remove the row.")
+        labels = None if len(blank) else labels
+    columns, inputs = {}, []
+    for name in (name for name in cells if name not in (label, group, *map(str.lower, settings.ignore))):
+        (numbers, wrong), kind = as_numbers(cells[name]), known["columns"].get(name) if known else None
+        filled, parsed = ~np.asarray(is_blank(cells[name])), ~np.isnan(numbers)
+        is_text = kind == "category" or (kind is None and 2 * parsed.sum() < filled.sum())
+        if is_text:
+            buckets = [zlib.crc32(each.encode()) % _BUCKETS for each in cells[name].to_pylist()]
+            numbers = np.where(filled, buckets, np.nan)
+        elif (
+            row := wrong if wrong is not None else next(iter(np.flatnonzero(np.abs(numbers) > 1e30)), None)
+        ) is not None:
+            raise InputError(
+                f"{table.place(int(row))}: {name} is {cells[name][row].as_py()!r:.60}, among numbers. Mend it, or "
+                "leave it blank."
+            )
+        columns[name] = "category" if is_text else "number" if filled.any() else "empty"
+        inputs.append(numbers)
+    if not columns:
+        raise InputError(f"{path} has no column beside its label. Add features.")
+    groups = np.array(cells[group].to_pylist(), str) if group in cells and group else None
+    return Rows(np.stack(inputs, axis=1), labels, columns, str(path), groups, label)

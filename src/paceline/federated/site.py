@@ -1,0 +1,179 @@
+"""A site: it connects outward, trains on rows that never leave, and keeps its own account of its privacy."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from paceline.errors import InputError, PacelineError
+from paceline.federated import ledger
+from paceline.federated.cohort import Holding, describe, examples_of
+from paceline.federated.hub import HOLD_SECONDS
+from paceline.federated.keyring import SiteKey
+from paceline.federated.ledger import Ledger
+from paceline.federated.models import Examples, Model
+from paceline.federated.participant import Participant
+from paceline.federated.rows import joined, read_each
+from paceline.federated.study import Notify, Study, on_machine, plan_text
+from paceline.settings.schema import Settings
+from paceline.settings.sources import Given, build, read_values
+from paceline.wire.message import Message
+from paceline.wire.sockets import Link, Network, Silent
+
+_NOTICE_SECONDS = 10.0
+
+
+class Site:
+    """`own` is what its command gave: data, and perhaps a model, a device, threads and a limit on epsilon."""
+
+    def __init__(
+        self, address: str, key: SiteKey, network: Network, own: Given, folder: Path, spool: Path, notify: Notify
+    ) -> None:
+        self._address, self._key, self._network, self._own = address, key, network, own
+        self._folder, self._spool, self._notify = folder, spool, notify
+        self._link: Link | None = None
+
+    def run(self) -> dict[str, Any]:
+        """Take part until the study ends, and return its summary."""
+        while (reply := self._take_part()).kind == "again":
+            self._notify("The coordinator has restarted.")
+        if reply.kind != "done":
+            raise PacelineError(f"The coordinator has stopped: {reply.fields.get('message')!s:.1000}")
+        return dict(reply.fields)
+
+    def _take_part(self) -> Message:
+        settings = self._here(build(read_values(self._ask(Message("hello")).get("settings", dict))))
+        holding = self._holding(settings)
+        told = describe(holding, settings.epsilon is not None) | {"shapes": shapes_of(settings)}
+        if (reply := self._ask(Message("describe", {"told": told}))).kind != "study":
+            return reply
+        study = Study.from_description(dict(reply.fields))
+        study = replace(study, settings=self._here(study.settings))
+        account, examples = self._account(study), examples_of(holding, study.features)
+        participant = Participant(
+            Model(study.settings, study.features), reply.get("index", int), lambda: examples, study.plan, self._folder
+        )
+        self._notify(f"Joined as {self._key.name}, with {len(examples):,} rows.")
+        answer = Message("next")
+        while (task := self._ask(answer)).kind == "task":
+            if account is not None and (not account.has_room() or task.get("attempt", int) == account.last_attempt):
+                reason = "it has answered this round already" if account.has_room() else "its privacy budget is spent"
+                answer = Message("withheld", {"attempt": task.get("attempt", int), "reason": reason})
+                continue
+            if account is not None:
+                account.spend(task.get("attempt", int))
+            answer = participant.answer(task)
+            self._notify(
+                f"Round {task.get('round', int)} is done" + (f"; epsilon {account.epsilon:.3f}." if account else ".")
+            )
+        return task
+
+    def _here(self, settings: Settings) -> Settings:
+        """A site runs only code that its own command names."""
+        if settings.model.endswith(".py") != ("model" in self._own):
+            has = (
+                "a model of its own. Give its file with --model JOB.py"
+                if "model" not in self._own
+                else "a built-in model. Leave --model out"
+            )
+            raise InputError(f"The study has {has}.")
+        most = self._own.get("epsilon")
+        if most is not None and (settings.privacy_unit not in ("row", "group") or (settings.epsilon or np.inf) > most):
+            offered = (
+                f"epsilon {settings.epsilon:g} for each {settings.privacy_unit}" if settings.epsilon else "no privacy"
+            )
+            raise InputError(
+                f"The study offers {offered}, and this site asks for {most:g} for each row or group. Nothing was sent."
+            )
+        own = {name: self._own[name] for name in ("data", "model") if name in self._own}
+        return on_machine(replace(settings, device=self._own.get("device", "auto"), workers=0, **own), self._own)
+
+    def _holding(self, settings: Settings) -> Holding:
+        if settings.data:
+            return joined(read_each(settings.data, settings, self._spool))
+        if "model" not in self._own:
+            raise InputError("No data was given. Name it: paceline federate site ADDRESS DATA.")
+        from paceline.modules.source import job_from
+
+        return Examples(None, None, places=np.arange(len(job_from(settings.model).data)))
+
+    def _account(self, study: Study) -> Ledger | None:
+        """The site recomputes what the plan costs, and does not take the coordinator's word."""
+        plan, most = study.plan, self._own.get("epsilon")
+        if plan is None or plan.unit == "client":
+            if most is not None:
+                raise InputError("The study's plan adds no noise at this site. Nothing more was sent.")
+            return None
+        if (
+            plan.epsilon_after(plan.rounds) > 1.001 * min(plan.epsilon_budget, most or np.inf)
+            or plan.unit != study.settings.privacy_unit
+        ):
+            raise InputError("The study's noise is too little for its budget. Nothing more was sent.")
+        account = Ledger.open(self._folder) if (self._folder / ledger.NAME).exists() else Ledger(self._folder, plan)
+        if account.plan != plan:
+            raise InputError(
+                f"{self._folder} holds the ledger of another study. Name a new --out; the two budgets add up."
+            )
+        self._notify(plan_text(plan))
+        return account
+
+    def _ask(self, question: Message) -> Message:
+        """Ask until there is an answer, through any restart or broken connection."""
+        patience_s, said_at = self._own.get("start_timeout", Settings.start_timeout), time.monotonic()
+        deadline = time.monotonic() + patience_s
+        connected = self._link is not None
+        while True:
+            self._link = link = self._link or Link(self._network, self._address, "the coordinator", watched=True)
+            link.send(
+                Message(
+                    question.kind,
+                    {**question.fields, "site": self._key.name, "proof": self._key.secret},
+                    question.arrays,
+                )
+            )
+            while (
+                not (ready := zmq.select([link.socket, link.events], [], [], HOLD_SECONDS)[0])
+                or link.socket not in ready
+            ):
+                if ready and not (
+                    connected := recv_monitor_message(link.events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+                ):
+                    break
+                # While it is connected the question is on its way, however slow the link.
+                deadline = time.monotonic() + patience_s if connected else deadline
+                said_at = self._check_patience(deadline, patience_s, said_at) if not connected else said_at
+            else:
+                try:
+                    reply = link.receive(0)
+                except PacelineError as refusal:
+                    raise InputError(f"{self._key.name}: {refusal}") from None
+                if reply.kind != "wait":
+                    return reply
+                connected, question = True, question if question.kind == "describe" else Message("next")
+                continue
+            link.events.close()
+            link.close()
+            self._link, said_at = None, self._check_patience(deadline, patience_s, said_at)
+            time.sleep(0.2)
+
+    def _check_patience(self, deadline: float, patience_s: float, said_at: float) -> float:
+        if time.monotonic() > deadline:
+            raise Silent(
+                f"No answer from the coordinator at {self._address} for {patience_s:g} seconds. Check that it is "
+                "running, that "
+                "the port is open, and that this key is from it; or allow more with --patience SECONDS."
+            )
+        if time.monotonic() - said_at < _NOTICE_SECONDS:
+            return said_at
+        self._notify(f"Waiting for the coordinator at {self._address}.")
+        return time.monotonic()
+
+
+def shapes_of(settings: Settings) -> dict[str, Any] | None:
+    if not settings.model.endswith(".py"):
+        return None
+    return {name: list(each.shape) for name, each in Model(settings, {}).initial_values().items()}

@@ -1,0 +1,54 @@
+"""How a round's updates change the weights. Buffers are not theirs to handle: those are always plain means."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from paceline.arrays import Array
+from paceline.settings.schema import Settings
+
+Tensors = dict[str, Array]
+
+_BETAS, _TAU = (0.9, 0.99), 1e-3
+
+
+class FedAvg:
+    """McMahan et al., 2017. FedProx (Li et al., 2020) differs only in what clients do."""
+
+    def __init__(self, settings: Settings, state: Tensors) -> None:
+        self.state, self._settings = state, settings  # The state is checkpointed.
+
+    def combine(self, updates: Sequence[Mapping[str, Array]], weights: Sequence[float]) -> Tensors:
+        return weighted_mean(updates, weights)
+
+    def change(self, combined: Tensors) -> Tensors:
+        return combined
+
+
+class Median(FedAvg):
+    """Each coordinate's median, in which every client has one vote."""
+
+    def combine(self, updates: Sequence[Mapping[str, Array]], weights: Sequence[float]) -> Tensors:
+        return {name: np.median([each[name] for each in updates], axis=0) for name in updates[0]}
+
+
+class FedAdam(FedAvg):
+    """Reddi et al., 2021."""
+
+    def change(self, combined: Tensors) -> Tensors:
+        for name, mean in combined.items():
+            for key, beta, term in ((f"m.{name}", _BETAS[0], mean), (f"v.{name}", _BETAS[1], mean**2)):
+                self.state[key] = np.asarray(beta * self.state.get(key, 0.0) + (1 - beta) * term)
+        rate = self._settings.server_lr
+        return {name: rate * self.state[f"m.{name}"] / (np.sqrt(self.state[f"v.{name}"]) + _TAU) for name in combined}
+
+
+STRATEGIES = {"fedavg": FedAvg, "fedprox": FedAvg, "fedadam": FedAdam, "median": Median}
+
+
+def weighted_mean(updates: Sequence[Mapping[str, Array]], weights: Sequence[float]) -> Tensors:
+    means = {name: np.zeros(each.shape) for name, each in updates[0].items()}
+    for update, weight in zip(updates, weights, strict=True):
+        for name, mean in means.items():
+            mean += update[name] * np.float64(weight / sum(weights))
+    return means

@@ -1,0 +1,162 @@
+"""Settling a federated job from what its clients have told, before any round."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import InputError
+from paceline.federated import accounting
+from paceline.federated.accounting import Plan
+from paceline.federated.models import Model
+from paceline.federated.rows import features_of, read_scaling
+from paceline.jobs.devices import resolved_devices
+from paceline.machine import usable_cores
+from paceline.settings.schema import Settings
+from paceline.settings.sources import Given, build, read_values
+
+Notify = Callable[[str], None]
+
+TABLE_BATCH = 32
+
+_FEW_CLIENTS = 100
+
+
+@dataclass(frozen=True)
+class Study:
+    """All that a client needs to take part. `features` also hold the clients' `names` and `rows`."""
+
+    settings: Settings
+    features: dict[str, Any]
+    plan: Plan | None
+
+    def described(self) -> dict[str, Any]:
+        return {"settings": self.settings.stored(), "features": self.features, "plan": self.plan and asdict(self.plan)}
+
+    @classmethod
+    def from_description(cls, told: dict[str, Any]) -> "Study":
+        return cls(build(read_values(told["settings"])), told["features"], told["plan"] and Plan(**told["plan"]))
+
+
+def on_machine(settings: Settings, given: Given) -> Settings:
+    """Fully connected layers on small batches are faster on a CPU."""
+    small = settings.model in ("linear", "mlp", "dnn") and settings.device == "auto"
+    threads = given.get("threads", max(1, usable_cores() // max(1, settings.workers)))
+    return replace(settings, device="cpu" if small else resolved_devices(settings), threads=threads)
+
+
+def check_privacy(settings: Settings, given: Given) -> None:
+    if settings.epsilon is None:
+        return
+    refusals = {
+        "--epsilon needs --delta, such as 1e-6, and --privacy-unit client, row or group.": None
+        in (settings.delta, settings.privacy_unit),
+        "--privacy-unit group needs --group COLUMN, such as the patient's id.": settings.privacy_unit == "group"
+        and not settings.group,
+        "Privacy needs a bound that does not depend on the data, and a percentile does. Give --clip fixed:C or "
+        "adaptive:Q.": (given.get("clip", "fixed").startswith(("none", "percentile"))),
+        "Under privacy no buffer is released, since no noise covers it. Leave buffers=average out.": given.get(
+            "buffers"
+        )
+        == "average",
+    }
+    if settings.privacy_unit == "client":
+        refusals |= {
+            "The noise is for a sum of updates, and not for their median. Give another --strategy.": settings.strategy
+            == "median",
+            "The accountant covers Poisson sampling, and not a fixed count. Leave sampling=fixed out.": given.get(
+                "sampling"
+            )
+            == "fixed",
+            "A round that is dropped would tell who was there, so --quorum does not apply. Leave it "
+            "out.": settings.quorum > 1,
+        }
+    for refusal in (refusal for refusal, applies in refusals.items() if applies):
+        raise InputError(refusal)
+
+
+def settle(
+    settings: Settings, given: Given, described: dict[str, dict[str, Any]], spool: Path, notify: Notify
+) -> Study:
+    """`described` is what each client has told, by name, in their order. The result has no plan yet."""
+    first, private = next(iter(described.values())), settings.epsilon is not None
+    if not any(told["rows"] for told in described.values()):
+        raise InputError("No client has any rows. Check the files.")
+    features = (
+        features_of(described, read_scaling(settings.scaling, spool) if settings.scaling else None)
+        if "columns" in first
+        else {}
+    )
+    features |= {"names": list(described), "rows": [told["rows"] for told in described.values()]}
+    features["units"] = [told["units"] for told in described.values()]
+    images, by_client = features.get("columns") == {}, settings.privacy_unit == "client"
+    defaults: dict[str, Any] = {
+        "model": "mlp" if images else "linear",
+        "hidden": (200, 200) if images else (64,),
+        "batch": 10 if images else TABLE_BATCH,
+    }
+    defaults |= {"lr": 0.05, "per_round": len(described), "sampling": "poisson" if by_client else "fixed"}
+    defaults |= {"buffers": "local" if private else "average", "clip": private_clip(settings) if private else "none"}
+    if "hidden" in given:
+        defaults["model"] = "mlp"
+    settings = replace(
+        settings, clients=len(described), **{name: value for name, value in defaults.items() if name not in given}
+    )
+    if settings.model == "dnn":
+        raise InputError("--model is 'dnn', but federated takes linear, mlp, cnn or a JOB.py.")
+    if not settings.quorum <= settings.per_round <= settings.clients:
+        raise InputError(
+            f"--quorum {settings.quorum} must be at most --per-round {settings.per_round}, and that at most the "
+            f"{settings.clients} clients."
+        )
+    model = Model(settings, features)
+    if private and not by_client and not model.is_layers and (layers := model.module.batch_norms()):
+        raise InputError(
+            f"The layer {layers[0]} normalises over the batch, so one {settings.privacy_unit}'s rows reach the others' "
+            "gradients, and cannot be clipped alone. Use GroupNorm or LayerNorm."
+        )
+    if private and features.get("columns") and features["scaling"] is None:
+        notify(
+            "Warning: under privacy no statistic of the columns is taken, so numbers are only put on a log "
+            "scale. --scaling FILE learns far better."
+        )
+    if settings.clip.startswith(("percentile", "adaptive", "fixed")) and not private:
+        notify("Clipping without --epsilon steadies training. It gives no privacy.")
+    return Study(settings, features, None)
+
+
+def private_clip(settings: Settings) -> str:
+    return "adaptive:0.5" if settings.privacy_unit == "client" else "fixed:1.0"
+
+
+def planned(settings: Settings, units: float, notify: Notify) -> Plan:
+    """`units` is the mean count of rows or groups at a site. All sites sample at one rate, so one ledger serves."""
+    assert settings.epsilon and settings.delta and settings.privacy_unit  # noqa: PT018
+    if settings.privacy_unit == "client":
+        rate, steps, expected = settings.per_round / settings.clients, 1, float(settings.per_round)
+        if settings.per_round < _FEW_CLIENTS:
+            notify(
+                f"Warning: hiding a whole client among {settings.per_round} a round takes overwhelming noise. To "
+                "protect "
+                "people, give --privacy-unit row or group."
+            )
+    else:
+        rate = min(1.0, settings.batch / units)
+        steps, expected = settings.local_epochs * round(1 / rate), rate * units
+    adaptive = (expected, settings.count_noise) if settings.clip.startswith("adaptive") else None
+    return accounting.plan(
+        settings.privacy_unit, (settings.epsilon, settings.delta), settings.rounds, steps, rate, adaptive
+    )
+
+
+def plan_text(plan: Plan) -> str:
+    count = (
+        f" ({plan.update_multiplier:.4g} on updates, and a deviation of {plan.count_noise:.3g} on the count)"
+        * bool(plan.count_noise)
+    )
+    return (
+        f"Privacy: epsilon {plan.epsilon_budget:g}, delta {plan.delta:g}, for each {plan.unit}, over "
+        f"{plan.rounds:,} rounds of "
+        f"{plan.steps_per_round:,} noised steps on Poisson samples of {plan.sampling_rate:.3g}: noise multiplier "
+        f"{plan.noise_multiplier:.4g}{count}"
+    )

@@ -1,0 +1,234 @@
+"""A federated run from start to end: simulated here, or as the coordinator of sites."""
+
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.cluster.child import described
+from paceline.cluster.private import PrivateFolder
+from paceline.data.files import expand
+from paceline.errors import InputError, Stopped
+from paceline.federated import ledger, study
+from paceline.federated.cohort import Cohort, Holding, cut_up, describe, examples_of
+from paceline.federated.course import Course, Pool, trained_alone
+from paceline.federated.hub import Hub
+from paceline.federated.keyring import Keyring, SiteKey
+from paceline.federated.ledger import Ledger
+from paceline.federated.models import Examples
+from paceline.federated.rows import Rows, has_test_images, joined, read_each
+from paceline.federated.site import Site, shapes_of
+from paceline.federated.study import Notify, Study
+from paceline.federated.workers import Workers, on_ray
+from paceline.machine import asked_to_stop
+from paceline.modules import given as given_job
+from paceline.runs import inherit
+from paceline.settings.schema import Settings, spelling
+from paceline.settings.sources import Given, build, write_config
+from paceline.storage import write_json
+from paceline.training.checkpoints import Checkpoint
+from paceline.training.driver import Observer
+from paceline.training.folder import RunFolder, this_process
+from paceline.wire.addresses import LOOPBACK, Address
+from paceline.wire.message import Message
+from paceline.wire.sockets import Listener
+
+PORT = 7745
+
+
+def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_sites: bool = False) -> dict[str, Any]:
+    def notify(text: str) -> None:
+        observe("notice", {"text": text})
+
+    folder, last = RunFolder(out.absolute()), None
+    for name in ("data", "workers", "on", "compare", "split") if with_sites else ("listen", "keys"):
+        if given.get(name):
+            raise InputError(
+                f"{spelling(name)} applies only to {'a simulation' if with_sites else '`paceline federate`'}. "
+                "Leave it out."
+            )
+    with ExitStack() as held:
+        held.enter_context(given_job.running(None))
+        private = held.enter_context(PrivateFolder.create())
+        if resume and not folder.config.is_file():
+            raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
+        if not resume:
+            folder.check_unused()
+        held.enter_context(folder.claimed())
+        if resume:
+            given, last = inherit.resumed(given, folder, notify)
+        settings = build(given)
+        settings = study.on_machine(replace(settings, workers=settings.workers or int(settings.on == "ray")), given)
+        study.check_privacy(settings, given)
+        hub, holdings = None, {}
+        if with_sites:
+            hub, told = _gathered(settings, given, folder, last, held, notify)
+        else:
+            settings = replace(settings, split=_split(settings, given))
+            holdings = cut_up(settings, private.path)
+            told = {name: describe(each, settings.epsilon is not None) for name, each in holdings.items()}
+        try:
+            settled = _settled(settings, given, told, last, private.path, notify)
+            held_out = _held_out(settled, private.path)
+            if settings.compare and not held_out:
+                raise InputError("--compare needs rows to compare on. Add --test DATA.")
+            account = _ledger(settled, folder, last is not None, notify)
+            settled = replace(settled, plan=account.plan if account else None)
+            course = Course(settled, folder, held_out, account, observe)
+            write_config(folder.config, settled.settings)
+            folder.lay_out()
+            held.enter_context(folder.logging_as("coordinator", 0))
+            folder.record_processes([this_process("coordinator", 0, settings.listen)])
+            notify(_describe(settled))
+            pool: Pool
+            if hub is not None:
+                hub.study, pool = settled, hub
+            elif settings.on == "ray":
+                pool = held.enter_context(on_ray(settled, folder, private.path))
+            else:
+                pool = (
+                    Workers(settled, folder, private, held)
+                    if settings.workers
+                    else Cohort(settled, [*holdings.values()], folder.path)
+                )
+            summary = course.run(pool, last, held.enter_context(asked_to_stop()))
+        except Exception as error:
+            if hub is not None and not isinstance(error, Stopped):  # After a stop, sites wait for it to be resumed.
+                hub.dismiss(Message("error", described(error)))
+            raise
+        if settings.compare:
+            notify("Training on the pooled rows, and on each site's alone.")
+            summary["compare"] = _compared(settled, holdings, held_out, summary, private.path)
+        write_json(folder.summary, summary)
+        folder.record_event("finish", step=summary["rounds"])
+        if hub is not None:
+            hub.dismiss(Message("done", summary))
+        return summary
+
+
+def take_part(address: str, key_file: Path, own: Given, out: Path | None, notify: Notify) -> dict[str, Any]:
+    """Be a site until the study ends. `out` keeps its ledger and its memory of norms across restarts."""
+    key, endpoint = SiteKey.read(key_file), Address.parse(address).over(Address(LOOPBACK, PORT)).endpoint
+    folder = RunFolder((out or key_file.with_name(f"{key.name}-site")).absolute())
+    with (
+        given_job.running(None),
+        tempfile.TemporaryDirectory(prefix="paceline-") as spool,
+        folder.claimed(),
+        folder.logging_as("site", 0),
+        key.network(Settings.timeout) as network,
+    ):
+        return Site(endpoint, key, network, own, folder.path, Path(spool), notify).run()
+
+
+def _split(settings: Settings, given: Given) -> str:
+    files = len(expand(settings.data)) if settings.data and not has_test_images(settings.data) else 1
+    how = given.get("split", "files" if files > 1 and "clients" not in given else "iid")
+    if how == "files" and given.get("clients", files) != files:
+        raise InputError(
+            f"--split files makes a client of each of the {files} files, but --clients is {settings.clients}. "
+            "Leave it out."
+        )
+    return str(how)
+
+
+def _gathered(
+    settings: Settings, given: Given, folder: RunFolder, last: Checkpoint | None, held: ExitStack, notify: Notify
+) -> tuple[Hub, dict[str, dict[str, Any]]]:
+    keyring = Keyring(settings.keys)
+    if not (count := given.get("clients", len(keyring.names()))) or (last is None and count > len(keyring.names())):
+        raise InputError(
+            f"{len(keyring.names())} sites have keys in {keyring.path}. Give each one with: paceline keys new "
+            "--site NAME"
+        )
+    address = Address.parse(settings.listen).over(Address(LOOPBACK, PORT))
+    listener = Listener(held.enter_context(keyring.network(settings.deadline)), address.endpoint)
+    hub = Hub(listener, keyring, settings, shapes_of(settings), folder, notify)
+    notify(f"Sites connect to {listener.address.removeprefix('tcp://')}.")
+    return hub, {} if last is not None else hub.gather(count)
+
+
+def _settled(
+    settings: Settings, given: Given, told: dict[str, Any], last: Checkpoint | None, spool: Path, notify: Notify
+) -> Study:
+    if last is None:
+        return study.settle(settings, given, told, spool, notify)
+    if told and [each["rows"] for each in told.values()] != last.features["rows"]:
+        raise InputError("The clients' rows are not those that the run was started with. Give the same files.")
+    if settings.rounds < last.progress.step:
+        raise InputError(
+            f"The run is already at round {last.progress.step}, past the {settings.rounds} asked for. Raise --rounds."
+        )
+    notify(f"Resuming after round {last.progress.step}.")
+    return Study(settings, last.features, None)
+
+
+def _held_out(settled: Study, spool: Path) -> dict[str, Examples]:
+    settings, features, found = settled.settings, settled.features, {}
+    test = settings.test or (settings.data if settings.data and has_test_images(settings.data) else ())
+    for split, patterns in (("valid", settings.valid), ("test", test)):
+        if patterns and "columns" not in features:
+            raise InputError(f"--{split} needs DATA. With the job's own data, give the job a {split}.")
+        if patterns:
+            found[split] = Examples.of(
+                joined(read_each(patterns, settings, spool, test=True, known=features)), features
+            )
+        elif "columns" not in features:
+            from paceline.modules.source import job_from
+
+            if (items := getattr(job_from(settings.model), split)) is not None:
+                found[split] = Examples(None, None, source=split, places=np.arange(len(items)))
+    return {split: examples for split, examples in found.items() if len(examples)}
+
+
+def _ledger(settled: Study, folder: RunFolder, has_released: bool, notify: Notify) -> Ledger | None:
+    """A run that starts over keeps its ledger too."""
+    if settled.settings.epsilon is None and not (folder.path / ledger.NAME).exists():
+        return None
+    if has_released or (folder.path / ledger.NAME).exists():
+        account = Ledger.open(folder.path)
+        if (account.plan.epsilon_budget, account.plan.unit) != (
+            settled.settings.epsilon,
+            settled.settings.privacy_unit,
+        ):
+            raise InputError(
+                f"{folder.path} has spent from another budget. Give the same --epsilon and --privacy-unit."
+            )
+    else:
+        units = [each for each in settled.features["units"] if each]
+        (account := Ledger(folder.path, study.planned(settled.settings, sum(units) / len(units), notify))).write()
+    notify(study.plan_text(account.plan))
+    return account
+
+
+def _compared(
+    settled: Study, holdings: dict[str, Holding], held_out: dict[str, Examples], summary: dict[str, Any], scratch: Path
+) -> dict[str, Any]:
+    split, every = list(held_out)[-1], list(holdings.values())
+    files = [each for each in every if isinstance(each, Rows)]
+    pooled = joined(files) if files else Examples(None, None, places=np.arange(sum(map(len, every))))
+
+    def alone(holding: Holding) -> dict[str, Any] | None:
+        return (
+            trained_alone(settled, examples_of(holding, settled.features), held_out[split], scratch)
+            if len(holding)
+            else None
+        )
+
+    sites = [{"name": name, "rows": len(each), "alone": alone(each)} for name, each in holdings.items()]
+    return {"on": split, "federated": summary[split], "pooled": alone(pooled), "sites": sites, "private": False}
+
+
+def _describe(settled: Study) -> str:
+    given, rows = settled.settings, settled.features["rows"]
+    label = ""
+    with suppress(KeyError):
+        label = f"; classes of {settled.features['label']!r}: {', '.join(settled.features['classes'][:12])}"
+    return (
+        f"Clients: {given.clients:,}, with {min(rows):,} to {max(rows):,} rows; {given.per_round:,} a round{label}\n"
+        f"Learning: {Path(given.model).name}, {given.strategy}, rounds {given.rounds}, local epochs "
+        f"{given.local_epochs}, "
+        f"batch {given.batch}, lr {given.lr:g}, clip {given.clip}, seed {given.seed}"
+    )
