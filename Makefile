@@ -26,6 +26,7 @@ bench: install
 	$(BIN)/python benchmarks/compression.py
 	$(BIN)/python benchmarks/safety_cost.py
 	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/federated_speed.py
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'
