@@ -235,6 +235,22 @@ def test_images_train_score_and_predict_classes(tmp_path):
     assert command("predict", tmp_path / "mlp", folder).stdout.split()[:3] == ["0", "1", "2"]
 
 
+def test_a_client_warns_of_a_misspelt_key_and_of_taking_no_step(caplog):
+    model, broken = nn.Linear(4, 2), TensorDataset(torch.full((9, 4), torch.nan), torch.zeros(9).long())
+    caplog.set_level("WARNING")
+    Client(CONFIG | {"global_epochs": 3}, model, points(), 0).local_train(model)
+    assert not caplog.text
+    Client(CONFIG | {"percentil": 90}, model, broken, 0).local_train(model)
+    assert "meant to be 'percentile'" in caplog.text
+    assert "took no step" in caplog.text
+
+
+def test_new_rows_are_scaled_as_in_training_whatever_else_their_file_has(tmp_path):
+    simulate(write(tmp_path / "rows.csv", ["age,label", "10,0", "30,1"]), tmp_path / "run", clients=1)
+    new = write(tmp_path / "new.csv", ["name,age", "a,40", "b,"])
+    assert paceline.load(tmp_path / "run").inputs(new).tolist() == [[2.0], [0.0]]
+
+
 @pytest.mark.parametrize(
     ("lines", "said"),
     [
@@ -244,12 +260,21 @@ def test_images_train_score_and_predict_classes(tmp_path):
             ["patient,age,pressure,cholesterol,glucose,pulse,label", "p,1,1,1,1,1,"],
             "line 2: the label 'label' is missing",
         ),
+        (["patient,age,pressure,cholesterol,glucose,pulse,label", "p,1,1,1,1,1,yes"], "other has the labels yes"),
         (["age,label", "1,0", "2,1", "1O,1"], "line 4: age is '1O', among numbers"),
     ],
 )
 def test_tables_that_do_not_fit_are_refused_by_name(sites, tmp_path, lines, said):
     with pytest.raises(paceline.InputError, match=said):
         simulate([sites, write(tmp_path / "other.csv", lines)], tmp_path / "run")
+
+
+@pytest.mark.skipif(not (SHARED / "fashion-mnist").is_dir(), reason="../shared/data is absent")
+def test_the_fedavg_papers_setting_learns_real_images(tmp_path):
+    options = ["--clients", 100, "--per-round", 10, "--batch", 10, "--out", tmp_path, "--json"]
+    summary = json.loads(command("train", "federated", SHARED / "fashion-mnist", *options).stdout)
+    assert summary["rounds"] == 50
+    assert summary["test"]["accuracy"] >= 0.83
 
 
 @pytest.mark.skipif(not (SHARED / "heart").is_dir(), reason="../shared/data is absent")

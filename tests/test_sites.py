@@ -67,11 +67,11 @@ def said(process, status=0):
 
 def test_sites_give_the_simulations_bits_through_restarts_and_then_one_is_revoked(study, tmp_path):
     options = ["--exact", "--ignore", "patient", "--strategy", "fedadam", "--compress", "int8", "--rounds", 10**6]
-    coordinator, sites = study.coordinator(*options), [study.site(0)]
-    wait_until((tmp_path / "run/events.jsonl").exists, "the first site has joined")
+    options = ["--test", study.files[0], *options]
+    coordinator = study.coordinator(*options)
     stray = study.site(1, data=write(tmp_path / "other.csv", ["age,label", "1,0"]))
     assert "has the column 'cholesterol', and site-001 does not" in said(stray, 2)["error"]
-    sites.append(study.site(1))
+    sites = [study.site(0), study.site(1)]
     study.goes_on()
     sites[0].kill(), sites[0].wait()
     sites[0] = study.site(0)

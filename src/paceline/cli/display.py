@@ -97,7 +97,7 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
 
 def _round_lines(summary: dict[str, Any]) -> list[str]:
     lines = [
-        f"Trained {summary['rounds']:,} rounds on {len(summary['clients']):,} clients in {summary['seconds']:.1f} s."
+        f"Trained to round {summary['rounds']:,} on {len(summary['clients']):,} clients in {summary['seconds']:.1f} s."
     ]
     if "epsilon" in summary:
         lines.append(

@@ -31,7 +31,8 @@ def train(out: Path, resume: bool, config: Path | None, assignments: list[str], 
     """Train a built-in model on DATA (files, folders or globs), or your own from JOB.py."""
     given = requested(flags, assignments, config, needs_job=not resume)
     _run(given, out, resume, as_json)
-    if given.get("job") in JOBS and not as_json and (out / "summary.json").exists():
+    built_in = given.get("job") in JOBS and not given.get("model", "").endswith(".py")
+    if built_in and not as_json and (out / "summary.json").exists():
         what = ("nodes", "GRAPH") if given["job"] == "graph" else ("rows", "FILE")
         click.echo(f"Score new {what[0]} with: paceline predict {shlex.quote(str(out))} {what[1]}")
 

@@ -92,7 +92,9 @@ def plan(
             for each in (_MOST_NOISE, _LEAST_NOISE)
         )
         raise InputError(
-            "With these rounds and this delta, --epsilon must be from {:.3g} to {:.3g}.".format(*ends)
+            "With these rounds and this delta, --epsilon must be from {:.3g} to {:.4g}.".format(
+                *(min(end, 1000) for end in ends)
+            )
         ) from None
     if accountant == "pld":
         try:

@@ -1,6 +1,7 @@
 """A federated client, for rounds that you write yourself."""
 
 import copy
+import difflib
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -57,6 +58,9 @@ class Client:
                 self._options[name] = default if given.get(name) is None else kind(given[name])
             except ValueError as expected:
                 raise InputError(f"The config's {name} is {given[name]!r}, but must be {expected}.") from None
+        for name in given.keys() - _OPTIONS.keys():
+            for meant in difflib.get_close_matches(str(name), _OPTIONS.keys() - given.keys(), 1, 0.85):
+                log.warning("The config's %r is not used. Is it meant to be %r?", name, meant)
         if not isinstance(id, int | np.integer) or not 0 <= id < (count := self._options["no_models"]):
             raise InputError(
                 f"id is {id!r}, but must be from 0 to no_models - 1, which is {self._options['no_models'] - 1}."
@@ -98,6 +102,10 @@ class Client:
                 number,
                 epoch["mean_norm"],
                 epoch["threshold"],
+            )
+        if all(epoch["mean_norm"] is None for epoch in epochs):
+            log.warning(
+                "Client %d took no step: of its %d rows, none gave a finite gradient.", self.id, len(self._rows)
             )
         trained = {
             name: each.to(start[name].device) for name, each in self._model.state_dict().items() if name not in kept

@@ -10,7 +10,7 @@ from typing import Any
 from paceline.errors import InputError
 from paceline.federated.keyring import Keyring
 from paceline.federated.rounds import Round
-from paceline.federated.rows import merged_columns
+from paceline.federated.rows import merged_columns, unlike_classes
 from paceline.federated.study import Study
 from paceline.settings.schema import Settings
 from paceline.training.folder import RunFolder
@@ -38,13 +38,18 @@ class Hub:
         self._folder, self._notify = folder, notify
         self.study: Study | None = None
         self._described: dict[str, dict[str, Any]] = {}
+        self._reference: list[tuple[str, dict[str, Any]]] = []
         self._waiting: dict[str, tuple[bytes, Message, float]] = {}
         self._absent: set[str] = set()  # It missed a round, and has not been heard from since.
         self._round: Round | None = None
         self._ending: Message | None = None
 
-    def gather(self, count: int) -> dict[str, dict[str, Any]]:
-        """Return what each site has told of its rows, in order of name."""
+    def gather(self, count: int, held_out: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
+        """Return what each site has told of its rows, in order of name.
+
+        `held_out` describes the coordinator's own rows. Without it, the first site sets the columns.
+        """
+        self._reference = [("the coordinator", held_out)] if held_out else []
         came_at = said_at = time.monotonic()
         while (known := len(self._described)) < count:
             self._serve()
@@ -134,7 +139,7 @@ class Hub:
                     f"its model's {tensor} is {theirs.get(tensor, 'absent')}, and the coordinator's {ours}. Give "
                     "all the same."
                 )
-        others = [(other, each) for other, each in self._described.items() if other != name]
+        others = self._reference + [(other, each) for other, each in self._described.items() if other != name]
         if self.study is not None:
             features = self.study.features
             if name not in features["names"]:
@@ -148,8 +153,10 @@ class Hub:
             raise InputError("some sites give DATA and others their job's own data. Give all the same.")
         if "columns" in told:
             merged_columns([(other, each["columns"], each["shape"]) for other, each in [*others, (name, told)]])
+            unlike_classes(dict([*others, (name, told)]))
         if name not in self._described:
             self._folder.record_event("join", role="site", name=name, rows=told["rows"])
+        if name not in self._described or self.study is not None:
             self._notify(f"{name} has joined, with {told['rows']:,} rows.")
         self._described[name] = told
 

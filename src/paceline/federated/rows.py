@@ -1,6 +1,7 @@
 """A site's rows, from tables or IDX images, and the little that it tells of them."""
 
 import glob
+import itertools
 import math
 import re
 import struct
@@ -20,6 +21,7 @@ from paceline.settings.schema import Settings
 _LABEL_NAMES = ("label", "target", "class", "y")
 _BUCKETS = 32  # A category is hashed to one of these, so that no site need list its values.
 _MOST_CLASSES = 1000
+_MODEL = "the model"
 
 
 @dataclass(frozen=True)
@@ -100,11 +102,10 @@ def merged_columns(described: Sequence[tuple[str, dict[str, str], Sequence[int]]
     """Columns are matched by name. Raise if the sources, each a name, columns and a row's shape, do not fit."""
     first, merged, shape = described[0][0], dict(described[0][1]), list(described[0][2])
     for source, columns, own_shape in described[1:]:
-        for name in sorted(merged.keys() ^ columns.keys())[:1]:
-            has, lacks = (first, source) if name in merged else (source, first)
-            raise InputError(
-                f"{has} has the column {name!r}, and {lacks} does not. Add it, or leave it out with --ignore."
-            )
+        sides = (merged.keys() - columns.keys(), first, source), (columns.keys() - merged.keys(), source, first)
+        if odd := [f"{has} has the column {min(only)!r}, and {lacks} does not" for only, has, lacks in sides if only]:
+            remedy = "Add it" if first == _MODEL else "Mend whichever is wrong, or leave it out with --ignore"
+            raise InputError(f"{'; '.join(odd)}. {remedy}.")
         if list(own_shape) != shape:
             raise InputError(
                 f"A row of {source} has the shape {list(own_shape)}, and one of {first} {shape}. Make them alike."
@@ -120,6 +121,19 @@ def merged_columns(described: Sequence[tuple[str, dict[str, str], Sequence[int]]
 
 
 _HOLDS = {"number": "numbers", "category": "text"}
+
+
+def unlike_classes(described: dict[str, dict[str, Any]]) -> str | None:
+    """Say how two sites' classes differ, where neither has all of the other's. Raise if only one's are numbers."""
+    codings = {tuple(told["classes"]): name for name, told in described.items() if told.get("classes")}
+    found = None
+    for ours, theirs in itertools.combinations(codings, 2):
+        if set(ours) - set(theirs) and set(theirs) - set(ours):
+            found = " and ".join(f"{codings[each]} has the labels {', '.join(each[:8])}" for each in (ours, theirs))
+            kinds = [{math.isinf(_by_value(name)[0]) for name in each} for each in (ours, theirs)]
+            if kinds[0].isdisjoint(kinds[1]):
+                raise InputError(f"{found}. Write each class in the same way at every site.")
+    return found
 
 
 def features_of(described: dict[str, dict[str, Any]], given: dict[str, list[float]] | None) -> dict[str, Any]:
@@ -160,7 +174,7 @@ def width_of(features: dict[str, Any]) -> int:
 def inputs_of(rows: Rows, features: dict[str, Any]) -> Floats:
     """With no scaling known, a number becomes sign(x) log(1 + |x|), which needs no statistic."""
     merged_columns(
-        [("the model", features["columns"], features["shape"]), (rows.source, rows.columns, rows.inputs.shape[1:])]
+        [(_MODEL, features["columns"], features["shape"]), (rows.source, rows.columns, rows.inputs.shape[1:])]
     )
     if not rows.columns:
         return rows.inputs.reshape(len(rows), width_of(features)) * np.float32(1 / 255)
@@ -253,7 +267,8 @@ def _table(path: Path, settings: Settings, spool: Path, known: dict[str, Any] | 
             raise InputError(f"{table.place(blank[0])}: the label {label!r} is missing. Fill it in, or remove the row.")
         labels = None if len(blank) else labels
     columns, inputs = {}, []
-    for name in (name for name in cells if name not in (label, group, *map(str.lower, settings.ignore))):
+    unused = {label, group, *map(str.lower, settings.ignore), *(cells.keys() - known["columns"] if known else ())}
+    for name in (name for name in cells if name not in unused):
         (numbers, wrong), kind = as_numbers(cells[name]), known["columns"].get(name) if known else None
         filled, parsed = ~np.asarray(is_blank(cells[name])), ~np.isnan(numbers)
         is_text = kind == "category" or (kind is None and 2 * parsed.sum() < filled.sum())

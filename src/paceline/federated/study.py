@@ -9,7 +9,7 @@ from paceline.errors import InputError
 from paceline.federated import accounting
 from paceline.federated.accounting import Plan
 from paceline.federated.models import Model
-from paceline.federated.rows import features_of, read_scaling
+from paceline.federated.rows import features_of, read_scaling, unlike_classes
 from paceline.jobs.devices import resolved_devices
 from paceline.machine import usable_cores
 from paceline.settings.schema import Settings
@@ -87,6 +87,8 @@ def settle(
         if "columns" in first
         else {}
     )
+    if (settings.split == "files" or not settings.data) and (unlike := unlike_classes(described)):
+        notify(f"Warning: {unlike}. If they mean the same classes, write them in the same way.")
     features |= {"names": list(described), "rows": [told["rows"] for told in described.values()]}
     features["units"] = [told["units"] for told in described.values()]
     images, by_client = features.get("columns") == {}, settings.privacy_unit == "client"

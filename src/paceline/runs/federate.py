@@ -19,7 +19,7 @@ from paceline.federated.hub import Hub
 from paceline.federated.keyring import Keyring, SiteKey
 from paceline.federated.ledger import Ledger
 from paceline.federated.models import Examples
-from paceline.federated.rows import Rows, has_test_images, joined, read_each
+from paceline.federated.rows import Rows, has_test_images, joined, read_each, width_of
 from paceline.federated.site import Site, shapes_of
 from paceline.federated.study import Notify, Study
 from paceline.federated.workers import Workers, on_ray
@@ -65,7 +65,7 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
         study.check_privacy(settings, given)
         hub, holdings = None, {}
         if with_sites:
-            hub, told = _gathered(settings, given, folder, last, held, notify)
+            hub, told = _gathered(settings, given, folder, last, held, private.path, notify)
         else:
             settings = replace(settings, split=_split(settings, given))
             holdings = cut_up(settings, private.path)
@@ -135,7 +135,13 @@ def _split(settings: Settings, given: Given) -> str:
 
 
 def _gathered(
-    settings: Settings, given: Given, folder: RunFolder, last: Checkpoint | None, held: ExitStack, notify: Notify
+    settings: Settings,
+    given: Given,
+    folder: RunFolder,
+    last: Checkpoint | None,
+    held: ExitStack,
+    spool: Path,
+    notify: Notify,
 ) -> tuple[Hub, dict[str, dict[str, Any]]]:
     keyring = Keyring(settings.keys)
     if not (count := given.get("clients", len(keyring.names()))) or (last is None and count > len(keyring.names())):
@@ -147,7 +153,15 @@ def _gathered(
     listener = Listener(held.enter_context(keyring.network(settings.deadline)), address.endpoint)
     hub = Hub(listener, keyring, settings, shapes_of(settings), folder, notify)
     notify(f"Sites connect to {listener.address.removeprefix('tcp://')}.")
-    return hub, {} if last is not None else hub.gather(count)
+    return hub, {} if last is not None else hub.gather(count, _own_columns(settings, spool))
+
+
+def _own_columns(settings: Settings, spool: Path) -> dict[str, Any] | None:
+    if not (patterns := settings.valid or settings.test):
+        return None
+    ungrouped = replace(settings, group=None, ignore=(*settings.ignore, settings.group or ""))
+    rows = joined(read_each(patterns, ungrouped, spool, test=True))
+    return {"columns": dict.fromkeys(rows.columns, "empty"), "shape": rows.inputs.shape[1:]}
 
 
 def _settled(
@@ -225,7 +239,9 @@ def _describe(settled: Study) -> str:
     given, rows = settled.settings, settled.features["rows"]
     label = ""
     with suppress(KeyError):
+        texts = [name for name, kind in settled.features["columns"].items() if kind == "category"]
         label = f"; classes of {settled.features['label']!r}: {', '.join(settled.features['classes'][:12])}"
+        label += f"\nInputs: {width_of(settled.features):,}" + f"; categories: {', '.join(texts[:12])}" * bool(texts)
     return (
         f"Clients: {given.clients:,}, with {min(rows):,} to {max(rows):,} rows; {given.per_round:,} a round{label}\n"
         f"Learning: {Path(given.model).name}, {given.strategy}, rounds {given.rounds}, local epochs "

@@ -32,22 +32,30 @@ class FederatedModel:
 
         return {name: torch.from_numpy(each) for name, each in self.arrays().items()}
 
+    def inputs(self, data: Sequence[str]) -> Array:
+        if "columns" not in self._features:
+            raise InputError("This run was of the job's own data, so only your code can feed it.")
+        return inputs_of(self._rows(data), self._features)
+
     def predict(self, data: Sequence[str]) -> Array:
         """With two classes, the probability of the second. With more, the class."""
-        inputs, classes = inputs_of(self._rows(data), self._features), self._features["classes"]
-        chances = metrics.probabilities(Model(self._settings, self._features).logits(self._values, inputs))
+        model, classes = self._built_in(), self._features["classes"]
+        chances = metrics.probabilities(model.logits(self._values, self.inputs(data)))
         names = np.array(classes, np.int64 if all(name.isdecimal() and len(name) < 18 for name in classes) else str)
         return chances[:, 1] if len(classes) == 2 else names[chances.argmax(axis=1)]
 
     def evaluate(self, data: Sequence[str]) -> dict[str, Any]:
-        examples = Examples.of(self._rows(data), self._features)
-        return Model(self._settings, self._features).evaluate(self._values, examples)
+        return self._built_in().evaluate(self._values, Examples.of(self._rows(data), self._features))
 
-    def _rows(self, data: Sequence[str]) -> Rows:
+    def _built_in(self) -> Model:
         if self._settings.model.endswith(".py"):  # Opening a run must never run code that it names.
             raise InputError(
                 "This run is of your own model, which only your code can feed. In Python, write: "
-                "module.load_state_dict(paceline.load(RUN).state_dict())"
+                "run = paceline.load(RUN); module.load_state_dict(run.state_dict()). run.inputs(DATA) has the rows "
+                "as it saw them."
             )
+        return Model(self._settings, self._features)
+
+    def _rows(self, data: Sequence[str]) -> Rows:
         with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
             return joined(read_each(data, self._settings, Path(spool), test=True, known=self._features))

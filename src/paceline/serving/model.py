@@ -135,6 +135,12 @@ class Model:
             raise InputError(f"This is a {self._settings.job} model, which has no module. Use arrays().")
         return self._module.state_dict()
 
+    def inputs(self, data: Data) -> Array:
+        """Return rows as a federated run fed them to its model: scaled, with blanks filled."""
+        if self._federated is None:
+            raise InputError(f"This is a {self.job} model, and only a federated one gives its inputs.")
+        return self._federated.inputs(read_values({"data": data})["data"])
+
     def _score(self, data: Data, bad_rows: str, need_labels: bool) -> Iterator[tuple[Indices, metrics.Scores]]:
         if self._module is not None:
             raise InputError(
