@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from harness import CORES, HERE, PACELINE, Timed, peer_python, print_ratio, take_turns
+from harness import CORES, HERE, PACELINE, Timed, peer_python, print_ratio, run, take_turns
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("images", nargs="?", type=Path, help="A folder of 28 by 28 IDX images.  [default: synthetic]")
@@ -41,6 +41,7 @@ with tempfile.TemporaryDirectory() as scratch:
     images, out, results = training_images(Path(scratch, "images")), Path(scratch, "run"), defaultdict(list)
     job = [*PACELINE, "train", "federated", images, "--clients", 100, "--per-round", 10, "--hidden", "200,200"]
     job += ["--batch", 10, "--lr", 0.05, "--rounds", options.length, "--device", "cpu", "--json", "--out", out]
+    run(*job, "--rounds", 1, "--out", Path(scratch, "warm"))  # A first run compiles.
     counts = sorted({1, min(2, len(CORES))})
     for _ in range(options.rounds):
         for threads in counts:

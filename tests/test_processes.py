@@ -89,7 +89,8 @@ def test_a_killed_launcher_takes_its_processes_with_it(endless):
     assert len(members(run)) == 5
     launcher.kill()
     wait_until(lambda: not any(is_running(each["pid"]) for each in members(run).values()), "all have ended")
-    assert_nothing_left(run)
+    sockets = Path(members(run)["coordinator", 0]["address"].removeprefix("ipc://")).parent
+    wait_until(lambda: not sockets.exists(), "their parent has tidied up")
 
 
 @pytest.mark.parametrize("victim", [("worker", 1), ("server", 0), ("coordinator", 0)], ids=str)

@@ -31,6 +31,7 @@ from support import (
 
 import paceline
 from paceline.training import checkpoints
+from paceline.wire import keys
 
 CLICKS = {"hidden": 8, "embedding_dim": 2, "batch": 100, "exact": True, "bad_rows": "skip"}
 OFTEN = ["--checkpoint-every", 7, "--set", "keep_epochs=2", "--set", "heartbeat_timeout=3"]
@@ -149,10 +150,12 @@ def test_an_own_model_with_tables_buffers_and_clipping_survives_on_gloo(tmp_path
 @needs_namespaces
 def test_on_ray(clicks, tmp_path):
     isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     cluster, env = (
         ["--on", "ray", "--workers", 2, "--servers", 2, "--slowdown", "3,3"],
-        os.environ | {"RAY_ADDRESS": ""},
+        os.environ | {"RAY_ADDRESS": "", "HOME": str(tmp_path), "XDG_CONFIG_HOME": "", "XDG_CACHE_HOME": cache},
     )
+    keys.create(tmp_path / ".config/paceline/keys")  # A private Ray has another home, and must find it all the same.
     with Running(tmp_path / "run", "ctr", clicks, *flags(CLICKS), *OFTEN, *cluster, before=isolated, env=env) as job:
         job.goes_on()
         for member in (("worker", 1), ("server", 1), ("coordinator", 0)):

@@ -18,6 +18,7 @@ from paceline.cluster.sites import Member
 from paceline.errors import InputError, PacelineError
 from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
+from paceline.wire import keys
 from paceline.wire.addresses import LOOPBACK, Address, facing, is_loopback
 
 _IDLE_SECONDS = 60.0
@@ -89,7 +90,7 @@ def ray_placer(scratch: Path) -> Iterator[RayPlacer]:
                 options |= {"address": "local", "include_dashboard": False, "object_store_memory": _PRIVATE_STORE_BYTES}
                 options |= {"_node_ip_address": LOOPBACK, "_temp_dir": str(scratch)}
             try:
-                with _variables(**({"HOME": str(scratch)} if private else {})):
+                with _variables(**(_moved_home(scratch) if private else {})):
                     ray.init(**options)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise PacelineError(f"Cannot start or reach Ray: {error} Check RAY_ADDRESS.") from None
@@ -107,6 +108,8 @@ def _run_member(member: Member, briefing: Briefing, paths: list[str]) -> tuple[s
             briefing = replace(briefing, listen=own.endpoint, advertise="")
         if briefing.secret is not None:
             briefing = replace(briefing, secret=secret_for([meeting.host], briefing.typed.get("keys")))
+            if briefing.secret is None:
+                raise InputError(f"This Ray node lacks the coordinator's key file. Copy it to {keys.default_path()}.")
     except InputError as error:
         return "error", {"message": str(error), "exit_status": error.exit_status}, ""
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -120,6 +123,14 @@ def _run_member(member: Member, briefing: Briefing, paths: list[str]) -> tuple[s
                         if kind not in ("error", "loss") or details.get("relayed")
                         else (kind, details, after_a_loss(log))
                     )
+
+
+def _moved_home(home: Path) -> dict[str, str]:
+    """The members must still find the user's key file and cache."""
+    kept = {"XDG_CONFIG_HOME": "~/.config", "XDG_CACHE_HOME": "~/.cache"}
+    return {name: os.environ.get(name) or os.path.expanduser(usual) for name, usual in kept.items()} | {
+        "HOME": str(home)
+    }
 
 
 @contextmanager
