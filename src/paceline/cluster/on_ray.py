@@ -16,6 +16,7 @@ from paceline.cluster.launcher import PROGRAM, after_a_loss
 from paceline.cluster.private import PrivateFolder
 from paceline.cluster.sites import Member
 from paceline.errors import InputError, PacelineError
+from paceline.machine import cache_folder
 from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
 from paceline.wire import keys
@@ -127,10 +128,8 @@ def _run_member(member: Member, briefing: Briefing, paths: list[str]) -> tuple[s
 
 def _moved_home(home: Path) -> dict[str, str]:
     """The members must still find the user's key file and cache."""
-    kept = {"XDG_CONFIG_HOME": "~/.config", "XDG_CACHE_HOME": "~/.cache"}
-    return {name: os.environ.get(name) or os.path.expanduser(usual) for name, usual in kept.items()} | {
-        "HOME": str(home)
-    }
+    config, cache = keys.default_path().parents[1], cache_folder().parent
+    return {"HOME": str(home), "XDG_CONFIG_HOME": str(config), "XDG_CACHE_HOME": str(cache)}
 
 
 @contextmanager

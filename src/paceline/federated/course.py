@@ -50,6 +50,11 @@ class Course:
         )
         self._progress, self._bytes, self._set_aside, self._barren = Progress(best_by="accuracy"), 0, 0, 0
 
+    @property
+    def _hides_who(self) -> bool:
+        """Where the unit is a client, who was drawn is part of the secret."""
+        return self._study.plan is not None and self._study.plan.unit == "client"
+
     def run(self, pool: Pool, last: Checkpoint | None, stopping: Callable[[], bool]) -> dict[str, Any]:
         if last is not None:
             self._progress = last.progress
@@ -79,10 +84,7 @@ class Course:
         self._account_for(round, said)
         for value in self._global.values.values():
             check_finite(value.astype(np.float32), progress.step)
-        rows = self._study.features["rows"]
-        hidden = (
-            self._study.plan is not None and self._study.plan.unit == "client"
-        )  # Who was drawn is part of the secret.
+        rows, hidden = self._study.features["rows"], self._hides_who
         progress.rows += (
             0 if hidden else said["applied"] * self._settings.local_epochs * sum(rows[each] for each in round.updates)
         )
@@ -141,8 +143,7 @@ class Course:
             )
 
     def _summary(self) -> dict[str, Any]:
-        progress, plan = self._progress, self._study.plan
-        hidden = plan is not None and plan.unit == "client"
+        progress, plan, hidden = self._progress, self._study.plan, self._hides_who
         if (final := progress.best_step() or progress.step) != progress.step:
             for part in checkpoints.pick(self._folder.path).parts():
                 self._global.load(part)

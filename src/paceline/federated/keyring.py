@@ -5,8 +5,6 @@ The coordinator's key file lists a hash of each; a site's holds its own and the 
 
 import hashlib
 import hmac
-import json
-import os
 import re
 import secrets
 from dataclasses import dataclass
@@ -15,8 +13,7 @@ from typing import Any
 
 import zmq
 
-from paceline.errors import InputError, describe_os_error
-from paceline.storage import check_format
+from paceline.errors import InputError
 from paceline.wire import keys
 from paceline.wire.sockets import Network
 
@@ -29,20 +26,11 @@ class SiteKey:
 
     @classmethod
     def read(cls, path: Path) -> "SiteKey":
-        try:
-            stored = json.loads(path.read_bytes())
-            check_format(path, stored["format"], keys.FORMAT)
+        expected = "a site's key. The coordinator makes one with: paceline keys new --site NAME"
+        with keys.opened(path, "the site's key", expected) as stored:
             key = cls(stored["site"], stored["proof"], stored["coordinator"])
             if len(bytes.fromhex(key.secret)) != 32 or len(key.coordinator) != 40:
                 raise ValueError
-        except InputError:
-            raise
-        except OSError as error:
-            raise InputError(f"Cannot read the site's key {describe_os_error(error)}") from None
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise InputError(
-                f"{path} is not a site's key. The coordinator makes one with: paceline keys new --site NAME"
-            ) from None
         return key
 
     def network(self, timeout_s: float) -> Network:
@@ -53,7 +41,7 @@ class Keyring:
     """It is read anew at each question, so that a key that is revoked stops working at once."""
 
     def __init__(self, named: str | None) -> None:
-        self.path = Path(named or os.environ.get("PACELINE_KEYS") or keys.default_path())
+        self.path = keys.chosen_path(named)
 
     def names(self) -> list[str]:
         return sorted(self._stored().get("sites", {}))
@@ -85,8 +73,7 @@ class Keyring:
             raise InputError(
                 f"There is no key file {self.path}. Give each site a key with: paceline keys new --site NAME"
             )
-        keys.find(str(self.path))
-        return dict(json.loads(self.path.read_bytes()))
+        return keys.read(self.path)
 
     def _secret(self) -> str:
         return keys.derived(self._stored()["secret"], "federation").hex()

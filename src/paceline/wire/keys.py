@@ -6,6 +6,8 @@ import os
 import secrets
 import stat
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,24 +36,37 @@ def create(path: Path, content: dict[str, Any] | None = None) -> None:
         raise InputError(f"Cannot write {describe_os_error(error)} Name another file.") from None
 
 
+def chosen_path(named: str | None) -> Path:
+    return Path(named or os.environ.get("PACELINE_KEYS") or default_path())
+
+
 def find(named: str | None) -> str | None:
     """Return the secret in the file that is named, or that PACELINE_KEYS names, or in the default one."""
-    named = named or os.environ.get("PACELINE_KEYS")
-    if not named and not default_path().exists():
+    if not (named or os.environ.get("PACELINE_KEYS") or default_path().exists()):
         return None
-    path = Path(named or default_path())
+    return str(read(chosen_path(named))["secret"])
+
+
+def read(path: Path) -> dict[str, Any]:
+    with opened(path, "the key file", "a key file. Copy it again, or make one with: paceline keys new") as stored:
+        if len(bytes.fromhex(stored["secret"])) != 32:
+            raise ValueError
+    return stored
+
+
+@contextmanager
+def opened(path: Path, name: str, expected: str) -> Iterator[dict[str, Any]]:
+    """Yield the file's content. If the body meets a wrong or missing value, the file is not as `expected`."""
     try:
         stored = json.loads(path.read_bytes())
         check_format(path, stored["format"], FORMAT)
-        if len(bytes.fromhex(stored["secret"])) != 32:
-            raise ValueError
+        yield stored
     except InputError:
         raise
     except OSError as error:
-        raise InputError(f"Cannot read the key file {describe_os_error(error)}") from None
+        raise InputError(f"Cannot read {name} {describe_os_error(error)}") from None
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{path} is not a key file. Copy it again, or make one with: paceline keys new") from None
-    return str(stored["secret"])
+        raise InputError(f"{path} is not {expected}") from None
 
 
 def derived(secret: str, purpose: str) -> bytes:
