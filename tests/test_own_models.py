@@ -3,7 +3,7 @@
 import random
 import subprocess
 import sys
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import numpy as np
@@ -87,6 +87,30 @@ def test_any_optimiser_resumes_as_if_it_had_not_stopped(tmp_path, kind):
     train(own, out=tmp_path, steps=7)
     train(own, out=tmp_path, resume=True)
     assert_same_bits(arrays(tmp_path), plain_loop(own))
+
+
+class Doubling(torch.optim.SGD):
+    def step(self):
+        super().step()
+        super().step()
+
+
+def hooked(parameters):
+    optimiser = own_jobs.sgd(parameters)
+    optimiser.register_step_pre_hook(lambda each, *_: each.param_groups[0].update(lr=0.3))
+    return optimiser
+
+
+def patched(parameters):
+    optimiser = own_jobs.sgd(parameters)
+    optimiser.step = wraps(step := optimiser.step)(lambda: step() or step())
+    return optimiser
+
+
+@pytest.mark.parametrize("optimizer", [partial(Doubling, lr=0.01), hooked, patched])
+def test_what_a_user_adds_to_a_step_is_kept(tmp_path, optimizer):
+    train(job(Mlp, optimizer=optimizer), out=tmp_path, steps=3)
+    assert_same_bits(arrays(tmp_path), plain_loop(job(Mlp, optimizer=optimizer), 3))
 
 
 def test_sparse_gradients_and_doubles_match_a_plain_loop(tmp_path):
@@ -258,7 +282,13 @@ job = paceline.Job(model=Net, data=range(50), loss=loss, optimizer=lambda each: 
 
 
 def test_a_script_without_a_main_guard_learns_from_a_constant_table_that_no_seed_repeats(tmp_path):
-    ending = "paceline.train(job, out='run', workers=2, servers=1, batch=5, epochs=15)\nprint('once')"
+    ending = """
+paceline.train(job, out="run", workers=2, servers=1, batch=5, epochs=15)
+print("once")
+import dataclasses
+paceline.train(dataclasses.replace(job, schedule=torch.optim.lr_scheduler.LinearLR), out="alone")
+assert not {"torch._dynamo", "sympy"} & sys.modules.keys(), "Each would slow every process's start."
+"""
     (tmp_path / "script.py").write_text(SCRIPT + ending)
     assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, timeout=DEADLINE_S) == b"once\n"
     assert arrays(tmp_path / "run")["weight"].item() == pytest.approx(3, abs=0.01)

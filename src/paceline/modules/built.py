@@ -12,6 +12,7 @@ from paceline.errors import InputError
 from paceline.modules.embedding import _TableModule
 from paceline.modules.job import Job
 from paceline.modules.source import seed_all, user_code
+from paceline.modules.uncompiled import making_optimisers
 
 
 class Parameters(list[torch.nn.Parameter]):
@@ -67,7 +68,7 @@ class Built:
         """Return the user's optimiser and their scheduler, which has been brought to `step`."""
         parameters = Parameters(self.module.parameters())
         parameters.module = self.module
-        with user_code(), warnings.catch_warnings():
+        with user_code(), warnings.catch_warnings(), making_optimisers():
             optimiser = self.job.optimizer(parameters)
             if not isinstance(optimiser, torch.optim.Optimizer):
                 raise InputError(f"The job's optimizer returned a {type(optimiser).__name__}, not one torch optimiser.")

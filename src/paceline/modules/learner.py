@@ -164,7 +164,8 @@ class ModuleLearner:
             raise InputError("The job's loss has no gradient. Look for detach, item or no_grad on its way.")
         if loss.requires_grad:
             with user_code():
-                loss.backward(torch.full_like(loss, weight))  # type: ignore[no-untyped-call]
+                # Handing the weight to `backward` would give the same bits, but import sympy.
+                (loss * weight).backward()  # type: ignore[no-untyped-call]
         if not math.isfinite(value := loss.item()):
             raise PacelineError(
                 f"Training has diverged: the loss of step {grain.step + 1} is {value}. "

@@ -14,6 +14,7 @@ from paceline.modules.built import Built
 from paceline.modules.source import user_code
 from paceline.modules.table_rules import table_rule
 from paceline.modules.tensors import to_array, to_tensor
+from paceline.modules.uncompiled import step_of
 from paceline.ps.layout import CONSTANT, VALUE, Layout, Part
 
 _STATE, _NUMBER = "state.", "number."
@@ -25,11 +26,12 @@ class ModuleOptimiser:
     def __init__(self, built: Built, layout: Layout, index: int, step: int, in_worker: bool) -> None:
         self._built, self._in_worker, self._buffers = built, in_worker, layout.spec.buffers
         self._names, self._constants = list(layout.stretches[index]), layout.spec.constants
-        # Making one takes seconds of imports, which a worker that holds only constants is spared.
+        # Making one can take seconds of imports, which a worker that holds only constants is spared.
         self._optimiser: Any = None
         self._scheduler: Any = None
         if self._names or layout.spec.tables:
             self._optimiser, self._scheduler = built.make_optimiser(step)
+            self._step = step_of(self._optimiser)
         self._sparse = isinstance(self._optimiser, torch.optim.SparseAdam)
 
     @property
@@ -73,7 +75,7 @@ class ModuleOptimiser:
             tensor.grad = change.to_sparse(1) if self._sparse else change
             stepped.append(tensor)
         with user_code():
-            self._optimiser.step()
+            self._step()
             if self._scheduler:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", UserWarning)

@@ -1,0 +1,41 @@
+"""PyTorch's own optimisers, without their guards against `torch.compile`.
+
+The guards do nothing here, since a step is never compiled. But they import the compiler, which takes each process
+about as long as importing PyTorch does. Whatever is not recognised keeps its guard, and only starts later.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+def _inside(function: Any, wrapper: str) -> Any:
+    """Return what PyTorch's wrapper of this name wraps, or else the function itself."""
+    name = getattr(getattr(function, "__code__", None), "co_qualname", "")
+    return getattr(function, "__wrapped__", function) if name.startswith(f"{wrapper}.") else function
+
+
+@contextmanager
+def making_optimisers() -> Iterator[None]:
+    guarded = Optimizer.add_param_group
+    Optimizer.add_param_group = _inside(guarded, "_disable_dynamo")  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Optimizer.add_param_group = guarded  # type: ignore[method-assign]
+
+
+def step_of(optimiser: Optimizer) -> Callable[[], Any]:
+    """Return `optimiser.step`, or a function that does the same, hooks included."""
+    step: Any = optimiser.step
+    # A scheduler wraps the step only to see that it is called first.
+    hooked = _inside(getattr(step, "__func__", step), "LRScheduler.__init__")
+    guarded = _inside(hooked, "Optimizer.profile_hook_step")
+    plain = _inside(guarded, "_use_grad_for_differentiable")
+    if plain is guarded or guarded is hooked or optimiser.defaults.get("differentiable"):
+        return optimiser.step
+    return partial(Optimizer.profile_hook_step(torch.no_grad()(plain)), optimiser)
