@@ -13,6 +13,11 @@ from paceline.settings.schema import SETTINGS
 from paceline.tables.rules import Rule
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
+# Users are handed these and never make one, so their constructors may change.
+HANDED_OUT = {"Client", "Clock", "Cluster", "LocalCopy", "Model", "SparseRows", "Table", "Ticket", "federated.Result"}
+# What only paceline or PyTorch reads.
+INTERNAL = {f"SparseRows.{name}" for name in ("fields", "groups", "numbers", "positions")}
+INTERNAL |= {"nn.Embedding.extra_repr", "nn.EmbeddingBag.extra_repr"}
 
 
 def python_names(name, value):
@@ -27,7 +32,8 @@ def python_names(name, value):
         yield from (f"{name}.{field.name}" for field in fields if field.name not in members)
     else:
         members = []
-    if callable(value) and not (inspect.isclass(value) and issubclass(value, Exception)):
+    is_error = inspect.isclass(value) and issubclass(value, Exception)
+    if callable(value) and not is_error and name.removeprefix("paceline.") not in HANDED_OUT:
         yield from parameters(name, value)
     for member in members:
         yield from python_names(f"{name}.{member}", getattr(value, member))
@@ -49,10 +55,15 @@ def command_names(name, command):
         yield from command_names(f"{name} {word}", below)
 
 
+def is_internal(line):
+    return line.removeprefix("paceline.").partition("(")[0] in INTERNAL
+
+
 def lines():
     routes = [f"{method} {path}" for path, methods in METHODS.items() for method in methods]
     settings = [f"setting {name}" for name in SETTINGS]
-    return sorted({*python_names("paceline", paceline), *command_names("$ paceline", command), *routes, *settings})
+    names = [name for name in python_names("paceline", paceline) if not is_internal(name)]
+    return sorted({*names, *command_names("$ paceline", command), *routes, *settings})
 
 
 if __name__ == "__main__":
