@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.compiled.tile import FEATURES
-from paceline.dense import choice, mlp
+from paceline.compiled.tile import GATED, PLAIN, RELU
+from paceline.compiled.vectors import FEATURES
+from paceline.dense import choice, mlp, products
+from paceline.dense.panels import pack
 from paceline.errors import InputError
 from paceline.jobs import ctr, devices
 from paceline.settings.schema import Settings
@@ -53,6 +55,23 @@ def test_kernels_match_autograd(name, seed):
     check_against_autograd(choice.make_kernel(name), seed)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_skipping_zeros_gives_the_values_of_the_whole_product(seed):
+    rng = np.random.default_rng(seed)
+    rows, depth, columns = map(rng.choice, ([1, 7, 128, 129, 300], [64, 65, 127, 128, 400], [1, 24, 71, 72, 73, 400]))
+    left = rng.standard_normal((rows, depth), np.float32) * (rng.random((rows, depth)) < rng.choice([0, 0.1, 0.5, 1]))
+    left[rng.integers(rows), rng.integers(depth)] = rng.choice([np.nan, 1e-40, -2])
+    right, gate = rng.standard_normal((depth, columns), np.float32), rng.standard_normal((rows, columns), np.float32)
+    start = rng.standard_normal((rng.choice([1, rows]), columns), np.float32)
+    total, finish = start + left.astype(float) @ right, (PLAIN, RELU, GATED)[seed % 3]
+    expected = {PLAIN: total, RELU: np.maximum(total, 0), GATED: np.where(gate > 0, total, 0)}[finish]
+    tiled, skipped = np.empty((2, rows, columns), np.float32)
+    products.multiply(left, pack(right), start, tiled, finish, gate)
+    products.multiply_skipping(left, pack(right), start, skipped, finish, gate)
+    np.testing.assert_array_equal(skipped, tiled)
+    np.testing.assert_allclose(skipped, expected, atol=1e-3)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 @pytest.mark.parametrize("seed", range(5))
 def test_the_gpu_matches_autograd(seed):
@@ -63,7 +82,7 @@ def test_the_gpu_matches_autograd(seed):
 @pytest.mark.parametrize(("processor", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
 def test_the_native_kernel_is_right_with_narrower_registers(processor, features):
     script = (
-        "from test_dense import *; from paceline.compiled.tile import LANES; assert LANES < 16\n"
+        "from test_dense import *; from paceline.compiled.vectors import LANES; assert LANES < 16\n"
         "for seed in range(25): check_against_autograd(choice.make_kernel('native'), seed)"
     )
     environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
@@ -95,7 +114,7 @@ def test_a_relu_does_not_hide_nan(name):
 def test_kernels_are_timed_once_and_never_under_exact(tmp_path, monkeypatch):
     timings = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(choice, "FEATURES", frozenset({"+avx2"}))
+    monkeypatch.setattr(choice, "FEATURES", frozenset({"+sse2"}))
     monkeypatch.setattr(choice, "time_kernels", lambda: timings.append(1) or {"native": 2, "blas": 1, "torch": 3})
     assert choice.choose(False, "auto", "fp32", exact=True) == "native"
     assert not timings

@@ -144,3 +144,12 @@ def test_a_gpu_learns_what_the_cpu_does(rows, tmp_path):
     for device, shape in (("cpu", None), ("cuda", (2, 1))):
         train(rows, tmp_path / device, optimizer="sgd", lr=0.01, device=device, shape=shape)
     assert_close(arrays(tmp_path / "cuda"), arrays(tmp_path / "cpu"), 1e-5)
+
+
+def test_fixed_point_rounds_to_the_nearest_and_ties_to_even():
+    rng = np.random.default_rng(0)
+    spread = rng.standard_normal(4000) * 2.0 ** rng.integers(-40, 14, 4000)
+    values = np.concatenate([spread, np.arange(-8, 8) / 2.0**33]).astype(np.float32)
+    total = Sum("weight", 32, None)
+    total.add(values)
+    np.testing.assert_array_equal(total.total, np.rint(values.astype(float) * 2.0**32).astype(np.int64))

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from paceline import __version__
-from paceline.compiled.tile import FEATURES
+from paceline.compiled.vectors import FEATURES
 from paceline.dense import mlp
 from paceline.dense.native import NativeKernel
 from paceline.errors import InputError
@@ -40,9 +40,9 @@ def choose(on_gpu: bool, kernel: str, precision: str, exact: bool) -> str:
         return "torch"
     if kernel != "auto":
         return kernel
-    # With AVX-512 the native kernel runs near the processor's peak, so timing the others is not worth
-    # a PyTorch import. Under --exact, a timing must never decide the bits.
-    return "native" if exact or "+avx512f" in FEATURES else fastest_kernel()
+    # With AVX2 the native kernel runs near the processor's peak and skips zeros, so timing the others is not
+    # worth a PyTorch import. Under --exact, a timing must never decide the bits.
+    return "native" if exact or "+avx2" in FEATURES else fastest_kernel()
 
 
 def has_bfloat16() -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 from paceline.arrays import Floats, Indices
 from paceline.compiled.jit import compiled
 from paceline.compiled.tile import PLAIN, RELU
-from paceline.dense.native import multiply, pack, pack_transposed
+from paceline.dense.panels import pack, pack_transposed
+from paceline.dense.products import multiply
 from paceline.federated.strategies import Tensors
 
 

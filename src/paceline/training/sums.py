@@ -11,6 +11,9 @@ from paceline.training.job import Gradient, RowGradients
 FIXED_LIMIT = 1 << 50
 MAX_EXACT_THREADS = 1 << 12
 
+_ROUNDER = np.float64(3 << 51)
+_ROUNDER_BITS = _ROUNDER.view(np.int64)
+
 
 class Sum:
     """One parameter's gradient over the rows seen so far. `table_shape` is (distinct ids, dim)."""
@@ -66,8 +69,10 @@ def _add_rows(total: Floats, places: Indices, values: Floats) -> None:
 @compiled
 def fixed(value: np.float32, scale: np.float32) -> np.int64:
     """Round to fixed point. What does not fit, NaN too, becomes a number that no sum's check lets pass."""
-    scaled = np.rint(value * scale)
-    return np.int64(scaled if abs(scaled) < np.float32(FIXED_LIMIT) else np.float32(4 * FIXED_LIMIT))
+    scaled = value * scale
+    # A sum with _ROUNDER has the nearest integer in its low bits. Before AVX-512, no vector instruction converts.
+    rounded = np.float64(np.float64(scaled) + _ROUNDER).view(np.int64) - _ROUNDER_BITS
+    return np.int64(rounded if abs(scaled) < np.float32(FIXED_LIMIT) else 4 * FIXED_LIMIT)
 
 
 @compiled
