@@ -168,6 +168,9 @@ def test_rare_labels_are_judged_by_auc_and_found_with_class_weights(tmp_path):
         assert summary["valid"]["auc"] == max(epoch["valid"]["auc"] for epoch in summary["epochs"])
         found = paceline.load(tmp_path / weights).predict_nodes(tmp_path / "graph")
         assert summary["test"]["auc"] == pytest.approx(roc_auc_score(fraud[tested], found["probability"][tested]))
+        assert summary["test"]["observed_rate"] == pytest.approx(fraud[tested].mean())
+        assert summary["test"]["predicted_rate"] == pytest.approx(found["probability"][tested].mean())
+        assert paceline.load(tmp_path / weights).evaluate(tmp_path / "graph") == summary["test"] | {"split": "test"}
         recalls.append((found["prediction"][fraud] == "fraud").mean())
     assert recalls[0] < 0.3 < 0.6 < recalls[1]
 

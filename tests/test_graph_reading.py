@@ -99,6 +99,31 @@ def test_ids_that_are_alike_as_numbers_stay_apart(tmp_path):
     assert (graph.ids, graph.offsets.tolist(), graph.neighbours.tolist()) == (ids, [0, 0, 0, 0, 1, 1], [1])
 
 
+@pytest.mark.parametrize("alike", ["01", "0x1", "-0"])
+def test_an_edge_to_an_id_that_is_only_alike_as_a_number_dangles(tmp_path, alike):
+    assert_is_the_graph(graph := opened(tables(tmp_path, edges=[*EDGES, f"{alike},4"])))
+    assert graph.about["dangling"] == 1
+
+
+@pytest.mark.parametrize("form", ["plain", "decimal commas", "quotes", "gzip", "parquet"])
+def test_columns_of_text_are_left_out_by_name(tmp_path, form):
+    extras = ["Country,opened", "DE,2020-01-05", ",2021-03-01", "FR,", "NA,2022-01-01", "US,2020-01-05"]
+    said = []
+    for file in tables(tmp_path, map(",".join, zip(NODES, extras, strict=True))).iterdir():
+        file.write_bytes(FORMS[form](file.read_text()))
+    assert_is_the_graph(opened(tmp_path / "graph", notify=said.append))
+    assert ["left out: Country, opened." in each for each in said] == [True]
+
+
+def test_ignored_columns_are_no_features_and_need_not_be_there_for_scoring(tmp_path):
+    folder = tables(tmp_path, [f"{line},{number or 'Case No'}" for number, line in enumerate(NODES)])
+    settings = Settings(ignore=("case_no",))
+    assert_is_the_graph(open_graph([folder], tmp_path, settings, print))
+    assert_is_the_graph(open_graph([tables(tmp_path)], tmp_path, settings, print, columns=[]))
+    with pytest.raises(InputError, match="no column 'case_no' for --ignore"):
+        open_graph([folder], tmp_path, settings, print)
+
+
 @pytest.mark.parametrize(
     ("nodes", "edges", "said"),
     [

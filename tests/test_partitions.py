@@ -43,7 +43,8 @@ def alone(tmp_path_factory):
     awkward(folder / "graph")
     train(folder / "graph", folder / "sgd", **SGD)
     train(folder / "graph", folder / "exact", exact=True)
-    command("partition", folder / "graph", "--speeds", "3,1", "--out", folder / "parts")
+    said = command("partition", folder / "graph", "--speeds", "3,1", "--out", folder / "parts", "--json").stdout
+    write(folder / "parts.json", [said])
     return folder
 
 
@@ -187,6 +188,9 @@ def test_each_host_needs_only_its_own_part(alone, tmp_path):
         seats.append((own, f"RANK={rank} WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port}"))
     summary = launched(tmp_path, "train", seats, "--exact", "--set", "collective=ring")
     assert [part["achieved_share"] for part in summary["partition"]["parts"]] == pytest.approx([0.75, 0.25], abs=0.04)
+    foretold = json.loads((alone / "parts.json").read_text())["parts"]
+    for part, told in zip(summary["partition"]["parts"], foretold, strict=True):
+        assert 0 <= told["cache_bytes"] - part["cache_bytes"] < 9 * 4  # less than a node
     assert_same_bits(state(tmp_path / "run"), state(alone / "exact"))
 
 

@@ -30,19 +30,23 @@ def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -
     from paceline.cli.display import partition_lines
     from paceline.graph import saved
     from paceline.graph.importing import describe, open_graph
+    from paceline.graph.partition import cache_room
     from paceline.graph.partition import partition as cut
 
     given, notify = read_values(given_flags(flags)), partial(click.echo, err=True)
     speeds, limits = given["speeds"] if method == "capacity" else [1.0] * len(given["speeds"]), given.get("memory", ())
     if len(limits) not in (0, 1, len(speeds)) or len(speeds) > 1024:
         raise InputError(f"Give at most 1024 --speeds, and one --memory for all {len(speeds)} parts or one for each.")
+    settings = Settings(**given, workers=len(speeds))
     with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
-        graph = open_graph([str(data)], Path(spool), Settings(), notify)
+        graph = open_graph([str(data)], Path(spool), settings, notify)
         notify("\n".join(describe(graph)))
         empty_folder(out)
-        sizes = graph.row_bytes(given.get("half_features", False))
-        owners, report = cut(graph, method, speeds, sizes, limits, given.get("seed", 0))
+        sizes = graph.row_bytes(settings.half_features)
+        owners, report = cut(graph, method, speeds, sizes, limits, settings.seed)
         saved.save(graph, owners, report, out)
+    for number, part in enumerate(report["parts"]):  # Not saved, since each job sizes its own caches.
+        part["cache_bytes"] = cache_room(settings, number, part["feature_bytes"], report["feature_bytes"])
     if as_json:
         print_json(report)
     else:

@@ -69,12 +69,6 @@ class Exchange:
         return rows
 
 
-def most_read(reads: Array, sizes: Indices, room: float) -> Indices:
-    """Return the nodes that are read most for their size, as far as they fit in so many bytes."""
-    order = np.argsort(-reads / sizes, kind="stable")
-    return order[: sizes[order].cumsum().searchsorted(room, "right")]
-
-
 def _serve(listener: Listener, held: Matrix, slots: Array, own: int) -> None:
     while True:  # Until the process ends.
         if (arrival := listener.receive(_IDLE_SECONDS)) is None:

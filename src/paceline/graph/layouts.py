@@ -16,6 +16,7 @@ from scipy import sparse
 from paceline.arrays import Array, Indices
 from paceline.data.tables import Columns, first, indices, is_blank, read_numbers, read_table
 from paceline.errors import InputError
+from paceline.graph.columns import feature_columns
 from paceline.graph.matrix import Matrix, is_sparse
 from paceline.graph.store import SPLITS
 from paceline.settings.schema import Settings
@@ -42,7 +43,7 @@ class Raw:
 
 
 def read_graph(path: Path, spool: Path, settings: Settings, columns: Sequence[str] | None = None) -> Raw:
-    """Of a table of nodes, only these `columns` are features, if they are given."""
+    """For scoring, `columns` are those of the nodes' table that the model was trained on."""
     folder = path.parent if path.is_file() else path
     if nodes := _table(folder, "nodes"):
         return _from_tables(nodes, _needed(folder, "edges"), spool, settings, columns)
@@ -73,7 +74,9 @@ def _needed(folder: Path, name: str) -> Path:
 def _from_tables(
     node_file: Path, edge_file: Path, spool: Path, settings: Settings, columns: Sequence[str] | None
 ) -> Raw:
-    nodes = read_table(node_file, spool, settings, ["node"], ["label", "split"], True if columns is None else columns)
+    remarks: list[str] = []
+    columns = columns or feature_columns(node_file, spool, settings, remarks, training=columns is None)
+    nodes = read_table(node_file, spool, settings, ["node"], ["label", "split"], set(columns))
     ids = nodes.text["node"].combine_chunks()
     if not len(ids):
         raise InputError(f"{node_file} has no nodes. Add a line for each.")
@@ -88,7 +91,6 @@ def _from_tables(
     edges = read_table(edge_file, spool, settings, ["source", "target"])
     both = pa.chunked_array([*edges.text["source"].chunks, *edges.text["target"].chunks], ids.type)
     sources, targets = _places_among(both, ids).fill_null(-1).to_numpy().reshape(2, -1)
-    remarks = []
     if len(dangling := np.flatnonzero((sources < 0) | (targets < 0))):
         unknown = edges.text["source" if sources[dangling[0]] < 0 else "target"][dangling[0]].as_py()
         example = f"{edges.place(dangling[0])}: {unknown!r:.60} is not in {node_file.name}"
@@ -106,9 +108,15 @@ def _from_tables(
 
 def _places_among(wanted: Any, ids: Any) -> Any:
     with suppress(pa.ArrowInvalid):  # Whole numbers are found several times as fast as text.
-        if (numbers := pc.cast(ids, pa.int64())).cast(ids.type).equals(ids):
+        if (numbers := pc.cast(ids, pa.int64())).cast(ids.type).equals(ids) and not _any_padded(wanted):
             return pc.index_in(pc.cast(wanted, pa.int64()), numbers)
     return pc.index_in(wanted, ids)
+
+
+def _any_padded(texts: Any) -> bool:
+    """Arrow reads both 007 and 0x7 as the number 7, but they are other ids."""
+    padded = pc.and_(pc.starts_with(texts, "0"), pc.not_equal(texts, "0"))
+    return bool(pc.any(pc.or_(padded, pc.starts_with(texts, "-0"))).as_py())
 
 
 def _splits(nodes: Columns, labels: Any) -> Array:

@@ -1,4 +1,4 @@
-"""Giving each node an owner. This is only placement: any answer trains the same model."""
+"""Giving each node an owner, and each owner a cache. This is only placement: any answer trains the same model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from paceline.compiled.keyed import key_for, permutation
 from paceline.errors import InputError
 from paceline.graph.sampling import neighbours_of
 from paceline.graph.store import Graph, by_target, targets_of
+from paceline.settings.schema import Settings
 
 _TOLERANCE = 1.03
 _FEWEST_FOR_METIS = 16  # With fewer nodes in a part it may crash, or write to standard output.
@@ -38,10 +39,27 @@ def partition(
     return owners, {"method": method, "speeds": shares.tolist()} | _report(graph, owners, targets, sizes)
 
 
+def cache_room(settings: Settings, part: int, own_bytes: int, all_bytes: int) -> int:
+    """Return the bytes that a part's worker may fill with copies of the others' nodes."""
+    room = min(
+        all_bytes - own_bytes, all_bytes * (0.5 / settings.workers if settings.cache is None else settings.cache)
+    )
+    return int(min(room, settings.memory[part % len(settings.memory)] - own_bytes) if settings.memory else room)
+
+
+def most_read(reads: Array, sizes: Indices, room: int) -> Indices:
+    """Return the nodes that are read most for their size, as far as they fit in so many bytes."""
+    order = np.argsort(-reads / sizes, kind="stable")
+    return order[: sizes[order].cumsum().searchsorted(room, "right")]
+
+
 def check_limits(owners: Array, sizes: Indices, limits: Sequence[int]) -> None:
     for part, held in enumerate(np.bincount(owners, sizes) if limits else ()):
         if held > (limit := limits[part % len(limits)]):
-            raise InputError(f"Part {part}'s features take {held:,.0f} bytes, but --memory allows {limit:,}. Raise it.")
+            raise InputError(
+                f"Part {part}'s features take {held:,.0f} bytes, but --memory allows {limit:,}. Raise it or, if the "
+                "parts are saved ones, give the same --memory to `paceline partition`."
+            )
 
 
 def _capped(speeds: Sequence[float], most: Array, sizes: Indices) -> Array:

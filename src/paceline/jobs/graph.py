@@ -115,7 +115,7 @@ def settle(
 
 def _positive(classes: list[str], counts: Any) -> int:
     """Of two classes, the one whose probability is written: the larger number, yes or true, or else the rarer."""
-    is_ordered = classes[-1].lower() in ("yes", "true") or classes[-1].replace(".", "").lstrip("+").isdecimal()
+    is_ordered = classes[-1].lower() in ("yes", "true") or classes[-1].replace(".", "").lstrip("+-").isdecimal()
     return int(is_ordered or counts[-1] <= counts[0])
 
 

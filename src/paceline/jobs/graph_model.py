@@ -13,6 +13,7 @@ from paceline.graph.store import Graph
 from paceline.ps.layout import ModelSpec
 from paceline.settings.schema import Settings
 from paceline.tables.rules import SGD, Adagrad, Adam
+from paceline.training.metrics import Scores
 
 _RULES = {"adam": Adam, "adagrad": Adagrad, "sgd": SGD}
 
@@ -48,6 +49,12 @@ class GraphModel:
         if graph.about["classes"] == self.classes:
             return graph.labels
         return np.array([*map(self.classes.index, graph.about["classes"]), -1], np.int32)[graph.labels]
+
+    def scores(self, logits: Floats, labels: Array) -> Scores:
+        """Of two classes, figures and curves are of the second, so the positive one is put there."""
+        if len(self.classes) == 2 and self._features["positive"] == 0:
+            logits, labels = np.ascontiguousarray(logits[:, ::-1]), 1 - labels
+        return Scores(logits, labels.astype(np.float32))
 
 
 def check_same_features(graph: Graph, stored: dict[str, Any], need_labels: bool) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
 from paceline.graph import matrix, sage, saved
-from paceline.graph.exchange import Exchange, most_read
+from paceline.graph.exchange import Exchange
 from paceline.graph.features import Features
 from paceline.graph.inference import infer, sampled_logits
-from paceline.graph.partition import check_limits, partition
+from paceline.graph.partition import cache_room, check_limits, most_read, partition
 from paceline.graph.sage import Noise, Sample
 from paceline.graph.sampling import expected_reads
 from paceline.graph.store import Graph
@@ -141,10 +141,8 @@ class GraphLearner:
         settings, graph = self._settings, self._graph
         self._training.owners = owners = order.array("owners", np.int16, graph.count).copy()
         sizes, others = graph.row_bytes(settings.half_features), np.flatnonzero(owners != worker)
-        room = sizes.sum() * (0.5 / settings.workers if settings.cache is None else settings.cache)
         self._own_bytes = int(sizes.sum() - sizes[others].sum())
-        if settings.memory:
-            room = min(room, settings.memory[worker % len(settings.memory)] - self._own_bytes)
+        room = cache_room(settings, worker, self._own_bytes, int(sizes.sum()))
         seeds = self._nodes[owners[self._nodes] == worker] if self._own_bytes else self._nodes
         cached = others[most_read(expected_reads(graph, seeds, settings.fanouts)[others], sizes[others], room)]
         vars(self).pop("_stand_ins", None)
@@ -209,7 +207,7 @@ class GraphLearner:
             else:
                 logits = infer(self._graph, self._features, network, seeds)[0]
             check_finite(logits, step)
-            yield Scores(logits, self._labels[seeds].astype(np.float32))
+            yield self._model.scores(logits, self._labels[seeds])
 
     def _draw(self, features: Features, seeds: Indices, noise: Noise, counts: Counter[str]) -> Sample:
         may_join = self._settings.aggregator == "mean"

@@ -52,15 +52,13 @@ class GraphScorer(Scorer):
             if not len(nodes):
                 where = "" if split == "all" else f" in the split {split}"
                 raise InputError(f"{paths_of(data)[0]} has no labelled node{where}. Label some, or use predict.")
-            labels = self._model.labels_of(graph)[nodes].astype(np.float32)
-            return metrics.evaluate([metrics.Scores(self._infer(graph, nodes)[0], labels)]) | {"split": split}
+            scores = self._model.scores(self._infer(graph, nodes)[0], self._model.labels_of(graph)[nodes])
+            return metrics.evaluate([scores]) | {"split": split}
 
     @contextmanager
     def _opened(self, data: Data, need_labels: bool) -> Iterator[Graph]:
         with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
-            graph = open_graph(
-                paths_of(data), Path(spool), self.settings, warn_of_data, self.features["feature_names"] or None
-            )
+            graph = open_graph(paths_of(data), Path(spool), self.settings, warn_of_data, self.features["feature_names"])
             check_same_features(graph, self.features, need_labels)
             yield graph
 
