@@ -166,7 +166,7 @@ def test_strays_are_refused_by_name_and_the_job_goes_on(start, unseen_rows, alon
 
 
 def test_both_sides_give_up_at_the_deadline_and_say_who_is_missing(start):
-    ports, options = free_ports(2), ["--on", "env", "--set", "start_timeout=2"]
+    ports, options = free_ports(2), ["--on", "env", "--set", "start_timeout=2", "--set", "collective=ring"]
     leader, follower = start(rank(0, 3, ports[0]), *options), start(rank(1, 3, ports[1]), *options)
     assert "worker 1, worker 2 for 2 seconds" in json.loads(ended(leader, 1))["error"]
     assert f"coordinator at tcp://127.0.0.1:{ports[1] + 1009}" in json.loads(ended(follower, 1))["error"]

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import tempfile
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -148,13 +149,15 @@ def test_an_own_model_with_tables_buffers_and_clipping_survives_on_gloo(tmp_path
 
 
 @needs_namespaces
-def test_on_ray(clicks, tmp_path):
+def test_on_ray(clicks, tmp_path, request):
+    # Short enough for the job's own sockets, and too long for Ray's.
+    scratch = tempfile.TemporaryDirectory(prefix="s" * 40, dir="/tmp")
+    request.addfinalizer(scratch.cleanup)
     isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cluster, env = (
-        ["--on", "ray", "--workers", 2, "--servers", 2, "--slowdown", "3,3"],
-        os.environ | {"RAY_ADDRESS": "", "HOME": str(tmp_path), "XDG_CONFIG_HOME": "", "XDG_CACHE_HOME": cache},
-    )
+    cluster = ["--on", "ray", "--workers", 2, "--servers", 2, "--slowdown", "3,3"]
+    env = os.environ | {"RAY_ADDRESS": "", "HOME": str(tmp_path), "XDG_CONFIG_HOME": "", "XDG_CACHE_HOME": cache}
+    env["TMPDIR"] = scratch.name
     keys.create(tmp_path / ".config/paceline/keys")  # A private Ray has another home, and must find it all the same.
     with Running(tmp_path / "run", "ctr", clicks, *flags(CLICKS), *OFTEN, *cluster, before=isolated, env=env) as job:
         job.goes_on()

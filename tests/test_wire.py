@@ -5,10 +5,13 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+import zmq
 from support import assert_same_bits
 
 from paceline.cluster.private import PrivateFolder
+from paceline.errors import InputError, PacelineError
 from paceline.wire import arena
+from paceline.wire.addresses import Address
 from paceline.wire.message import MAGIC, BadMessage, Message, decode, encode
 from paceline.wire.sockets import Link, Listener, Network, Silent
 
@@ -106,3 +109,17 @@ def test_a_listener_ignores_another_job_and_garbage(caplog):
         assert caplog.text.count("Dropped") == 2
         with pytest.raises(Silent, match="No answer from server 0"):
             stranger.receive(0.01)
+
+
+def test_a_port_past_the_last_is_refused():
+    assert [Address("h", port).shifted(2100).port for port in (0, 63435)] == [0, 65535]
+    with pytest.raises(InputError, match="the port 2100 after 63436"):
+        Address("h", 63436).shifted(2100)
+
+
+def test_running_out_of_sockets_is_explained():
+    with PrivateFolder.create() as private, Network("ours", 60) as network:
+        network.context.set(zmq.MAX_SOCKETS, 1)
+        listener = Listener(network, private.address("server", 0))
+        with pytest.raises(PacelineError, match="ulimit -n"):
+            Link(network, listener.address, "server 0")

@@ -24,6 +24,7 @@ from paceline.wire.addresses import LOOPBACK, Address, facing, is_loopback
 
 _IDLE_SECONDS = 60.0
 _PRIVATE_STORE_BYTES = 200 << 20
+_SOCKET_BYTES = len("/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store")
 
 
 class RayPlacer:
@@ -43,7 +44,7 @@ class RayPlacer:
         wants_gpu = settings.device == "cuda" or (
             settings.device == "cpu" and "device" not in next(iter(briefings.values())).typed
         )
-        gpus = int(wants_gpu and resources.get("GPU", 0) >= settings.workers)
+        gpus = int(wants_gpu and resources.get("GPU", 0) >= settings.workers + settings.standby)
         task = self._ray.remote(max_retries=0, scheduling_strategy="SPREAD")(_run_member)
         for member, briefing in briefings.items():
             needs = {"num_cpus": cores, "num_gpus": gpus} if member[0] != "server" else {"num_cpus": 0}
@@ -78,6 +79,8 @@ def ray_placer(scratch: Path) -> Iterator[RayPlacer]:
             "ray" in sys.modules and sys.modules["ray"].is_initialized()
         )
         if private:
+            if not PrivateFolder(scratch).has_room(_SOCKET_BYTES):
+                scratch = held.enter_context(PrivateFolder.create(_SOCKET_BYTES)).path
             # Without this file in its home, Ray asks cloud metadata addresses where it runs.
             (scratch / "ray_bootstrap_config.yaml").write_text("{}")
             held.enter_context(_variables(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))

@@ -1,5 +1,6 @@
 """A job's private folder. Only its user can enter it, and it holds the sockets, the token and spooled input."""
 
+import os
 import secrets
 import shutil
 import tempfile
@@ -7,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_MAX_FOLDER_BYTES = 60  # A socket's whole path must fit in about 100.
+_MOST_PATH_BYTES = 107  # of a socket
+_NAME_BYTES = len("/paceline-12345678")
 
 
 class PrivateFolder:
@@ -16,9 +18,10 @@ class PrivateFolder:
 
     @classmethod
     @contextmanager
-    def create(cls) -> Iterator["PrivateFolder"]:
+    def create(cls, socket_bytes: int = 29) -> Iterator["PrivateFolder"]:
+        """It lies in TMPDIR, unless that leaves no room for sockets' paths that are so much longer than its own."""
         parent = tempfile.gettempdir()
-        short = len(parent.encode(errors="replace")) <= _MAX_FOLDER_BYTES
+        short = len(os.fsencode(parent)) + _NAME_BYTES + socket_bytes <= _MOST_PATH_BYTES
         path = Path(tempfile.mkdtemp(prefix="paceline-", dir=parent if short else "/tmp"))
         try:
             (path / "token").write_text(secrets.token_hex(16))
@@ -29,6 +32,9 @@ class PrivateFolder:
     @property
     def token(self) -> str:
         return (self.path / "token").read_text()
+
+    def has_room(self, socket_bytes: int) -> bool:
+        return len(os.fsencode(self.path)) + socket_bytes <= _MOST_PATH_BYTES
 
     def address(self, role: str, index: int) -> str:
         return f"ipc://{self.path}/{role}{index}"

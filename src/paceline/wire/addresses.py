@@ -8,6 +8,8 @@ from paceline.errors import InputError
 
 LOOPBACK, EVERYWHERE = "127.0.0.1", "0.0.0.0"
 
+_LAST_PORT = 65535
+
 
 class Address(NamedTuple):
     host: str
@@ -17,7 +19,7 @@ class Address(NamedTuple):
     def parse(cls, text: str | None) -> "Address":
         """Read HOST, HOST:PORT or :PORT, with or without tcp://. What is left out is empty."""
         host, _, port = (text or "").strip().removeprefix("tcp://").removesuffix(":*").partition(":")
-        if port and not (port.isdecimal() and int(port) < 65536):
+        if port and not (port.isdecimal() and int(port) <= _LAST_PORT):
             raise InputError(f"{text!r} is not an IPv4 host or a name, with a port from 0 to 65535 after a colon.")
         return cls(host, int(port or 0))
 
@@ -26,6 +28,8 @@ class Address(NamedTuple):
 
     def shifted(self, offset: int) -> "Address":
         """Processes that share a machine and a command take consecutive ports."""
+        if self.port and self.port + offset > _LAST_PORT:  # ZeroMQ would wrap round to another port, without a word.
+            raise InputError(f"The job also needs the port {offset} after {self.port}, and there is none. Lower it.")
         return Address(self.host, self.port and self.port + offset)
 
     @property

@@ -1,5 +1,6 @@
 """ZeroMQ sockets that carry messages between holders of one token. Every wait has a deadline."""
 
+import errno
 import logging
 import math
 import secrets
@@ -17,6 +18,7 @@ from paceline.wire.message import MAX_FRAME_BYTES, BadMessage, Message, decode, 
 
 QUEUE_MESSAGES = 64
 _SOCKET_BUFFER_BYTES = 4 << 20
+_MOST_SOCKETS = 8192  # ZeroMQ's own 1,023 is short of a link to each server and worker of the largest job.
 LOOK_SECONDS = 0.05  # How often a wait that can be interrupted looks up.
 _SHARES = b"+"  # Starts the identity of a link whose process has the arena.
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
@@ -59,6 +61,7 @@ class Network:
         self.private_key = z85.encode(keys.derived(secret, "curve")) if secret else None
         self.token, self.timeout_s, self.arena = token.encode(), timeout_s, arena
         self.context = zmq.Context()
+        self.context.set(zmq.MAX_SOCKETS, _MOST_SOCKETS)
         self.generation = 0  # Any thread may raise it, which interrupts the waits of earlier generations.
 
     def check(self, generation: int | None) -> None:
@@ -78,7 +81,12 @@ class Network:
 class _Endpoint:
     def __init__(self, network: Network, kind: int, generation: int | None = None) -> None:
         self.network, self.generation = network, generation
-        self.socket: zmq.Socket[bytes] = network.context.socket(kind)
+        try:
+            self.socket: zmq.Socket[bytes] = network.context.socket(kind)
+        except zmq.ZMQError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            raise PacelineError("This process has too many files and sockets open. Raise `ulimit -n`.") from None
         self.socket.sndhwm = self.socket.rcvhwm = QUEUE_MESSAGES
         self.socket.sndbuf = self.socket.rcvbuf = _SOCKET_BUFFER_BYTES
         self.socket.sndtimeo = _milliseconds(LOOK_SECONDS)
@@ -88,7 +96,8 @@ class _Endpoint:
         # The kernel notices a machine that has vanished, and never mistakes a busy process for one.
         self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle, self.socket.tcp_keepalive_intvl = 1, 30, 10
         if network.private_key:
-            # Both ends have the one key pair. Its public half is never sent in the clear, so it is a secret too.
+            # Both ends have the one key pair. Its public half is never sent in the clear, so it is a secret too:
+            # with no ZAP handler, a listener completes the handshake with whoever knows it.
             self.socket.curve_secretkey = network.private_key
             if kind == zmq.ROUTER:
                 self.socket.curve_server = True
