@@ -21,7 +21,7 @@ def feature_columns(file: Path, spool: Path, settings: Settings, remarks: list[s
     ignored = {resolved_name(typed, names) for typed in settings.ignore}
     if training and names and (unknown := sorted(ignored - set(names))):
         raise InputError(f"{file} has no column {unknown[0]!r} for --ignore. Its columns are {listed(names, 40)}.")
-    features, texts = [], []
+    features, texts = list[str](), list[str]()
     for place, name in enumerate(names):
         if not (is_unnamed(name) or name in ignored or column_key(name) in _ROLES):
             cells = {row[place].strip().lower() for row in rows if place < len(row)}.difference(BLANKS)
