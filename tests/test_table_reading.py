@@ -391,3 +391,13 @@ def test_inspect_counts_what_a_plain_loop_counts(tmp_path):
     summary = json.loads(command(*found["command"].split()[1:], "--json", "--hidden", 8, cwd=tmp_path).stdout)
     assert summary["skipped_rows"] == 1
     assert found["ids"] >= summary["servers"][0]["ids"] > 0.9 * found["ids"]
+
+
+def test_a_late_foreign_byte_keeps_the_clean_rows_before_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline.data.opening._STRETCH_BYTES", 100)
+    lines = ["label,city\n", *(f"{number % 2},Zürich{number}\n" for number in range(1500))]
+    mixed = "".join(lines[:1400]).encode() + "".join(lines[1400:]).encode("cp1252")
+    model = Model(tmp_path, mixed)
+    assert sum("Windows-1252" in notice for notice in model.notices) == 1
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert_same_rows(model.read(mixed), model.read("".join(lines)))

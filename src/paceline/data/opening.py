@@ -4,7 +4,7 @@ import codecs
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -123,17 +123,31 @@ def tidied(file: TextFile, encoding: str | None, spool: Path) -> TextFile:
     """Return a copy in UTF-8 and, of a table, in the plain form. Every row keeps its line."""
     layout, path, start = file.layout, file.path, file.start
     above = [b"\n" * (layout.dialect.skipped if layout.dialect else 0)]
-    if any(cleaned(text) != text for _, text in file.stretches()):
-        if encoding is None and not all(is_utf8(text) for _, text in file.stretches()):
-            guess = f"{file.name} is not UTF-8, and is read as Windows-1252. If it is not that, add --encoding NAME."
-            layout = replace(layout, warnings=(*layout.warnings, guess))
-        path = files.written(chain(above, (cleaned(text, encoding) for _, text in file.stretches())), spool)
-        start = len(above[0])
+    if copy := _cleaned_copy(file, above[0], encoding, spool):
+        (path, is_guess), start = copy, len(above[0])
+        guess = f"{file.name} is not UTF-8, and is read as Windows-1252. If it is not that, add --encoding NAME."
+        layout = replace(layout, warnings=(*layout.warnings, *[guess] * is_guess))
     if layout.dialect is not None and not file.is_parquet and os.path.getsize(path) > start:
         text = np.asarray(np.memmap(path, np.uint8, "r", start))
         path = files.written(chain(above, layout.dialect.tidying(file.drops_empty_rows).apply(text)), spool)
         start = len(above[0])
     return TextFile(file.name, path, start, os.path.getsize(path), layout, is_tidy=True)
+
+
+def _cleaned_copy(file: TextFile, above: bytes, encoding: str | None, spool: Path) -> tuple[str, bool] | None:
+    """Return a copy's path, and whether its encoding was guessed. None if the text is clean as it is."""
+    rest, is_guess = dropwhile(lambda stretch: cleaned(stretch[1]) == stretch[1], file.stretches()), False
+    if (first := next(rest, None)) is None:
+        return None
+
+    def pieces() -> Iterator[Any]:
+        nonlocal is_guess
+        yield from (above, np.memmap(file.path, np.uint8, "r")[file.start : first[0]])
+        for _, text in chain([first], rest):
+            is_guess = is_guess or (encoding is None and not is_utf8(text))
+            yield cleaned(text, encoding)
+
+    return files.written(pieces(), spool), is_guess
 
 
 def changed(name: str) -> InputError:
