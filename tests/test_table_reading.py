@@ -21,7 +21,7 @@ from paceline.data import reading
 from paceline.data.counting import DistinctCounter
 from paceline.data.requests import RequestReader
 from paceline.data.tidying import CELL_MARK, Tidying
-from paceline.errors import InputError
+from paceline.errors import InputError, PacelineError
 from paceline.jobs import text
 from paceline.settings.sources import build, read_values
 
@@ -352,6 +352,23 @@ def test_tables_in_memory_train_and_score_as_their_files_do(tmp_path):
         paceline.train("linear", table, out=tmp_path / str(number), epochs=1, quiet=True)
         assert_same_bits(arrays(tmp_path / str(number)), arrays(tmp_path / "file"))
         np.testing.assert_array_equal(paceline.load(tmp_path / "file").predict(table), expected)
+
+
+def test_errors_name_a_table_in_memory_and_not_its_file(tmp_path):
+    good, bad = as_arrow(), as_arrow([ROWS[0], [7, *ROWS[1][1:]]])
+    with pytest.raises(InputError, match=r"^<test 2 in memory>, row 2, column 1 \(clicked\)"):
+        paceline.train("linear", good, test=[good, bad], out=tmp_path, quiet=True)
+    paceline.train("linear", good, out=tmp_path, steps=1, quiet=True)
+    with pytest.raises(InputError, match=r"^<data in memory> lacks price"):
+        paceline.load(tmp_path).predict(good.drop_columns("price"))
+    with pytest.raises(InputError, match="given <data in memory>, and keeps no copy"):
+        paceline.train("linear", out=tmp_path, resume=True, quiet=True)
+
+
+def test_a_full_temporary_folder_is_named_with_its_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.NamedTemporaryFile", lambda **_: open("/dev/full", "wb"))  # noqa: SIM115
+    with pytest.raises(PacelineError, match=f"no room in {tmp_path} .* Set TMPDIR"):
+        Model(tmp_path, gzip.compress(as_csv().encode()))
 
 
 def test_going_on_from_a_run_keeps_its_columns(tmp_path):

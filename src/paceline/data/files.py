@@ -1,6 +1,7 @@
 """From DATA arguments to plain files that can be read at any offset."""
 
 import bz2
+import errno
 import glob
 import gzip
 import lzma
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from paceline.decoding import wide_encoding
-from paceline.errors import InputError, describe_os_error
+from paceline.errors import InputError, PacelineError, describe_os_error
 
 
 def _open_zstd(path: str) -> Any:
@@ -32,6 +33,7 @@ _PARQUET = b"PAR1"
 _FOREIGN = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 _FOREIGN |= {b"ARROW1": "an Arrow file"}
 _HEAD_BYTES = 1 << 16
+_IN_MEMORY = " in memory>"
 
 
 def expand(patterns: Iterable[str]) -> list[str]:
@@ -39,6 +41,8 @@ def expand(patterns: Iterable[str]) -> list[str]:
     files: list[str] = []
     for pattern in patterns:
         matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+        if not matches and pattern.endswith(_IN_MEMORY):
+            raise InputError(f"The run was given {shown_name(pattern)}, and keeps no copy. Give that table again.")
         if not matches:
             raise InputError(f"{pattern} does not exist and matches no file. Check the path.")
         # `**` matches folders and the files in them too.
@@ -52,14 +56,19 @@ def expand(patterns: Iterable[str]) -> list[str]:
 def as_files(data: Any, spool: Path, name: str) -> Any:
     """Return paths as they are, and save each pandas, Polars or Arrow table among them under `spool`."""
     if isinstance(data, list | tuple):
-        return [as_files(each, spool, f"{name}-{number}") for number, each in enumerate(data)]
+        return [as_files(each, spool, f"{name} {number}") for number, each in enumerate(data, 1)]
     if hasattr(type(data), "collect"):
         raise InputError(f"A {type(data).__name__} holds no rows yet. Give what its collect() returns.")
     if not (hasattr(data, "__arrow_c_stream__") or hasattr(data, "columns")):
         return data
     from paceline.data.frames import save_table
 
-    return save_table(data, spool / f"{name}.parquet")
+    return save_table(data, spool / f"<{name}{_IN_MEMORY}")
+
+
+def shown_name(path: str) -> str:
+    """The file that holds a table from memory means nothing to its owner, so only what it stands for is named."""
+    return os.path.basename(path) if path.endswith(_IN_MEMORY) else path
 
 
 def _files_under(path: str) -> list[str]:
@@ -112,8 +121,15 @@ def is_parquet(path: str) -> bool:
 
 
 def written(pieces: Iterable[Any], spool: Path) -> str:
-    with tempfile.NamedTemporaryFile(dir=spool, delete=False) as copy:
-        copy.writelines(pieces)
+    try:
+        with tempfile.NamedTemporaryFile(dir=spool, delete=False) as copy:
+            copy.writelines(pieces)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise PacelineError(
+            f"There is no room in {spool} for a plain copy of the data. Set TMPDIR to a folder that has more."
+        ) from None
     return copy.name
 
 

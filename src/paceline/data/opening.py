@@ -104,7 +104,7 @@ class TextFile:
 
 def open_text(name: str, sniff: Sniffer, spool: Path, encoding: str | None) -> TextFile:
     """Look only at the file's first lines. What comes later may still call for `tidied`."""
-    path = files.plain_file(name, spool)
+    path, name = files.plain_file(name, spool), files.shown_name(name)
     if files.is_parquet(path):
         from paceline.data.frames import parquet_text
 

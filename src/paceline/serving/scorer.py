@@ -25,7 +25,7 @@ Data = PathLike | Frame | Sequence[PathLike | Frame]
 
 def paths_of(data: Data, spool: Path | None = None) -> tuple[str, ...]:
     """Given a `spool` to save them in, tables in memory will do too."""
-    return tuple(read_values({"data": data if spool is None else as_files(data, spool, "table")})["data"])
+    return tuple(read_values({"data": data if spool is None else as_files(data, spool, "data")})["data"])
 
 
 class Scorer:
