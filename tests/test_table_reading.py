@@ -23,6 +23,7 @@ from paceline.data.requests import RequestReader
 from paceline.data.tidying import CELL_MARK, Tidying
 from paceline.errors import InputError, PacelineError
 from paceline.jobs import text
+from paceline.runs import census
 from paceline.settings.sources import build, read_values
 
 NAMES = ["clicked", "price", "user_id", "city", "tags", "paid", "visits"]
@@ -418,3 +419,10 @@ def test_a_late_foreign_byte_keeps_the_clean_rows_before_it(tmp_path, monkeypatc
     assert sum("Windows-1252" in notice for notice in model.notices) == 1
     with pytest.warns(UserWarning, match="Windows-1252"):
         assert_same_rows(model.read(mixed), model.read("".join(lines)))
+
+
+def test_inspect_counts_the_ids_of_sparse_rows(tmp_path):
+    file = write(tmp_path / "rows.libsvm", ["1 3:1 9:2", "0 3:1", "0 4:x", "0 5:1 9:1", "0 6:1"])
+    found = census.inspect(read_values({"data": file}), ["rows.libsvm"], print)
+    assert [found[name] for name in ("rows", "bad_rows", "label_rate", "ids", "columns")] == [4, 1, 0.25, 4, []]
+    assert found["command"] == "paceline train linear rows.libsvm --bad-rows skip --out run"

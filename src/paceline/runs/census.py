@@ -2,12 +2,16 @@
 
 import shlex
 import tempfile
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from paceline.arrays import Ids
 from paceline.data import reading
 from paceline.data.columns import Columns
 from paceline.data.counting import DistinctCounter
@@ -43,14 +47,8 @@ def inspect(given: Given, typed: list[str], notify: Notify) -> dict[str, Any]:
         elif any("idx3" in name for name in names):
             found, job = _images(settings, Path(spool)), "federated"
         else:
-            found = _rows(settings, Path(spool), notify)
-            job = "ctr" if found["columns"] or found["format"] == "libffm" else "linear"
-            typed = [
-                *typed,
-                *["--label", "COLUMN"]
-                * (found["label_rate"] is None and not found["label"] and found["format"] == "table"),
-            ]
-            typed += ["--positive", "VALUE"] * found.pop("unclear") + ["--bad-rows", "skip"] * (found["bad_rows"] > 0)
+            found, needed = _rows(settings, Path(spool), notify)
+            job, typed = "ctr" if found["columns"] or found["format"] == "libffm" else "linear", typed + needed
     return found | {"command": shlex.join(["paceline", "train", job, *typed, "--out", "run"])}
 
 
@@ -80,7 +78,8 @@ def _images(settings: Settings, spool: Path) -> dict[str, Any]:
     }
 
 
-def _rows(settings: Settings, spool: Path, notify: Notify) -> dict[str, Any]:
+def _rows(settings: Settings, spool: Path, notify: Notify) -> tuple[dict[str, Any], list[str]]:
+    """Return the findings, and the options that training will need."""
     records = index_records(settings.data, FormatSniffer(settings), spool, settings.encoding)
     if not records.count:
         records.require_labels()
@@ -94,77 +93,97 @@ def _rows(settings: Settings, spool: Path, notify: Notify) -> dict[str, Any]:
     except UnclearLabels as error:
         notify(str(error))
         features, unclear = describe_rows(replace(settings, label=None, positive=None), dataset, notify), True
-    columns = reading.columns_of(features)
-    tally = _Tally(columns) if columns else _Tally(None, reading.parser_for(settings.format, features))
-    plan, labelled = BatchPlan(dataset, _BATCH_ROWS), not any(file.layout.unlabelled for file in records.files)
-    for step in range(plan.steps_per_epoch):
-        tally.add(records, plan.read(plan.whole(step)), labelled)
     found = {"format": settings.format, "about": reading.summary(features)[:1], "files": len(records.files)}
-    return found | {"label": settings.label, "unclear": unclear} | tally.figures(features)
+    found |= {"label": settings.label} | _counted(settings.format, features, dataset)
+    is_unlabelled = found["label_rate"] is None and not settings.label and settings.format == "table"
+    lacking = ["--label", "COLUMN"] * is_unlabelled + ["--positive", "VALUE"] * unclear
+    return found, lacking + ["--bad-rows", "skip"] * bool(found["bad_rows"])
 
 
-class _Tally:
-    def __init__(self, columns: Columns | None, parse: Parser | None = None) -> None:
-        self._kinds, self._numbers, self._hashed = {}, [], []
-        if columns is not None:  # Columns that are no features are counted as if they were categories.
-            self._kinds = {name: kind for name, kind in columns.kinds().items() if not is_unnamed(name)}
-            others = [name for name, kind in self._kinds.items() if kind not in ("number", "category", "list")]
-            self._numbers, self._hashed = columns.numbers, [*columns.categories, *others, *sorted(columns.lists)]
-            parse = TableParser(
-                replace(columns, categories=[*columns.categories, *others]), buckets=False, blanks=False
-            )
-        assert parse is not None
-        self._parse, names = parse, [*self._numbers, *self._hashed] or [""]
-        self._counters = {name: DistinctCounter(min(_KEPT_HASHES, _ALL_KEPT_HASHES // len(names))) for name in names}
-        self._filled = np.zeros(len(names))
+def _counted(format: str, features: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    values: _TableTally | _SparseTally
+    if columns := reading.columns_of(features):
+        values = _TableTally(columns, features["dialect"]["names"])
+    else:
+        values = _SparseTally(reading.parser_for(format, features))
+    rows, plan = _RowTally(dataset.records, values.parse), BatchPlan(dataset, _BATCH_ROWS)
+    for step in range(plan.steps_per_epoch):
+        values.add(rows.add(plan.read(plan.whole(step))))
+    found = rows.figures() | values.figures()
+    return found | {"memory_bytes": {job: found["ids"] * size + _OTHER_BYTES for job, size in _BYTES_FOR_ID.items()}}
+
+
+class _RowTally:
+    """Good rows, bad rows and labels."""
+
+    def __init__(self, records: Records, parse: Parser) -> None:
+        self._parse = partial(parse, records, need_labels=not any(file.layout.unlabelled for file in records.files))
         self._rows = self._bad = self._labelled = self._clicks = 0
         self._faults: list[str] = []
 
-    def add(self, records: Records, lines: Lines, labelled: bool) -> None:
-        rows = self._parse(records, lines, need_labels=labelled, skip_bad=True)
+    def add(self, lines: Lines) -> SparseRows:
+        """Return the good rows."""
+        rows = self._parse(lines, skip_bad=True)
         self._rows, self._bad = self._rows + len(rows), self._bad + len(lines) - len(rows)
         self._labelled += int(np.isfinite(rows.labels).sum())
         self._clicks += int((rows.labels == 1).sum())
         for row in np.delete(np.arange(len(lines)), rows.positions)[: _LISTED_FAULTS - len(self._faults)]:
             try:
-                self._parse(records, lines.take(slice(row, row + 1)), need_labels=labelled, skip_bad=False)
+                self._parse(lines.take(slice(row, row + 1)), skip_bad=False)
             except BadRow as bad:
                 self._faults.append(bad.fault)
-        if self._kinds:
-            self._add_cells(rows)
-        else:
-            self._counters[""].add(distinct(rows.ids)[0])
+        return rows
 
-    def _add_cells(self, rows: SparseRows) -> None:
+    def figures(self) -> dict[str, Any]:
+        rate = self._clicks / self._labelled if self._labelled else None
+        return {"rows": self._rows, "bad_rows": self._bad, "bad_lines": self._faults, "label_rate": rate}
+
+
+class _SparseTally:
+    """The distinct ids of rows that have no columns."""
+
+    def __init__(self, parse: Parser) -> None:
+        self.parse, self._counter = parse, DistinctCounter(_KEPT_HASHES)
+
+    def add(self, rows: SparseRows) -> None:
+        self._counter.add(distinct(rows.ids)[0])
+
+    def figures(self) -> dict[str, Any]:
+        return {"columns": [], "ids": self._counter.count()}
+
+
+class _TableTally:
+    """Each column's blanks and distinct values. Columns that are no features are counted as if they were categories."""
+
+    def __init__(self, columns: Columns, order: Sequence[str]) -> None:
+        kinds = columns.kinds()
+        self._kinds = {name: kinds[name] for name in order if name in kinds and not is_unnamed(name)}
+        others = [name for name, kind in self._kinds.items() if kind not in ("number", "category", "list")]
+        self._columns = replace(columns, categories=[*columns.categories, *others])
+        self.parse: Parser = TableParser(self._columns, buckets=False, blanks=False)
+        names = self._columns.features
+        self._counters = {name: DistinctCounter(min(_KEPT_HASHES, _ALL_KEPT_HASHES // len(names))) for name in names}
+        self._rows, self._filled = 0, Counter[str]()
+
+    def add(self, rows: SparseRows) -> None:
         assert rows.numbers is not None
-        for place, (name, column) in enumerate(zip(self._numbers, rows.numbers.T, strict=True)):
+        self._rows += len(rows)
+        for name, column in zip(self._columns.numbers, rows.numbers.T, strict=True):
             known = column[~np.isnan(column)]
-            self._filled[place] += len(known)
-            self._counters[name].add(distinct(known.view(np.uint64))[0])
-        self._filled[len(self._numbers) :] += filled_cells(rows, len(self._hashed))
-        for name, ids in zip(self._hashed, by_field(rows, len(self._hashed)), strict=True):
-            self._counters[name].add(distinct(ids)[0])
+            self._count(name, known.view(np.uint64), len(known))
+        hashed = self._columns.hashed
+        for name, ids, filled in zip(hashed, by_field(rows, len(hashed)), filled_cells(rows, len(hashed)), strict=True):
+            self._count(name, ids, int(filled))
 
-    def figures(self, features: dict[str, Any]) -> dict[str, Any]:
-        filled = dict(zip(self._counters, self._filled.tolist(), strict=True))
-        columns = [
-            {"name": name, "kind": self._kinds[name], "missing": 1 - filled[name] / self._rows if self._rows else None}
+    def _count(self, name: str, values: Ids, filled: int) -> None:
+        self._filled[name] += filled
+        self._counters[name].add(distinct(values)[0])
+
+    def figures(self) -> dict[str, Any]:
+        columns: list[dict[str, Any]] = [
+            {"name": name, "kind": kind, "missing": 1 - self._filled[name] / self._rows if self._rows else None}
             | {"distinct": self._counters[name].count(), "estimated": not self._counters[name].is_exact}
-            for name in features.get("dialect", {}).get("names", ())
-            if name in self._kinds
+            for name, kind in self._kinds.items()
         ]
         ids = sum(each["distinct"] + (each["missing"] != 0) for each in columns if each["kind"] in ("category", "list"))
-        ids += (
-            sum(len(edges) + 2 for edges in features["columns"]["edges"] or ())
-            if columns
-            else self._counters[""].count()
-        )
-        return {
-            "rows": self._rows,
-            "bad_rows": self._bad,
-            "bad_lines": self._faults,
-            "label_rate": self._clicks / self._labelled if self._labelled else None,
-            "columns": columns,
-            "ids": ids,
-            "memory_bytes": {job: ids * size + _OTHER_BYTES for job, size in _BYTES_FOR_ID.items()},
-        }
+        return {"columns": columns, "ids": ids + sum(len(edges) + 2 for edges in self._columns.edges or ())}
