@@ -24,7 +24,7 @@ from paceline.data.tidying import CELL_MARK, Tidying
 from paceline.errors import InputError, PacelineError
 from paceline.jobs import text
 from paceline.runs import census
-from paceline.settings.sources import build, read_values
+from paceline.settings.sources import build, read_config, read_values
 
 NAMES = ["clicked", "price", "user_id", "city", "tags", "paid", "visits"]
 CITIES = ["Zürich", "São Paulo", 'The "Hub"', "Paris, Texas", None]
@@ -426,3 +426,12 @@ def test_inspect_counts_the_ids_of_sparse_rows(tmp_path):
     found = census.inspect(read_values({"data": file}), ["rows.libsvm"], print)
     assert [found[name] for name in ("rows", "bad_rows", "label_rate", "ids", "columns")] == [4, 1, 0.25, 4, []]
     assert found["command"] == "paceline train linear rows.libsvm --bad-rows skip --out run"
+
+
+def test_going_on_from_a_run_keeps_its_penalties_and_how_its_files_are_written(tmp_path):
+    (file := tmp_path / "rows.csv").write_bytes("label;x;city\n0;1,234;Київ\n1;2,500;Львів\n".encode("cp1251"))
+    kept = {"encoding": "cp1251", "decimal": "comma", "embedding_l2": 0.5, "held_out_negative_rate": 1.0}
+    train(file, tmp_path / "one", dropout=0.5, negative_rate=0.1, **kept)
+    train(file, tmp_path / "two", dropout=0.25, **{"from": tmp_path / "one"})
+    assert read_config(tmp_path / "two" / "config.toml").items() >= (kept | {"dropout": 0.25}).items()
+    assert arrays(tmp_path / "two")["embedding.ids"].tolist() == arrays(tmp_path / "one")["embedding.ids"].tolist()

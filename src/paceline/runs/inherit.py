@@ -13,7 +13,11 @@ from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
 
 # What --from keeps unless it is given again.
-_CARRIED_ON = {"lr", "class_weights", "half_features", "min_count", "max_ids", "max_age", "negative_rate"}
+_CARRIED_ON = {
+    *("lr", "dropout", "input_dropout", "embedding_l2", "weight_decay", "self_decay", "class_weights"),
+    *("half_features", "min_count", "max_ids", "max_age", "negative_rate", "held_out_negative_rate"),
+    *("separator", "header", "decimal", "encoding"),
+}
 
 
 def resumed(given: Given, folder: RunFolder, notify: Callable[[str], None]) -> tuple[Given, Checkpoint | None]:

@@ -100,6 +100,8 @@ def train(
         else:
             claim = held.enter_context(folder.claimed())
             folder.check_unused()  # Another job may have come and gone while the data was read.
+        if origin is not None and last is None:
+            notify(f"Starting from {origin.path}.")
         write_config(folder.config, setup.settings)
         folder.lay_out()
         for line in _describe(setup):
