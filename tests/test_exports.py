@@ -181,3 +181,11 @@ def test_a_newer_format_and_a_choice_of_checkpoint_are_refused(shelf):
     (file := shelf / "day0/export.json").write_text(file.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         paceline.load(shelf / "day0")
+
+
+def test_a_delta_may_follow_a_run_that_had_another_group(days, shelf, tmp_path):
+    train(days / "1.tsv", tmp_path / "run", group="C1", **{"from": days / "run2"})
+    export(tmp_path / "run", shelf / "grouped", since=shelf / "day2")
+    figures = paceline.load(shelf / "grouped").evaluate(days / "1.tsv")
+    assert "group_auc" in figures
+    assert figures == paceline.load(tmp_path / "run").evaluate(days / "1.tsv")

@@ -16,6 +16,7 @@ from paceline.errors import InputError
 from paceline.ps import saved
 from paceline.serving.deltas import Changes
 from paceline.serving.stored import Rows, Stored
+from paceline.settings.schema import ROW_JOBS
 from paceline.settings.sources import build, read_values
 from paceline.training import checkpoints
 
@@ -143,7 +144,10 @@ def is_same_kind(one: Stored, other: Stored) -> bool:
     def kind(stored: Stored) -> tuple[str, str, dict[str, Any]]:
         shapes = {name: each.shape for name, each in stored.tensors.items()}
         widths = {name: stored.tables[name].values.shape[1] for name in one.tables.keys() & other.tables.keys()}
-        return stored.settings.job, json.dumps(stored.features, sort_keys=True), {"shapes": shapes, "widths": widths}
+        features = stored.features
+        if stored.settings.job in ROW_JOBS and "columns" in features:
+            features = features | {"columns": features["columns"] | {"group": None}}  # It only sorts the results.
+        return stored.settings.job, json.dumps(features, sort_keys=True), {"shapes": shapes, "widths": widths}
 
     return kind(one) == kind(other)
 
