@@ -54,9 +54,8 @@ def inspect_machine() -> dict[str, Any]:
             notes.append("This machine's name resolves to loopback. Give other machines its address as a number.")
     except InputError:
         notes.append("This machine's name has no address. Give other machines its address as a number.")
-    notes += ["There is no key file, which jobs need off loopback. Make one with: paceline keys new"] * (
-        not found["keys"]
-    )
+    if not found["keys"]:
+        notes.append("There is no key file, which jobs need off loopback. Make one with: paceline keys new")
     notes += [
         f"--on {name} needs an extra. In paceline's source folder, run: pip install '.[{name}]'"
         for name, version in found["extras"].items()

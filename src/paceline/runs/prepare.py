@@ -1,6 +1,7 @@
 """From what the user gave to a `Setup`, refusing what cannot work before any process starts."""
 
 from dataclasses import replace
+from math import lcm
 from pathlib import Path
 from typing import cast
 
@@ -36,7 +37,9 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
     features = kind.settle(settings, datasets, stored, notify)
     settings = _place_parameters(settings, given, kind.has_tables(features))
     settings = _plan_traffic(settings, given)
-    return Setup(settings, features, datasets, str(folder), str(origin.path.absolute()) if origin else None, resumed)
+    setup = Setup(settings, features, datasets, str(folder), str(origin.path.absolute()) if origin else None, resumed)
+    _check_validation(setup, notify)
+    return setup
 
 
 def with_collective(setup: Setup, off_loopback: bool) -> Setup:
@@ -117,3 +120,20 @@ def _plan_traffic(settings: Settings, given: Given) -> Settings:
         balance=given.get("balance", not fixed),
         compress_pulls=given.get("compress_pulls", compressed and settings.servers > 0),
     )
+
+
+def _check_validation(setup: Setup, notify: Notify) -> None:
+    given, last_step, per_epoch = setup.settings, setup.last_step(), setup.plan().steps_per_epoch
+    for name in ("patience", "validate_every"):
+        if getattr(given, name) and "valid" not in setup.datasets:
+            own = {"graph": "the graph a valid split", "module": "the job a valid set"}
+            source = own.get(given.job, "--valid DATA")
+            raise InputError(f"{spelling(name)} needs validation rows. Give {source}, or add --holdout 0.1.")
+    every = given.validate_every or per_epoch
+    ends, within, both = ((last_step - 1) // period for period in (per_epoch, every, lcm(per_epoch, every)))
+    before_the_end = ends + within - both
+    if given.patience and before_the_end <= given.patience:
+        notify(
+            f"Warning: the run validates too seldom for --patience {given.patience} to stop it early. "
+            f"Raise --epochs, or validate within its epochs of {per_epoch:,} steps with --validate-every STEPS."
+        )

@@ -2,11 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from math import lcm
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,11 +18,10 @@ from paceline.jobs.devices import numbered
 from paceline.machine import asked_to_stop
 from paceline.modules import given as given_job
 from paceline.runs import inherit
+from paceline.runs.outline import outline
 from paceline.runs.prepare import prepare, with_collective
 from paceline.runs.recording import Recording
-from paceline.settings.schema import spelling
 from paceline.settings.sources import Given, build, read_config, write_config
-from paceline.tables.limited import Limits
 from paceline.training.driver import Driver, Observer
 from paceline.training.folder import RunFolder, this_process
 from paceline.training.setup import Setup
@@ -34,7 +31,6 @@ if TYPE_CHECKING:
     from paceline.modules.job import Job
 
 _CHECK_STEPS = 10
-_PRINTED_RATES = ("lr", "alpha", "beta", "l1", "l2", "dropout", "input_dropout", "weight_decay")
 _LAUNCHERS_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PADDLE_TRAINERS", "PADDLE_TRAINERS_NUM")
 
 
@@ -81,7 +77,6 @@ def train(
         if job is not None:  # An object takes the place of the file that an earlier run named.
             given = {name: value for name, value in given.items() if name != "source"}
         setup = prepare(given, folder.path, private.path, origin, last is not None, notify)
-        _check_validation(setup, notify)
         recording, placer = Recording(setup.settings, folder, observe), None
         if setup.settings.on == "ray":
             from paceline.cluster.on_ray import ray_placer
@@ -104,7 +99,7 @@ def train(
             notify(f"Starting from {origin.path}.")
         write_config(folder.config, setup.settings)
         folder.lay_out()
-        for line in _describe(setup):
+        for line in outline(setup):
             notify(line)
         if not setup.settings.workers:
             work = partial(_train_here, setup, recording.observe)
@@ -124,10 +119,8 @@ def check(given: Given, scratch: Path, *, observe: Observer, job: "Job | None" =
 
 
 def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
-    folder, training = (
-        RunFolder(setup.folder),
-        kind_of(setup.settings).training(setup, numbered(setup.settings.device, 0)),
-    )
+    folder = RunFolder(setup.folder)
+    training = kind_of(setup.settings).training(setup, numbered(setup.settings.device, 0))
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:
@@ -136,51 +129,3 @@ def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
         except Exception as error:
             logging.getLogger("paceline").error("%s", error)
             raise
-
-
-def _check_validation(setup: Setup, notify: Callable[[str], None]) -> None:
-    given, last_step, per_epoch = setup.settings, setup.last_step(), setup.plan().steps_per_epoch
-    for name in ("patience", "validate_every"):
-        if getattr(given, name) and "valid" not in setup.datasets:
-            source = {"graph": "the graph a valid split", "module": "the job a valid set"}.get(
-                given.job, "--valid DATA"
-            )
-            raise InputError(f"{spelling(name)} needs validation rows. Give {source}, or add --holdout 0.1.")
-    every = given.validate_every or per_epoch
-    ends, within, both = ((last_step - 1) // period for period in (per_epoch, every, lcm(per_epoch, every)))
-    before_the_end = ends + within - both
-    if given.patience and before_the_end <= given.patience:
-        notify(
-            f"Warning: the run validates too seldom for --patience {given.patience} to stop it early. "
-            f"Raise --epochs, or validate within its epochs of {per_epoch:,} steps with --validate-every STEPS."
-        )
-
-
-def _describe(setup: Setup) -> list[str]:
-    given, applying = setup.settings, setup.settings.stored()
-    sizes = {split: len(data) for split, data in setup.datasets.items()} | {"train": setup.plan().rows}
-    learning = [setup.features.get("optimizer", given.optimizer)]
-    learning += [f"{name} {applying[name]:g}" for name in _PRINTED_RATES if name in applying]
-    if given.job == "ctr":
-        learning = [given.model, *(each for each in learning if each != "dropout 0")]
-    if given.job == "graph":
-        learning += [f"{given.aggregator} aggregator", f"best epoch by {given.best_by}"]
-        learning += [name for name in ("normalize", "half_features") if applying[name]]
-        learning += [f"{name} {','.join(map(str, applying[name]))}" for name in ("hidden", "fanouts")]
-    learning += [f"batch {given.batch}", f"epochs {given.epochs}" if given.steps is None else f"steps {given.steps}"]
-    learning += [f"seed {given.seed}", *[f"exact in grains of {given.grain}"] * given.exact, *{given.sync} - {"sync"}]
-    learning += [f"patience {given.patience}"] * bool(given.patience)
-    learning += [f"scores corrected for a negative rate of {given.negative_rate:g}"] * (given.negative_rate < 1)
-    running = [f"workers {given.workers}, servers {given.servers}" if given.workers else "one process"]
-    running += [*[f"all-reduce ({given.collective})"] * given.allreduce, f"threads {given.threads}", given.device]
-    running += [given.precision, f"{given.kernel} kernel"] if "kernel" in applying else []
-    running += [f"standbys {given.standby}"] * bool(given.standby) + ["replicas 2"] * (given.replicas > 1)
-    running += ["balanced"] * (given.balance and given.workers > 1) + [*{given.compress} - {"none"}]
-    running += [f"emulated slowdown {':'.join(f'{each:g}' for each in given.slowdown)}"] if given.slowdown else []
-    rows = ", ".join(f"{rows:,} {split}" for split, rows in sizes.items())
-    return [
-        f"Rows: {rows}" + (f" ({given.format})" if "format" in applying else ""),
-        f"Learning: {', '.join(learning)}",
-        f"Running: {', '.join(running)}",
-        *Limits(given.min_count, given.max_ids, given.max_age).described(),
-    ]

@@ -82,9 +82,8 @@ def prune(setup: Setup, progress: Progress, per_epoch: int | None) -> list[int]:
     old = sorted(set(old) - {progress.step, progress.best_step(), replace(progress, valid=None).best_step()})
     for step in old:
         shutil.rmtree(run / ".pruning", ignore_errors=True)
-        shutil.rmtree(
-            paths[step].rename(run / ".pruning"), ignore_errors=True
-        )  # Moved first, so that none is half there.
+        paths[step].rename(run / ".pruning")  # Moved first, so that none is half there.
+        shutil.rmtree(run / ".pruning", ignore_errors=True)
     return old
 
 

@@ -20,12 +20,7 @@ class Tally:
     def __init__(
         self, progress: Progress, plan: Batches, settings: Settings, emit: Callable[[dict[str, Any]], None]
     ) -> None:
-        self._in_order, self._plan, self._steps_per_epoch, self._emit = (
-            settings.slack is not None,
-            plan,
-            plan.steps_per_epoch,
-            emit,
-        )
+        self._in_order, self._plan, self._emit = settings.slack is not None, plan, emit
         self._earlier_seconds = progress.seconds
         self._began: float | None = None
         self._line_at = 0.0
@@ -78,7 +73,7 @@ class Tally:
     def write_line(self, even_unchanged: bool = False) -> None:
         progress = self._progress
         if self._line.get("step") != progress.step:
-            epoch = -(-progress.step // self._steps_per_epoch)
+            epoch = -(-progress.step // self._plan.steps_per_epoch)
             self._line = {"step": progress.step, "epoch": epoch, "rows": progress.rows} | self._meter.read()
         elif not even_unchanged:
             return
@@ -89,7 +84,7 @@ class Tally:
         progress = self._progress
         reports.sort(key=lambda report: report.piece)
         scores, loss = pooled(report.scores for report in reports), sum(report.loss for report in reports)
-        epoch = progress.epoch(progress.step // self._steps_per_epoch + 1)
+        epoch = progress.epoch(progress.step // self._plan.steps_per_epoch + 1)
         rows, earlier = scores.count(), 0.0 if epoch["loss"] is None else progress.epoch_weight
         progress.epoch_weight = earlier + scores.weight()
         if progress.epoch_weight:
