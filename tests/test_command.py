@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import COMMAND, assert_same_bits, command, json_lines, members, row, state, train, write
 
+from paceline.cli.display import summary_lines
 from paceline.errors import InputError
 from paceline.machine import usable_cores
 from paceline.settings.sources import build, gather
@@ -31,6 +32,7 @@ def test_a_run_folder_holds_what_scripts_rely_on(rows, unseen_rows, tmp_path):
     assert [server.keys() for server in summary["servers"]] == [{"ids", "bytes", "busy_seconds"}] * 2
     assert summary["gradient_bytes"] > 20 * 2 * 430_000 * 4
     assert summary["imbalance"] >= 0
+    assert f"Server 1: {summary['servers'][1]['ids']:,} ids, " in "\n".join(summary_lines(summary))
 
     lines = json_lines(tmp_path / "metrics.jsonl")
     assert (lines[0]["step"], lines[0]["epoch"], lines[-1]["step"], lines[-1]["rows"]) == (1, 1, 20, 1890)
@@ -59,6 +61,11 @@ def test_flags_win_over_a_config_and_renew_what_it_derived(trained):
     given = gather({"workers": "2", "optimizer": "sgd"}, ["seed=3"], trained / "config.toml")
     assert (given["workers"], given["seed"], given["hidden"]) == (2, 3, (24, 16))
     assert not {"threads", "lr"} & given.keys()
+
+
+def test_only_a_whole_list_loses_its_brackets():
+    given = gather({"numbers": "age,price [usd]"}, ["ignore=['a', 'b']", "hidden=[8, 4]"])
+    assert given == {"numbers": ("age", "price [usd]"), "ignore": ("a", "b"), "hidden": (8, 4)}
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ data.add_command(inspect)
 @click.option(
     "--files", type=click.IntRange(1, 99_999), help="How many files.  [default: one to a million rows, or 6 sites]"
 )
-@click.option("--format", type=click.Choice(LINE_FORMATS), help="For linear.  [default: libsvm]")
+@click.option("--format", type=click.Choice(LINE_FORMATS), help="[default: criteo for ctr, libsvm for linear]")
 @json_option
 def generate(job: str, rows: int, out: Path, seed: int, files: int | None, format: str | None, as_json: bool) -> None:
     """Write synthetic rows, with skewed ids and a planted signal. For graph, a power-law graph of so many nodes."""
@@ -41,8 +41,6 @@ def generate(job: str, rows: int, out: Path, seed: int, files: int | None, forma
     if job == "federated" and format:
         raise InputError("Federated rows are always CSV, a file for each site. Leave --format out.")
     files = files or (_SITES if job == "federated" else -(-rows // _ROWS_IN_FILE))
-    if job == "ctr" and format not in (None, "criteo"):
-        raise InputError(f"ctr reads Criteo rows, not {format}. Leave --format out, or generate rows for linear.")
     written = write_rows(job, out, rows, seed, files, format)
     if as_json:
         print_json({"rows": rows, "files": list(map(str, written))})

@@ -181,6 +181,12 @@ def _cost_lines(summary: dict[str, Any]) -> list[str]:
         lines.append(
             f"Worker {number}{slowed}: {worker['rows']:,} rows, {times}; utilisation {worker['utilisation']:.0%}{hits}"
         )
+    for number, server in enumerate(summary["servers"]):
+        if server["busy_seconds"] is not None:  # One process counts as a server too.
+            held = f"{server['ids']:,} ids, " * bool(server["ids"]) + bytes_text(server["bytes"])
+            lines.append(f"Server {number}: {held}, busy {server['busy_seconds']:.1f} s")
+    if summary.get("peak_memory_bytes"):
+        lines.append(f"Peak memory: {bytes_text(summary['peak_memory_bytes'])}.")
     if summary["gradient_bytes"]:
         kinds = {"gradient_bytes": "of gradients", "pull_bytes": "pulled", "feature_bytes": "of features"}
         traffic = ", ".join(f"{bytes_text(summary[name])} {label}" for name, label in kinds.items() if summary[name])

@@ -31,8 +31,6 @@ def export(
         return
     what, rows = f"the {summary['job']} model after step {summary['step']:,}", f"{summary['rows']:,} rows"
     if since is not None:
-        what, rows = (
-            f"the delta from {summary['base']['name']} to {what}",
-            f"{rows}, {summary['evicted_rows']:,} evicted",
-        )
+        what = f"the delta from {summary['base']['name']} to {what}"
+        rows += f", {summary['evicted_rows']:,} evicted"
     click.echo(f"Wrote {what} to {out}: {f'{rows}, ' * bool(stored.tables)}{summary['bytes'] / 1e6:,.2f} MB.")

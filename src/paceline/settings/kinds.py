@@ -70,7 +70,9 @@ def switch(value: Any) -> bool:
 
 def list_of(item: Kind) -> Kind:
     def read(value: Any) -> tuple[Any, ...]:
-        items = value.strip("[]").split(",") if isinstance(value, str) else value
+        items = value.split(",") if isinstance(value, str) else value
+        if isinstance(value, str) and re.fullmatch(r"\[[^][]*]", value):  # As TOML and Python write a list.
+            items = [each.strip().strip("'\"") for each in value[1:-1].split(",")]
         try:
             return tuple(map(item, items if isinstance(items, list | tuple) else [items]))
         except ValueError as error:

@@ -56,7 +56,8 @@ def read_values(values: Mapping[str, Any], place: str = "") -> Given:
         name = typed.strip().replace("-", "_")
         if name not in SETTINGS:
             near = difflib.get_close_matches(name.lower(), SETTINGS, 1)
-            advice = f"Did you mean {near[0]!r}?" if near else f"The settings are {', '.join(SETTINGS)}."
+            others = ", ".join(name for name, about in SETTINGS.items() if about.flag is None)
+            advice = f"Did you mean {near[0]!r}?" if near else f"Beside the flags of train --help, there are {others}."
             raise InputError(f"{place}There is no setting {typed!r}. {advice}")
         try:
             given[name] = SETTINGS[name].kind(value)
