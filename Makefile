@@ -14,22 +14,14 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
+BENCHMARKS := start_up click_speed click_footprint linear_speed table_speed server_speed staleness module_speed \
+	graph_speed balance compression safety_cost chaos federated_speed serving_speed endless_ids streams
+
+# One after another, and past any that lacks a tool. `make bench BENCHMARKS=click_speed` runs one.
 bench: install
-	$(BIN)/python benchmarks/click_speed.py
-	$(BIN)/python benchmarks/click_footprint.py
-	$(BIN)/python benchmarks/linear_speed.py
-	$(BIN)/python benchmarks/table_speed.py
-	$(BIN)/python benchmarks/server_speed.py
-	$(BIN)/python benchmarks/staleness.py
-	$(BIN)/python benchmarks/module_speed.py
-	$(BIN)/python benchmarks/graph_speed.py
-	$(BIN)/python benchmarks/balance.py
-	$(BIN)/python benchmarks/compression.py
-	$(BIN)/python benchmarks/safety_cost.py
-	$(BIN)/python benchmarks/chaos.py
-	$(BIN)/python benchmarks/federated_speed.py
-	$(BIN)/python benchmarks/serving_speed.py
-	$(BIN)/python benchmarks/endless_ids.py
+	@failed=; for name in $(BENCHMARKS); do \
+		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
+	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'

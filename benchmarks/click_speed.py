@@ -1,4 +1,4 @@
-"""Rows a second of the click DNN on synthetic rows, beside Paddle and plain PyTorch. Run it on an idle machine."""
+"""Rows a second of the click DNN on synthetic rows, beside Paddle, TorchRec and plain PyTorch, on an idle machine."""
 
 import argparse
 import itertools
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from harness import CORES, HERE, PACELINE, Timed, generate, peer_python, print_ratio, run, take_turns
 
+import paceline
 from paceline.data.columns import CRITEO
 from paceline.data.delimited import TableParser
 from paceline.data.formats import FormatSniffer
@@ -21,6 +22,10 @@ from paceline.training.plan import Dataset
 
 ONE, TWO = CORES[:1], CORES[:2]
 CLUSTER = ["--workers", 2, "--servers", 2]
+JOB = ["--batch", 1000, "--epochs", 1, "--threads", 1, "--device", "cpu", "--json"]
+# Asked for with their dependencies, these would bring the CUDA builds.
+TORCHREC = ("torchrec==1.8.0", "fbgemm-gpu-cpu==1.8.0", "tensordict", "torchmetrics")
+TORCHREC_NEEDS = ("importlib-metadata", "iopath", "lightning-utilities", "orjson", "pyre-extensions", "pyvers", "tqdm")
 
 
 def write_arrays(data, scratch):
@@ -31,32 +36,46 @@ def write_arrays(data, scratch):
     numbers = Scaling.fit(rows.numbers).apply(rows.numbers)
     ids = (rows.ids.reshape(len(rows), -1) % 1_000_001).astype(np.int64)
     np.savez(scratch / "rows.npz", ids=ids, numbers=numbers, labels=rows.labels[:, None])
+    run(*PACELINE, "train", "ctr", data, *JOB, "--steps", len(rows) // 2000, "--out", scratch / "halfway")
+    values, later = paceline.load(scratch / "halfway").arrays(), rows.ids.reshape(len(rows), -1)[-4000:]
+    places = values.pop("embedding.ids").searchsorted(later)
+    embeddings = values.pop("embedding.rows").take(places, axis=0, mode="clip").reshape(len(later), -1)
+    np.savez(scratch / "layers.npz", inputs=np.hstack([embeddings, numbers[-4000:]]), **values)
     return scratch / "rows.npz"
 
 
-def contenders(data, arrays, scratch):
+def contenders(data, rows, arrays, scratch):
     """Each starts its processes, and has a turn about as long as it is slow, so that all end together."""
     numbers = itertools.count()
 
     def ours(options, cores):
         out = scratch / f"run-{next(numbers)}"
-        options = ["--batch", 1000, "--epochs", 1, "--threads", 1, "--device", "cpu", *options]
-        return Timed([*PACELINE, "train", "ctr", data, *options, "--json", "--out", out], cores, out)
+        return Timed([*PACELINE, "train", "ctr", data, *JOB, *options, "--out", out], cores, out)
+
+    def alone(kernel):
+        return Timed([sys.executable, HERE / "peers/dense_alone.py", scratch / "layers.npz", kernel, rows // 1000], ONE)
+
+    def torchrec():
+        python = peer_python("torchrec", *TORCHREC_NEEDS, bare=TORCHREC, same_torch=True)
+        return Timed([python, HERE / "peers/torchrec_dnn.py", arrays], ONE)
 
     def paddle(mode):
         python = peer_python("paddle", "paddlepaddle==3.3.1", "setuptools")
         return Timed([python, HERE / "peers/paddle_dnn.py", arrays, mode], ONE)
 
     return {
-        "paddle": lambda: (1.0, [paddle("dynamic")]),
-        "paddle-static": lambda: (1.4, [paddle("static")]),
-        "pytorch": lambda: (0.7, [Timed([sys.executable, HERE / "peers/torch_dnn.py", arrays], ONE)]),
+        "paddle": lambda: (1.2, [paddle("dynamic")]),
+        "paddle-static": lambda: (1.6, [paddle("static")]),
+        "pytorch": lambda: (0.5, [Timed([sys.executable, HERE / "peers/torch_dnn.py", arrays], ONE)]),
+        "torchrec": lambda: (0.5, [torchrec()]),
         "bf16": lambda: (0.3, [ours(["--precision", "bf16"], ONE)]),
-        "exact": lambda: (0.6, [ours(["--exact"], ONE)]),
-        "paceline": lambda: (0.5, [ours([], ONE)]),
-        "2x2": lambda: (0.35, [ours(CLUSTER, TWO)]),
-        "two-independent": lambda: (0.5, [ours([], ONE), ours([], TWO[1:])]),
-        "2x2-sockets": lambda: (0.4, [ours([*CLUSTER, "--set", "shared_memory=false"], TWO)]),
+        "exact": lambda: (0.35, [ours(["--exact"], ONE)]),
+        "paceline": lambda: (0.3, [ours([], ONE)]),
+        "layers-native": lambda: (0.25, [alone("native")]),
+        "layers-blas": lambda: (0.4, [alone("blas")]),
+        "2x2": lambda: (0.25, [ours(CLUSTER, TWO)]),
+        "two-independent": lambda: (0.3, [ours([], ONE), ours([], TWO[1:])]),
+        "2x2-sockets": lambda: (0.3, [ours([*CLUSTER, "--set", "shared_memory=false"], TWO)]),
     }
 
 
@@ -69,7 +88,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         data = generate("ctr", scratch / "rows", given.rows)
-        every = contenders(data, write_arrays(data, scratch), scratch)
+        every = contenders(data, given.rows, write_arrays(data, scratch), scratch)
         usual = [name for name in every if name != "bf16" or has_bfloat16()]
         results = {name: [] for name in (given.only.split(",") if given.only else usual)}
         for number, options in enumerate((["--exact"], CLUSTER)):  # Compile first.
@@ -83,13 +102,16 @@ def main():
         print(f"{name}: {statistics.median(speeds):,.0f}")
     print("\nRatios: median (least to greatest round)")
     for peer in ("paddle", "paddle-static"):
-        print_ratio(results, "paceline", peer, "target 2.5")
-        print_ratio(results, "bf16", peer, "target 4")
-    print_ratio(results, "paceline", "pytorch", "target 1.2")
-    print_ratio(results, "paceline", "exact", "target at most 1.5")
+        print_ratio(results, "paceline", peer, "aim 3")
+        print_ratio(results, "bf16", peer, "aim 5")
+    for peer in ("pytorch", "torchrec"):
+        print_ratio(results, "paceline", peer, "target 1.2" * (peer == "pytorch"))
+    for layers in ("layers-native", "layers-blas"):
+        print_ratio(results, "paceline", layers, "aim 0.9")
+    print_ratio(results, "paceline", "exact", "aim at most 1.2")
     for cluster in ("2x2", "2x2-sockets"):
-        print_ratio(results, cluster, "paceline", "target 1.5, or")
-        print_ratio(results, cluster, "two-independent", "target 0.85")
+        print_ratio(results, cluster, "paceline")
+        print_ratio(results, cluster, "two-independent", "aim 0.9")
 
 
 if __name__ == "__main__":

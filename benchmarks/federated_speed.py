@@ -3,7 +3,6 @@
 import argparse
 import struct
 import sys
-import sysconfig
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -16,13 +15,6 @@ parser.add_argument("images", nargs="?", type=Path, help="A folder of 28 by 28 I
 parser.add_argument("--length", type=int, default=20, help="Federated rounds in each run.")
 parser.add_argument("--rounds", type=int, default=2)
 options = parser.parse_args()
-
-
-def pfl_python():
-    """It borrows this environment's PyTorch, so that all contenders have the same."""
-    python = peer_python("pfl", "pfl==0.6.0")
-    (next(python.parents[1].glob("lib/*/site-packages")) / "torch.pth").write_text(sysconfig.get_path("purelib"))
-    return python
 
 
 def training_images(folder):
@@ -42,11 +34,12 @@ with tempfile.TemporaryDirectory() as scratch:
     job = [*PACELINE, "train", "federated", images, "--clients", 100, "--per-round", 10, "--hidden", "200,200"]
     job += ["--batch", 10, "--lr", 0.05, "--rounds", options.length, "--device", "cpu", "--json", "--out", out]
     run(*job, "--rounds", 1, "--out", Path(scratch, "warm"))  # A first run compiles.
+    pfl = peer_python("pfl", "pfl==0.6.0", same_torch=True)
     counts = sorted({1, min(2, len(CORES))})
     for _ in range(options.rounds):
         for threads in counts:
             contenders = {"paceline": (0.3, [Timed([*job, "--threads", threads], CORES[:threads], out)])}
-            for name, python in {"plain": sys.executable, "pfl": pfl_python()}.items():
+            for name, python in {"plain": sys.executable, "pfl": pfl}.items():
                 command = [python, HERE / "peers/fedavg.py", name, images, options.length, threads]
                 contenders[name] = 0.5, [Timed(command, CORES[:threads])]
             for name, speed in take_turns(contenders).items():

@@ -55,4 +55,4 @@ with tempfile.TemporaryDirectory() as scratch:
                 results[name].append(speed)
                 print(f"{name}: {speed:,.0f} nodes a second", flush=True)
     for threads in (1, 2):
-        print_ratio(results, f"paceline on {threads}", f"PyG on {threads}", "target 4")
+        print_ratio(results, f"paceline on {threads}", f"PyG on {threads}", "aim 8")

@@ -7,6 +7,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 import venv
@@ -101,19 +102,28 @@ def take_turns(contenders):
     return {name: sum(each.rows_per_second(turns[name]) for each in group) for name, (_, group) in contenders.items()}
 
 
-def peer_python(name, *requirements):
-    """Return the interpreter of a peer's own environment, which is made on first use."""
+def peer_python(name, *requirements, bare=(), same_torch=False):
+    """Return the interpreter of a peer's own environment, which is made on first use.
+
+    `bare` packages come without their dependencies. With `same_torch`, it borrows this environment's PyTorch.
+    """
     home = HERE.parent / ".peers" / name
     if not (home / "ready").exists():
         shutil.rmtree(home, ignore_errors=True)
         venv.create(home, with_pip=True)
-        subprocess.run([home / "bin/python", "-m", "pip", "install", "-q", *requirements], check=True, timeout=3600)
+        for arguments in filter(None, (requirements, bare and ("--no-deps", *bare))):
+            subprocess.run([home / "bin/python", "-m", "pip", "install", "-q", *arguments], check=True, timeout=3600)
         (home / "ready").touch()
+    if same_torch:
+        (next(home.glob("lib/*/site-packages")) / "torch.pth").write_text(sysconfig.get_path("purelib"))
     return home / "bin/python"
+
+
+def spread(values):
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def print_ratio(results, above, below, target=""):
     if above in results and below in results:
         ratios = [top / bottom for top, bottom in zip(results[above], results[below], strict=True)]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"{above} / {below}: {statistics.median(ratios):.2f} ({spread}) {target}".rstrip())
+        print(f"{above} / {below}: {spread(ratios)} {target}".rstrip())

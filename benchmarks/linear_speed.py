@@ -61,7 +61,7 @@ def main():
         print(f"{name}: {1 / statistics.median(each):.2f}")
     print("\nRatios of speed: median (least to greatest round)")
     for name in list(contenders)[1:]:
-        print_ratio(speeds, name, "vw", "target 3" * (name == "paceline"))
+        print_ratio(speeds, name, "vw", "aim 5" * (name == "paceline"))
 
 
 if __name__ == "__main__":
