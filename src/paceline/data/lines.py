@@ -22,7 +22,7 @@ class Lines:
         return len(self.spans)
 
     def take(self, picks: Indices | slice) -> "Lines":
-        return Lines(self.text, self.spans[picks])
+        return Lines(self.text, self.spans[picks] if isinstance(picks, slice) else self.spans.take(picks, axis=0))
 
     def record(self, row: int) -> bytes:
         return self.text[self.spans[row, 0] : self.spans[row, 1]].tobytes()

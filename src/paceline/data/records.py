@@ -5,13 +5,13 @@ wherever the files happen to be cut.
 """
 
 import bisect
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -30,6 +30,7 @@ BLOCK_ROWS = 128
 WITH_COMMENTS = ("libsvm", "libffm")
 
 _MOST_SCANNERS = 4
+_LONGEST_READ = 1 << 30  # Linux cuts a read short at 2 GiB.
 _DIGEST_BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -94,27 +95,27 @@ class Records:
     def _read(self, text: Bytes, stretches: Iterable[tuple[int, int, int]]) -> None:
         """Fill each text[start:stop] from its offset in the files. One file is open at a time."""
         file_offsets, target = self.file_offsets.tolist(), text.data
-        opened = None
+        first = end = 0  # The offsets at which the open file starts, and at which the next one does.
         with ExitStack() as closing:
             for offset, start, stop in stretches:
                 while start < stop:
-                    number = bisect.bisect_right(file_offsets, offset) - 1
-                    file = self.files[number]
-                    if file is not opened:
+                    if not first <= offset < end:
+                        number = bisect.bisect_right(file_offsets, offset) - 1
+                        file, (first, end) = self.files[number], file_offsets[number : number + 2]
                         closing.close()
-                        opened, source = file, closing.enter_context(_reopen(file))
-                    position = source.seek(file.start + offset - file_offsets[number])
-                    wanted = min(stop - start, file.size - position)
-                    if source.readinto(target[start : start + wanted]) != wanted:
+                        closing.callback(os.close, descriptor := _reopen(file))
+                    wanted = min(stop - start, end - 1 - offset, _LONGEST_READ)
+                    if os.preadv(descriptor, [target[start : start + wanted]], file.start + offset - first) != wanted:
                         raise changed(file.name)
-                    if start + wanted < stop:
-                        target[start + wanted] = NEWLINE
-                    start, offset = start + wanted + 1, offset + wanted + 1
+                    start, offset = start + wanted, offset + wanted
+                    if start < stop and offset == end - 1:
+                        target[start] = NEWLINE
+                        start, offset = start + 1, end
 
 
-def _reopen(file: TextFile) -> BufferedReader:
+def _reopen(file: TextFile) -> int:
     try:
-        return open(file.path, "rb")
+        return os.open(file.path, os.O_RDONLY)
     except OSError as error:
         raise InputError(f"Cannot read {describe_os_error(error)} Put it back, then add --resume.") from None
 

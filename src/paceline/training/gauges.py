@@ -13,7 +13,7 @@ from paceline.training.folder import RunFolder
 from paceline.training.timeline import pause_after
 
 _LEAST_SECONDS, _END_SECONDS = 0.25, 5.0
-_REST_FACTOR = 50  # Reading a large process's pages takes a while, and must stay a small share of the time.
+_REST_FACTOR = 200  # Reading a large process's pages takes a while, and must stay a small share of the time.
 
 log = logging.getLogger(__name__)
 
