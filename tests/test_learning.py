@@ -85,7 +85,7 @@ def test_fixed_point_sums_refuse_to_overflow(value):
     with pytest.raises(PacelineError, match="exact_bits"):
         Sum("w", 30, None).add(values)
     with pytest.raises(PacelineError, match="exact_bits"):
-        Sum("t", 30, (1, 2)).add(RowGradients(np.zeros((1, 1), np.int64), values))
+        Sum("t", 30, (1, 2)).add(RowGradients(np.zeros(1, np.int64), values))
 
 
 @pytest.mark.parametrize("exact", [False, True])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,9 +31,15 @@ class Pass:
     dropout: Dropout | None
 
 
-# Given the logits' errors, it returns those of `inputs` or None, those of each feature's row of the table or None,
-# and the dense gradients.
-Backward = Callable[[Floats], tuple[Floats | None, Floats | None, Iterable[tuple[str, Floats]]]]
+class Errors(NamedTuple):
+    """What a branch passes back."""
+
+    of_inputs: Floats | None = None
+    dense: Iterable[tuple[str, Floats]] = ()  # its own tensors' gradients
+    of_features: Floats | None = None  # each one's row of the table
+
+
+Backward = Callable[[Floats], Errors]  # from the logits' errors
 
 
 class Branch(Protocol):
@@ -61,12 +67,7 @@ class Deep:
 
     def forward(self, rows: Pass) -> tuple[Floats, Backward]:
         logits, seen = self._layers.forward(rows.inputs, rows.dropout)
-
-        def backward(errors: Floats) -> Any:
-            input_errors, dense = self._layers.backward(seen, errors, rows.dropout)
-            return input_errors, None, dense
-
-        return logits, backward
+        return logits, lambda errors: Errors(*self._layers.backward(seen, errors, rows.dropout))
 
 
 class Factors:
@@ -83,7 +84,7 @@ class Factors:
 
     def forward(self, rows: Pass) -> tuple[Floats, Backward]:
         logits, sums = _factorised(rows.features, rows.embeddings)
-        return logits, lambda errors: (None, _factor_errors(rows.features, rows.embeddings, sums, errors), ())
+        return logits, lambda errors: Errors(of_features=_factor_errors(rows.features, rows.embeddings, sums, errors))
 
 
 class Crossed:
@@ -100,12 +101,7 @@ class Crossed:
 
     def forward(self, rows: Pass) -> tuple[Floats, Backward]:
         logits, seen = self._layers.forward(rows.inputs)
-
-        def backward(errors: Floats) -> Any:
-            input_errors, dense = self._layers.backward(seen, errors)
-            return input_errors, None, dense
-
-        return logits, backward
+        return logits, lambda errors: Errors(*self._layers.backward(seen, errors))
 
 
 MODELS: dict[str, tuple[type[Branch], ...]] = {"dnn": (Deep,), "deepfm": (Deep, Factors), "dcn": (Deep, Crossed)}
@@ -127,12 +123,12 @@ class ClickNetwork:
         seen, weights = self._pass(batch, rows), batch.every_weight()[rows]
         logits[rows], backwards = self._forward(seen)
         errors = _logit_errors(logits[rows], batch.labels[rows], weights)
-        of_inputs, of_features, dense = zip(*(backward(errors) for backward in backwards), strict=True)
+        of_inputs, dense, of_features = zip(*(backward(errors) for backward in backwards), strict=True)
         penalties, dim = weights * np.float32(self._settings.embedding_l2), self._settings.embedding_dim
         own = _feature_errors(seen.features, self._embeddings, dim, _total(of_inputs), penalties)
         offsets = seen.features[0]
         # The table's goes first, since servers take longest over it.
-        yield TABLE, RowGradients(batch.places[offsets[0] : offsets[-1], None], _total([own, *of_features]))
+        yield TABLE, RowGradients(batch.places[offsets[0] : offsets[-1]], _total([own, *of_features]))
         for gradients in dense:
             yield from gradients
 

@@ -159,5 +159,5 @@ class LinearNetwork:
             offsets, batch.values, logits[rows], batch.labels[rows], batch.every_weight()[rows]
         )
         # Term by term, so that under --exact each is rounded alone, as `take_steps` rounds it.
-        yield TABLE, RowGradients(batch.places[offsets[0] : offsets[-1], None], terms[:, None])
-        yield INTERCEPT, RowGradients(np.zeros((len(errors), 1), np.int64), errors[:, None])
+        yield TABLE, RowGradients(batch.places[offsets[0] : offsets[-1]], terms[:, None])
+        yield INTERCEPT, RowGradients(np.zeros(len(errors), batch.places.dtype), errors[:, None])

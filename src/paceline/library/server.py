@@ -9,7 +9,7 @@ import numpy as np
 from paceline.arrays import Array, Floats, Ids, Indices
 from paceline.library.definition import Definition
 from paceline.ps.layout import route
-from paceline.ps.shard import summed_by_id
+from paceline.tables.repeats import summed_by_id
 from paceline.tables.rules import SGD
 from paceline.tables.shards import LOGICAL_SHARDS
 from paceline.tables.table import Table, TableSpec

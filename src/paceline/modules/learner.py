@@ -19,8 +19,8 @@ from paceline.modules.source import seed_all, seed_for, user_code
 from paceline.modules.tensors import arrays_in, moved, to_array, to_tensor
 from paceline.ps.layout import ModelSpec
 from paceline.ps.ledger import Slice
-from paceline.ps.shard import summed_by_id
 from paceline.ps.store import Store
+from paceline.tables.repeats import summed_by_id
 from paceline.training.items import ItemPlan, Items
 from paceline.training.metrics import Scores
 from paceline.training.setup import Setup

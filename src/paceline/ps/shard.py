@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices, on_host
-from paceline.compiled.jit import compiled
 from paceline.ps.clipping import clipped_share, dense_term, table_terms
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import ArrivalLedger, Ledger, Slice
 from paceline.ps.stepping import Optimiser, RuleOptimiser
 from paceline.tables.index import MISSING, distinct
 from paceline.tables.limited import Contents, LimitedTable
+from paceline.tables.repeats import summed_by_id
 from paceline.tables.table import FrozenTable, Page, Table
 
 
@@ -230,23 +230,3 @@ class Shard:
             summed.terms = {name: dense_term(summed.dense[name], summed.scale) for name in learned}
             summed.terms |= {name: table_terms(*each, summed.scale) for name, each in summed.tables.items()}
         return summed
-
-
-def summed_by_id(gradients: Sequence[tuple[Ids, Array]]) -> tuple[Ids, Array]:
-    """Return the distinct ids, and the sum of each one's rows."""
-    ids, places = distinct(np.concatenate([ids for ids, _ in gradients]))
-    if len(gradients) == 1 and len(ids) == len(places):
-        return gradients[0]
-    total = np.zeros((len(ids), gradients[0][1].shape[1]), gradients[0][1].dtype)
-    for _, sums in gradients:
-        _add_rows(total, places[: len(sums)], sums)
-        places = places[len(sums) :]
-    return ids, total
-
-
-@compiled
-def _add_rows(total: Array, places: Indices, sums: Array) -> None:
-    for at in range(len(places)):
-        place = np.uint64(places[at])
-        for column in range(sums.shape[1]):
-            total[place, column] += sums[at, column]

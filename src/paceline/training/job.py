@@ -36,9 +36,9 @@ class Batch:
 
 
 class RowGradients(NamedTuple):
-    """A gradient before repeats are summed: values[i, j * dim : (j + 1) * dim] is for places[i, j]."""
+    """A gradient before repeats are summed: values[i] is for places[i]."""
 
-    places: Indices  # among the batch's distinct ids
+    places: Array  # among the batch's distinct ids
     values: Floats
 
 

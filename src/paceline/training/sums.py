@@ -5,6 +5,7 @@ import numpy as np
 from paceline.arrays import Array, Floats, Indices
 from paceline.compiled.jit import compiled
 from paceline.errors import PacelineError
+from paceline.tables.repeats import add_rows
 from paceline.training.job import Gradient, RowGradients
 
 # Every thread's sum stays below this, so that the sums of MAX_EXACT_THREADS fit 64 bits.
@@ -33,14 +34,14 @@ class Sum:
         if self._bits is not None:
             self._add_exactly(gradient, self._bits)
         elif isinstance(gradient, RowGradients):
-            _add_rows(self.total, gradient.places, gradient.values)
+            add_rows(self.total, gradient.places, gradient.values)
         else:
             self._total = gradient if self._total is None else self._total + gradient
 
     def _add_exactly(self, gradient: Gradient | Array, bits: int) -> None:
         scale = np.float32(2.0**bits)
         if isinstance(gradient, RowGradients):
-            fits = _add_rows_fixed(self.total, gradient.places, gradient.values, scale)
+            fits = _add_rows_fixed(self.total, gradient.places, np.ascontiguousarray(gradient.values), scale)
         else:
             if self._total is None:
                 self._total = np.zeros(gradient.shape, np.int64)
@@ -54,16 +55,6 @@ def overflow(name: str, bits: int) -> PacelineError:
         f"The gradient of {name} is beyond {FIXED_LIMIT >> bits:,}, the most that --exact can add. If training "
         "has diverged, lower the learning rate (--lr). If the values are that large, lower --set exact_bits."
     )
-
-
-@compiled
-def _add_rows(total: Floats, places: Indices, values: Floats) -> None:
-    dim = total.shape[1]
-    for row in range(len(places)):
-        for field in range(places.shape[1]):
-            place = np.uint64(places[row, field])
-            for column in range(dim):
-                total[place, column] += values[row, np.uint64(field * dim + column)]
 
 
 @compiled
@@ -85,15 +76,14 @@ def _add_fixed(total: Indices, values: Floats, scale: np.float32) -> bool:
 
 
 @compiled
-def _add_rows_fixed(total: Indices, places: Indices, values: Floats, scale: np.float32) -> bool:
+def _add_rows_fixed(total: Indices, places: Array, values: Floats, scale: np.float32) -> bool:
     dim, largest = total.shape[1], 0
-    terms = np.empty(places.shape[1] * dim, np.int64)
+    flat, terms = values.reshape(-1), np.empty(values.size, np.int64)
+    for at in range(len(flat)):  # By itself, so that it is vectorised.
+        terms[at] = fixed(flat[at], scale)
     for row in range(len(places)):
-        for at in range(len(terms)):
-            terms[at] = fixed(values[row, at], scale)
-        for field in range(places.shape[1]):
-            place = np.uint64(places[row, field])
-            for column in range(dim):
-                total[place, column] += terms[np.uint64(field * dim + column)]
-                largest = max(largest, abs(total[place, column]))
+        place = np.uint64(places[row])
+        for column in range(dim):
+            total[place, column] += terms[np.uint64(row * dim + column)]
+            largest = max(largest, abs(total[place, column]))
     return largest < FIXED_LIMIT
