@@ -1,11 +1,18 @@
+import errno
+import fcntl
+import importlib
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numba
 import numpy as np
 import pytest
 import xxhash
+from numba.core import caching
 
+from paceline.compiled import jit
 from paceline.compiled.hashing import hash_text
 from paceline.compiled.keyed import centred_array, draw, key_for, permutation, rank_of
 
@@ -41,3 +48,80 @@ def test_a_second_process_loads_compiled_code_from_the_cache(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     hits = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in range(2)]
     assert hits == ["0\n", "1\n"]
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Return what stands for a new process: it gives a fresh compiled function, which adds `number`."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def start(number=1):
+        text = f"from paceline.compiled.jit import compiled\n@compiled\ndef add(x): return x + {number}\n"
+        if not (file := tmp_path / "adding.py").exists() or file.read_text() != text:
+            file.write_text(text)
+        sys.modules.pop("adding", None)
+        importlib.invalidate_caches()
+        jit._warn_uncached.cache_clear()
+        return importlib.import_module("adding").add
+
+    yield start
+    sys.modules.pop("adding")
+
+
+def outcome(add):
+    return add(1), "loaded" if add.stats.cache_hits else "compiled"
+
+
+def refuse(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize("ending", ["nbi", "nbc"])
+def test_a_damaged_cache_is_replaced(start, tmp_path, ending):
+    start()(1)
+    (file,) = tmp_path.rglob(f"*.{ending}")
+    file.write_bytes(file.read_bytes()[:40])
+    assert [outcome(start()) for _ in range(2)] == [(2, "compiled"), (2, "loaded")]
+
+
+def test_code_from_before_an_upgrade_is_not_loaded_after_half_a_save(start, monkeypatch):
+    start()(1)
+    monkeypatch.setattr(caching.IndexDataCacheFile, "_save_data", refuse)
+    assert [outcome(start(20)) for _ in range(2)] == [(21, "compiled")] * 2
+
+
+def test_a_process_waits_for_one_that_is_compiling_but_not_for_ever(start, tmp_path, monkeypatch):
+    start()(1)
+    (index,), (lock,) = tmp_path.rglob("*.nbi"), tmp_path.rglob("*.lock")
+    hidden = index.rename(tmp_path / "hidden")
+    with lock.open() as other, monkeypatch.context() as patch:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        patch.setattr(jit, "_TURN_SECONDS", 0)
+        assert (outcome(start()), index.exists()) == ((2, "compiled"), False)
+        patch.undo()
+        patch.setattr(jit, "time", SimpleNamespace(monotonic=int, sleep=lambda _: hidden.rename(index)))
+        assert outcome(start()) == (2, "loaded")
+
+
+def test_a_failed_compilation_keeps_nobody_waiting(start, tmp_path):
+    add = start()
+    with pytest.raises(numba.TypingError):
+        add(None)
+    with next(tmp_path.rglob("*.lock")).open() as other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda patch: patch.setattr(caching._CacheLocator, "ensure_cache_path", refuse), "Set NUMBA_CACHE_DIR"),
+        (lambda patch: patch.delattr(caching.Cache, "_index_key"), "cannot use the cache of numba"),
+    ],
+    ids=["nothing is writable", "numba has changed"],
+)
+def test_without_a_cache_it_compiles_and_says_why(start, monkeypatch, change, reason):
+    change(monkeypatch)
+    with pytest.warns(UserWarning, match=reason):
+        assert outcome(start()) == (2, "compiled")

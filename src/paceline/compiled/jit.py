@@ -1,14 +1,17 @@
 """The decorators that compile a function: cached on disk, and run without the GIL."""
 
 import fcntl
-import os
+import threading
+import time
+import warnings
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from contextlib import ExitStack, suppress
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
@@ -18,6 +21,7 @@ from numba.core.runtime import rtsys
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BUILDING_BLOCKS = frozenset(map(str, Path(__file__).parent.glob("*.py")))
+_TURN_SECONDS, _LOOK_SECONDS = 30.0, 0.02
 
 
 @cache
@@ -37,28 +41,71 @@ def _files_behind(function: Any) -> frozenset[str]:
 
 
 class _SharedCache(FunctionCache):  # type: ignore[misc]
-    """numba's cache, made safe for many processes that start at once."""
+    """numba's cache, for many processes that start at once: one compiles a function, and the others wait for it.
+
+    This rests on private parts of numba, and on files that anything may have happened to. So any failure is a miss.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._turns: dict[int, IO[str]] = {}  # The lock file, by the thread that holds it.
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         # numba notices edits only to a function's own file, not to what it calls.
         sources = tuple(sorted(map(_checksum, _BUILDING_BLOCKS | _files_behind(self._py_func))))
-        return (super()._index_key(signature, codegen), sources, numba.config.BOUNDSCHECK)
+        return (super()._index_key(signature, codegen), sources, numba.config.BOUNDSCHECK, int(numba.config.OPT))
+
+    def within_a_turn(self, compile: Callable[[Any], Any], signature: Any) -> Any:
+        """`compile` loads, or else compiles and saves. A miss begins a turn, which ends here whatever happens."""
+        try:
+            return compile(signature)
+        finally:
+            if lock := self._turns.pop(threading.get_ident(), None):
+                lock.close()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        # numba would first import and register all that it can compile, which takes a third of a second.
-        # Code that is compiled already needs only the runtime.
-        rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
+        deadline, has_turn = time.monotonic() + _TURN_SECONDS, False
+        while (found := self._loaded(signature, context)) is None and not has_turn and time.monotonic() < deadline:
+            try:
+                has_turn = self._begin_turn()
+            except BlockingIOError:
+                time.sleep(_LOOK_SECONDS)
+            except Exception:
+                break
+        return found
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        # Two unlocked writers can give one file name to two signatures. Whoever finds the lock taken,
-        # or the disk full, goes on without saving.
-        with suppress(OSError):
-            self._impl.locator.ensure_cache_path()
-            with open(os.path.join(self.cache_path, f"{self._impl.filename_base}.lock"), "w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                super().save_overload(signature, compiled)
+        if threading.get_ident() not in self._turns:  # Two writers could give one file name to two signatures.
+            return
+        with suppress(Exception):
+            # numba lists a file before it writes it. A reader must not then find the one of an older release.
+            for old in () if self._is_indexed() else Path(self.cache_path).glob(self._file("*nb[ic]").name):
+                old.unlink()
+            super().save_overload(signature, compiled)
+
+    def _loaded(self, signature: Any, context: Any) -> Any:
+        # numba would first import and register all that it can compile, which takes a third of a second.
+        # Code that is compiled already needs only the runtime.
+        with suppress(Exception):
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
+
+    def _is_indexed(self) -> bool:
+        with suppress(Exception):
+            return bool(self._cache_file._load_index())
+        return False
+
+    def _begin_turn(self) -> bool:
+        self._impl.locator.ensure_cache_path()
+        with ExitStack() as opened:
+            lock = opened.enter_context(self._file("lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._turns[threading.get_ident()] = lock
+            opened.pop_all()
+        return True
+
+    def _file(self, ending: str) -> Path:
+        return Path(self.cache_path, f"{self._impl.filename_base}.{ending}")
 
 
 def compiled(function: Function) -> Function:
@@ -72,9 +119,34 @@ def borrowing(function: Function) -> Function:
 
 
 def _cached(function: Function, dispatcher: Any) -> Function:
-    with suppress(RuntimeError):  # No folder is writable: compile in every process.
-        dispatcher._cache = _SharedCache(function)
+    try:
+        if not (hasattr(dispatcher, "_cache") and {"_index_key", "_load_overload"} <= set(dir(FunctionCache))):
+            raise TypeError  # With another key than ours, stale code could be loaded.
+        dispatcher._cache = shared = _SharedCache(function)
+        dispatcher.compile = partial(shared.within_a_turn, dispatcher.compile)
+        _prepare(dispatcher.targetctx)
+    except RuntimeError:
+        _warn_uncached("no cache folder is writable. Set NUMBA_CACHE_DIR to one that is")
+    except Exception:
+        _warn_uncached(
+            f"it cannot use the cache of numba {numba.__version__}. Upgrade paceline, or take an older numba"
+        )
     return cast(Function, dispatcher)
+
+
+@cache
+def _prepare(context: Any) -> None:
+    """Do on import what a first call would, so that a job's processes, which are forked later, share it."""
+    with suppress(Exception):
+        rtsys.initialize(context)
+        for name in ("numpy.ma", "numba.cpython.charseq"):
+            import_module(name)
+
+
+@cache
+def _warn_uncached(reason: str) -> None:
+    if not numba.config.DISABLE_JIT:
+        warnings.warn(f"paceline compiles anew in every process, since {reason}.", stacklevel=1)
 
 
 def inlined(function: Function) -> Function:
