@@ -1,6 +1,7 @@
 """Live balancing: on modelled machines with no clock, and its plumbing on real ones."""
 
 import itertools
+import json
 import random
 
 import numpy as np
@@ -9,8 +10,14 @@ from support import arrays, assert_close, json_lines, train
 
 from paceline import InputError
 from paceline.ps.ledger import Slice
+from paceline.settings.schema import Settings
 from paceline.training.balance import Balancer, Effort, allot
+from paceline.training.costs import Accounts
+from paceline.training.folder import RunFolder
+from paceline.training.metrics import Scores
 from paceline.training.shares import Schedule
+from paceline.training.takeovers import Takeovers
+from paceline.training.worker import Report
 
 
 def modelled(paces_at, steps, *, seed=0, noise=0.08, grain=1, seconds=0.2):
@@ -107,3 +114,14 @@ def test_a_slowed_worker_sheds_rows_and_the_model_is_that_of_one_process(rows, t
 def test_settings_that_cannot_work_are_refused(rows, tmp_path, settings, said):
     with pytest.raises(InputError, match=said):
         train(rows, tmp_path, **settings)
+
+
+def test_time_lost_to_failures_is_not_blamed_on_communication(tmp_path):
+    folder, accounts = RunFolder(tmp_path), Accounts(Settings(workers=1), 0)
+    for lost_at, ended in [(1, 9), (100, 103), (102, 104), (101, 102), (107, 108)]:
+        with (tmp_path / "events.jsonl").open("a") as events:
+            print(json.dumps({"event": "takeover", "lost_at": lost_at, "time": ended}), file=events)
+    accounts.charge(Report(0, Slice(0, 0, 1, 1), Scores.of_totals({"rows": 1}), 0.0, {"compute_seconds": 4.0}), 0)
+    accounts.training_seconds = 10
+    assert "by communication" in accounts.summary(10)["limit"]
+    assert "failures, which took 50%" in accounts.summary(10, Takeovers(folder, 99, print).seconds())["limit"]

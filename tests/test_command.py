@@ -29,7 +29,9 @@ def test_a_run_folder_holds_what_scripts_rely_on(rows, unseen_rows, tmp_path):
     assert [worker.keys() for worker in summary["workers"]] == [
         {"rows", "utilisation", "gradient_bytes", "feature_bytes", *times}
     ] * 2
-    assert [server.keys() for server in summary["servers"]] == [{"ids", "bytes", "busy_seconds"}] * 2
+    assert [server.keys() for server in summary["servers"]] == [{"ids", "bytes", "busy_seconds", "traffic_bytes"}] * 2
+    traffic = [server["traffic_bytes"] for server in summary["servers"]]
+    assert min(traffic) > 0.3 * sum(traffic) > 0.3 * (summary["gradient_bytes"] + summary["pull_bytes"])
     assert summary["gradient_bytes"] > 20 * 2 * 430_000 * 4
     assert summary["imbalance"] >= 0
     assert f"Server 1: {summary['servers'][1]['ids']:,} ids, " in "\n".join(summary_lines(summary))

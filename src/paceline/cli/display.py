@@ -184,7 +184,8 @@ def _cost_lines(summary: dict[str, Any]) -> list[str]:
     for number, server in enumerate(summary["servers"]):
         if server["busy_seconds"] is not None:  # One process counts as a server too.
             held = f"{server['ids']:,} ids, " * bool(server["ids"]) + bytes_text(server["bytes"])
-            lines.append(f"Server {number}: {held}, busy {server['busy_seconds']:.1f} s")
+            traffic = bytes_text(server["traffic_bytes"])
+            lines.append(f"Server {number}: {held}; {traffic} of traffic, busy {server['busy_seconds']:.1f} s")
     if summary.get("peak_memory_bytes"):
         lines.append(f"Peak memory: {bytes_text(summary['peak_memory_bytes'])}.")
     if summary["gradient_bytes"]:

@@ -119,7 +119,7 @@ class RemoteTeam:
 
     def usage(self, step: int) -> list[dict[str, Any]]:
         replies = self._holdings.ask_copies(self._holdings.placement.primaries(), self._asker.order("usage", step))
-        names = ("ids", "bytes", "staleness", "staleness_counts", "busy_seconds")
+        names = ("ids", "bytes", "staleness", "staleness_counts", "busy_seconds", "traffic_bytes")
         return [{name: each.fields.get(name) for name in names} for each in replies]
 
     def look(self) -> None:

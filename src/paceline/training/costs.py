@@ -11,6 +11,7 @@ from paceline.training.worker import Report
 _WARM_UP_STEPS = 3
 TIMES = ("reading_seconds", "compute_seconds", "communication_seconds", "wait_seconds")
 _TRAFFIC = ("gradient_bytes", "dense_gradient_bytes", "pull_bytes", "feature_bytes")
+_OF_SERVERS = ("ids", "bytes", "busy_seconds", "traffic_bytes")
 
 
 class Accounts:
@@ -30,18 +31,17 @@ class Accounts:
         if report.piece.step >= self._warm_step:
             totals["warm_seconds"] += report.costs["compute_seconds"]
 
-    def summary(self, seconds: float) -> dict[str, Any]:
-        """`seconds` includes the pauses between steps."""
+    def summary(self, seconds: float, recovering_seconds: float = 0.0) -> dict[str, Any]:
+        """`seconds` includes the pauses between steps, and the recoveries."""
         warm = any(each["warm_seconds"] for each in self._workers)
         compute = [each["warm_seconds" if warm else "compute_seconds"] for each in self._workers]
         slowdown = list(self._settings.slowdown)
+        remark = " The workers' speeds are emulated." * bool(slowdown)
         return {
             "workers": list(map(self._figures, self._workers)),
             **{name: int(sum(each[name] for each in self._workers)) for name in _TRAFFIC},
             "imbalance": max(compute) * len(compute) / sum(compute) - 1 if any(compute) else None,
-            "limit": self._limit(seconds) + " The workers' speeds are emulated." * bool(slowdown)
-            if any(compute)
-            else None,
+            "limit": self._limit(seconds, recovering_seconds) + remark if any(compute) else None,
             "emulated": {"slowdown": slowdown} if slowdown else None,
         }
 
@@ -57,13 +57,15 @@ class Accounts:
     def _share(self, seconds: float) -> float:
         return min(1.0, seconds / self.training_seconds)
 
-    def _limit(self, seconds: float) -> str:
+    def _limit(self, seconds: float, recovering_seconds: float) -> str:
         """Split the time by the busiest worker's, and name the largest part that is worth a remedy."""
         settings, workers = self._settings, self._workers
         busy = [self._share(each["compute_seconds"] + each["reading_seconds"]) for each in workers]
         last, mean = busy.index(max(busy)), sum(busy) / len(busy)
         reading, paused = self._share(workers[last]["reading_seconds"]), 1 - self.training_seconds / seconds
         features, gradients = (sum(each[name] for each in workers) for name in ("feature_bytes", "gradient_bytes"))
+        if (recovering := min(1.0, recovering_seconds / seconds)) > 0.25:
+            return f"Limited by recovering from failures, which took {recovering:.0%} of the time."
         if paused > 0.5:
             return f"Limited by validation and checkpoints, which take {paused:.0%} of the time."
         if settings.workers and 1 - busy[last] > max(0.4, busy[last] - mean):
@@ -87,7 +89,7 @@ def server_figures(usage: list[dict[str, Any]]) -> dict[str, Any]:
     seen = [Staleness(*server["staleness"]) for server in usage]
     mean = sum(each.total for each in seen) / max(1, sum(each.slices for each in seen))
     return {
-        "servers": [{name: server.get(name) for name in ("ids", "bytes", "busy_seconds")} for server in usage],
+        "servers": [{name: server.get(name) for name in _OF_SERVERS} for server in usage],
         "staleness": {"max": max((each.most for each in seen), default=0), "mean": mean},
     }
 

@@ -161,7 +161,7 @@ class Driver:
             "validations": progress.validations,
             "stopped_early": progress.step < self._setup.last_step(),
             **server_figures(self._team.usage(progress.step)),
-            **self._accounts.summary(progress.seconds - self._earlier_seconds),
+            **self._accounts.summary(progress.seconds - self._earlier_seconds, self._takeovers.seconds()),
             **self._score_final_model(),
             "peak_memory_bytes": self._gauges.peak_memory(),
         }

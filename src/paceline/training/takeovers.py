@@ -36,6 +36,14 @@ class Takeovers:
             name = f"{each['role']} {each['index']}"
             self._notify(f"Recovered from the loss of {name} in {seconds:.1f} s, by {each['by']}{replayed}.")
 
+    def seconds(self) -> float:
+        """Return how long this command has spent recovering. Losses may overlap."""
+        spans = [(each["lost_at"], each["time"]) for each in self._folder.events() if each["event"] == "takeover"]
+        total, reached = 0.0, self._launched_at
+        for start, stop in sorted(spans):
+            total, reached = total + max(0.0, stop - max(start, reached)), max(reached, stop)
+        return total
+
     def summary(self) -> dict[str, Any]:
         names = ("role", "index", "step", "by", "replayed_steps", "seconds")
         every = [{name: each[name] for name in names} for each in self._folder.events() if each["event"] == "takeover"]
