@@ -150,23 +150,10 @@ def test_a_saved_partition_is_the_same_graph_and_refuses_damage_and_other_nodes(
 
 def launched(tmp_path, verb, seats, *options):
     small = [each for name, value in SMALL.items() if name != "job" for each in (f"--{name}", str(value).strip("()"))]
+    options = [*small, *options, "--threads", "1", "--on", "env", "--json", "--out", tmp_path / "run"]
     everyone = [
         subprocess.Popen(
-            [
-                *COMMAND,
-                verb,
-                "graph",
-                data,
-                *small,
-                *options,
-                "--threads",
-                "1",
-                "--on",
-                "env",
-                "--json",
-                "--out",
-                tmp_path / "run",
-            ],
+            [*COMMAND, verb, "graph", data, *options],
             env=os.environ | dict(each.split("=") for each in variables.split()),
             stdout=subprocess.PIPE,
         )

@@ -32,13 +32,8 @@ class RemoteTeam:
     def __init__(
         self, crew: Crew, asker: Asker, setup: Setup, spec: ModelSpec, partitioner: Partitioner | None = None
     ) -> None:
-        self._crew, self._roster, self._asker, self._setup, self._settings = (
-            crew,
-            crew.roster,
-            asker,
-            setup,
-            setup.settings,
-        )
+        self._crew, self._roster, self._asker = crew, crew.roster, asker
+        self._setup, self._settings = setup, setup.settings
         self._holdings, self._partitioner = Holdings(crew, asker, setup, spec), partitioner
         self._parts: Message | None = None
         self._loading, self._level = False, -1

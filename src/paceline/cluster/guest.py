@@ -28,12 +28,8 @@ def join(target: str, role: str, typed: dict[str, Any], observe: Observer) -> di
             token, typed = token or _token_beside(endpoint), {"threads": 1} | typed
         else:
             meeting, own = Address.parse(endpoint), Address.parse(typed.get("listen"))
-            secret, endpoint, host = (
-                secret_for([meeting.host], typed.get("keys")),
-                meeting.endpoint,
-                facing(meeting.host),
-            )
-            token = token or keys.derived(secret or keys.users_own_secret(), f"token {meeting.port}").hex()
+            secret, host = secret_for([meeting.host], typed.get("keys")), facing(meeting.host)
+            endpoint, token = meeting.endpoint, token or keys.token_at(meeting.port, secret)
             told = Address.parse(typed.get("advertise")).over(
                 Address(host if own.host in ("", EVERYWHERE) else own.host)
             )

@@ -21,8 +21,8 @@ from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
 from paceline.wire import keys
 from paceline.wire.addresses import LOOPBACK, Address, facing, is_loopback
+from paceline.wire.sockets import IDLE_SECONDS
 
-_IDLE_SECONDS = 60.0
 _PRIVATE_STORE_BYTES = 200 << 20
 _SOCKET_BYTES = len("/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store")
 
@@ -120,13 +120,11 @@ def _run_member(member: Member, briefing: Briefing, paths: list[str]) -> tuple[s
     with PrivateFolder.create() as private, closing(Children()) as children:
         children.start([Birth(Place(*member, PROGRAM, str(private.path)), log, briefing.to_message())])
         while True:  # The member keeps the deadlines.
-            for _, kind, details in children.news(_IDLE_SECONDS) or ():
-                if kind in ("done", "error", "loss", "released", "replaced"):
-                    return (
-                        None
-                        if kind not in ("error", "loss") or details.get("relayed")
-                        else (kind, details, after_a_loss(log))
-                    )
+            for _, kind, details in children.news(IDLE_SECONDS) or ():
+                if kind in ("error", "loss") and not details.get("relayed"):
+                    return kind, details, after_a_loss(log)
+                if kind in ("done", "error", "released", "replaced"):
+                    return None
 
 
 def _moved_home(home: Path) -> dict[str, str]:

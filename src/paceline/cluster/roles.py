@@ -35,10 +35,8 @@ from paceline.training.setup import Setup
 from paceline.wire.addresses import Address, advertised
 from paceline.wire.arena import Arena
 from paceline.wire.message import Message
-from paceline.wire.sockets import Link, Listener, Network
+from paceline.wire.sockets import IDLE_SECONDS, Link, Listener, Network
 
-# An idle member only wakes to wait again: the coordinator holds the deadlines, the launcher its life.
-_IDLE_SECONDS = 60.0
 # Members outwait the coordinator, which can tell better who is at fault.
 _GRACE_SECONDS = 30.0
 _GENERATIONS_IN_A_LIFE = 1 << 32  # So that a coordinator's are all above its predecessor's.
@@ -143,7 +141,7 @@ def _serve(
     log.info("Listening on %s", listener.address)
     began = time.thread_time()
     while True:
-        if arrival := listener.receive(_IDLE_SECONDS):
+        if arrival := listener.receive(IDLE_SECONDS):
             for peer, reply in host.handle(*arrival):
                 if reply.kind == "usage":  # A server itself holds no clock.
                     reply = Message("usage", {**reply.fields, "busy_seconds": time.thread_time() - began})

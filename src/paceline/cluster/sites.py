@@ -58,9 +58,7 @@ class Site:
             return Briefing(
                 private.token, None, private.address(*COORDINATOR), private.address(*member), "", folder, self.typed
             )
-        token = private.token
-        if self.seat is not None:  # No launcher is there to hand a token round, so each works it out.
-            token = keys.derived(self.secret or keys.users_own_secret(), f"token {self.meeting.port}").hex()
+        token = private.token if self.seat is None else keys.token_at(self.meeting.port, self.secret)
         listen, advertise = (Address.parse(self.typed.get(name)) for name in ("listen", "advertise"))
         seated = self.seat is not None and member == (self.seat.role, self.seat.index)
         if member == COORDINATOR:

@@ -29,9 +29,8 @@ from paceline.training.worker import Report, Worker
 from paceline.wire.addresses import LOOPBACK, Address, advertised
 from paceline.wire.message import Message, answering
 from paceline.wire.ring import Collective, Ring
-from paceline.wire.sockets import Broken, Interrupted, Link, Listener, Silent
+from paceline.wire.sockets import IDLE_SECONDS, Broken, Interrupted, Link, Listener, Silent
 
-_IDLE_SECONDS = 60.0
 _REPORT_SECONDS, _BALANCED_REPORT_SECONDS = 0.25, 0.08
 _MEASURE_SECONDS = 0.4
 _FEATURE_PORT_OFFSET = 2100  # Where ports are fixed: past those of the largest job.
@@ -151,11 +150,8 @@ class Working:
         )
 
     def _group(self, order: Message) -> Message:
-        generation, workers, self._rank = (
-            order.get("generation", int),
-            order.get("workers", list),
-            order.get("rank", int),
-        )
+        generation, workers = order.get("generation", int), order.get("workers", list)
+        self._rank = order.get("rank", int)
         self._size, self._index, held = len(workers), workers[self._rank], {}
         self._lifeline.update(role="worker", index=self._index)
         log.info("Generation %d: worker %d, rank %d of %d", generation, self._index, self._rank, self._size)
@@ -239,11 +235,9 @@ class Working:
 
     def _next_order(self) -> Message:
         order, self._put_back = self._put_back, None
-        while (
-            order is None
-        ):  # The coordinator holds the deadlines, and the launcher or the lifeline this process's life.
+        while order is None:  # The launcher or the lifeline ends this process.
             with suppress(Silent):
-                order = self._coordinator.receive(_IDLE_SECONDS)
+                order = self._coordinator.receive(IDLE_SECONDS)
         return order
 
     def _slowed(self, store: Store) -> Store:

@@ -11,9 +11,7 @@ from paceline.graph.features import Features, Form, loaded, slots_of
 from paceline.graph.matrix import Matrix
 from paceline.graph.store import Graph
 from paceline.wire.message import BadMessage, Message
-from paceline.wire.sockets import Link, Listener, refusal
-
-_IDLE_SECONDS = 60.0
+from paceline.wire.sockets import IDLE_SECONDS, Link, Listener, refusal
 
 
 class Exchange:
@@ -39,11 +37,13 @@ class Exchange:
 
     def filled(self) -> Features:
         """Fill the cache, which is in the order in which `fetch` returns rows."""
-        held, cached = self._held, self._cached
-        if len(cached) and matrix.is_sparse(held):
-            held = matrix.stack([held, self.fetch(cached)[0]])
-        elif len(cached):
-            for span in matrix.chunks(len(cached), self._graph.width):
+        held, cached, graph = self._held, self._cached, self._graph
+        # A stretch at a time, since ZeroMQ drops the connection that brings a frame beyond its limit.
+        spans = matrix.chunks(len(cached), graph.about["values"] // graph.count) if len(cached) else ()
+        if matrix.is_sparse(held):
+            held = matrix.stack([held, *(self.fetch(cached[span])[0] for span in spans)])
+        else:
+            for span in spans:
                 held[self._own :][span] = self.fetch(cached[span])[0]
         return Features(held, self._slots, self.fetch, self._own)
 
@@ -71,7 +71,7 @@ class Exchange:
 
 def _serve(listener: Listener, held: Matrix, slots: Array, own: int) -> None:
     while True:  # Until the process ends.
-        if (arrival := listener.receive(_IDLE_SECONDS)) is None:
+        if (arrival := listener.receive(IDLE_SECONDS)) is None:
             continue
         try:
             nodes = arrival[1].array("nodes", np.int64, None)

@@ -44,11 +44,8 @@ def link(partition: Path, folder: Path) -> dict[str, Any]:
         _check(partition, name, manifest)
     for name in (*_COMMON, "owners.npy", *parts):
         (folder / name).symlink_to((partition / name).absolute())
-    offsets, neighbours, count = (
-        mapped(folder / "offsets.npy"),
-        mapped(folder / "neighbours.npy"),
-        manifest["graph"]["nodes"],
-    )
+    offsets, neighbours = mapped(folder / "offsets.npy"), mapped(folder / "neighbours.npy")
+    count = manifest["graph"]["nodes"]
     # Compiled code checks no bounds, and a checksum only shows that nothing has changed.
     in_order = len(offsets) == count + 1 and offsets[0] == 0 and (np.diff(offsets) >= 0).all()
     if not (in_order and offsets[-1] == len(neighbours) and ((neighbours >= 0) & (neighbours < count)).all()):

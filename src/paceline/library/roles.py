@@ -22,9 +22,7 @@ from paceline.tables.shards import LOGICAL_SHARDS
 from paceline.training.driver import Observer
 from paceline.wire.addresses import Address, advertised
 from paceline.wire.message import Message
-from paceline.wire.sockets import Link, Listener, Network
-
-_IDLE_SECONDS = 60.0
+from paceline.wire.sockets import IDLE_SECONDS, Link, Listener, Network
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +53,7 @@ def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> N
 def _serve(server: TableServer, listener: Listener) -> None:
     feed = None
     while True:
-        if (arrival := listener.receive(_IDLE_SECONDS)) is None:
+        if (arrival := listener.receive(IDLE_SECONDS)) is None:
             continue
         if arrival[1].kind == "follow":
             if feed is not None:
@@ -72,7 +70,7 @@ def _coordinate(listener: Listener, addresses: list[str], tell: Observer) -> Non
     registry, missing = Registry(Roster(0, addresses, even_owners(len(addresses)))), set(range(len(addresses)))
     route(np.zeros(0, np.uint64), registry.roster.owners, 1)  # Compiled here, clients find it cached.
     while True:
-        if (arrival := listener.receive(_IDLE_SECONDS)) is None:
+        if (arrival := listener.receive(IDLE_SECONDS)) is None:
             continue
         peer, message = arrival
         if message.kind != "hello":
@@ -126,6 +124,6 @@ def _take_in(network: Network, old: Roster, address: str) -> Roster:
                     break
         ask(server, "shed", {"leaving": (roster.owners == newcomer).astype(np.int64)})
     for link in links:
-        link.socket.close()
+        link.close()
     log.info("server %d joined", newcomer)
     return roster

@@ -77,10 +77,8 @@ class TableServer:
     def absorb(self, message: Message) -> None:
         """Take a message of `export`, or a request that the original has carried out."""
         if message.kind == "clients":
-            self._generation, self._expected = (
-                message.get("generation", int),
-                OrderedDict(message.get("expected", dict)),
-            )
+            self._generation = message.get("generation", int)
+            self._expected = OrderedDict(message.get("expected", dict))
         elif message.kind == "rows":
             _fill(self._open(message), message.arrays["ids"], message.arrays["rows"], message.get("steps", int))
         else:  # It has not seen the reads between the writes.

@@ -73,7 +73,12 @@ def derived(secret: str, purpose: str) -> bytes:
     return hashlib.blake2b(purpose.encode(), digest_size=32, key=bytes.fromhex(secret)).digest()
 
 
-def users_own_secret() -> str:
+def token_at(port: int, secret: str | None) -> str:
+    """Return the token of a job that has no one launcher to hand it round, so that each member works it out."""
+    return derived(secret or _users_own_secret(), f"token {port}").hex()
+
+
+def _users_own_secret() -> str:
     """Return a secret that this user's processes on this machine share, for a job on loopback with no launcher."""
     folder = Path(tempfile.gettempdir(), f"paceline-user-{os.getuid()}")
     folder.mkdir(0o700, exist_ok=True)

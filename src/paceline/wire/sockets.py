@@ -20,6 +20,7 @@ QUEUE_MESSAGES = 64
 _SOCKET_BUFFER_BYTES = 4 << 20
 _MOST_SOCKETS = 8192  # ZeroMQ's own 1,023 is short of a link to each server and worker of the largest job.
 LOOK_SECONDS = 0.05  # How often a wait that can be interrupted looks up.
+IDLE_SECONDS = 60.0  # An idle member only wakes to wait again: the coordinator holds the deadlines.
 _SHARES = b"+"  # Starts the identity of a link whose process has the arena.
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
 
