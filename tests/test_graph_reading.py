@@ -12,6 +12,7 @@ from scipy import sparse
 from support import write
 
 from paceline import InputError
+from paceline.graph import saved
 from paceline.graph.importing import describe, open_graph
 from paceline.settings.schema import Settings
 
@@ -122,6 +123,10 @@ def test_ignored_columns_are_no_features_and_need_not_be_there_for_scoring(tmp_p
     assert_is_the_graph(open_graph([tables(tmp_path)], tmp_path, settings, print, columns=[]))
     with pytest.raises(InputError, match="no column 'case_no' for --ignore"):
         open_graph([folder], tmp_path, settings, print)
+    (parts := tmp_path / "parts").mkdir()
+    saved.save(opened(folder), np.zeros(5, np.int16), {"speeds": [1]}, parts)
+    with pytest.raises(InputError, match="was saved with the feature X"):
+        open_graph([parts], tmp_path, Settings(ignore=("X",)), print)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paceline.arrays import Array, digest
+from paceline.data.dialect import column_key
 from paceline.errors import InputError
 from paceline.graph import matrix, saved
 from paceline.graph.store import ABOUT, SPLITS, Graph, by_target, save_part, targets_of
@@ -36,6 +37,8 @@ def open_graph(
     folder = Path(tempfile.mkdtemp(prefix="graph-", dir=spool))
     if saved.is_partition(paths[0]):
         about = saved.link(paths[0], folder)
+        if held := [name for name in settings.ignore if column_key(name) in about["feature_names"]]:
+            raise InputError(f"{paths[0]} was saved with the feature {held[0]}. Give --ignore to `paceline partition`.")
     else:
         from paceline.graph.layouts import read_graph  # Roles that get the graph ready-made need no Arrow.
 
