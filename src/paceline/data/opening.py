@@ -87,19 +87,25 @@ class TextFile:
 
     def stretches(self) -> Iterator[tuple[int, bytes]]:
         """Yield stretches of the file that end with a line, and their positions."""
+        return ((position, self.read(position, size)) for position, size in self.cuts())
+
+    def cuts(self) -> Iterator[tuple[int, int]]:
+        """Yield each stretch's position and size. Its end is found first, since cutting it later would copy it."""
         position = self.start
         with open(self.path, "rb") as source:
             while position < self.size:
-                # The end is found first, since cutting the stretch afterwards would copy it.
                 source.seek(min(position + _STRETCH_BYTES, self.size))
-                rest = source.readline(MAX_LINE_BYTES + 1)
-                size = min(source.tell(), self.size) - position
-                if len(text := os.pread(source.fileno(), size, position)) != size:
-                    raise changed(self.name)
-                if size - (last := text.rfind(b"\n", 0, size - len(rest)) + 1) > MAX_LINE_BYTES + 1:
-                    raise _too_long(self.locate(position + last))
-                yield position, text
+                source.readline(MAX_LINE_BYTES + 1)
+                yield position, (size := min(source.tell(), self.size) - position)
                 position += size
+
+    def read(self, position: int, size: int) -> bytes:
+        with open(self.path, "rb", buffering=0) as source:
+            if len(text := os.pread(source.fileno(), size, position)) != size:
+                raise changed(self.name)
+        if size - (last := text.rfind(b"\n", 0, _STRETCH_BYTES) + 1) > MAX_LINE_BYTES + 1:
+            raise _too_long(self.locate(position + last))
+        return text
 
 
 def open_text(name: str, sniff: Sniffer, spool: Path, encoding: str | None) -> TextFile:

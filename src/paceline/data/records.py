@@ -159,19 +159,20 @@ def _extended(index: _Index, file: TextFile, scans: Iterable[tuple[Indices, int]
 
 
 def _scans(file: TextFile, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tuple[Indices, int]]:
-    """Yield where each stretch's records start, and its digest. Other threads scan while this one reads."""
+    """Yield where each stretch's records start, and its digest. Other threads read and scan them."""
     filler = ord(file.separator) if file.drops_empty_rows and not file.is_tidy else -1
 
-    def scan(position: int, text: bytes) -> tuple[Indices, int]:
+    def scan(position: int, size: int) -> tuple[Indices, int]:
+        text = file.read(position, size)
         starts, digest, any_empty = _scan(np.frombuffer(text, np.uint8), file.layout.format in WITH_COMMENTS, filler)
         if any_empty or file.looks_untidy(text):
             raise _Untidy
         return starts + position, int(digest)
 
     scanning: deque[Future[tuple[Indices, int]]] = deque()
-    for stretch in file.stretches():
-        scanning.append(pool.submit(scan, *stretch))
-        if len(scanning) > ahead:
+    for cut in file.cuts():
+        scanning.append(pool.submit(scan, *cut))
+        if len(scanning) > 2 * ahead:
             yield scanning.popleft().result()
     yield from (each.result() for each in scanning)
 
