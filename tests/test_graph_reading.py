@@ -15,6 +15,7 @@ from paceline import InputError
 from paceline.graph import saved
 from paceline.graph.importing import describe, open_graph
 from paceline.settings.schema import Settings
+from paceline.settings.sources import build, gather
 
 NODES = ["node,label,split,x,y", "0,5,train,1.5,2", "1,10,train,0,-1", "2,5,valid,3,4", "3,10,test,5,6", "4,,,7,8"]
 EDGES = ["source,target", "0,1", "2,1", "1,0", "3,3"]
@@ -118,7 +119,7 @@ def test_columns_of_text_are_left_out_by_name(tmp_path, form):
 
 def test_ignored_columns_are_no_features_and_need_not_be_there_for_scoring(tmp_path):
     folder = tables(tmp_path, [f"{line},{number or 'Case No'}" for number, line in enumerate(NODES)])
-    settings = Settings(ignore=("case_no",))
+    settings = build(gather({"job": "graph", "ignore": "case_no"}))
     assert_is_the_graph(open_graph([folder], tmp_path, settings, print))
     assert_is_the_graph(open_graph([tables(tmp_path)], tmp_path, settings, print, columns=[]))
     with pytest.raises(InputError, match="no column 'case_no' for --ignore"):

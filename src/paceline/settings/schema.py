@@ -215,7 +215,7 @@ class Settings:
         None, kinds.text, COURSE, "The column that names a row's group, such as its user or patient.", flag="COLUMN",
         jobs=_TABULAR)
     ignore: tuple[str, ...] = _setting(
-        (), list_of(kinds.text), MODEL, "Columns that are no features.", flag="A,B,...", jobs=_TABULAR)
+        (), list_of(kinds.text), MODEL, "Columns that are no features.", flag="A,B,...", jobs=(*_TABULAR, *_GRAPH))
     numbers: tuple[str, ...] = _setting(
         (), list_of(kinds.text), MODEL, "Columns to read as numbers, whatever they look like.", flag="A,B,...",
         jobs=_TABULAR)
