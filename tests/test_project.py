@@ -69,7 +69,7 @@ def test_the_built_wheel_trains_and_predicts_outside_the_checkout(rows, tmp_path
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "tree")
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", *tmp_path.glob("dist/*.whl"))
     assert (tmp_path / "site/paceline/py.typed").exists()
-    installed = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site"), "NUMBA_OPT": "0"}}
+    installed = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert python("-c", "import paceline; print(paceline.__file__)", **installed).startswith(str(tmp_path / "site"))
     # One worker and one server, since each process compiles all that it needs, with no cache yet.
     job = ["train", "ctr", rows, "--servers", 1, "--epochs", 1, "--out", "run", "--json"]
