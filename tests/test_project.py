@@ -71,7 +71,7 @@ def test_the_built_wheel_trains_and_predicts_outside_the_checkout(rows, tmp_path
     assert (tmp_path / "site/paceline/py.typed").exists()
     installed = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert python("-c", "import paceline; print(paceline.__file__)", **installed).startswith(str(tmp_path / "site"))
-    # One worker and one server, since each process compiles all that it needs, with no cache yet.
+    # One worker and one server, which must compile all that they need, with no cache yet.
     job = ["train", "ctr", rows, "--servers", 1, "--epochs", 1, "--out", "run", "--json"]
     assert json.loads(python("site/bin/paceline", *job, **installed))["rows"] == 1050
     assert len(python("site/bin/paceline", "predict", "run", rows, **installed).splitlines()) == 1050
