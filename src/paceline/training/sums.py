@@ -61,23 +61,29 @@ def overflow(name: str, bits: int) -> PacelineError:
 def fixed(value: np.float32, scale: np.float32) -> np.int64:
     """Round to fixed point. What does not fit, NaN too, becomes a number that no sum's check lets pass."""
     scaled = value * scale
+    scaled = scaled if abs(scaled) < np.float32(FIXED_LIMIT) else np.float32(2 * FIXED_LIMIT)
     # A sum with _ROUNDER has the nearest integer in its low bits. Before AVX-512, no vector instruction converts.
-    rounded = np.float64(np.float64(scaled) + _ROUNDER).view(np.int64) - _ROUNDER_BITS
-    return np.int64(rounded if abs(scaled) < np.float32(FIXED_LIMIT) else 4 * FIXED_LIMIT)
+    return np.int64(np.float64(np.float64(scaled) + _ROUNDER).view(np.int64) - _ROUNDER_BITS)
+
+
+@compiled
+def _overflow_bits(total: np.int64) -> np.int64:
+    """Return 0 if the total fits. Unlike a maximum, these are cheap to gather in vectors."""
+    return (total + FIXED_LIMIT) & -(2 * FIXED_LIMIT)
 
 
 @compiled
 def _add_fixed(total: Indices, values: Floats, scale: np.float32) -> bool:
-    largest = 0
+    excess = np.int64(0)
     for at in range(len(total)):
         total[at] += fixed(values[at], scale)
-        largest = max(largest, abs(total[at]))
-    return largest < FIXED_LIMIT
+        excess |= _overflow_bits(total[at])
+    return not excess
 
 
 @compiled
 def _add_rows_fixed(total: Indices, places: Array, values: Floats, scale: np.float32) -> bool:
-    dim, largest = total.shape[1], 0
+    dim, excess = total.shape[1], np.int64(0)
     flat, terms = values.reshape(-1), np.empty(values.size, np.int64)
     for at in range(len(flat)):  # By itself, so that it is vectorised.
         terms[at] = fixed(flat[at], scale)
@@ -85,5 +91,5 @@ def _add_rows_fixed(total: Indices, places: Array, values: Floats, scale: np.flo
         place = np.uint64(places[row])
         for column in range(dim):
             total[place, column] += terms[np.uint64(row * dim + column)]
-            largest = max(largest, abs(total[place, column]))
-    return largest < FIXED_LIMIT
+            excess |= _overflow_bits(total[place, column])
+    return not excess
