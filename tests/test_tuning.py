@@ -110,3 +110,9 @@ def test_without_optuna_the_install_command_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(InputError, match=r"pip install '.\[tune\]'"):
         given("tune", EXAMPLES / "tune_graph.toml", tmp_path)
+
+
+def test_no_point_is_tried_twice_and_a_study_ends_when_none_is_left(rows, tmp_path):
+    text = "trials = 9\n[base]\njob = 'linear'\nsteps = 1\nthreads = 1\n[search]\nbatch = [10, 20, 30]"
+    results = given("tune", toml(tmp_path, text), tmp_path / "out", "--data", rows)
+    assert sorted(each["settings"]["batch"] for each in results["trials"]) == [10, 20, 30]

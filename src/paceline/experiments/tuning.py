@@ -1,5 +1,6 @@
 """A study from start to end. Optuna proposes and prunes; the journal remembers, so no database is needed."""
 
+import json
 import math
 import shutil
 from contextlib import closing
@@ -23,6 +24,7 @@ from paceline.storage import replacing
 BEST = "best.toml"
 
 _TRIALS_BEFORE_PRUNING = 3
+_DRAWS_FOR_AN_UNTRIED_POINT = 1000
 
 
 def run_study(
@@ -41,8 +43,11 @@ def run_study(
             study.warm_up(runner)
         labels = ["synthetic"] * bool(search.base.synthetic) + ["emulated"] * ("slowdown" in search.base.settings)
         while (number := len(study.records)) < search.trials:
+            if (trial := study.propose()) is None:
+                request.notify(f"No untried settings were found, so the study ends after {number} trials.")
+                break
             progress.begin(f"trial {number}", number, search.trials)
-            said = _trial_text(study.try_next(runner, progress), search) + f" ({', '.join(labels)})" * bool(labels)
+            said = _trial_text(study.run(trial, runner, progress), search) + f" ({', '.join(labels)})" * bool(labels)
             request.notify(f"[{number + 1}/{search.trials}] trial {number}, {said}")
         results = _results(search, study, journal, machine, request.quick)
         page = tuning_page.of_study(results)
@@ -82,14 +87,27 @@ class _Study:
         runner.run(self._order("warm-up", self._search.settings(self._search.starting_point())).brief())
         self._journal.clear("warm-up")
 
-    def try_next(self, runner: Runner, progress: Progress) -> Record:
+    def propose(self) -> optuna.Trial | None:
+        """Where Optuna would repeat a trial, take a random point that has not been tried."""
         search, number = self._search, len(self.records)
         # Seeded by the trial, so that a study that was resumed proposes what an unbroken one does.
         seed = (search.base.settings.get("seed", Settings.seed) + number) % 2**32
         self._optuna.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=search.random_trials)
         if number == 0:
             self._optuna.enqueue_trial(search.starting_point())
-        trial = self._optuna.ask(search.space)
+        tried = {_spelled(each["settings"]) for each in self.records if each["identity"] == self._identity}
+        if _spelled(search.settings((trial := self._optuna.ask(search.space)).params)) not in tried:
+            return trial
+        self._optuna.tell(trial, state=TrialState.FAIL)  # It then has no say, as in a study that was resumed.
+        draws = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
+        for _ in range(_DRAWS_FOR_AN_UNTRIED_POINT):
+            if _spelled(search.settings(point := draws.ask(search.space).params)) not in tried:
+                self._optuna.enqueue_trial(point)
+                return self._optuna.ask(search.space)
+        return None
+
+    def run(self, trial: optuna.Trial, runner: Runner, progress: Progress) -> Record:
+        search, number = self._search, len(self.records)
         chosen, best = search.settings(trial.params), self.best()
         judge = Judge(search, trial, best["value"] if best else math.inf, progress)
         self._journal.clear(key := _key(number))
@@ -98,7 +116,7 @@ class _Study:
             shutil.rmtree(self._journal.run_folder(key), ignore_errors=True)
         record: Record = {"trial": number, "point": trial.params, "settings": chosen} | judge.verdict(outcome)
         self._optuna.tell(trial, record["value"], _state(record))
-        self._journal.write(key, record | {"identity": self._identity})
+        self._journal.write(key, record := record | {"identity": self._identity})
         self.records.append(record)
         return record
 
@@ -125,6 +143,10 @@ class _Study:
 
 def _key(number: int) -> str:
     return f"trial{number:05d}"
+
+
+def _spelled(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)
 
 
 def _state(record: Record) -> TrialState:
