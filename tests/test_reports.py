@@ -13,6 +13,7 @@ from support import DEADLINE_S, command, json_lines, train, write
 from paceline.errors import InputError, PacelineError
 from paceline.reports import svg
 from paceline.reports.axes import Axis
+from paceline.reports.charts import colours_of
 from paceline.reports.page import BarChart, Bars, Headline, LineChart, Marker, Notice, Page, Section, Series, Table
 from paceline.reports.run import Run
 from paceline.reports.sections import page_of
@@ -270,3 +271,15 @@ def test_gpus_are_sampled_through_a_mock_of_nvml(named, tmp_path, monkeypatch, h
         title: [set(each.y) for each in chart.series] for title, chart in charts(tmp_path).items() if "GPU" in title
     }
     assert found == ({"GPU use": [{0.75}, set()], "GPU memory": [{1000}, {1001}]} if has_driver else {})
+
+
+def test_many_series_each_get_a_colour_of_their_own():
+    assert len({*colours_of(LineChart("", [Series("", [0], [0])] * 60))}) == 60
+
+
+def test_a_long_bar_label_is_broken_into_lines_that_fit_a_phone():
+    label = "capacity partitions + balancing + communication + memory savings + fault tolerance"
+    texts = ElementTree.fromstring(svg.figure(BarChart("", [label], [Bars("", [1234.5])]))).iterfind(".//text[@class]")
+    lines = [" ".join(each.itertext()) for each in texts]
+    assert " ".join(lines) == f"{label} 1,234"
+    assert max(map(len, lines)) <= 36

@@ -1,5 +1,6 @@
 """Charts as plain data, which `svg` draws for a page and `pictures` draws for files."""
 
+import colorsys
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ class Series:
     line: bool = True
     dots: bool = False
     dashed: bool = False
-    colour: str | None = None  # By default, the next of COLOURS.
+    colour: str | None = None  # By default, the next `colour`.
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,11 @@ Chart = LineChart | BarChart
 
 
 def colour(number: int) -> str:
-    return COLOURS[number % len(COLOURS)]
+    """Past the chosen ones, hues go round by the golden ratio, darker and lighter in turn."""
+    if number < len(COLOURS):
+        return COLOURS[number]
+    shares = colorsys.hls_to_rgb(number * 0.618034 % 1, (0.36, 0.64)[number % 2], 0.6)
+    return "#" + bytes(round(255 * each) for each in shares).hex()
 
 
 def colours_of(chart: Chart) -> list[str]:

@@ -118,9 +118,13 @@ def federated_charts(runs: Sequence[Run]) -> Iterator[LineChart | BarChart]:
     limits = [Series("budget", rounds, (each, each), dashed=True, colour=GREY) for each in budgets]
     spent = [replace(each, name=each.name or "spent") for each in spent]
     yield LineChart("Privacy budget", [*spent, *limits], "round", "epsilon", from_zero=True)
-    yield LineChart("Clipping bound", by_round("bound"), "round", "norm of an update", from_zero=True)
+    in_sites = all(run.settings.get("privacy_unit") in ("row", "group") for run in runs)
+    clipped = "gradient" if in_sites else "update"
+    yield LineChart("Clipping bound", by_round("bound"), "round", f"norm of each {clipped}", from_zero=True)
     noised = "Under privacy, this share is noised." * any(run.is_private for run in runs)
-    yield LineChart("Updates clipped", by_round("clipped_share"), "round", note=noised, from_zero=True, percent=True)
+    yield LineChart(
+        f"{clipped.title()}s clipped", by_round("clipped_share"), "round", note=noised, from_zero=True, percent=True
+    )
     yield LineChart("Participants", by_round("participants"), "round", "clients", from_zero=True)
     if len(runs) == 1 and (compared := runs[0].summary.get("compare")):
         yield _comparison(compared)
@@ -130,10 +134,8 @@ def _comparison(compared: Line) -> BarChart:
     alone = {f"{each['name']} alone": each["alone"] for each in compared["sites"][:20] if each["alone"]}
     figures = {"Federated": compared["federated"], "Pooled": compared["pooled"]} | alone
     name = next(iter(qualities([compared["federated"]])), "loss")
-    bars, note = (
-        [Bars(name, [each.get(name) for each in figures.values()])],
-        "Pooled and lone training are not private.",
-    )
+    bars = [Bars(name, [each.get(name) for each in figures.values()])]
+    note = "Pooled and lone training are not private."
     return BarChart(
         "Together and alone", list(figures), bars, f"{compared['on']} {NAMES.get(name, name).lower()}", note
     )

@@ -3,6 +3,7 @@
 Places are percentages and sizes are pixels, so a chart fills any width while its text keeps its size.
 """
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from html import escape
 
@@ -11,6 +12,7 @@ from paceline.reports.charts import BarChart, Bars, Chart, Interval, LineChart, 
 
 _LINE_HEIGHT, _LABEL_HEIGHT, _BAR_HEIGHT, _GAP = 210, 19, 14, 9
 _MOST_POINTS = 600
+_LINE_LETTERS = 36  # What a phone has room for. Text in a drawing does not wrap by itself.
 
 
 def figure(chart: Chart) -> str:
@@ -103,8 +105,12 @@ def _bars(chart: BarChart) -> tuple[list[str], int]:
     for label, row in zip(chart.labels, rows, strict=True):
         texts = [f"{value:.1%}" if chart.percent else number_text(value) for _, _, value, _ in row]
         figures = "" if chart.stacked else " · ".join(texts) or "n/a"
-        drawn.append(f'<text class="label" y="{top + 14}">{escape(label)}<tspan dx="8">{figures}</tspan></text>')
-        top += _LABEL_HEIGHT
+        lines = textwrap.wrap(label, _LINE_LETTERS) or [""]
+        lines += [""] * (bool(figures and lines[-1]) and len(lines[-1]) + len(figures) >= _LINE_LETTERS)
+        for count, line in enumerate(lines, 1):
+            beside = f'<tspan dx="{8 * bool(line)}">{figures}</tspan>' * (count == len(lines))
+            drawn.append(f'<text class="label" y="{top + 14}">{escape(line)}{beside}</text>')
+            top += _LABEL_HEIGHT
         for (number, start, value, interval), text in zip(row, texts, strict=True):
             y = top + (0 if chart.stacked else number * _BAR_HEIGHT)
             left, right = sorted(map(axis.place, (start, start + value)))
