@@ -7,6 +7,7 @@ from support import arrays, assert_close, assert_same_bits
 
 import paceline
 from paceline.errors import InputError
+from paceline.training import checkpoints
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +49,28 @@ def test_one_round_with_weights_is_a_step_on_the_pooled_weighted_loss(table, tmp
         assert model.evaluate(table)[name] == pytest.approx(model.evaluate(repeated)[name])
     with pytest.raises(InputError, match="row 1: w is '-1', but a weight"):
         trained(table.assign(w=-1), tmp_path / "no", weight="w")
+
+
+def test_items_are_parted_and_spelled_as_for_the_click_model(tmp_path):
+    alike = ["heart failure|7", "heart failure;7.0", "7^heart failure^NA", "['heart failure' '7']", "7, heart failure"]
+    others = ["heart failure", "['a, b']", "NA"]
+    rows = pandas.DataFrame({"codes": alike + others, "outcome": [0, 1] * 4})
+    inputs = paceline.load(trained(rows, tmp_path / "run", lists="codes")).inputs(rows)
+    assert len({*map(tuple, inputs[:5].tolist())}) == 1
+    assert inputs.sum(axis=1).tolist() == [2] * 5 + [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes"),
+    [(["Yes", "no", "YES.", "No"], ["no", "yes"]), (["1.0e+00", "0", "1", "0.0"], ["0", "1"]),
+     (["fraud", "genuine"] * 2, ["genuine", "fraud"]), (["well", "ill"] * 2, ["ill", "well"])],
+)  # fmt: skip
+def test_labels_are_spelled_as_for_the_click_model_and_a_clear_positive_comes_second(tmp_path, cells, classes):
+    rows = pandas.DataFrame({"age": [1.5, 2, 3, 4], "outcome": cells})
+    assert checkpoints.pick(trained(rows, tmp_path / "run")).features["classes"] == classes
+
+
+def test_the_commonest_small_vocabularies_share_no_bucket(tmp_path):
+    cells = ["0|1|2|3|4|5|6|7|8|9", "A|B|C|D|E", "F|M", "female|male", "yes|no", "Y|N", "true|false", "low|medium|high"]
+    rows = pandas.DataFrame({"codes": cells, "outcome": [0, 1] * 4})
+    assert paceline.load(trained(rows, tmp_path / "run")).inputs(rows).sum(axis=1).tolist() == [10, 5, *[2] * 5, 3]

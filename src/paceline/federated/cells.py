@@ -1,9 +1,5 @@
 """A site's table as numbers. Each site reads its own alone, so nothing here may depend on another's values."""
 
-import re
-import zlib
-from functools import reduce
-from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +7,17 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.data.columns import LIST_MARKS, is_id, named_kinds
+from paceline.data.delimited import _add_items
 from paceline.data.headers import resolved_name
-from paceline.data.labels import named_like_label
+from paceline.data.labels import label_key, named_like_label
 from paceline.data.sparse import LARGEST_WEIGHT
 from paceline.data.tables import Columns, as_numbers, is_blank, read_text
-from paceline.data.tidying import ITEM_MARK
 from paceline.errors import InputError
 from paceline.settings.schema import Settings
 
 BUCKETS = 32  # A category is hashed to one of these, so that no site need list its values.
 
+_SEED = 4  # The first that keeps apart the digits, the first letters, the sexes, and yes and no.
 _LARGEST = 1e30
 _KINDS = {"numbers": "number", "categories": "category", "lists": "category"}
 
@@ -39,8 +36,8 @@ def read_cells(path: Path, settings: Settings, spool: Path, known: dict[str, Any
     for name in names:
         if name != label and (name in known["columns"] if known else chosen.get(name) in (None, *_KINDS)):
             kind = known["columns"][name] if known else _KINDS.get(chosen.get(name, ""))
-            marks = (settings.list_separator or LIST_MARKS) if chosen.get(name) == "lists" else "|"
-            columns[name], cells = _column(table, name, kind, marks + ITEM_MARK)
+            marks = settings.list_separator or (LIST_MARKS.strip() if chosen.get(name) == "lists" else "|")
+            columns[name], cells = _column(table, name, kind, marks)
             inputs.append(cells)
     if not columns:
         raise InputError(f"{path} has no column beside its label. Add features.")
@@ -67,8 +64,7 @@ def _labels(table: Columns, label: str, needed: bool) -> Array | None:
         if needed:
             raise InputError(f"{table.place(blank[0])}: the label {label!r} is missing. Fill it in, or remove the row.")
         return None
-    # The full stop that some exports leave does not make another class.
-    return np.array([_plain(each).removesuffix(".") for each in table.text[label].to_pylist()], str)
+    return np.array([*map(label_key, table.text[label].to_pylist())], str)
 
 
 def _column(table: Columns, name: str, kind: str | None, marks: str) -> tuple[str, Array]:
@@ -88,9 +84,9 @@ def _column(table: Columns, name: str, kind: str | None, marks: str) -> tuple[st
 
 
 def _buckets(cell: str, marks: str) -> int:
-    items = filter(None, (item.strip(" []{}'\"") for item in re.split(f"[{re.escape(marks)}]", cell)))
-    return reduce(or_, (1 << zlib.crc32(_plain(item).encode()) % BUCKETS for item in items), 0)
-
-
-def _plain(cell: str) -> str:
-    return cell.lower() if cell.lower() in ("true", "false") else cell
+    """Each cell shows its own mark. One detected from a column could differ between sites, or depend on one person."""
+    text, mark = np.frombuffer(bytearray(cell.encode()), np.uint8), next((each for each in marks if each in cell), "|")
+    ids = np.empty(len(text) + 1, np.uint64)
+    terms = ids, np.empty(len(ids), np.float32), np.empty(len(ids), np.int32)
+    count = _add_items(text, 0, len(text), ord(mark), _SEED, terms, 0)
+    return sum({1 << each % BUCKETS for each in ids[:count].tolist()})

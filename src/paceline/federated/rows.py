@@ -6,6 +6,7 @@ import math
 import re
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from paceline.arrays import Array, Floats, Indices
 from paceline.data.dialect import column_key
 from paceline.data.files import expand, unpacked
+from paceline.data.labels import UnclearLabels, describe_labels
 from paceline.data.tables import read_table
 from paceline.errors import InputError
 from paceline.federated.cells import BUCKETS, read_cells
@@ -74,6 +76,8 @@ def read_each(
     """
     files = expand(patterns)
     if images := [file for file in files if re.search(r"images.idx3", Path(file).name)]:
+        if settings.group:
+            raise InputError("Images have no columns, so --group does not apply. Leave it out.")
         held_out = [file for file in images if re.search(r"t10k|test", Path(file).name)]
         wanted = (held_out if test else [file for file in images if file not in held_out]) or images
         return [_images(file, spool) for file in wanted]
@@ -143,12 +147,11 @@ def features_of(described: dict[str, dict[str, Any]], given: dict[str, list[floa
     if not every:
         raise InputError("No client has any rows. Check the files.")
     columns = merged_columns([(name, told["columns"], told["shape"]) for name, told in sorted(described.items())])
-    classes = sorted({name for told in every for name in told["classes"]}, key=_by_value)
+    classes = _in_order({name for told in every for name in told["classes"]})
     if not 2 <= len(classes) <= _MOST_CLASSES:
         raise InputError(
             f"The label {every[0]['label']!r} has {len(classes):,} different values, but needs from 2 to "
-            f"{_MOST_CLASSES:,}. "
-            "Name its column with --label."
+            f"{_MOST_CLASSES:,}. Name its column with --label."
         )
     numbers, scaling = [name for name in sorted(columns) if columns[name] != "category"], None
     if given is not None:
@@ -220,6 +223,16 @@ def _pooled(moments: list[list[float]]) -> list[float]:
         mean,
         math.sqrt(math.fsum(rows * (variance + (own - mean) ** 2) for rows, own, variance in moments) / count),
     ]
+
+
+def _in_order(names: set[str]) -> list[str]:
+    """Of two classes, one that is clearly the positive one comes second, since its probability is predicted."""
+    classes = sorted(names, key=_by_value)
+    if len(classes) == 2:
+        with suppress(UnclearLabels):
+            positives = describe_labels("", classes, None).positives
+            classes.sort(key=lambda name: name in positives)
+    return classes
 
 
 def _by_value(name: str) -> tuple[float, str]:
