@@ -2,19 +2,24 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from opacus.accountants import PRVAccountant, RDPAccountant
+from scipy.stats import norm
 from support import arrays, command, json_lines, write
 
 import paceline
+from paceline.errors import InputError
 from paceline.federated import accounting, ledger, noise
 from paceline.federated.accounting import Plan
 from paceline.federated.clipping import Bound
 from paceline.federated.local import Local, usual_loss
 from paceline.federated.rounds import Global
+from paceline.federated.site import Site, keeps_budget
+from paceline.federated.study import Study
 from paceline.federated.synthetic import write_sites
 from paceline.settings.schema import Settings
 from paceline.wire.message import Message
@@ -130,3 +135,45 @@ def test_what_the_guarantee_does_not_cover_is_refused(sites, tmp_path, monkeypat
     write(tmp_path / "job.py", ["import paceline", "from torch import nn", job])
     with pytest.raises(paceline.InputError, match=said):
         paceline.train("federated", sites, out=tmp_path / "run", **PRIVATE | settings)
+
+
+def test_a_budget_too_small_for_rdp_gets_the_gaussian_mechanisms_least_noise():
+    plan = accounting.plan("client", (0.01, 1e-10), 4, 1, 1.0, None)
+    half = 1 / plan.noise_multiplier  # of the sensitivity of four steps, in deviations
+    delta = norm.cdf(half - 0.005 / half) - np.exp(0.01) * norm.cdf(-half - 0.005 / half)  # Balle and Wang, 2018
+    assert 0.9e-10 < delta <= 1e-10
+
+
+def test_many_unsampled_rounds_cost_what_was_planned():
+    assert 0.995 < accounting.plan("client", (1, 1e-12), 100_000, 1, 1.0, None).epsilon_after(100_000) <= 1
+
+
+@pytest.mark.parametrize(
+    ("of_settings", "of_plan"),
+    [
+        ({}, {"noise_multiplier": 1.0}),
+        ({}, {"delta": 0.1}),
+        ({"clip": "adaptive:0.5"}, {}),
+        ({"buffers": "average"}, {}),
+    ],
+)
+def test_a_site_refuses_a_plan_that_does_not_cover_what_it_sends(of_settings, of_plan):
+    plan = accounting.Plan("row", 1.0, 1e-5, 1, 1, 1.0, 5.0, 0.0, "rdp", 0.0)
+    settings = Settings(epsilon=1.0, delta=1e-5, privacy_unit="row", clip="fixed:1", buffers="local")
+    assert keeps_budget(Study(settings, {}, plan), 1.0)
+    assert not keeps_budget(Study(replace(settings, **of_settings), {}, replace(plan, **of_plan)), 1.0)
+
+
+def test_a_site_refuses_a_larger_delta_than_its_own(tmp_path):
+    offered = Settings(epsilon=1.0, delta=0.01, privacy_unit="row")
+    with pytest.raises(InputError, match=r"offers delta 0\.01, and this site asks for 1e-05"):
+        Site("", None, None, {"epsilon": 1.0}, tmp_path, tmp_path, print)._here(offered)
+
+
+def test_a_round_tells_the_mean_of_the_sites_own_bounds():
+    settings = Settings(clients=2, per_round=2, sampling="fixed", clip="adaptive:0.5")
+    state = Global(settings, {"w": np.zeros(1, np.float32)}, [], [10, 30], plan_with(1.0, unit="row"))
+    taken = state.begin(1, 1)
+    for client, figures in enumerate([{"bound": 1.0, "clipped_share": 0.0}, {"bound": 3.0, "clipped_share": 1.0}]):
+        taken.take(client, Message("update", {"attempt": 1} | figures, {"w": np.ones(1, np.float32)}))
+    assert state.finish(taken) == {"applied": True, "bound": 2.5, "clipped_share": 0.75}

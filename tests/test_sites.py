@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+import safetensors.numpy
 from support import (
     COMMAND,
     DEADLINE_S,
@@ -114,12 +115,16 @@ def test_a_private_study_outlives_an_absent_site_and_each_site_keeps_its_own_led
     absent = study.site(1)
     wait_until((tmp_path / "run/events.jsonl").exists, "one site has joined")
     absent.kill()
-    site = study.site(0, "--epsilon", 5)
+    site = study.site(0, "--epsilon", 5, "--test", study.files[1])
     summary = said(coordinator)
     assert (summary["rounds"], summary["epsilon"]) == (4, pytest.approx(5, rel=0.01))
     events = json_lines(tmp_path / "run/events.jsonl")
     assert [each["round"] for each in events if each.get("client") == "site-001"] == [1, 2, 3, 4]
-    assert (study.rounds()[-1]["participants"], study.rounds()[-1]["loss"], said(site)["rounds"]) == (1, None, 4)
+    assert (study.rounds()[-1]["participants"], study.rounds()[-1]["loss"]) == (1, None)
+    assert {"bound", "clipped_share"} <= study.rounds()[-1].keys()
+    own, final = said(site), paceline.load(tmp_path / "run")
+    assert (own["rounds"], own["site_test"]["auc"]) == (4, pytest.approx(final.evaluate(study.files[1])["auc"]))
+    assert_same_bits(safetensors.numpy.load_file(tmp_path / "site-000-site/model.safetensors"), final.arrays())
     assert ledger.verify(tmp_path / "site-000-site")["verified"]
 
 

@@ -49,11 +49,11 @@ def coordinator(
 @click.option(
     "--keys", "key", required=True, type=Path, envvar="PACELINE_KEYS", metavar="FILE", help="This site's key."
 )
-@click.option(
-    "--out", type=Path, metavar="DIR", help="For its log, ledger and memory.  [default: NAME-site, by the key]"
-)
+@click.option("--out", type=Path, metavar="DIR", help="For its log, ledger, memory and results.  [default: NAME-site]")
 @click.option("--model", metavar="JOB.py", help="The study's model, if it is not a built-in one.")
 @click.option("--epsilon", metavar="X", help="Take part only if each row or group is protected at least so well.")
+@click.option("--delta", metavar="X", help="With --epsilon, the most delta.  [default: 1e-5]")
+@click.option("--test", multiple=True, metavar="DATA", help="Rows that score the final model here. Nothing is sent.")
 @click.option(
     "--patience", "start_timeout", metavar="SECONDS", help="How long to wait for the coordinator.  [default: 300]"
 )
@@ -85,8 +85,10 @@ def plan(units: float | None, assignments: list[str], as_json: bool, **flags: An
     given = {"job": "federated", "privacy_unit": "row" if units else "client", "group": "any"} | gather(
         given_flags(flags), assignments
     )
-    if not {"epsilon", "delta"} <= given.keys() or (given["privacy_unit"] != "client" and units is None):
-        raise InputError("Give --epsilon and --delta; and --clients, or for rows and groups, their --units at a site.")
+    if not {"epsilon", "delta"} <= given.keys():
+        raise InputError("A plan needs a budget. Give --epsilon and --delta, such as 3 and 1e-6.")
+    if (unit := given["privacy_unit"]) != "client" and units is None:
+        raise InputError(f"The noise depends on how many {unit}s a site has. Give their mean count with --units N.")
     settings = build(given)
     study.check_privacy(settings, given)
     settings = replace(
@@ -121,9 +123,10 @@ def verify(run: Path, as_json: bool) -> int:
 
 
 def _show(summary: dict[str, Any], as_json: bool) -> None:
-    from paceline.cli.display import summary_lines
+    from paceline.cli.display import figures_lines, summary_lines
 
     if as_json:
         print_json(summary)
     else:
-        click.echo("\n".join(summary_lines(summary)))
+        own = figures_lines(summary["site_test"], "This site's test: ") if summary.get("site_test") else []
+        click.echo("\n".join(summary_lines(summary) + own))

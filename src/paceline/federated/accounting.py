@@ -1,4 +1,7 @@
-"""Privacy budgets, by dp-accounting: so many steps of a Gaussian mechanism on a Poisson sample."""
+"""Privacy budgets, by dp-accounting: so many steps of a Gaussian mechanism on a Poisson sample.
+
+The library's defaults hold throughout: neighbours differ by one unit added or removed, and rounding is pessimistic.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -49,13 +52,11 @@ class Plan:
     @_quiet()
     def epsilon_after(self, rounds: int) -> float:
         steps = rounds * self.steps_per_round
-        if self.accountant == "pld" and steps:
+        # The accountant would work one step out anew. With no sampling it composes exactly, as it did for the plan.
+        if self.accountant == "pld" and steps and self.sampling_rate < 1:
             return float(_one_step(self).self_compose(steps).get_epsilon_for_delta(self.delta))
-        return float(
-            _accountant("rdp", 0)
-            .compose(_event(self.sampling_rate, self.noise_multiplier, steps))
-            .get_epsilon(self.delta)
-        )
+        event = _event(self.sampling_rate, self.noise_multiplier, steps)
+        return float(_accountant(self.accountant, self.discretisation).compose(event).get_epsilon(self.delta))
 
 
 @_quiet()
@@ -76,6 +77,9 @@ def plan(
     epsilon, delta = budget
     accountant, interval = "pld" if epsilon <= _LARGEST_FOR_PLD else "rdp", epsilon / 4000
 
+    def cost(kind: str, noise: float) -> float:
+        return float(_accountant(kind, interval).compose(_event(rate, noise, rounds * steps)).get_epsilon(delta))
+
     def least(kind: str, low: float, high: float) -> float:
         return float(
             dp_accounting.calibrate_dp_mechanism(
@@ -84,29 +88,25 @@ def plan(
             )
         )  # fmt: skip
 
-    try:
+    # RDP has no order above 1,024, so it cannot show a small epsilon at a small delta, whatever the noise.
+    noise, ends = _MOST_NOISE, [cost("rdp", each) for each in (_MOST_NOISE, _LEAST_NOISE)]
+    if ends[1] < epsilon:
+        raise InputError(f"With these rounds and this delta, --epsilon must be at most {ends[1]:.4g}. Lower it.")
+    if ends[0] < epsilon:
         noise = least("rdp", _LEAST_NOISE, _MOST_NOISE)
-    except (ValueError, dp_accounting.mechanism_calibration.NoBracketIntervalFoundError):
-        ends = (
-            _accountant("rdp", 0).compose(_event(rate, each, rounds * steps)).get_epsilon(delta)
-            for each in (_MOST_NOISE, _LEAST_NOISE)
-        )
-        raise InputError(
-            "With these rounds and this delta, --epsilon must be from {:.3g} to {:.4g}.".format(
-                *(min(end, 1000) for end in ends)
-            )
-        ) from None
-    if accountant == "pld":
-        try:
-            noise = least("pld", 0.6 * noise, 1.02 * noise)
-        except ValueError:  # The tighter accountant's answer lies outside, so the looser one's stands.
-            accountant = "rdp"
+    if accountant == "pld" and cost("pld", high := 1.02 * noise) < epsilon:
+        while cost("pld", low := 0.6 * high) < epsilon and low > _LEAST_NOISE:
+            high = low
+        noise = least("pld", low, high) if low > _LEAST_NOISE else high
+    elif ends[0] < epsilon:
+        accountant = "rdp"
+    else:
+        raise InputError(f"With these rounds and this delta, --epsilon must be at least {ends[0]:.3g}. Raise it.")
     count_noise = 0.0
     if adaptive is not None and (count_noise := adaptive[1] or max(adaptive[0] / 20, noise)) <= 0.505 * noise:
         raise InputError(
-            f"count_noise is {count_noise:g}, but with the noise multiplier {noise:.3g} the count alone would "
-            "spend the "
-            f"whole budget. It must be above {0.505 * noise:.3g}; leave it out for {noise:.3g}."
+            f"count_noise is {count_noise:g}, but with the noise multiplier {noise:.3g} the count alone would spend "
+            f"the whole budget. It must be above {0.505 * noise:.3g}; leave it out for {noise:.3g}."
         )
     return Plan(unit, epsilon, delta, rounds, steps, rate, noise, count_noise, accountant, interval)
 

@@ -73,10 +73,8 @@ class Client:
 
     def local_train(self, global_model: torch.nn.Module | Mapping[str, Tensor]) -> Result:
         """Start from the global weights, which are left as they are."""
-        options, start = (
-            self._options,
-            dict(global_model if isinstance(global_model, Mapping) else global_model.state_dict()),
-        )
+        options = self._options
+        start = dict(global_model if isinstance(global_model, Mapping) else global_model.state_dict())
         own = self._model.state_dict()
         for name in sorted(own.keys() | start.keys()):
             if name not in own or name not in start or own[name].shape != start[name].shape:

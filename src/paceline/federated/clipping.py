@@ -38,22 +38,16 @@ class Bound:
     @classmethod
     def named(cls, clip: str, first: float, count_noise: float = 0.0) -> "Bound | None":
         kind, _, figure = clip.partition(":")
-        return (
-            cls(float(figure))
-            if kind == "fixed"
-            else cls(first, float(figure), count_noise)
-            if kind == "adaptive"
-            else None
-        )
+        if kind == "adaptive":
+            return cls(first, float(figure), count_noise)
+        return cls(float(figure)) if kind == "fixed" else None
 
     def adapt(self, unclipped: int, count: int, expected: float) -> float | None:
         """Move after a step in which so many of `count` lay within the bound. Return their share, with its noise."""
         if self.quantile is None:
             return None
         share = (unclipped - count / 2 + float(noise.gaussian((), self.count_noise))) / expected + 0.5
-        # Limiting the share only processes what is released. It keeps a small cohort's noise from throwing the bound
-        # far.
-        self.value = min(
-            max(self.value * math.exp(-_RATE * (min(max(share, -0.5), 1.5) - self.quantile)), _LEAST), _MOST
-        )
+        # The limits only process what is released. They keep a small cohort's noise from throwing the bound far.
+        miss = min(max(share, -0.5), 1.5) - self.quantile
+        self.value = min(max(self.value * math.exp(-_RATE * miss), _LEAST), _MOST)
         return share

@@ -11,6 +11,7 @@ from paceline.errors import PacelineError, Stopped
 from paceline.federated.ledger import Ledger
 from paceline.federated.models import Examples, Model
 from paceline.federated.rounds import Global, Round
+from paceline.federated.strategies import Tensors
 from paceline.federated.study import Study
 from paceline.training import checkpoints, folder
 from paceline.training.checkpoints import Checkpoint
@@ -46,6 +47,12 @@ class Course:
             study.settings, self._model.initial_values(), self._model.buffers, study.features["rows"], study.plan
         )
         self._progress, self._bytes, self._set_aside, self._barren = Progress(best_by="accuracy"), 0, 0, 0
+        self._missing: list[int] = []  # in the last round
+
+    @property
+    def values(self) -> Tensors:
+        """After `run`, the final model's."""
+        return self._global.values
 
     @property
     def _hides_who(self) -> bool:
@@ -85,8 +92,7 @@ class Course:
         progress.rows += (
             0 if hidden else said["applied"] * self._settings.local_epochs * sum(rows[each] for each in round.updates)
         )
-        weight = sum(rows[each] for each in round.losses)
-        loss = sum(round.losses[each] * rows[each] for each in sorted(round.losses)) / weight if weight else None
+        loss = round.mean_of("loss", rows)
         scored = {
             split: self._model.evaluate(self._global.values, self._held_out[split])
             for split in list(self._held_out)[:1]
@@ -99,11 +105,8 @@ class Course:
             "rows": None if hidden else progress.rows,
         }
         line |= {"seconds": progress.seconds, "loss": loss, "accuracy": next(iter(scored.values()), {}).get("accuracy")}
-        line |= (
-            said
-            | {"participants": None if hidden else len(round.updates)}
-            | ({"epsilon": self._ledger.epsilon} if self._ledger else {})
-        )
+        line |= said | {"participants": None if hidden else len(round.updates)}
+        line |= {"epsilon": self._ledger.epsilon} if self._ledger else {}
         record = {
             "epoch": progress.step,
             "step": progress.step,
@@ -119,12 +122,12 @@ class Course:
     def _account_for(self, round: Round, said: dict[str, Any]) -> None:
         names, number = self._study.features["names"], self._progress.step
         self._bytes, self._set_aside = self._bytes + round.update_bytes, self._set_aside + len(round.set_aside)
-        for client, why in [
-            *round.set_aside,
-            *((each, "missing") for each in round.clients if each not in round.answered),
-        ]:
+        missing = [each for each in round.clients if each not in round.answered]
+        for client, why in [*round.set_aside, *((each, "missing") for each in missing)]:
             self._folder.record_event("set aside", round=number, client=names[client], reason=why)
-            self._notify(f"Warning: in round {number}, the update of {names[client]} is {why}, and is left out.")
+            if why != "missing" or client not in self._missing:  # An outage is told once.
+                self._notify(f"Warning: in round {number}, the update of {names[client]} is {why}, and is left out.")
+        self._missing = missing
         if not said["applied"]:
             self._folder.record_event("skip", round=number, updates=len(round.updates))
             self._notify(
@@ -135,8 +138,7 @@ class Course:
         if self._barren >= min(_MOST_BARREN_ROUNDS, self._settings.rounds):
             raise PacelineError(
                 f"{self._barren} rounds in a row have missed their quorum. If updates are not finite, lower --lr; "
-                "if sites "
-                "are missing, start them, or raise --deadline. Then add --resume."
+                "if sites are missing, start them, or raise --deadline. Then add --resume."
             )
 
     def _summary(self) -> dict[str, Any]:

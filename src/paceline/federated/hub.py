@@ -1,6 +1,7 @@
 """The coordinator's one port. Sites ask and it answers, so either side can restart, and no site need be reachable.
 
 A site says hello and gets the settings; describes its rows and gets the study; then asks for tasks, and sends updates.
+It gets the final model, and says farewell for the summary, so the port stays open until the model has arrived.
 """
 
 import time
@@ -20,6 +21,7 @@ from paceline.wire.sockets import Listener, Silent, refusal
 HOLD_SECONDS = 2.0  # Then a site that is waiting is told to ask again.
 
 _LOOK_SECONDS, _NOTICE_SECONDS, _FAREWELL_SECONDS = 0.1, 10.0, 5.0
+_HANDOVER_SECONDS = 60.0
 
 
 class Hub:
@@ -53,16 +55,13 @@ class Hub:
         came_at = said_at = time.monotonic()
         while (known := len(self._described)) < count:
             self._serve()
-            now, missing = (
-                time.monotonic(),
-                ", ".join(name for name in self._keyring.names() if name not in self._described),
-            )
+            now = time.monotonic()
+            missing = ", ".join(name for name in self._keyring.names() if name not in self._described)
             came_at = now if len(self._described) > known else came_at
             if now - came_at > self._settings.start_timeout:
                 raise Silent(
                     f"{known} of {count} sites have joined, and no other for {self._settings.start_timeout:g} "
-                    "seconds. Start "
-                    f"{missing}; or lower --clients, or allow more with --set start_timeout=SECONDS."
+                    f"seconds. Start {missing}; or lower --clients, or allow more with --set start_timeout=SECONDS."
                 )
             if now - said_at > _NOTICE_SECONDS:
                 said_at = now
@@ -83,7 +82,9 @@ class Hub:
         self._round = None
 
     def dismiss(self, ending: Message) -> None:
-        self._ending, deadline = ending, time.monotonic() + _FAREWELL_SECONDS
+        """The ending's arrays, if it has any, are the final model."""
+        handover_s = min(self._settings.deadline, _HANDOVER_SECONDS) if ending.arrays else 0
+        self._ending, deadline = ending, time.monotonic() + _FAREWELL_SECONDS + handover_s
         while self._described.keys() - self._absent and time.monotonic() < deadline:
             self._serve()
 
@@ -120,8 +121,10 @@ class Hub:
 
     def _reply(self, name: str, question: Message) -> Message | None:
         if self._ending is not None:
+            if self._ending.arrays and question.kind not in ("describe", "farewell"):
+                return Message("model", {}, self._ending.arrays)
             self._absent.add(name)
-            return self._ending
+            return Message(self._ending.kind, self._ending.fields)
         if self.study is None:
             return None
         index, described = self.study.features["names"].index(name), self.study.described()

@@ -15,8 +15,7 @@ NAME = "privacy.json"
 
 _MECHANISM = (
     "rounds_spent times steps_per_round compositions of a Gaussian mechanism with noise_multiplier, on a Poisson "
-    "sample "
-    "of sampling_rate, between data sets that differ by one unit added or removed"
+    "sample of sampling_rate, between data sets that differ by one unit added or removed"
 )
 _PUBLIC = (
     "The columns, their kinds, the classes, any given scaling, and the counts of clients, rows and groups are public."
@@ -64,9 +63,8 @@ def read(folder: Path) -> dict[str, Any]:
         record = dict(json.loads(file.read_bytes()))
     except FileNotFoundError:
         raise InputError(
-            f"{file} does not exist, so nothing shows what has been spent. Only a run with --epsilon has one; if "
-            "it had, "
-            "restore the latest copy."
+            f"{file} does not exist, so nothing shows what has been spent. Only a run with --epsilon has one; "
+            "if it had, restore the latest copy."
         ) from None
     except (ValueError, TypeError, RecursionError):
         record = {"format": FORMAT}

@@ -1,5 +1,6 @@
 """A client's local epochs on any PyTorch model: SGD, with percentile clipping or under differential privacy."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ Loss = Callable[[torch.nn.Module, Any], Tensor]
 Read = Callable[[Indices], Any]  # returns those rows as a batch, on the model's device
 
 _CHUNK_VALUES = 1 << 24  # of the rows' own gradients
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,20 @@ class Local:
             )
         return records
 
-    def private_steps(self, plan: Plan, bound: Bound, units: list[Indices]) -> None:
-        """DP-SGD (Abadi et al., 2016), where a unit's gradient is the mean over its rows."""
+    def private_steps(self, plan: Plan, bound: Bound, units: list[Indices]) -> float | None:
+        """DP-SGD (Abadi et al., 2016), where a unit's gradient is the mean over its rows.
+
+        Return an adaptive bound's clipped share, with its noise.
+        """
         parameters, step = self._optimiser()
-        expected = plan.sampling_rate * len(units)
+        expected, shares, broken = plan.sampling_rate * len(units), [], 0
         for _ in range(plan.steps_per_round):
             drawn = [units[each] for each in noise.poisson_sample(len(units), plan.sampling_rate)]
             sizes = [each.numel() for each in parameters]
             total, unclipped = torch.zeros(sum(sizes), dtype=torch.float64, device=parameters[0].device), 0
             for gradients in self._units_gradients(parameters, drawn):
-                gradients = torch.where(gradients.isfinite().all(1, keepdim=True), gradients, 0).double()
+                finite = gradients.isfinite().all(1, keepdim=True)
+                gradients, broken = torch.where(finite, gradients, 0).double(), broken + int((~finite).sum())
                 norms = gradients.norm(dim=1)
                 total += (bound.value / norms).clamp(max=1) @ gradients
                 unclipped += int((norms <= bound.value).sum())
@@ -81,7 +88,11 @@ class Local:
             for parameter, own in zip(parameters, torch.split(total / expected, sizes), strict=True):
                 parameter.grad = own.view_as(parameter).to(parameter)
             step()
-            bound.adapt(unclipped, len(drawn), expected)
+            if (share := bound.adapt(unclipped, len(drawn), expected)) is not None:
+                shares.append(1 - share)
+        if broken:  # Only this machine's log may know, since no noise covers it.
+            log.warning("%d %ss' gradients are not finite, and count as zero", broken, plan.unit)
+        return math.fsum(shares) / len(shares) if shares else None
 
     def _optimiser(self) -> tuple[list[Tensor], Callable[[], None]]:
         """Written out, since making a torch optimiser takes seconds of imports. Momentum starts anew in each round."""

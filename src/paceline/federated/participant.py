@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -42,17 +43,14 @@ class Participant:
     def answer(self, task: Message) -> Message:
         settings, number, values = self._settings, task.get("round", int), dict(task.arrays)
         examples, before = self._examples(), self._recalled(number)
-        memory, keys = (
-            dict(before),
-            (key_for(settings.seed, "local", self._index, number, n) for n in range(settings.local_epochs)),
-        )
-        orders = [permutation(key, len(examples)) for key in keys]
-        loss: float | None
+        keys = (key_for(settings.seed, "local", self._index, number, n) for n in range(settings.local_epochs))
+        memory, orders = dict(before), [permutation(key, len(examples)) for key in keys]
         if self.is_fused(self._model, self._plan):
             assert examples.inputs is not None and examples.labels is not None  # noqa: PT018
             trained, loss = fused.train(values, examples.inputs, examples.labels, orders, settings.batch, settings.lr)
+            figures = {"loss": loss}
         else:
-            trained, loss = self._on_torch(values, examples, orders, number, memory)
+            trained, figures = self._on_torch(values, examples, orders, number, memory)
         withheld = self._model.buffers if settings.buffers == "local" else []
         with np.errstate(invalid="ignore", over="ignore"):  # The coordinator sets aside what is not finite.
             update = {
@@ -73,27 +71,32 @@ class Participant:
                     residual,
                 )
         self._remember(number, before, memory)
-        said = {"loss": loss} if self._plan is None and loss is not None and np.isfinite(loss) else {}
+        if self._plan is not None:
+            figures.pop("loss", None)
+        said = {name: each for name, each in figures.items() if np.isfinite(each)}
         return Message("update", {"attempt": task.get("attempt", int), "client": self._index} | said, update)
+
+    def with_own_buffers(self, values: Tensors) -> Tensors:
+        return values | _buffers(self._recalled(sys.maxsize))
 
     def _on_torch(
         self, values: Tensors, examples: Examples, orders: list[Any], number: int, memory: Tensors
-    ) -> tuple[Tensors, float | None]:
+    ) -> tuple[Tensors, dict[str, float]]:
         from paceline.modules.source import seed_all, seed_for, user_code
 
-        settings, module, plan, loss = self._settings, self._model.module, self._plan, None
-        module.load(values | {name: memory[f"buffer.{name}"] for name in module.buffers if f"buffer.{name}" in memory})
+        settings, module, plan = self._settings, self._model.module, self._plan
+        module.load(values | _buffers(memory))
         seed_all(seed_for(settings.seed, "local", self._index, number))
         local = module.local(examples, number)
         with user_code():
             if plan is not None and plan.unit != "client":
                 bound = Bound.named(settings.clip, settings.first_bound, plan.count_noise)
                 assert bound is not None
-                bound = replace(bound, value=memory["bound"].item()) if "bound" in memory else bound
-                local.private_steps(
-                    plan, bound, _units(examples if plan.unit == "group" else replace(examples, groups=None))
-                )
+                bound.value = began_at = memory["bound"].item() if "bound" in memory else bound.value
+                units = _units(examples if plan.unit == "group" else replace(examples, groups=None))
+                share = local.private_steps(plan, bound, units)
                 memory["bound"] = np.array(bound.value)
+                figures = {} if share is None else {"bound": began_at, "clipped_share": share}
                 log.info("client %d, round %d: bound %.6g", self._index, number, bound.value)
             else:
                 kind, _, figure = settings.clip.partition(":")
@@ -102,14 +105,12 @@ class Participant:
                 memory |= {"norms": np.array(history, np.float64)} if kind == "percentile" else {}
                 for epoch, record in enumerate(epochs, 1) if plan is None else ():
                     log.info("client %d, round %d, local epoch %d: %s", self._index, number, epoch, json.dumps(record))
-                loss = epochs[-1]["loss"]
-                if (
-                    epochs[-1]["mean_norm"] is None
-                ):  # Not one step was finite, which must not pass for an update of zero.
-                    return {name: np.full(each.shape, np.nan) for name, each in values.items()}, None
+                figures = {"loss": epochs[-1]["loss"]}
+                if epochs[-1]["mean_norm"] is None:  # No step was finite, which must not pass for an update of zero.
+                    return {name: np.full(each.shape, np.nan) for name, each in values.items()}, {}
         trained = module.values()
         memory |= {f"buffer.{name}": trained[name] for name in module.buffers if settings.buffers == "local"}
-        return trained, loss
+        return trained, figures
 
     def _recalled(self, number: int) -> Tensors:
         """A round that is taken again after a restart starts from what was known before it."""
@@ -127,6 +128,10 @@ class Participant:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             with replacing(self._file) as file:
                 file.write(safetensors.numpy.save(stored | {"round": np.array(number)}, {"format": "1"}))
+
+
+def _buffers(memory: Tensors) -> Tensors:
+    return {name.removeprefix("buffer."): each for name, each in memory.items() if name.startswith("buffer.")}
 
 
 def _units(examples: Examples) -> list[Any]:

@@ -17,6 +17,8 @@ from paceline.settings.schema import Settings
 from paceline.wire.codecs import codec_named, decoded
 from paceline.wire.message import BadMessage, Message
 
+_OF_CLIPPING = ("bound", "clipped_share")
+
 
 @dataclass
 class Round:
@@ -26,7 +28,7 @@ class Round:
     clients: list[int]
     shapes: dict[str, tuple[int, ...]]
     updates: dict[int, Tensors] = field(default_factory=dict)
-    losses: dict[int, float] = field(default_factory=dict)
+    figures: dict[tuple[str, int], float] = field(default_factory=dict)  # by name and client
     answered: set[int] = field(default_factory=set)
     set_aside: list[tuple[int, str]] = field(default_factory=list)
     update_bytes: int = 0
@@ -38,6 +40,11 @@ class Round:
             self.set_aside.append((client, "repeated"))
         elif fault := self._fault_in(client, update):
             self.set_aside.append((client, fault))
+
+    def mean_of(self, name: str, rows: list[int]) -> float | None:
+        """Of a figure that clients have told, weighted by their rows."""
+        told = [(self.figures[name, each], rows[each]) for each in self.clients if (name, each) in self.figures]
+        return sum(figure * weight for figure, weight in told) / sum(weight for _, weight in told) if told else None
 
     def _fault_in(self, client: int, update: Message) -> str | None:
         self.answered.add(client)
@@ -59,8 +66,9 @@ class Round:
         if not all(np.isfinite(each).all() for each in tensors.values()):
             return "not finite"
         self.updates[client] = tensors
-        if type(loss := update.fields.get("loss")) is float and math.isfinite(loss):
-            self.losses[client] = loss
+        for name in ("loss", *_OF_CLIPPING):
+            if type(figure := update.fields.get(name)) is float and abs(figure) < 1e100:
+                self.figures[name, client] = figure
         return None
 
 
@@ -91,16 +99,14 @@ class Global:
         said: dict[str, Any] = {"applied": self._plan is not None or len(clients) >= self._settings.quorum}
         if not said["applied"]:
             return said
-        learned, weights = (
-            [{name: round.updates[each][name] for name in self._learned} for each in clients],
-            [self._rows[each] for each in clients],
-        )
-        if self.bound is not None:
+        learned = [{name: round.updates[each][name] for name in self._learned} for each in clients]
+        weights = [self._rows[each] for each in clients]
+        if self.bound is None:  # Sites may have bounds of their own.
+            said |= {name: mean for name in _OF_CLIPPING if (mean := round.mean_of(name, self._rows)) is not None}
+        else:
             said["bound"], pairs = self.bound.value, [clipped(each, self.bound.value) for each in learned]
-            learned, expected = (
-                [update for update, _ in pairs],
-                self._settings.per_round if self._plan else len(clients),
-            )
+            learned = [update for update, _ in pairs]
+            expected = self._settings.per_round if self._plan else len(clients)
             if (share := self.bound.adapt(sum(within for _, within in pairs), len(pairs), expected)) is not None:
                 said["clipped_share"] = 1 - share
         combined = self._noised(learned, said["bound"]) if self._plan else self._strategy.combine(learned, weights)

@@ -1,14 +1,17 @@
 """A site: it connects outward, trains on rows that never leave, and keeps its own account of its privacy."""
 
+import json
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from paceline.data.files import expand
 from paceline.errors import InputError, PacelineError
 from paceline.federated import ledger
 from paceline.federated.cohort import Holding, describe, examples_of
@@ -18,17 +21,20 @@ from paceline.federated.ledger import Ledger
 from paceline.federated.models import Examples, Model
 from paceline.federated.participant import Participant
 from paceline.federated.rows import joined, read_each
+from paceline.federated.strategies import Tensors
 from paceline.federated.study import Notify, Study, on_machine, plan_text
 from paceline.settings.schema import Settings
 from paceline.settings.sources import Given, build, read_values
+from paceline.storage import replacing, write_json
 from paceline.wire.message import Message
 from paceline.wire.sockets import Link, Network, Silent
 
 _NOTICE_SECONDS = 10.0
+_MOST_DELTA = 1e-5  # for a site that gives only an epsilon
 
 
 class Site:
-    """`own` is what its command gave: data, and perhaps a model, a device, threads and a limit on epsilon."""
+    """`own` is what its command gave: data, and perhaps a model, test rows, a device, threads and a budget."""
 
     def __init__(
         self, address: str, key: SiteKey, network: Network, own: Given, folder: Path, spool: Path, notify: Notify
@@ -36,6 +42,7 @@ class Site:
         self._address, self._key, self._network, self._own = address, key, network, own
         self._folder, self._spool, self._notify = folder, spool, notify
         self._link: Link | None = None
+        self._figures: dict[str, Any] | None = None  # of the final model, on its own test rows
 
     def run(self) -> dict[str, Any]:
         """Take part until the study ends, and return its summary."""
@@ -43,21 +50,23 @@ class Site:
             self._notify("The coordinator has restarted.")
         if reply.kind != "done":
             raise PacelineError(f"The coordinator has stopped: {reply.fields.get('message')!s:.1000}")
-        return dict(reply.fields)
+        write_json(self._folder / "summary.json", summary := {**reply.fields, "site_test": self._figures})
+        return summary
 
     def _take_part(self) -> Message:
         settings = self._here(build(read_values(self._ask(Message("hello")).get("settings", dict))))
         holding = self._holding(settings)
+        tests = expand(self._own["test"]) if "test" in self._own else []
         told = describe(holding, settings.epsilon is not None) | {"shapes": shapes_of(settings)}
         if (reply := self._ask(Message("describe", {"told": told}))).kind != "study":
             return reply
         study = Study.from_description(dict(reply.fields))
         study = replace(study, settings=self._here(study.settings))
         account, examples = self._account(study), examples_of(holding, study.features)
-        participant = Participant(
-            Model(study.settings, study.features), reply.get("index", int), lambda: examples, study.plan, self._folder
-        )
-        self._notify(f"Joined as {self._key.name}, with {len(examples):,} rows.")
+        model, test = Model(study.settings, study.features), self._test_examples(tests, study)
+        participant = Participant(model, reply.get("index", int), lambda: examples, study.plan, self._folder)
+        groups = f" in {told['units']:,} groups by {settings.group!r}" * bool(settings.group)
+        self._notify(f"Joined as {self._key.name}, with {len(examples):,} rows{groups}.")
         answer = Message("next")
         while (task := self._ask(answer)).kind == "task":
             if account is not None and (not account.has_room() or task.get("attempt", int) == account.last_attempt):
@@ -70,7 +79,25 @@ class Site:
             self._notify(
                 f"Round {task.get('round', int)} is done" + (f"; epsilon {account.epsilon:.3f}." if account else ".")
             )
-        return task
+        if task.kind != "model":
+            return task
+        ending = self._ask(Message("farewell"))
+        self._keep(model, participant.with_own_buffers(dict(task.arrays)), test)
+        return ending
+
+    def _keep(self, model: Model, values: Tensors, test: Examples | None) -> None:
+        with replacing(path := self._folder / "model.safetensors") as file:
+            file.write(safetensors.numpy.save(values, {"format": "1", "features": json.dumps(model.features)}))
+        self._notify(f"The final model is in {path}.")
+        self._figures = model.evaluate(values, test) if test else None
+
+    def _test_examples(self, files: list[str], study: Study) -> Examples | None:
+        if not files:
+            return None
+        if "columns" not in study.features:
+            raise InputError("--test needs DATA, and this study is of the job's own data. Leave it out.")
+        rows = joined(read_each(files, study.settings, self._spool, test=True, known=study.features))
+        return Examples.of(rows, study.features)
 
     def _here(self, settings: Settings) -> Settings:
         """A site runs only code that its own command names."""
@@ -89,6 +116,13 @@ class Site:
             raise InputError(
                 f"The study offers {offered}, and this site asks for {most:g} for each row or group. Nothing was sent."
             )
+        if most is not None and (settings.delta or 0) > (most_delta := self._own.get("delta", _MOST_DELTA)):
+            raise InputError(
+                f"The study offers delta {settings.delta:g}, and this site asks for {most_delta:g}. Nothing was sent. "
+                "To accept it, give it with --delta."
+            )
+        if most is None and "delta" in self._own:
+            raise InputError("--delta limits nothing without --epsilon. Give both.")
         own = {name: self._own[name] for name in ("data", "model") if name in self._own}
         return on_machine(replace(settings, device=self._own.get("device", "auto"), workers=0, **own), self._own)
 
@@ -97,6 +131,8 @@ class Site:
             return joined(read_each(settings.data, settings, self._spool))
         if "model" not in self._own:
             raise InputError("No data was given. Name it: paceline federate site ADDRESS DATA.")
+        if settings.group:
+            raise InputError("The study has a --group, and the job's own data has no columns. Give DATA.")
         from paceline.modules.source import job_from
 
         return Examples(None, None, places=np.arange(len(job_from(settings.model).data)))
@@ -108,10 +144,7 @@ class Site:
             if most is not None:
                 raise InputError("The study's plan adds no noise at this site. Nothing more was sent.")
             return None
-        if (
-            plan.epsilon_after(plan.rounds) > 1.001 * min(plan.epsilon_budget, most or np.inf)
-            or plan.unit != study.settings.privacy_unit
-        ):
+        if not keeps_budget(study, most or np.inf):
             raise InputError("The study's noise is too little for its budget. Nothing more was sent.")
         account = Ledger.open(self._folder) if (self._folder / ledger.NAME).exists() else Ledger(self._folder, plan)
         if account.plan != plan:
@@ -164,13 +197,23 @@ class Site:
         if time.monotonic() > deadline:
             raise Silent(
                 f"No answer from the coordinator at {self._address} for {patience_s:g} seconds. Check that it is "
-                "running, that "
-                "the port is open, and that this key is from it; or allow more with --patience SECONDS."
+                "running, that the port is open, and that this key is from it; or allow more with --patience SECONDS."
             )
         if time.monotonic() - said_at < _NOTICE_SECONDS:
             return said_at
         self._notify(f"Waiting for the coordinator at {self._address}.")
         return time.monotonic()
+
+
+def keeps_budget(study: Study, most_epsilon: float) -> bool:
+    """Whether the plan is for the study's budget, costs no more, and covers all that a site would send."""
+    plan, settings = study.plan, study.settings
+    assert plan is not None
+    return (
+        (plan.unit, plan.delta, settings.buffers) == (settings.privacy_unit, settings.delta, "local")
+        and (2 * plan.count_noise > plan.noise_multiplier or settings.clip.startswith("fixed"))
+        and plan.epsilon_after(plan.rounds) <= 1.001 * min(plan.epsilon_budget, most_epsilon)
+    )
 
 
 def shapes_of(settings: Settings) -> dict[str, Any] | None:

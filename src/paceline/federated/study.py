@@ -48,31 +48,25 @@ def on_machine(settings: Settings, given: Given) -> Settings:
 def check_privacy(settings: Settings, given: Given) -> None:
     if settings.epsilon is None:
         return
-    refusals = {
-        "--epsilon needs --delta, such as 1e-6, and --privacy-unit client, row or group.": None
-        in (settings.delta, settings.privacy_unit),
-        "--privacy-unit group needs --group COLUMN, such as the patient's id.": settings.privacy_unit == "group"
-        and not settings.group,
-        "Privacy needs a bound that does not depend on the data, and a percentile does. Give --clip fixed:C or "
-        "adaptive:Q.": (given.get("clip", "fixed").startswith(("none", "percentile"))),
-        "Under privacy no buffer is released, since no noise covers it. Leave buffers=average out.": given.get(
-            "buffers"
+    if settings.delta is None or settings.privacy_unit is None:
+        raise InputError("--epsilon needs --delta, such as 1e-6, and --privacy-unit client, row or group.")
+    if settings.privacy_unit == "group" and not settings.group:
+        raise InputError("--privacy-unit group needs --group COLUMN, such as the patient's id.")
+    if given.get("clip", "fixed").startswith(("none", "percentile")):
+        raise InputError(
+            "Privacy needs a bound that does not depend on the data, and a percentile does. "
+            "Give --clip fixed:C or adaptive:Q."
         )
-        == "average",
-    }
-    if settings.privacy_unit == "client":
-        refusals |= {
-            "The noise is for a sum of updates, and not for their median. Give another --strategy.": settings.strategy
-            == "median",
-            "The accountant covers Poisson sampling, and not a fixed count. Leave sampling=fixed out.": given.get(
-                "sampling"
-            )
-            == "fixed",
-            "A round that is dropped would tell who was there, so --quorum does not apply. Leave it "
-            "out.": settings.quorum > 1,
-        }
-    for refusal in (refusal for refusal, applies in refusals.items() if applies):
-        raise InputError(refusal)
+    if given.get("buffers") == "average":
+        raise InputError("Under privacy no buffer is released, since no noise covers it. Leave buffers=average out.")
+    if settings.privacy_unit != "client":
+        return
+    if settings.strategy == "median":
+        raise InputError("The noise is for a sum of updates, and not for their median. Give another --strategy.")
+    if given.get("sampling") == "fixed":
+        raise InputError("The accountant covers Poisson sampling, and not a fixed count. Leave sampling=fixed out.")
+    if settings.quorum > 1:
+        raise InputError("A round that is dropped would tell who was there, so --quorum does not apply. Leave it out.")
 
 
 def settle(
@@ -140,13 +134,18 @@ def planned(settings: Settings, units: float, notify: Notify) -> Plan:
         rate, steps, expected = settings.per_round / settings.clients, 1, float(settings.per_round)
         if settings.per_round < _FEW_CLIENTS:
             notify(
-                f"Warning: hiding a whole client among {settings.per_round} a round takes overwhelming noise. To "
-                "protect "
-                "people, give --privacy-unit row or group."
+                f"Warning: hiding a whole client among {settings.per_round} a round takes overwhelming noise. "
+                "To protect people, give --privacy-unit row or group."
             )
     else:
         rate = min(1.0, settings.batch / units)
         steps, expected = settings.local_epochs * round(1 / rate), rate * units
+    count = settings.clients if settings.privacy_unit == "client" else units
+    if settings.delta * count >= 1:
+        notify(
+            f"Warning: among {count:,.0f} {settings.privacy_unit}s, delta {settings.delta:g} allows one to be given "
+            f"away whole. Give a --delta well under {1 / count:.1g}."
+        )
     adaptive = (expected, settings.count_noise) if settings.clip.startswith("adaptive") else None
     return accounting.plan(
         settings.privacy_unit, (settings.epsilon, settings.delta), settings.rounds, steps, rate, adaptive
@@ -154,13 +153,10 @@ def planned(settings: Settings, units: float, notify: Notify) -> Plan:
 
 
 def plan_text(plan: Plan) -> str:
-    count = (
-        f" ({plan.update_multiplier:.4g} on updates, and a deviation of {plan.count_noise:.3g} on the count)"
-        * bool(plan.count_noise)
-    )
+    steps = f"{plan.steps_per_round:,} noised step{'s' * (plan.steps_per_round > 1)}"
+    sample = f"Poisson samples of {plan.sampling_rate:.3g}" if plan.sampling_rate < 1 else f"every {plan.unit}"
+    parts = f" ({plan.update_multiplier:.4g} on updates, and a deviation of {plan.count_noise:.3g} on the count)"
     return (
-        f"Privacy: epsilon {plan.epsilon_budget:g}, delta {plan.delta:g}, for each {plan.unit}, over "
-        f"{plan.rounds:,} rounds of "
-        f"{plan.steps_per_round:,} noised steps on Poisson samples of {plan.sampling_rate:.3g}: noise multiplier "
-        f"{plan.noise_multiplier:.4g}{count}"
+        f"Privacy: epsilon {plan.epsilon_budget:g}, delta {plan.delta:g}, for each {plan.unit}, over {plan.rounds:,} "
+        f"rounds of {steps} on {sample}: noise multiplier {plan.noise_multiplier:.4g}{parts * bool(plan.count_noise)}"
     )

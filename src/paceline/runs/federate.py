@@ -117,7 +117,7 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
                 hub.dismiss(Message("error", described(error)))
             raise
         if hub is not None:
-            hub.dismiss(Message("done", summary))
+            hub.dismiss(Message("done", summary, course.values))
         return summary
 
 
@@ -158,8 +158,8 @@ def _gathered(
     keyring = Keyring(settings.keys)
     if not (count := given.get("clients", len(keyring.names()))) or (last is None and count > len(keyring.names())):
         raise InputError(
-            f"{len(keyring.names())} sites have keys in {keyring.path}. Give each one with: paceline keys new "
-            "--site NAME"
+            f"{len(keyring.names())} sites have keys in {keyring.path}. "
+            "Give each one with: paceline keys new --site NAME"
         )
     address = Address.parse(settings.listen).over(Address(LOOPBACK, PORT))
     listener = Listener(held.enter_context(keyring.network(settings.deadline)), address.endpoint)
@@ -240,7 +240,6 @@ def _describe(settled: Study) -> str:
         label += f"\nInputs: {width_of(settled.features):,}" + f"; categories: {', '.join(texts[:12])}" * bool(texts)
     return (
         f"Clients: {given.clients:,}, with {min(rows):,} to {max(rows):,} rows; {given.per_round:,} a round{label}\n"
-        f"Learning: {Path(given.model).name}, {given.strategy}, rounds {given.rounds}, local epochs "
-        f"{given.local_epochs}, "
-        f"batch {given.batch}, lr {given.lr:g}, clip {given.clip}, seed {given.seed}"
+        f"Learning: {Path(given.model).name}, {given.strategy}, rounds {given.rounds}, "
+        f"local epochs {given.local_epochs}, batch {given.batch}, lr {given.lr:g}, clip {given.clip}, seed {given.seed}"
     )
