@@ -47,6 +47,9 @@ SHORT = {
     "experiment": "--seeds 1",
     "tune": "--trials 2",
 }
+# Most of the cost is in starting clusters. Other tests hold those against one process, so a `train` that has no flags
+# but these beside its cluster's shape runs in one.
+SHAPE, PLAIN = {"--workers", "--servers"}, {"--batch", "--epochs", "--from", "--holdout", "--lr", "--out", "--test"}
 
 # Folders that pages name without making them, and a file in each.
 FOLDERS = dict.fromkeys(("DATA", "train", "rows/train", "logs/day1", "logs/day2"), "part.tsv")
@@ -97,10 +100,10 @@ def parsed(words):
 
 
 def shrunk(words):
-    cut = [
-        str(min(int(word), MOST[flag])) if flag in MOST else word
-        for flag, word in zip(["", *words], words, strict=False)
-    ]
+    pairs = list(zip(["", *words], words, strict=False))
+    if words[0] == "train" and {word for word in words if word.startswith("-")} <= SHAPE | PLAIN:
+        pairs = [pair for pair in pairs if SHAPE.isdisjoint(pair)]
+    cut = [str(min(int(word), MOST[flag])) if flag in MOST else word for flag, word in pairs]
     return cut + (SHORT.get(" ".join(words[:2])) or SHORT.get(words[0], "")).split()
 
 
