@@ -133,7 +133,7 @@ def _bounds(marks: Indices, column: int) -> tuple[int, int]:
 
 
 @borrowing
-def _add_items(
+def add_items(
     text: Bytes, start: int, stop: int, mark: int, field: int, terms: tuple[Ids, Floats, Array], count: int
 ) -> int:
     """A list's items share the weight of one category."""
@@ -203,7 +203,7 @@ def _parse(
             count += filled | blanks
         for field in range(categories, hashed_fields):
             start, stop = _bounds(marks, places[first_category + field])
-            count = _add_items(text, start, stop, list_marks[field - categories], field, terms, count)
+            count = add_items(text, start, stop, list_marks[field - categories], field, terms, count)
         if places[_GROUP] >= 0:
             start, stop = _bounds(marks, places[_GROUP])
             groups[row] = cells.item(text, start, stop, np.uint64(0))[0]

@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.data.columns import LIST_MARKS, is_id, named_kinds
-from paceline.data.delimited import _add_items
+from paceline.data.delimited import add_items
 from paceline.data.headers import resolved_name
 from paceline.data.labels import label_key, named_like_label
 from paceline.data.sparse import LARGEST_WEIGHT
@@ -88,5 +88,5 @@ def _buckets(cell: str, marks: str) -> int:
     text, mark = np.frombuffer(bytearray(cell.encode()), np.uint8), next((each for each in marks if each in cell), "|")
     ids = np.empty(len(text) + 1, np.uint64)
     terms = ids, np.empty(len(ids), np.float32), np.empty(len(ids), np.int32)
-    count = _add_items(text, 0, len(text), ord(mark), _SEED, terms, 0)
+    count = add_items(text, 0, len(text), ord(mark), _SEED, terms, 0)
     return sum({1 << each % BUCKETS for each in ids[:count].tolist()})
