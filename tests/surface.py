@@ -1,5 +1,6 @@
 """The public surface, a line for each thing that a program may rely on. Run it to write `surface.txt` again."""
 
+import ast
 import dataclasses
 import inspect
 from pathlib import Path
@@ -30,6 +31,7 @@ def python_names(name, value):
         members = sorted({member for each in ours for member in vars(each) if not member.startswith("_")})
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         yield from (f"{name}.{field.name}" for field in fields if field.name not in members)
+        yield from (f"{name}.{each}" for each in attributes(ours))
     else:
         members = []
     is_error = inspect.isclass(value) and issubclass(value, Exception)
@@ -37,6 +39,14 @@ def python_names(name, value):
         yield from parameters(name, value)
     for member in members:
         yield from python_names(f"{name}.{member}", getattr(value, member))
+
+
+def attributes(classes):
+    """Those that an instance is given, which its class does not show."""
+    for node in (node for each in classes for node in ast.walk(ast.parse(inspect.getsource(each)))):
+        is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if is_set and ast.unparse(node.value) == "self" and not node.attr.startswith("_"):
+            yield node.attr
 
 
 def parameters(name, function):

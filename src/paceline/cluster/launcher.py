@@ -191,9 +191,9 @@ def _ticket(folder: RunFolder, coordinator: Briefing) -> Iterator[None]:
 
 
 def _imports(settings: Settings) -> list[str]:
-    """Return the slow imports that several of a job's processes need. The second is what a torch optimiser loads."""
+    """Return the slow imports that several of a job's processes need."""
     needs_torch = settings.kernel == "torch" or (settings.allreduce and settings.collective == "torch")
-    return [f"paceline.jobs.{settings.job}", *["torch._dynamo"] * (settings.job == "module"), *["torch"] * needs_torch]
+    return [f"paceline.jobs.{settings.job}", *["torch"] * needs_torch]
 
 
 def after_a_loss(log: Path) -> str:

@@ -26,7 +26,7 @@ from paceline.training.folder import RunFolder
 
 STOP_SECONDS = 10.0
 
-_SLOW_IMPORTS = {"federated": ["paceline.runs.federate"], "module": ["paceline.jobs.module", "torch._dynamo"]}
+_SLOW_IMPORTS = {"federated": ["paceline.runs.federate"], "module": ["paceline.jobs.module"]}
 
 
 def main() -> NoReturn:
