@@ -45,7 +45,10 @@ def write_arrays(data, scratch):
 
 
 def contenders(data, rows, arrays, scratch):
-    """Each starts its processes, and has a turn about as long as it is slow, so that all end together."""
+    """Each starts its processes, and has a turn about as long as it is slow, so that all end together.
+
+    Much shorter turns would overcharge a job for what it does by the clock, such as its metrics and its balancing.
+    """
     numbers = itertools.count()
 
     def ours(options, cores):
@@ -64,18 +67,18 @@ def contenders(data, rows, arrays, scratch):
         return Timed([python, HERE / "peers/paddle_dnn.py", arrays, mode], ONE)
 
     return {
-        "paddle": lambda: (1.2, [paddle("dynamic")]),
-        "paddle-static": lambda: (1.6, [paddle("static")]),
-        "pytorch": lambda: (0.5, [Timed([sys.executable, HERE / "peers/torch_dnn.py", arrays], ONE)]),
-        "torchrec": lambda: (0.5, [torchrec()]),
-        "bf16": lambda: (0.3, [ours(["--precision", "bf16"], ONE)]),
-        "exact": lambda: (0.35, [ours(["--exact"], ONE)]),
-        "paceline": lambda: (0.3, [ours([], ONE)]),
-        "layers-native": lambda: (0.25, [alone("native")]),
-        "layers-blas": lambda: (0.4, [alone("blas")]),
-        "2x2": lambda: (0.25, [ours(CLUSTER, TWO)]),
-        "two-independent": lambda: (0.3, [ours([], ONE), ours([], TWO[1:])]),
-        "2x2-sockets": lambda: (0.3, [ours([*CLUSTER, "--set", "shared_memory=false"], TWO)]),
+        "paddle": lambda: (2.4, [paddle("dynamic")]),
+        "paddle-static": lambda: (3.2, [paddle("static")]),
+        "pytorch": lambda: (1.0, [Timed([sys.executable, HERE / "peers/torch_dnn.py", arrays], ONE)]),
+        "torchrec": lambda: (1.0, [torchrec()]),
+        "bf16": lambda: (0.6, [ours(["--precision", "bf16"], ONE)]),
+        "exact": lambda: (0.7, [ours(["--exact"], ONE)]),
+        "paceline": lambda: (0.6, [ours([], ONE)]),
+        "layers-native": lambda: (0.5, [alone("native")]),
+        "layers-blas": lambda: (0.8, [alone("blas")]),
+        "2x2": lambda: (0.5, [ours(CLUSTER, TWO)]),
+        "two-independent": lambda: (0.6, [ours([], ONE), ours([], TWO[1:])]),
+        "2x2-sockets": lambda: (0.6, [ours([*CLUSTER, "--set", "shared_memory=false"], TWO)]),
     }
 
 
