@@ -12,7 +12,7 @@ from paceline.data.formats import FormatSniffer
 from paceline.data.records import index_records
 from paceline.errors import InputError
 from paceline.jobs.linear_steps import distinct_by_step
-from paceline.settings.schema import LINE_FORMATS, Settings
+from paceline.settings.schema import Settings
 
 LONG = "a-very-long-name-of-more-than-32-bytes"
 
@@ -133,7 +133,7 @@ def test_splits_hold_every_row_once(tmp_path, splits):
     assert max(map(len, parts)) - min(map(len, parts)) <= 1
 
 
-@pytest.mark.parametrize("format", LINE_FORMATS)
+@pytest.mark.parametrize("format", ["libsvm", "libffm", "vw", "criteo"])
 def test_generated_rows_are_read_as_their_format(tmp_path, format):
     command("data", "generate", "linear", "--rows", 200, "--format", format, "--out", tmp_path)
     assert index_records([str(tmp_path)], FormatSniffer(Settings()), tmp_path).format == format

@@ -8,11 +8,12 @@ from paceline.cli.census import inspect
 from paceline.cli.fetch import fetch
 from paceline.cli.options import json_option, print_json
 from paceline.errors import InputError, describe_os_error
-from paceline.settings.schema import JOBS, LINE_FORMATS
+from paceline.settings.schema import JOBS
 from paceline.storage import replacing
 
 _ROWS_IN_FILE, _SITES = 1_000_000, 6
 _USUAL_FORMAT = {"ctr": "criteo", "linear": "libsvm"}
+_WRITTEN_FORMATS = ("libsvm", "libffm", "vw", "criteo")
 
 
 @click.group()
@@ -32,7 +33,7 @@ data.add_command(inspect)
 @click.option(
     "--files", type=click.IntRange(1, 99_999), help="How many files.  [default: one to a million rows, or 6 sites]"
 )
-@click.option("--format", type=click.Choice(LINE_FORMATS), help="[default: criteo for ctr, libsvm for linear]")
+@click.option("--format", type=click.Choice(_WRITTEN_FORMATS), help="[default: criteo for ctr, libsvm for linear]")
 @json_option
 def generate(job: str, rows: int, out: Path, seed: int, files: int | None, format: str | None, as_json: bool) -> None:
     """Write synthetic rows, with skewed ids and a planted signal. For graph, a power-law graph of so many nodes."""

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from paceline.data import libsvm, wabbit
 from paceline.data.headers import TableSniffer
@@ -20,17 +21,22 @@ class Parser(Protocol):
     def __call__(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> SparseRows: ...
 
 
-# A table's parser depends on its columns, and is `delimited.TableParser`.
-SPARSE_PARSERS: dict[str, Parser] = {
-    "libsvm": libsvm.parse,
-    "libffm": partial(libsvm.parse, fields=True),
-    "vw": wabbit.parse,
-}
+class SparseFormat(NamedTuple):
+    parse: Parser
+    sniff: Callable[[str, list[bytes]], FileLayout]
+    shape: re.Pattern[bytes]  # How a row starts.
+    example: bytes
+
+
 _LABEL, _NEXT = rb"\s*([^\s:|]+\s+)?(qid:\S+\s+)?", rb"[^\s:,;|]*(\s*$|\s+(#|[0-9]+:))"
-_SHAPES = {
-    "libsvm": re.compile(_LABEL + rb"[0-9]+:" + _NEXT),
-    "libffm": re.compile(_LABEL + rb"[0-9]+:[0-9]+:" + _NEXT),
-    "vw": re.compile(rb"[ \t]*([-+.0-9eE]+[ \t]+){0,3}('\S* *|[^\s,;|]*)\|"),
+_WABBIT = rb"[ \t]*([-+.0-9eE]+[ \t]+){0,3}('\S* *|[^\s,;|]*)\|"
+# A table's parser depends on its columns, and is `delimited.TableParser`.
+SPARSE_FORMATS = {
+    "libsvm": SparseFormat(libsvm.parse, libsvm.sniff, re.compile(_LABEL + rb"[0-9]+:" + _NEXT), b"0 1:1"),
+    "libffm": SparseFormat(
+        partial(libsvm.parse, fields=True), libsvm.sniff, re.compile(_LABEL + rb"[0-9]+:[0-9]+:" + _NEXT), b"0 1:1:1"
+    ),
+    "vw": SparseFormat(wabbit.parse, wabbit.sniff, re.compile(_WABBIT), b"1 | a"),
 }
 _HEADER = re.compile(rb'\s*"?[^-+0-9#\s|\'][^:]*|[^:]*\|[^\s|:]+\|[^\s|:]+\|[^\s:]*')
 
@@ -46,13 +52,13 @@ class FormatSniffer:
         rows = [record for record in records if not record.lstrip().startswith(b"#")]
         if rows and rows[0].startswith((b'{"', b"[{")):
             raise InputError(f"{name} is JSON, which only `paceline serve` reads. Save it as CSV or Parquet.")
-        votes = Counter(next((each for each, shape in _SHAPES.items() if shape.match(row)), "") for row in rows)
+        votes = Counter(map(_looks_like, rows))
         bare = sum(row.strip() in (b"0", b"1", b"-1", b"+1") for row in rows)  # A label with no features.
-        looks = max((*_SHAPES,), key=votes.__getitem__)
+        looks = max(SPARSE_FORMATS, key=votes.__getitem__)
         is_sparse = 2 * (votes[looks] + bare) >= len(rows) and not (rows and _is_table(rows))
         if self._format == "auto" and is_sparse:
             self._format = looks
-        if self._format in SPARSE_PARSERS:
+        if self._format in SPARSE_FORMATS:
             differs = not votes[self._format] and bare < len(rows) and (is_sparse or b":" not in b"".join(rows))
         else:
             differs = is_sparse and votes[looks] > 0 and looks != "vw" and not re.search(rb"[\t,;]", rows[0])
@@ -61,11 +67,15 @@ class FormatSniffer:
                 f"{name}, line 1: the rows look like {looks if is_sparse else 'a table'}, but --format, the first "
                 f"file or the model calls for {self._format}. Each format has its own ids, so all must agree."
             )
-        if self._format in SPARSE_PARSERS:
-            return (wabbit.sniff if self._format == "vw" else libsvm.sniff)(self._format, records)
+        if self._format in SPARSE_FORMATS:
+            return SPARSE_FORMATS[self._format].sniff(self._format, records)
         layout = self._tables(name, head)
         self._format = layout.format
         return layout
+
+
+def _looks_like(row: bytes) -> str:
+    return next((name for name, format in SPARSE_FORMATS.items() if format.shape.match(row)), "")
 
 
 def _is_table(rows: list[bytes]) -> bool:

@@ -9,7 +9,7 @@ from paceline.data.columns import Columns, describe_columns
 from paceline.data.delimited import TableParser
 from paceline.data.dialect import SEPARATORS, column_key, is_unnamed
 from paceline.data.familiar import changes, habits
-from paceline.data.formats import SPARSE_PARSERS, Parser
+from paceline.data.formats import SPARSE_FORMATS, Parser
 from paceline.data.headers import all_named, listed, resolved_name
 from paceline.data.lines import Lines
 from paceline.data.records import Records
@@ -22,7 +22,7 @@ _PLURALS = {"number": "Numbers", "category": "Categories", "list": "Lists", "wei
 
 def describe(settings: Settings, records: Records, sample: Lines, warn: Callable[[str], None]) -> dict[str, Any]:
     """Return the features that say how rows become ids and numbers."""
-    if settings.format in SPARSE_PARSERS:
+    if settings.format in SPARSE_FORMATS:
         return {"hash": HASH_NAME}
     first = next(file for file in records.files if file.layout.dialect)
     dialect = first.layout.dialect
@@ -58,8 +58,8 @@ def columns_of(features: dict[str, Any]) -> Columns | None:
 def parser_for(format: str, features: dict[str, Any], *, buckets: bool = True, blanks: bool = False) -> Parser:
     if features["hash"] != HASH_NAME:
         raise InputError(f"The model's ids come from the hash {features['hash']}, which this paceline lacks.")
-    if format in SPARSE_PARSERS:
-        return SPARSE_PARSERS[format]
+    if format in SPARSE_FORMATS:
+        return SPARSE_FORMATS[format].parse
     return TableParser(Columns.from_stored(features["columns"]), buckets=buckets, blanks=blanks)
 
 

@@ -20,14 +20,13 @@ from paceline.ps.layout import ModelSpec, Values
 from paceline.ps.ledger import Slice
 from paceline.settings.schema import Settings
 from paceline.tables.index import distinct
-from paceline.tables.rules import SGD, Adagrad, Adam
+from paceline.tables.rules import rule_named
 from paceline.tables.table import TableSpec
 from paceline.training.plan import Dataset
 from paceline.training.rows import RowTraining
 from paceline.training.setup import Setup
 
-_RULES = {"adam": Adam, "adagrad": Adagrad, "sgd": SGD}
-_RATES = {"adam": 1e-3, "adagrad": 0.005, "sgd": 0.2}
+_RATE, _OTHER_RATES = 1e-3, {"adagrad": 0.005, "sgd": 0.2}
 _BATCH_FOR_ROWS = ((32, 2_000), (64, 20_000), (128, 256_000), (256, 512_000), (512, 1_000_000))
 _ONE_EPOCH_ROWS = 100_000
 _MANY_CATEGORIES, _WIDEST_CROSS = 20, 8192
@@ -62,7 +61,7 @@ def defaults(settings: Settings, train: Dataset, rows: int, features: dict[str, 
     # Beside many categories, the plain network gains too little from the numbers' buckets to pay for their width.
     columns = columns_of(features)
     embeds = columns is not None and (settings.model != "dnn" or len(columns.categories) < _MANY_CATEGORIES)
-    learning = {"batch": batch, "epochs": epochs, "lr": _RATES[settings.optimizer], "dropout": 0.0}
+    learning = {"batch": batch, "epochs": epochs, "lr": _OTHER_RATES.get(settings.optimizer, _RATE), "dropout": 0.0}
     return learning | {"embedding_init": spread, "embed_numbers": embeds}
 
 
@@ -104,7 +103,7 @@ class ClickJob:
         self.spec = ModelSpec(
             {name: shape for branch in branches for name, shape in branch.shapes(settings, width).items()},
             {TABLE: TableSpec(dim, settings.embedding_init, features["table_key"])},
-            _RULES[settings.optimizer](lr=settings.lr),
+            rule_named(settings.optimizer, settings.lr),
             settings.exact_bits if settings.exact else None,
         )
 

@@ -18,7 +18,7 @@ from paceline.settings.schema import PARTITIONERS, Settings
 from paceline.training.items import Items
 from paceline.training.plan import cut_for_holdout
 
-_RATES = {"adam": 1.0, "adagrad": 5.0, "sgd": 20.0}  # times Adam's
+_RATES = {"adagrad": 5.0, "sgd": 20.0}  # times Adam's
 _FEW_LABELS, _MANY_LABELS = 2000, 50_000
 _RARE = 0.1  # Beside the commonest class, all others are so few that accuracy says little.
 _EXACT_VALIDATION_EDGES = 2_000_000
@@ -67,7 +67,7 @@ def defaults(settings: Settings, train: Items, rows: int, features: dict[str, An
         found = {"hidden": (128,), "batch": 1024, "epochs": 5, "lr": 0.003, "dropout": 0.2, "weight_decay": 0.0}
     rare = 1 - counts.max() / counts.sum() <= _RARE or settings.class_weights != "none"
     return found | {
-        "lr": found["lr"] * _RATES[settings.optimizer],  # type: ignore[operator]
+        "lr": found["lr"] * _RATES.get(settings.optimizer, 1.0),  # type: ignore[operator]
         "input_dropout": 0.5 if graph.about["sparse"] and rows < _MANY_LABELS else 0.0,
         "self_decay": 10.0 if rows < _FEW_LABELS else 1.0,
         "best_by": "auc" if rare else "accuracy",

@@ -12,10 +12,8 @@ from paceline.graph.features import Form
 from paceline.graph.store import Graph
 from paceline.ps.layout import ModelSpec
 from paceline.settings.schema import Settings
-from paceline.tables.rules import SGD, Adagrad, Adam
+from paceline.tables.rules import rule_named
 from paceline.training.metrics import Scores
-
-_RULES = {"adam": Adam, "adagrad": Adagrad, "sgd": SGD}
 
 
 class GraphModel:
@@ -27,7 +25,7 @@ class GraphModel:
         self.spec = ModelSpec(
             shapes,
             {},
-            _RULES[settings.optimizer](lr=settings.lr),
+            rule_named(settings.optimizer, settings.lr),
             settings.exact_bits if settings.exact else None,
             decays={name: settings.weight_decay * (settings.self_decay if "lin_r" in name else 1) for name in shapes},
         )

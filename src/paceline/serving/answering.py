@@ -16,6 +16,7 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.data.files import is_packed
+from paceline.data.formats import SPARSE_FORMATS
 from paceline.data.requests import RequestReader, Rows
 from paceline.errors import BadRow, InputError, PacelineError
 from paceline.serving.model import scorer_of
@@ -24,7 +25,7 @@ from paceline.serving.stored import Stored
 
 MAX_ROWS = 100_000
 
-_SAMPLES = {"criteo": b"0" + b"\t" * 39, "libsvm": b"0 1:1", "libffm": b"0 1:1:1", "vw": b"1 | a"}
+_SAMPLES = {"criteo": b"0" + b"\t" * 39} | {name: format.example for name, format in SPARSE_FORMATS.items()}
 
 
 class Request(NamedTuple):

@@ -161,13 +161,9 @@ def clipping(value: Any) -> str:
     return str(matching("none", "none, fixed:C, percentile:P or adaptive:Q")(value))
 
 
-def model(value: Any) -> str:
-    names = "dnn", "deepfm", "dcn", "linear", "mlp", "cnn"
-    return (
-        path(value)
-        if str(value).endswith(".py")
-        else str(matching("|".join(names), f"{', '.join(names)} or a JOB.py")(value))
-    )
+def model(*names: str) -> Kind:
+    named = matching("|".join(names), f"{', '.join(names)} or a JOB.py")
+    return lambda value: path(value) if str(value).endswith(".py") else named(value)
 
 
 def word_or(words: tuple[str, ...], other: Kind) -> Kind:

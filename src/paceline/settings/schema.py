@@ -12,8 +12,8 @@ STEP_JOBS = (*ROW_JOBS, "graph")
 JOBS = (*STEP_JOBS, "federated")  # built in
 KINDS = (*JOBS, "module")  # and a user's own
 _STEPPED = (*STEP_JOBS, "module")  # which take steps on one global batch, and not rounds
-LINE_FORMATS = ("libsvm", "libffm", "vw", "criteo")
-FORMATS = (*LINE_FORMATS, "table")  # A table has named columns: CSV, TSV or Parquet.
+_SPARSE_FORMATS = ("libsvm", "libffm", "vw")
+FORMATS = (*_SPARSE_FORMATS, "criteo", "table")  # A table has named columns: CSV, TSV or Parquet.
 PARTITIONERS = ("capacity", "equal", "random")
 
 # Where jobs differ in what a setting may be. The first is the job's default.
@@ -24,6 +24,12 @@ CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
     "federated": {"on": ("local", "ray"), "device": ("auto", "cpu", "cuda")},
     "module": {},
 }
+_OPTIMIZERS = dict.fromkeys(name for job in CHOICES.values() for name in job.get("optimizer", ()))
+_FEDERATED_MODELS = ("linear", "mlp", "cnn")
+
+
+def _either(*names: str) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}"
 
 
 class Scope(Enum):
@@ -85,9 +91,9 @@ class Settings:
         0, whole(1, 2**24), COURSE, "Rows in a step: over all workers, or of each federated client.", flag="N",
         automatic=True, jobs=KINDS)
     optimizer: str = _setting(
-        "adam", one_of("adam", "adagrad", "sgd", "ftrl"), MODEL,
-        "For ctr and graph: adam, adagrad or sgd. For linear: ftrl or "
-        "sgd.", flag="NAME", automatic=True, jobs=STEP_JOBS)
+        "adam", one_of(*_OPTIMIZERS), MODEL,
+        " ".join(f"For {job}: {_either(*CHOICES[job]['optimizer'])}." for job in STEP_JOBS),
+        flag="NAME", automatic=True, jobs=STEP_JOBS)
     lr: float = _setting(
         1.0, _rate, COURSE, "Learning rate. FTRL has --alpha instead.", flag="X", automatic=True, jobs=JOBS)
     seed: int = _setting(
@@ -107,7 +113,8 @@ class Settings:
         1.0, _share, COURSE, "Train on this seeded share of the rows.", flag="X")
     format: str = _setting(
         "auto", kinds.format_name(FORMATS), MODEL,
-        "How rows are written: table (CSV, TSV or Parquet), criteo, libsvm, libffm or vw.", flag="NAME", jobs=ROW_JOBS)
+        f"How rows are written: table (CSV, TSV or Parquet), criteo, {_either(*_SPARSE_FORMATS)}.",
+        flag="NAME", jobs=ROW_JOBS)
     bad_rows: str = _setting(
         "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip",
         jobs=ROW_JOBS)
@@ -130,7 +137,8 @@ class Settings:
         None, whole(1), COURSE, "Forget an id that so many steps have not seen.", flag="STEPS", jobs=ROW_JOBS)
 
     model: str = _setting(
-        "dnn", kinds.model, MODEL, "For ctr: dnn, deepfm or dcn. For federated: linear, mlp, cnn or a JOB.py.",
+        "dnn", kinds.model(*CHOICES["ctr"]["model"], *_FEDERATED_MODELS), MODEL,
+        f"For ctr: {_either(*CHOICES['ctr']['model'])}. For federated: {_either(*_FEDERATED_MODELS, 'a JOB.py')}.",
         flag="NAME", jobs=(*_CTR, *_FEDERATED), automatic=True)
     hidden: tuple[int, ...] = _setting(
         (400, 400, 400), list_of(whole(1, 16384)), MODEL,
@@ -421,7 +429,7 @@ def why_inapplicable(name: str, settings: Settings) -> str | None:
         return f"applies only with {needs}"
     if name == "cross_layers" and settings.model != "dcn":
         return "applies only with --model dcn"
-    if name in OF_COLUMNS and settings.format in ("libsvm", "libffm", "vw"):
+    if name in OF_COLUMNS and settings.format in _SPARSE_FORMATS:
         return f"applies to a table's columns, and {settings.format} has none"
     if name == "pool_width" and settings.aggregator == "mean":
         return "does not apply to --aggregator mean"

@@ -138,6 +138,11 @@ class Assign(Rule):
 RULES: dict[str, type[Rule]] = {rule.__name__: rule for rule in (SGD, Momentum, Adagrad, Adam, FTRL, Add, Assign)}
 
 
+def rule_named(optimizer: str, lr: float) -> Rule:
+    """Return the rule that --optimizer means."""
+    return rule_from({"name": next(name for name in RULES if name.lower() == optimizer), "lr": lr})
+
+
 def describe_rule(rule: Rule) -> dict[str, Any]:
     return {"name": type(rule).__name__} | asdict(rule)
 
