@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import surface
 import paceline
 from paceline.errors import InputError
 from paceline.federated import ledger
+from paceline.reports.run import Run
+from paceline.serving import exporting, exports
 from paceline.settings.sources import read_config
 
 
@@ -61,12 +64,23 @@ def test_a_librarys_tables_load_with_their_state(old):
         np.testing.assert_allclose(client.table("w").pull([7, 2**63])[:, 0], [-1 - 0.5**0.5, -1], rtol=1e-6)
 
 
+def resume(file):
+    paceline.train("linear", "rows.csv", out=file.parent, resume=True, epochs=2, quiet=True)
+
+
 @pytest.mark.parametrize(
     ("file", "use"),
     [
         ("runs/ctr/checkpoints/*/manifest.json", lambda _: paceline.load("runs/ctr")),
         ("runs/ctr/config.toml", read_config),
+        ("runs/linear/config.toml", resume),
+        ("runs/linear/summary.json", resume),
+        ("runs/ctr/summary.json", lambda path: Run.read(path.parent)),
         ("exports/full/export.json", lambda _: paceline.load("exports/full")),
+        (
+            "exports/delta/export.json",
+            lambda path: exporting.export(exports.read(Path("runs/ctr"), None, ()), path.parent),
+        ),
         ("partition/partition.json", lambda _: paceline.load("runs/graph").predict("partition")),
         ("runs/private/privacy.json", ledger.read),
     ],
@@ -77,5 +91,7 @@ def test_a_file_from_a_newer_version_is_refused(old, tmp_path, file, use):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     else:
         path.write_text(re.sub("config_format = .*", "config_format = 99", path.read_text()))
+    newer = path.read_bytes()
     with pytest.raises(InputError, match=r"has format 99.*Upgrade paceline"):
         use(path)
+    assert path.read_bytes() == newer

@@ -47,3 +47,13 @@ def check_format(path: Path, found: object, known: int) -> None:
         raise InputError(f"{path} has no valid format version. Restore it from a copy.")
     if found > known:
         raise InputError(f"{path} has format {found}, but this paceline reads up to {known}. Upgrade paceline.")
+
+
+def refuse_newer(path: Path, known: int) -> None:
+    """Before a JSON file is replaced or put to use. One that is missing or damaged is left to the caller."""
+    try:
+        found = json.loads(path.read_bytes())["format"]
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return
+    if type(found) is int and found > known:
+        check_format(path, found, known)

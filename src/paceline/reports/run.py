@@ -11,8 +11,9 @@ from typing import Any
 
 from paceline.errors import InputError
 from paceline.settings.sources import read_config
+from paceline.storage import refuse_newer
 from paceline.training import checkpoints
-from paceline.training.folder import RunFolder
+from paceline.training.folder import FORMAT, RunFolder
 from paceline.training.progress import Progress
 
 Line = dict[str, Any]
@@ -46,6 +47,7 @@ class Run:
         metrics = {line["step"]: line for line in folder.metrics() if "step" in line}
         name = path.resolve().name
         run = cls(name, read_config(folder.config), [*metrics.values()], folder.events(), folder.timeline())
+        refuse_newer(folder.summary, FORMAT)
         if summary := _object_in(folder.summary):
             run.summary, run.curves = summary, _object_in(folder.curves)
             run.progress = Progress(epochs=summary.get("epochs", []), validations=summary.get("validations", []))

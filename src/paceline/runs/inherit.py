@@ -7,9 +7,10 @@ from paceline.errors import InputError
 from paceline.serving import exports
 from paceline.settings.schema import SETTINGS, Scope, Settings, attribute, spelling
 from paceline.settings.sources import Given, read_config, read_values
+from paceline.storage import refuse_newer
 from paceline.training import checkpoints
 from paceline.training.checkpoints import Checkpoint
-from paceline.training.folder import RunFolder
+from paceline.training.folder import FORMAT, RunFolder
 from paceline.training.setup import Setup
 
 # What --from keeps unless it is given again.
@@ -22,8 +23,9 @@ _CARRIED_ON = {
 
 def resumed(given: Given, folder: RunFolder, notify: Callable[[str], None]) -> tuple[Given, Checkpoint | None]:
     """Return the settings to go on with, and the last checkpoint. With none, the run starts over."""
+    read_config(folder.config)  # It must be a run's own, and no newer, since it is written again.
+    refuse_newer(folder.summary, FORMAT)
     if (last := checkpoints.last_whole(folder.path, notify)) is None:
-        read_config(folder.config)  # Only a run's own folder may be started over.
         return given, None
     # The kernel decides the rounding, so under --exact it is part of the run.
     pinned = {"kernel"} if last.settings.exact and given.get("kernel") != "auto" else set()

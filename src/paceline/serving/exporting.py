@@ -20,7 +20,7 @@ from paceline.serving.exports import MANIFEST, Export
 from paceline.serving.stored import Stored
 from paceline.settings import kinds
 from paceline.settings.schema import SETTINGS, Scope, Settings
-from paceline.storage import replacing, sync_folder
+from paceline.storage import refuse_newer, replacing, sync_folder
 
 _PART_BYTES = 64 << 20
 _PARTS = "weights-*.safetensors"
@@ -50,6 +50,7 @@ def _check_out(out: Path, model: str, is_delta: bool) -> None:
     ours = {out / MANIFEST, *out.glob(_PARTS), *out.glob(".*.partial")}
     if not out.is_dir() or set(out.iterdir()) - ours:
         raise InputError(f"{out} exists, and is not an export. Name a new folder, or an export to replace.")
+    refuse_newer(out / MANIFEST, exports.FORMAT)
     beside = list(exports.exports_in(out.resolve().parent))
     for replaced in (each.model for each in beside if each.path == out.resolve() and (is_delta or each.model != model)):
         for delta in (each for each in beside if each.base == replaced and each.path != out.resolve()):
