@@ -217,7 +217,7 @@ def test_serve_refuses_to_start_with_the_reason(clicks, tmp_path, monkeypatch):
     assert "needs a token" in refusal(tmp_path / "absent", "--host", "0.0.0.0")
     assert "16 to 1,024" in refusal(tmp_path / "absent", PACELINE_TOKEN="short")
     monkeypatch.setattr(serve_command, "find_spec", lambda name: None)
-    assert "pip install '.[serve]'" in refusal(clicks[0])
+    assert "pip install -e '.[serve]'" in refusal(clicks[0])
 
 
 def test_the_command_swaps_to_a_delta_under_load_with_no_failed_request(trained, clicks, unseen_rows, tmp_path):

@@ -34,7 +34,7 @@ def serve(
     DIR may be a folder of exports, whose newest is served. A new export is swapped in with no failed request.
     """
     if not all(map(find_spec, ("uvicorn", "prometheus_client"))):
-        raise InputError("serve needs an HTTP server. In paceline's source folder, run: pip install '.[serve]'")
+        raise InputError("serve needs an HTTP server. In paceline's source folder, run: pip install -e '.[serve]'")
     from paceline.serving import server
     from paceline.serving.watching import Served
 

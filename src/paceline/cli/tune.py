@@ -23,7 +23,7 @@ def tune(trials: int | None, target: float | None, as_json: bool, **options: Any
     if target is not None and not math.isfinite(target):
         raise InputError(f"--target is {target}, but must be a finite number.")
     if find_spec("optuna") is None:
-        raise InputError("tune needs Optuna. In paceline's source folder, run: pip install '.[tune]'")
+        raise InputError("tune needs Optuna. In paceline's source folder, run: pip install -e '.[tune]'")
     from paceline.experiments.tuning import run_study
 
     with following(**options) as (request, progress):

@@ -87,7 +87,7 @@ def ray_placer(scratch: Path) -> Iterator[RayPlacer]:
         try:
             import ray
         except ImportError:
-            raise InputError("--on ray needs Ray. In paceline's source folder, run: pip install '.[ray]'") from None
+            raise InputError("--on ray needs Ray. In paceline's source folder, run: pip install -e '.[ray]'") from None
         if not ray.is_initialized():
             options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
             if private:

@@ -19,7 +19,7 @@ class Board:
             from tensorboard.summary.writer.event_file_writer import EventFileWriter
         except ImportError:
             raise InputError(
-                "--tensorboard needs TensorBoard. In paceline's source folder, run: pip install '.[tensorboard]'"
+                "--tensorboard needs TensorBoard. In paceline's source folder, run: pip install -e '.[tensorboard]'"
             ) from None
         self._folder, self._event_type, self._writer_type = folder, Event, EventFileWriter
         self._writer: Any = None

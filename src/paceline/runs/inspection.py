@@ -57,7 +57,7 @@ def inspect_machine() -> dict[str, Any]:
     if not found["keys"]:
         notes.append("There is no key file, which jobs need off loopback. Make one with: paceline keys new")
     notes += [
-        f"--on {name} needs an extra. In paceline's source folder, run: pip install '.[{name}]'"
+        f"--on {name} needs an extra. In paceline's source folder, run: pip install -e '.[{name}]'"
         for name, version in found["extras"].items()
         if version is None
     ]
