@@ -236,7 +236,7 @@ def test_tensorboard_reads_the_runs_figures(named):
 
 def test_a_missing_tensorboard_is_refused_before_training(rows, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[tensorboard\]'"):
+    with pytest.raises(InputError, match=r"pip install -e '\.\[tensorboard\]'"):
         train(rows, tmp_path / "run", tensorboard=True)
     assert not (tmp_path / "run").exists()
 

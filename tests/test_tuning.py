@@ -108,7 +108,7 @@ def test_a_bad_study_is_refused(tmp_path, text, said):
 
 def test_without_optuna_the_install_command_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(InputError, match=r"pip install '.\[tune\]'"):
+    with pytest.raises(InputError, match=r"pip install -e '.\[tune\]'"):
         given("tune", EXAMPLES / "tune_graph.toml", tmp_path)
 
 
