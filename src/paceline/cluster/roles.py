@@ -144,7 +144,8 @@ def _serve(
         if arrival := listener.receive(IDLE_SECONDS):
             for peer, reply in host.handle(*arrival):
                 if reply.kind == "usage":  # A server itself holds no clock.
-                    reply = Message("usage", {**reply.fields, "busy_seconds": time.thread_time() - began})
+                    load = {"busy_seconds": time.thread_time() - began, "traffic_bytes": host.traffic_bytes}
+                    reply = Message("usage", {**reply.fields, **load})
                 listener.offer(peer, reply)  # A peer that has stopped reading must not stop the others.
                 if reply.kind in ("usage", "refused", "halted"):
                     log.info("%s %s", reply.kind, reply.fields)

@@ -16,7 +16,7 @@ class Host:
     def __init__(self, make: Callable[[int, int], Server]) -> None:
         self._make, self._generation, self._last_order = make, 0, (0, 0)
         self.copies: dict[str, Server] = {}
-        self._traffic_bytes = 0  # of the arrays in pulls, their answers and pushes
+        self.traffic_bytes = 0  # of the arrays in pulls, their answers and pushes
         self._snapshots: dict[str, tuple[int, Snapshot]] = {}
 
     def handle(self, peer: bytes, message: Message) -> Iterator[Reply]:
@@ -26,8 +26,6 @@ class Host:
                 self._count(message)
                 for asker, answer in self.copies[message.get("portion", str)].handle(peer, message):
                     self._count(answer)
-                    if answer.kind == "usage":
-                        answer = Message("usage", {**answer.fields, "traffic_bytes": self._traffic_bytes})
                     yield asker, answer
                 return
         except BadMessage as error:
@@ -36,7 +34,7 @@ class Host:
 
     def _count(self, message: Message) -> None:
         if message.kind in ("pull", "look up", "values", "push"):
-            self._traffic_bytes += sum(array.nbytes for array in message.arrays.values())
+            self.traffic_bytes += sum(array.nbytes for array in message.arrays.values())
 
     def _own_reply(self, message: Message) -> Message | None:
         if message.kind in ("read snapshot", "thaw"):  # A save goes on through any change of generation.
