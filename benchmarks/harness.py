@@ -30,6 +30,13 @@ def run(*command):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def seconds(*command, cores=CORES[:2], timeout=7200):
+    """Return how long a whole command takes on these cores."""
+    pinned, began = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)], time.perf_counter()
+    subprocess.run(pinned, check=True, capture_output=True, timeout=timeout)
+    return time.perf_counter() - began
+
+
 def generate(job, out, rows, *options):
     run(*PACELINE, "data", "generate", job, "--rows", rows, *options, "--out", out, "--json")
     return out

@@ -2,21 +2,13 @@
 
 import argparse
 import statistics
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-from harness import CORES, PACELINE, generate, peer_python, print_ratio, run
+from harness import CORES, PACELINE, generate, peer_python, print_ratio, run, seconds
 
 ALPHA, BETA, TEST_ROWS = 0.1, 1.0, 200_000
-
-
-def seconds(*command, cores=CORES[:2]):
-    start = time.perf_counter()
-    subprocess.run(["taskset", "-c", ",".join(map(str, cores)), *map(str, command)], check=True, capture_output=True)
-    return time.perf_counter() - start
 
 
 def main():

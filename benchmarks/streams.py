@@ -17,10 +17,8 @@ options = parser.parse_args()
 
 def one_pass(job, files, out):
     run(*PACELINE, "train", job, files[0], "--steps", 1, "--out", f"{out}-warm", "--json")
-    began, command = (
-        time.perf_counter(),
-        [*PACELINE, "train", job, *map(str, files), "--epochs", "1", "--out", str(out)],
-    )
+    command = [*PACELINE, "train", job, *map(str, files), "--epochs", "1", "--out", str(out)]
+    began = time.perf_counter()
     _, status, usage = os.wait4(os.posix_spawn(command[0], command, os.environ), 0)
     if status:
         raise SystemExit(f"{job} failed.")
