@@ -154,7 +154,7 @@ class RemoteTeam:
             meeting = asker.ask_all(workers[:1], asker.order("host"))[0].get("address", str)
         gpus = {(each.details["host"], each.details["gpu"]) for each in workers if each.details["gpu"]}
         group: dict[str, Any] = {"meeting": meeting, "nccl": len(gpus) == len(workers), "workers": self.workers}
-        group |= {name: [each.details.get(name) for each in workers] for name in ("address", "features")}
+        group |= {name: [each.details.get(name) for each in workers] for name in ("address", "features", "mailbox")}
         arrays = self._parts.arrays if self._parts else None
         held = asker.ask(
             [(each, asker.order("group", 0, arrays, rank=rank, **group)) for rank, each in enumerate(workers)]
@@ -202,7 +202,9 @@ class RemoteTeam:
         portions = [
             [[each.details["address"], each.name] for each in holders] for holders in self._holdings.placement.holders
         ]
-        self._asker.ask_all(self._holdings.workers, self._asker.order("servers", portions=portions))
+        mailboxes = [server.details.get("mailbox") for server, _ in self._holdings.placement.copies()]
+        order = self._asker.order("servers", portions=portions, mailboxes=mailboxes)
+        self._asker.ask_all(self._holdings.workers, order)
 
     def _seal(self) -> None:
         if self._loading:

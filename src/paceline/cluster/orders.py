@@ -1,7 +1,6 @@
 """The messages between the coordinator and its workers that have a shape of their own."""
 
 from collections.abc import Iterator
-from dataclasses import astuple
 
 import numpy as np
 
@@ -34,16 +33,27 @@ def read_scores(message: Message) -> Scores:
 
 def reports_message(reports: list[Report]) -> Message:
     scores = scores_message(pooled(report.scores for report in reports))
-    slices = [(astuple(each.piece), each.scores.count(), each.loss, each.costs, each.inputs) for each in reports]
+    slices = [
+        (
+            [*vars(each.piece).values()],
+            each.scores.count(),
+            each.loss,
+            each.costs,
+            each.inputs,
+            each.steps,
+            each.claimed,
+        )
+        for each in reports
+    ]
     return Message("reports", {**scores.fields, "slices": slices}, scores.arrays)
 
 
 def read_reports(worker: int, message: Message) -> Iterator[Report]:
     scores, first = read_scores(message), 0
-    for identity, rows, loss, costs, inputs in message.get("slices", list):
+    for identity, rows, loss, *rest in message.get("slices", list):
         piece = Slice(*identity)
         own = scores.rows(slice(first, first + rows), len(piece) - rows)
         yield Report(
-            worker, piece, Scores.of_totals({"rows": rows, "loss": loss}) if scores.totals else own, loss, costs, inputs
+            worker, piece, Scores.of_totals({"rows": rows, "loss": loss}) if scores.totals else own, loss, *rest
         )
         first += rows

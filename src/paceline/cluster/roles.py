@@ -34,6 +34,7 @@ from paceline.training.learning import Partitioned, Training
 from paceline.training.setup import Setup
 from paceline.wire.addresses import Address, advertised
 from paceline.wire.arena import Arena
+from paceline.wire.mailbox import Mailboxes
 from paceline.wire.message import Message
 from paceline.wire.sockets import IDLE_SECONDS, Link, Listener, Network
 
@@ -133,11 +134,13 @@ def _serve(
 ) -> None:
     def make(number: int, portions: int) -> Server:
         layout = setup.served_layout(training.spec, portions)
-        return Server(layout, number, partial(training.optimiser, layout, number, in_worker=False))
+        optimiser = partial(training.optimiser, layout, number, in_worker=False)
+        return Server(layout, number, optimiser, mailboxes, training.take_stride)
 
+    mailboxes = Mailboxes.in_arena(listener.network.arena)
     make(0, setup.settings.servers).warm_up()
     host = Host(make)
-    announce(advertised(listener.address, Address.parse(briefing.advertise)), {})
+    announce(advertised(listener.address, Address.parse(briefing.advertise)), {"mailbox": mailboxes and mailboxes.own})
     log.info("Listening on %s", listener.address)
     began = time.thread_time()
     while True:
@@ -145,6 +148,7 @@ def _serve(
             for peer, reply in host.handle(*arrival):
                 if reply.kind == "usage":  # A server itself holds no clock.
                     load = {"busy_seconds": time.thread_time() - began, "traffic_bytes": host.traffic_bytes}
+                    load["traffic_bytes"] += mailboxes.traffic_bytes if mailboxes else 0
                     reply = Message("usage", {**reply.fields, **load})
                 listener.offer(peer, reply)  # A peer that has stopped reading must not stop the others.
                 if reply.kind in ("usage", "refused", "halted"):

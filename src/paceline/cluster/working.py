@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 from paceline.cluster import orders
 from paceline.cluster.briefing import Briefing
@@ -20,13 +20,16 @@ from paceline.ps.client import RemoteStore
 from paceline.ps.compression import Compression
 from paceline.ps.layout import Part
 from paceline.ps.server import Server
+from paceline.ps.shared_step import SharedStore, can_share
 from paceline.ps.store import LocalStore, Store
+from paceline.ps.strides import StrideStore
 from paceline.training.learning import Resident, Training
 from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
 from paceline.training.slowdown import slowed
 from paceline.training.worker import Report, Worker
 from paceline.wire.addresses import LOOPBACK, Address, advertised
+from paceline.wire.mailbox import Mailboxes
 from paceline.wire.message import Message, answering
 from paceline.wire.ring import Collective, Ring
 from paceline.wire.sockets import IDLE_SECONDS, Broken, Interrupted, Link, Listener, Silent
@@ -58,6 +61,9 @@ class Working:
         self.details["gpu"] = (
             None if self._device == "cpu" else f"{os.environ.get('CUDA_VISIBLE_DEVICES')}/{self._device}"
         )
+        self._mailboxes, self._peers_mailboxes = Mailboxes.in_arena(self._network.arena), list[int | None]()
+        self.details["mailbox"] = None if self._mailboxes is None else self._mailboxes.own
+        self._delegates = training.take_stride is not None
         self._home = Server(own, 0, partial(training.optimiser, own, 0, in_worker=True))
         self._local, self._learner = LocalStore(self._home.shard), training.learner(alone=False)
         self._compression = Compression(self._spec, self._settings.compress, self._settings.compress_pulls)
@@ -151,7 +157,7 @@ class Working:
 
     def _group(self, order: Message) -> Message:
         generation, workers = order.get("generation", int), order.get("workers", list)
-        self._rank = order.get("rank", int)
+        self._rank, self._peers_mailboxes = order.get("rank", int), order.get("mailbox", list)
         self._size, self._index, held = len(workers), workers[self._rank], {}
         self._lifeline.update(role="worker", index=self._index)
         log.info("Generation %d: worker %d, rank %d of %d", generation, self._index, self._rank, self._size)
@@ -179,13 +185,21 @@ class Working:
         self._remote.close()
         layout = self._setup.served_layout(self._spec, len(links))
         self._remote = RemoteStore(layout, [own[0] for own in links], self._compression, mirrors, generation)
-        store = (
-            AllReduceStore(self._spec, self._local, self._collective, self._remote)
-            if self._collective
-            else self._remote
-        )
-        self._worker.regroup(self._slowed(store), self._rank, self._size)
+        self._worker.regroup(self._slowed(self._store(order.get("mailboxes", list))), self._rank, self._size)
         return _DONE
+
+    def _store(self, servers: list[Any]) -> Store:
+        """Return the fastest kind that suits these servers, given each copy's mailbox. All workers choose alike."""
+        remote, settings, workers = self._remote, self._settings, cast(list[Any], self._peers_mailboxes)
+        if self._collective is not None:
+            return AllReduceStore(self._spec, self._local, self._collective, remote)
+        if self._delegates and len(servers) == 1:
+            return StrideStore(remote)
+        is_plain = settings.compress == "none" and not settings.compress_pulls and can_share(remote.layout)
+        has_replicas = len(servers) > remote.layout.servers
+        if self._mailboxes is not None and is_plain and not has_replicas and None not in workers + servers:
+            return SharedStore(remote, self._mailboxes, workers, servers)
+        return remote
 
     def _dump_residuals(self, order: Message) -> Message:
         if order.get("number", int) == 0:

@@ -102,3 +102,13 @@ def widen(_typing: Any, value: Any) -> Any:
         return builder.fmul(builder.bitcast(bits, ir.FloatType()), ir.FloatType()(2.0**112))
 
     return types.float32(value), emit
+
+
+@intrinsic
+def memory_fence(_typing: Any) -> Any:
+    """Finish every earlier load and store, as other processors see them, before any later one."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit

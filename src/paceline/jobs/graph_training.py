@@ -24,6 +24,7 @@ from paceline.ps.ledger import Slice
 from paceline.ps.shard import Shard
 from paceline.ps.stepping import RuleOptimiser
 from paceline.ps.store import LocalStore, Store
+from paceline.ps.strides import TakeStride
 from paceline.settings.schema import PARTITIONERS
 from paceline.tables.rules import Adam
 from paceline.training.compute import Compute
@@ -48,6 +49,7 @@ class GraphTraining:
     """A `Training`, and `Partitioned`. Servers never open the graph."""
 
     counts_nonzero = False
+    take_stride: TakeStride | None = None
 
     def __init__(self, setup: Setup, device: str) -> None:
         self.setup, self.model = setup, GraphModel(setup.settings, setup.features, device)

@@ -26,6 +26,7 @@ from paceline.training.plan import Dataset
 from paceline.training.rows import RowTraining
 from paceline.training.setup import Setup
 from paceline.training.sums import overflow
+from paceline.wire.message import BadMessage, Message
 
 TABLE, INTERCEPT = "weights", "intercept"
 
@@ -100,7 +101,7 @@ class LinearJob:
 
     def __init__(self, settings: Settings, features: dict[str, Any], device: str = "cpu") -> None:
         self._parse = parser_for(settings.format, features)
-        self.negative_rate = settings.negative_rate
+        self.negative_rate, self._ones = settings.negative_rate, np.ones(0, np.float32)
         ftrl = FTRL(settings.alpha, settings.beta, settings.l1, settings.l2)
         self._rule = ftrl if settings.optimizer == "ftrl" else SGD(settings.lr)
         bits = settings.exact_bits if settings.exact else None
@@ -131,7 +132,28 @@ class LinearJob:
                 features, targets, stretch, (table.rows, slots, intercept), optimiser, room, logits
             ):
                 raise overflow(TABLE, bits or 0)
+        shard.note_steps(len(steps.step_rows) - 1, len(steps))
         return logits
+
+    def steps_to_arrays(self, steps: LinearBatch) -> dict[str, Array]:
+        arrays = {name: getattr(steps, name) for name in ("labels", "offsets", "places", "step_rows", "step_ids")}
+        arrays |= {} if steps.weights is None else {"weights": steps.weights}
+        # A table's values are all 1, unless it has lists, and would be a third of the bytes.
+        return arrays | {"ids": steps.ids[TABLE]} | ({} if (steps.values == 1).all() else {"values": steps.values})
+
+    def steps_from_message(self, message: Message) -> LinearBatch:
+        ids, labels = message.array("ids", np.uint64, None), message.array("labels", np.float32, None)
+        offsets, places = message.array("offsets", np.int64, len(labels) + 1), message.array("places", np.uint32, None)
+        step_rows = message.array("step_rows", np.int64, None)
+        step_ids = message.array("step_ids", np.int64, len(step_rows))
+        if len(self._ones) < len(places):
+            self._ones = np.ones(2 * len(places), np.float32)
+        values = message.array("values", np.float32, len(places)) if "values" in message.arrays else self._ones
+        weights = message.array("weights", np.float32, len(labels)) if "weights" in message.arrays else None
+        if not linear_steps.is_consistent((offsets, places, values), (step_rows, step_ids), len(ids)):
+            raise BadMessage("A stride's offsets or places lie outside its arrays.")
+        features = offsets, places, values, step_rows, step_ids
+        return LinearBatch(np.arange(len(labels)), labels, {TABLE: ids}, *features, weights=weights)
 
     def _batch(self, records: Records, lines: Lines, batch: int, need_labels: bool, skip_bad: bool) -> LinearBatch:
         rows = self._parse(records, lines, need_labels=need_labels, skip_bad=skip_bad)

@@ -79,6 +79,17 @@ def terms(offsets: Indices, values: Floats, logits: Floats, labels: Floats, weig
     return errors, found
 
 
+def is_consistent(features: Features, cuts: Cuts, ids: int) -> bool:
+    """Return whether `take_steps`, which checks no bounds, would stay within these arrays and so many ids."""
+    (offsets, places, _), (step_rows, step_ids) = features, cuts
+    for edges, end in ((offsets, len(places)), (step_rows, len(offsets) - 1), (step_ids, ids)):
+        if not len(edges) or edges[0] != 0 or edges[-1] != end or (edges[1:] < edges[:-1]).any():
+            return False
+    starts = offsets[step_rows]
+    filled = np.flatnonzero(np.diff(starts))
+    return len(step_rows) > 1 and bool((np.maximum.reduceat(places, starts[filled]) < np.diff(step_ids)[filled]).all())
+
+
 def scratch(step_ids: Indices, depth: int) -> tuple[Floats, Floats, Indices]:
     """Return room for one step's weights, its gradient, and its gradient in fixed point."""
     widest = int(np.diff(step_ids).max()) + 1

@@ -23,6 +23,7 @@ from paceline.modules.survey import acting_on_slices, survey
 from paceline.modules.tensors import to_array
 from paceline.ps.layout import CONSTANT, VALUE, Layout, Part
 from paceline.ps.ledger import Slice
+from paceline.ps.strides import TakeStride
 from paceline.settings.schema import Settings
 from paceline.training.items import ItemPlan, Items
 from paceline.training.plan import cut_for_holdout
@@ -110,6 +111,7 @@ class ModuleTraining:
     """A `Training`. The model is built when it is first needed."""
 
     counts_nonzero = False
+    take_stride: TakeStride | None = None
 
     def __init__(self, setup: Setup, device: str) -> None:
         self._setup, self._device = setup, device

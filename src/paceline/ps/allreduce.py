@@ -14,7 +14,7 @@ from paceline.ps.clipping import clipped_share
 from paceline.ps.layout import ModelSpec, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
-from paceline.ps.store import LocalStore
+from paceline.ps.store import LocalStore, Store
 from paceline.wire.ring import Collective
 
 # A bucket leaves as soon as it is full, and travels while the rest of the backward pass is computed.
@@ -28,8 +28,8 @@ class _Bucket:
     values: Any  # The last bucket ends with the count of rows, and of slices that used each tensor.
 
 
-class AllReduceStore:
-    """A `Store`. Every worker takes part in every step, even with no rows in it."""
+class AllReduceStore(Store):
+    """Every worker takes part in every step, even with no rows in it."""
 
     everyone_steps = True
 
@@ -40,15 +40,17 @@ class AllReduceStore:
         self._piece = Slice(0, 0, 0, 0)
         self._pushed: set[str] = set()
         self._travelling: list[Callable[[], None]] = []
+        self._tables_are_committed = False
         self.costs = tables.costs
-
-    def claim(self, stop: int) -> int | None:
-        raise AssertionError("async keeps everything on servers")
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         self._piece, self._pushed, self._travelling = piece, set(), []
+        self._tables_are_committed = False
         self._local.request(piece, {})
         self._tables.request(piece, ids)
+
+    def prefetch(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
+        self._tables.prefetch(piece, ids)
 
     def receive(self) -> Values:
         return Values(self._local.receive().dense, self._tables.receive().rows)
@@ -73,9 +75,14 @@ class AllReduceStore:
             self._send(ready)
         self.costs["communication_seconds"] += time.perf_counter() - start
 
-    def commit(self, rows: int) -> None:
-        if len(self._piece):
+    def commit_tables(self, rows: int) -> None:
+        """The servers then step the tables, and send the next rows, while the dense gradients are computed."""
+        if len(self._piece) and not self._tables_are_committed:
             self._tables.hand_over(rows)
+        self._tables_are_committed = True
+
+    def commit(self, rows: int) -> None:
+        self.commit_tables(rows)
         applied = self._tables.await_applied() if self._spec.clip_norm is None else None
         start, names = time.perf_counter(), list(self._spec.dense)
         counts = self._buckets[-1].values[-2 - len(names) :]

@@ -14,17 +14,17 @@ from paceline.ps.compression import Compression
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.placement import portion_name
-from paceline.ps.store import Costs
+from paceline.ps.store import Costs, Store
 from paceline.wire.codecs import HALF, decoded
 from paceline.wire.message import Message
-from paceline.wire.sockets import Interrupted, Link
+from paceline.wire.sockets import Interrupted, Link, next_messages
 
 # Gradients leave as soon as this much is ready for a server, and travel while the rest are computed.
 # In shared memory nothing travels, so there one message for the slice is cheaper.
 _SEND_BYTES = 256 << 10
 
 
-class RemoteStore:
+class RemoteStore(Store):
     """A `Store` over one link to each portion's server. Every slice goes to each, even with nothing in it.
 
     `mirrors` are links to replicas, with their portions' numbers. They hear all and keep in step, but give no values.
@@ -40,7 +40,7 @@ class RemoteStore:
         mirrors: Sequence[tuple[int, Link]] = (),
         generation: int = 0,
     ) -> None:
-        self._layout, self._links, self._everyone = layout, links, [*enumerate(links), *mirrors]
+        self.layout, self._links, self._everyone = layout, links, [*enumerate(links), *mirrors]
         self.compression = compression or Compression(layout.spec)
         self.costs = Costs(float)
         self._portions = [portion_name(layout.servers, number) for number in range(layout.servers)]
@@ -52,6 +52,9 @@ class RemoteStore:
         self._unsent: list[dict[str, Array]] = [{} for _ in range(layout.servers)]
         self._sent = [0] * layout.servers  # messages of this slice's gradients
         self._norm_is_whole, self._unheard = False, list[Link]()
+        self._coming: tuple[Slice, Mapping[str, Ids]] | None = None
+        self._prefetched: Slice | None = None  # Its pull has left, and `_ids` and `_places` are its own.
+        self._early_values: Values | None = None
 
     def close(self) -> None:
         for _, link in self._everyone:
@@ -59,29 +62,43 @@ class RemoteStore:
 
     def warm_up(self) -> None:
         """Compile what a step needs, so that the first one meets no deadline late."""
-        if self._layout.spec.tables:
+        if self.layout.spec.tables:
             nothing = np.zeros((0, 1), np.float32)
-            put_rows(nothing, self._layout.route(np.zeros(0, np.uint64))[0], nothing)
+            put_rows(nothing, self.layout.route(np.zeros(0, np.uint64))[0], nothing)
 
     def claim(self, stop: int) -> int | None:
         self._ask("claim", self._everyone[:1], step=0, stop=stop)
         step = self._reply(self._links[0]).get("step", int)
         return step if step < stop else None
 
-    def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        self._hear_mirrors()
+    def request(self, piece: Slice, ids: Mapping[str, Ids], **fields: Any) -> None:
+        is_prefetched, self._prefetched, self._coming = piece == self._prefetched, None, None
+        if not is_prefetched:
+            self._early_values = None
+            self._hear_mirrors()
+        self.begin(piece)
+        if not is_prefetched:
+            self._ask_for_rows("pull", ids, **fields)
+            for portion, link in self._everyone[len(self._links) :]:
+                link.send(self._message("pull", portion, {}, ticket=self._ticket, silent=True))
+                self._unheard.append(link)
+
+    def begin(self, piece: Slice) -> None:
+        """Start on a slice without pulling its values."""
         self._piece, self._fields, self._sent = piece, dict(vars(piece)), [0] * len(self._sent)
         if self.compression.name != "none":
             self._fields["compress"] = self.compression.name
         if self.compression.pulls and len(piece):  # Scoring gets the values whole.
             self._fields["half"] = True
-        self._ask_for_rows("pull", ids)
-        for portion, link in self._everyone[len(self._links) :]:
-            link.send(self._message("pull", portion, {}, ticket=self._ticket, silent=True))
-            self._unheard.append(link)
+
+    def prefetch(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
+        # A server keeps one question of each worker waiting, and clipping has its own to ask.
+        if self.layout.slack == 0 and self.layout.spec.clip_norm is None:
+            self._coming = piece, ids
 
     def receive(self) -> Values:
-        return self._answers(dense=True)
+        values, self._early_values = self._early_values, None
+        return values or self._answers(dense=True)
 
     def look_up(self, name: str, ids: Ids) -> Floats:
         self._hear_mirrors()
@@ -95,17 +112,17 @@ class RemoteStore:
         self._hear_mirrors()
         start, sums = time.perf_counter(), on_host(sums)
         if ids is not None:
-            self._ids, self._places = {name: ids}, {name: self._layout.route(ids)}
+            self._ids, self._places = {name: ids}, {name: self.layout.route(ids)}
         lossy = self.compression.lossy([name], self._piece)
         for server, unsent in enumerate(self._unsent):
-            if name in self._layout.spec.tables:
+            if name in self.layout.spec.tables:
                 rows = sums.take(self._places[name][server], axis=0)
                 # A residual for each id would be another table, so rows lose no more than half precision does.
                 unsent[name] = HALF.encode(rows.reshape(-1)) if "compress" in self._fields else rows
                 unsent[f"{name}/ids"] = self._ids[name].take(self._places[name][server])
                 if name in self._sightings:
                     unsent[f"{name}/sightings"] = self._sightings[name].take(self._places[name][server])
-            elif stretch := self._layout.stretches[server].get(name):
+            elif stretch := self.layout.stretches[server].get(name):
                 unsent[name] = lossy.encode(sums.reshape(-1), stretch) if lossy else sums.reshape(-1)[stretch]
                 self.costs["dense_gradient_bytes"] += unsent[name].nbytes
             travels = self._links[server].arena is None
@@ -115,14 +132,21 @@ class RemoteStore:
 
     def commit(self, rows: int) -> None:
         self.hand_over(rows)
-        if self._layout.shares_norm and self._layout.spec.clip_norm is not None:
-            self.release(clipped_share(self.norm_terms(), self._layout.spec.clip_norm))
+        if self.layout.shares_norm and self.layout.spec.clip_norm is not None:
+            self.release(clipped_share(self.norm_terms(), self.layout.spec.clip_norm))
 
     def hand_over(self, rows: int) -> None:
         self._hear_mirrors()
-        start = time.perf_counter()
-        for server in range(len(self._links)):
-            self._send(server, rows=rows)
+        start, fields = time.perf_counter(), dict[str, Any](rows=rows)
+        if self._coming:
+            (self._prefetched, self._ids), self._coming, self._ticket = self._coming, None, self._ticket + 1
+            self._places = {name: self.layout.route(wanted) for name, wanted in self._ids.items()}
+            fields["pull"] = {**vars(self._prefetched), "ticket": self._ticket}
+            self._unheard += [link for _, link in self._everyone[len(self._links) :]]
+        for server, unsent in enumerate(self._unsent):
+            for name, ids in self._ids.items() if "pull" in fields else ():
+                unsent[f"{name}/pull"] = ids.take(self._places[name][server])
+            self._send(server, **fields)
         self.costs["communication_seconds"] += time.perf_counter() - start
 
     def norm_terms(self) -> list[Mapping[str, Array]]:
@@ -139,8 +163,27 @@ class RemoteStore:
 
     def await_applied(self) -> Callable[[], object]:
         """Ask to be told once every copy has applied the slice's step. The result waits for that."""
+        if self._prefetched is not None:  # The next step's values say so.
+            return self._receive_early
         self._ask("reach", self._everyone, step=self._piece.step + 1)
         return lambda: [self._reply(link) for _, link in self._everyone]
+
+    def notify(self, kind: str, arrays: Mapping[str, Array] | None = None, **fields: Any) -> None:
+        """Send every server a message that is no part of a slice."""
+        for name, link in zip(self._portions, self._links, strict=True):
+            link.send(Message(kind, {"generation": self._generation, "portion": name, **fields}, arrays or {}))
+
+    def notices(self) -> list[Message]:
+        """Wait for any server to send something."""
+        start, messages = time.perf_counter(), next_messages(self._links)
+        self.costs["wait_seconds"] += time.perf_counter() - start
+        if any(each.kind == "fenced" for each in messages):
+            raise Interrupted
+        return messages
+
+    def _receive_early(self) -> None:
+        self._early_values = self._answers(dense=True)
+        self._hear_mirrors()
 
     def _message(self, kind: str, portion: int, arrays: Mapping[str, Array], **fields: Any) -> Message:
         return Message(
@@ -153,13 +196,13 @@ class RemoteStore:
         for portion, link in whom:
             link.send(self._message(kind, portion, {}, ticket=self._ticket, **fields))
 
-    def _ask_for_rows(self, kind: str, ids: Mapping[str, Ids]) -> None:
+    def _ask_for_rows(self, kind: str, ids: Mapping[str, Ids], **fields: Any) -> None:
         start = time.perf_counter()
-        self._ids, self._places = ids, {name: self._layout.route(wanted) for name, wanted in ids.items()}
+        self._ids, self._places = ids, {name: self.layout.route(wanted) for name, wanted in ids.items()}
         self._ticket += 1
         for server, link in enumerate(self._links):
             own = {name: ids[name].take(self._places[name][server]) for name in ids}
-            link.send(self._message(kind, server, own, ticket=self._ticket))
+            link.send(self._message(kind, server, own, ticket=self._ticket, **fields))
         self.costs["communication_seconds"] += time.perf_counter() - start
 
     def _hear_mirrors(self) -> None:
@@ -168,7 +211,7 @@ class RemoteStore:
             self._reply(self._unheard.pop())
 
     def _answers(self, dense: bool) -> Values:
-        spec = self._layout.spec
+        spec = self.layout.spec
         values = Values(
             {}, {name: np.empty((len(ids), spec.tables[name].dim), np.float32) for name, ids in self._ids.items()}
         )
@@ -176,7 +219,7 @@ class RemoteStore:
             reply = self._reply(link)
             start = time.perf_counter()
             self.costs["pull_bytes"] += sum(array.nbytes for array in reply.arrays.values())
-            for name, stretch in self._layout.stretches[server].items() if dense else ():
+            for name, stretch in self.layout.stretches[server].items() if dense else ():
                 dtype = np.float32 if spec.rule else getattr(reply.arrays.get(name), "dtype", np.float32)
                 flat = _pulled(reply, name, dtype, stretch.stop - stretch.start)
                 if flat.size == math.prod(spec.dense[name]):
@@ -202,9 +245,11 @@ class RemoteStore:
         arrays, self._unsent[server] = self._unsent[server], {}
         message = self._message("push", server, arrays, number=self._sent[server], **fields)
         self._sent[server] += 1
+        gradients = {name: array for name, array in arrays.items() if not name.endswith("/pull")}
         for link in (link for portion, link in self._everyone if portion == server):
-            self.costs["gradient_bytes"] += sum(array.nbytes for array in arrays.values())
-            link.send(message)
+            self.costs["gradient_bytes"] += sum(array.nbytes for array in gradients.values())
+            is_mirror = link is not self._links[server]
+            link.send(Message("push", {**message.fields, "silent": True}, gradients) if is_mirror else message)
 
 
 def _pulled(reply: Message, name: str, dtype: Any, *shape: int) -> Array:

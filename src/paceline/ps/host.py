@@ -33,7 +33,7 @@ class Host:
         yield peer, answering(message, reply)
 
     def _count(self, message: Message) -> None:
-        if message.kind in ("pull", "look up", "values", "push"):
+        if message.kind in ("pull", "look up", "values", "push", "stride", "logits"):
             self.traffic_bytes += sum(array.nbytes for array in message.arrays.values())
 
     def _own_reply(self, message: Message) -> Message | None:

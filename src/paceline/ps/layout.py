@@ -171,6 +171,15 @@ class Layout:
         """Return, for each server, where its ids are among these."""
         return route(ids, self._owners, self.servers)
 
+    def group(self, ids: Ids) -> tuple[Indices, Indices]:
+        """Return those places for all servers in a row, and where each server's start and the last one's end."""
+        return _group_by_owner(ids, self._owners, self.servers)
+
+    def spans_of(self, name: str) -> Indices:
+        """Return the start and stop of each server's stretch of a flattened tensor, which may be empty."""
+        stretches = [own.get(name, slice(0, 0)) for own in self.stretches]
+        return np.array([(each.start, each.stop) for each in stretches], np.int64)
+
     def split(self, part: Part) -> list[Part]:
         """Return each server's share of a part that any other layout may have written. The rest is left out."""
         shares = [Part({}, {}) for _ in range(self.servers)]

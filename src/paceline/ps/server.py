@@ -7,13 +7,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.ps import shared_step
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.placement import Stand
 from paceline.ps.shard import Contribution, Shard
 from paceline.ps.stepping import Optimiser
+from paceline.ps.strides import StrideQueue, TakeStride
 from paceline.tables.rules import SGD
 from paceline.wire.codecs import HALF, Codec, codec_named, decoded
+from paceline.wire.mailbox import Mailboxes
 from paceline.wire.message import BadMessage, Message, answering
 from paceline.wire.sockets import refusal
 
@@ -39,9 +42,17 @@ class Server:
     A worker has one too, for the tensors that it holds itself.
     """
 
-    def __init__(self, layout: Layout, index: int, optimiser: Callable[[int], Optimiser] | None = None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        index: int,
+        optimiser: Callable[[int], Optimiser] | None = None,
+        mailboxes: Mailboxes | None = None,
+        take_stride: TakeStride | None = None,
+    ) -> None:
         """`optimiser` makes an empty one that stands after a step."""
         self._layout, self._index, self._optimiser = layout, index, optimiser
+        self._mailboxes, self._take_stride = mailboxes, take_stride
         self._reset(generation=0, step=0, age=0)
 
     def _reset(self, generation: int, step: int, age: int) -> None:
@@ -61,6 +72,10 @@ class Server:
         self._incomplete: dict[Slice, _Arriving] = {}
         self._read_at: dict[Slice, int] = {}
         self._dumping: Iterator[Part] = iter(())
+        self._ranks: dict[int, bytes] = {}  # The workers that post their slices in shared memory.
+        self._strides = StrideQueue(shard, self._take_stride) if self._take_stride else None
+        if self._mailboxes is not None:  # After a rollback, the same steps are posted again.
+            self._mailboxes.clear()
         return Stand(shard.ledger.beyond, shard.ledger.gaps(), shard.rows, shard.age) if self._whole else None
 
     def warm_up(self) -> None:
@@ -77,13 +92,35 @@ class Server:
     def handle(self, peer: bytes, message: Message) -> Iterator[Reply]:
         shard, ledger = self.shard, self.shard.ledger
         step, held = ledger.step, len(shard.held)
-        yield from self._answer(peer, message)
+        if message.kind in ("posted", "stride", "claim stride"):
+            yield from self._step_together(peer, message)
+        else:
+            yield from self._answer(peer, message)
+        if message.kind == "push" and "pull" in message.fields:
+            yield from self._answer(peer, _pull_within(message))
         if (ledger.step, len(shard.held)) != (step, held):
             self._incomplete = {key: each for key, each in self._incomplete.items() if not ledger.is_applied(key.step)}
             self._read_at = {key: each for key, each in self._read_at.items() if not ledger.is_applied(key.step)}
             waiting, self._waiting = self._waiting, {}
             for asker, question in waiting.items():
                 yield from self._answer(asker, question)
+
+    def _step_together(self, peer: bytes, message: Message) -> Iterator[Reply]:
+        """Handle the messages whose replies may go to other workers than their sender."""
+        try:
+            if message.get("generation", int) != self._generation:
+                yield peer, Message("fenced")
+            elif not self._whole:
+                return  # It is a straggler from before the state was loaded again.
+            elif message.kind != "posted" and self._strides is not None:
+                yield from self._strides.handle(peer, message)
+            elif message.kind != "posted" or self._mailboxes is None:
+                raise BadMessage(f"This server cannot take the message {message.kind!r}.")
+            elif shared_step.answer(self.shard, self._index, self._mailboxes, message):
+                notice = Message("answered", {"answered": message.get("step", int)})
+                yield from ((worker, notice) for worker in self._ranks.values())
+        except BadMessage as error:
+            yield peer, refusal(error)
 
     def _answer(self, peer: bytes, message: Message) -> Iterator[Reply]:
         try:
@@ -106,7 +143,7 @@ class Server:
         elif message.kind == "release":
             self._release(step, message.get("clipped", float))
         elif not self._is_early(message, step):
-            return self._question(message)
+            return self._question(peer, message)
         elif peer not in self._waiting or _ticket(self._waiting[peer]) <= _ticket(message):
             self._waiting[peer] = message
         return None
@@ -129,10 +166,10 @@ class Server:
         # A held step may be waiting for the very worker that asks, so only earlier ones count.
         return step > ledger.step or any(held < step or self._layout.slack is None for held in self.shard.held)
 
-    def _question(self, message: Message) -> Message:
+    def _question(self, peer: bytes, message: Message) -> Message:
         shard, step = self.shard, message.get("step", int)
         if message.kind in ("pull", "look up"):
-            return self._pull(message)
+            return self._pull(peer, message)
         if message.kind == "norm":
             held = shard.held.get(step)
             return Message("terms", arrays=held.terms) if held else self._terms.get(step, Message("done"))
@@ -157,9 +194,11 @@ class Server:
             raise BadMessage(f"A server does not know the message {message.kind!r:.60}.")
         return Message("done")
 
-    def _pull(self, message: Message) -> Message:
+    def _pull(self, peer: bytes, message: Message) -> Message:
         piece, shard = Slice.named_in(message), self.shard
         step, half = piece.step if len(piece) else None, "half" in message.fields
+        if "rank" in message.fields:
+            self._ranks[message.get("rank", int)] = peer
         if message.kind == "pull" and len(piece):
             self._read_at[piece] = shard.ledger.step
         if "silent" in message.fields:  # To a replica, which only has to keep in step.
@@ -210,6 +249,12 @@ class Server:
                 raise BadMessage(f"{piece} ended with {contribution.rows} rows and without {sorted(missing)}.")
             contribution.read_at = self._read_at.get(piece)
             shard.push(piece, self._incomplete.pop(piece).contribution)
+
+
+def _pull_within(push: Message) -> Message:
+    """Return the pull for a worker's next slice, which came with its gradients."""
+    ids = {name.removesuffix("/pull"): array for name, array in push.arrays.items() if name.endswith("/pull")}
+    return Message("pull", {**push.fields, **push.get("pull", dict)}, ids)
 
 
 def _ticket(message: Message) -> int:

@@ -159,6 +159,11 @@ class Shard:
             self.optimiser.step_table(name, self.tables[name].rows, slots, sums, summed.scale * clipped, number)
         self.optimiser.step_dense(summed.dense, summed.scale, clipped, number)
 
+    def note_steps(self, steps: int, rows: int) -> None:
+        """Count whole steps that a job has taken directly on the parameters."""
+        self.ledger.step += steps
+        self._published, self.rows = None, self.rows + rows
+
     def usage(self) -> dict[str, Any]:
         held = self.optimiser.nbytes + sum(table.nbytes for table in self.tables.values())
         counts = [self._slices_by_staleness[missed] for missed in range(self.staleness.most + 1)]

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from paceline.arrays import Array, Floats, Ids
@@ -14,16 +14,33 @@ Costs = defaultdict[str, float]  # Running totals by name: seconds, bytes, and c
 
 
 class Store(Protocol):
-    """A slice goes through request, receive, push for each gradient, then commit. Scoring stops at receive."""
+    """A slice goes through request, receive, push for each gradient, then commit. Scoring stops at receive.
+
+    The methods that have a body here are optional, and a store that subclasses this one may leave them out.
+    """
 
     everyone_steps: bool  # Whether a worker with no rows in a step must still go through it.
+    takes_strides: bool = False  # Whether a slice goes through request, submit and commit instead.
     costs: Costs
 
     def claim(self, stop: int) -> int | None:
         """Under async, return a step before `stop` that nobody else has taken, if one is left."""
+        raise AssertionError("async keeps everything on servers")
+
+    def claim_strides(self, first: int, count: int) -> Iterator[int]:
+        """Yield numbers that nobody else has taken, among the `count` strides that start at step `first`."""
+        raise AssertionError("it takes no strides")
+
+    def submit(self, rows: Mapping[str, Array]) -> Callable[[], Floats]:
+        """Hand over a stride's parsed rows. After the commit, the result waits for their logits."""
+        raise AssertionError("it takes no strides")
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         """Ask for the values once the slice may be computed. Each table's ids are distinct."""
+
+    def prefetch(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
+        """Name this worker's slice of the next step, so that the request for it can leave with the gradients."""
+        return None
 
     def receive(self) -> Values: ...
 
@@ -36,6 +53,10 @@ class Store(Protocol):
     def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
         """Hand over a gradient for good. A table's is for the ids requested, or for these distinct `ids`."""
 
+    def commit_tables(self, rows: int) -> None:
+        """Say that only dense gradients are still to come, so that the tables can be stepped meanwhile."""
+        return None
+
     def commit(self, rows: int) -> None:
         """Close the slice, which had this many good rows."""
 
@@ -45,15 +66,12 @@ def computing_clock(store: Store) -> float:
     return time.perf_counter() - store.costs["communication_seconds"] - store.costs["wait_seconds"]
 
 
-class LocalStore:
+class LocalStore(Store):
     everyone_steps = False
 
     def __init__(self, shard: Shard) -> None:
         self.shard, self.costs = shard, Costs(float)
         self._piece, self._contribution = Slice(0, 0, 0, 0), Contribution()
-
-    def claim(self, stop: int) -> int | None:
-        raise AssertionError("async always has a server")
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         self._piece, self._contribution = piece, Contribution(ids=dict(ids))

@@ -18,7 +18,7 @@ class Agenda:
     def __init__(self, plan: Batches, first: int, stop: int, depth: int) -> None:
         self._plan, self._first, self._stop, self._depth = plan, first, stop, depth
         self._pieces: Iterator[Slice | None] = iter(())
-        self._may_wait = False
+        self._may_wait, self._looks_ahead = False, True
         self.coming: deque[Slice] = deque()
 
     def take(self) -> Slice | None:
@@ -26,12 +26,17 @@ class Agenda:
         if not self.coming or self.coming[0].step >= self._stop:
             return None
         piece = self.coming.popleft()
-        self._fill(may_wait=False)
+        if self._looks_ahead:
+            self._fill(may_wait=False)
         return piece
 
     def claim_from(self, store: Store) -> None:
         self._depth = 1  # A claimed batch waits for this worker alone, so it holds only one in reserve.
         self._pieces = map(self._plan.whole, iter(lambda: store.claim(self._stop), None))
+
+    def claim_strides(self, store: Store, strides: list[Slice]) -> None:
+        self._depth, self._looks_ahead = 1, False  # The store holds the next claim.
+        self._pieces = (strides[number] for number in store.claim_strides(self._first, len(strides)))
 
     def stride(self, most: int) -> None:
         def strides() -> Iterator[Slice]:

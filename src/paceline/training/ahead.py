@@ -40,6 +40,11 @@ class ReadAhead:
             )
         return reading.result()
 
+    def ready(self, piece: Slice) -> Any:
+        """Return a slice's batch if it has been read, and otherwise None. It can still be taken."""
+        reading = self._coming.get(piece)
+        return reading.result() if reading and reading.done() and not reading.exception() else None
+
     def _start(self, piece: Slice) -> Future[Any]:
         if piece in self._coming:
             return self._coming.pop(piece)

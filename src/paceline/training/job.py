@@ -12,6 +12,7 @@ from paceline.data.records import Records
 from paceline.ps.layout import ModelSpec, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Shard
+from paceline.wire.message import Message
 
 
 @dataclass(frozen=True)
@@ -79,3 +80,8 @@ class Striding(Protocol):
 
     def take_steps(self, shard: Shard, steps: Any) -> Floats:
         """Step the shard's parameters, and return the logits that the rows had before their steps."""
+
+    def steps_to_arrays(self, steps: Any) -> dict[str, Array]: ...
+
+    def steps_from_message(self, message: Message) -> Batch:
+        """Refuse arrays that compiled code could not safely follow."""

@@ -8,6 +8,7 @@ from paceline.ps.layout import Layout, ModelSpec, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.stepping import Optimiser
 from paceline.ps.store import Store
+from paceline.ps.strides import TakeStride
 from paceline.training.metrics import Scores
 from paceline.wire.message import Message
 from paceline.wire.sockets import Listener
@@ -40,11 +41,24 @@ class Learner(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class Delegating(Protocol):
+    """A `Learner` whose steps may be so light that it only parses, and the server takes them."""
+
+    def strides(self, first: int, stop: int) -> list[Slice]:
+        """Cut these steps into slices of many whole steps, in the same way on every worker."""
+
+    def delegate(self, store: Store, piece: Slice) -> Callable[[], Scores]:
+        """Read a stride, submit it and commit it. The result waits for its scores."""
+
+
 class Training(Protocol):
     """A job as one process holds it."""
 
     spec: ModelSpec
     counts_nonzero: bool  # Whether the summary tells how many of the tables' values are not zero.
+
+    take_stride: TakeStride | None  # How a server takes the steps that a `Delegating` learner sends, if it can.
 
     def initial_parts(self) -> Iterator[Part]: ...
 

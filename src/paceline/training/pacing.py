@@ -33,7 +33,7 @@ class Pacing:
         return self._balancer.schedule if self._balancer else self._fixed
 
     def observe(self, completed: list[list[Report]], step: int) -> None:
-        if (balancer := self._balancer) is None:
+        if (balancer := self._balancer) is None or completed[0][0].claimed:
             return
         before = balancer.schedule
         for reports in completed:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from paceline.data.lines import Lines, joined
 from paceline.data.records import BLOCK_ROWS, Records
 from paceline.errors import BadRow, InputError
 from paceline.ps.ledger import Slice
+from paceline.tables.index import distinct
 
 Rows = TypeVar("Rows", bound=Sized)
 
@@ -111,22 +113,51 @@ class BatchPlan(Batches):
         self._epoch: tuple[int, Indices, Indices] | None = None
         self._window: tuple[tuple[int, int], Lines] | None = None
 
-    def read(self, piece: Slice) -> Lines:
-        """Return the records at a slice's positions. They may share the text of their whole window."""
+    def read(self, piece: Slice, only_its_blocks: bool = False) -> Lines:
+        """Return the records at a slice's positions. They may share the text of their whole window.
+
+        With `only_its_blocks`, no window is kept, for a reader whose next slice will lie in another.
+        """
         epoch, step_in_epoch = divmod(piece.step, self.steps_per_epoch)
         first = step_in_epoch * self.batch
-        return joined(list(self._stretches(epoch, first + piece.start, first + piece.stop)))
+        spans = list(self._spans(epoch, first + piece.start, first + piece.stop))
+        if only_its_blocks:
+            return self._load_only(epoch, spans)
+        return joined([self._kept_window(epoch, window).take(span) for window, span in spans])
 
-    def _stretches(self, epoch: int, start: int, stop: int) -> Iterator[Lines]:
-        blocks, window_starts = self._order(epoch)
+    def window_strides(self, first: int, stop: int, least_rows: int) -> list[Slice]:
+        """Cut these steps, of one epoch, into strides that end with the steps in which windows end."""
+        epoch, cuts = first // self.steps_per_epoch, [first]
+        for end in (epoch * self.steps_per_epoch - (-self._order(epoch)[1] // self.batch)).tolist():
+            if (end - cuts[-1]) * self.batch >= least_rows and end < stop:
+                cuts.append(end)
+        return [self.stride(start, end - start) for start, end in pairwise([*cuts, stop]) if start < end]
+
+    def _spans(self, epoch: int, start: int, stop: int) -> Iterator[tuple[int, slice]]:
+        """Yield each window that these positions of an epoch lie in, and where."""
+        window_starts = self._order(epoch)[1]
         while start < stop:
             window = int(window_starts.searchsorted(start, "right")) - 1
             first, end = int(window_starts[window]), min(stop, int(window_starts[window + 1]))
-            if self._window is None or self._window[0] != (epoch, window):
-                self._window = None  # Let go of first.
-                self._window = (epoch, window), self._load(epoch, window, blocks)
-            yield self._window[1].take(slice(start - first, end - first))
+            yield window, slice(start - first, end - first)
             start = end
+
+    def _kept_window(self, epoch: int, window: int) -> Lines:
+        if self._window is None or self._window[0] != (epoch, window):
+            self._window = None  # Let go of first.
+            blocks, picks = self._picks(epoch, window)
+            self._window = (epoch, window), self.dataset.records.load(blocks).take(picks)
+        return self._window[1]
+
+    def _load_only(self, epoch: int, spans: list[tuple[int, slice]]) -> Lines:
+        chosen = [(*self._picks(epoch, window), span) for window, span in spans]
+        picks = np.concatenate([picks[span] for _, picks, span in chosen])
+        owners = np.concatenate([blocks[picks[span] // BLOCK_ROWS] for blocks, picks, span in chosen])
+        # In order, so that the one block that may be short comes last.
+        blocks, places = distinct(owners.view(np.uint64))
+        order = blocks.argsort()
+        loaded = self.dataset.records.load(blocks.view(np.int64)[order])
+        return loaded.take(order.argsort()[places] * BLOCK_ROWS + picks % BLOCK_ROWS)
 
     def _order(self, epoch: int) -> tuple[Indices, Indices]:
         """Return the epoch's blocks in order, and the position at which each window starts."""
@@ -141,12 +172,14 @@ class BatchPlan(Batches):
             self._epoch = epoch, blocks[order], np.concatenate([[0], np.cumsum(sizes)])
         return self._epoch[1:]
 
-    def _load(self, epoch: int, window: int, order: Indices) -> Lines:
+    def _picks(self, epoch: int, window: int) -> tuple[Indices, Indices]:
+        """Return a window's blocks, and its rows in order, numbered as those blocks' records are loaded."""
+        order = self._order(epoch)[0]
         blocks = np.sort(order[window * self._window_blocks : (window + 1) * self._window_blocks])
         picks = _kept(blocks, self._bounds, self._fraction_key)
         if self._shuffle:
             picks = picks[permutation(key_for(self._seed, "rows", epoch, window), len(picks))]
-        return self.dataset.records.load(blocks).take(picks)
+        return blocks, picks
 
 
 @compiled

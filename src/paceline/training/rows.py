@@ -1,7 +1,9 @@
 """Learning from rows of text: what the step loop does with a slice of a built-in job."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from paceline.ps.ledger import Slice
 from paceline.ps.shard import Shard
 from paceline.ps.stepping import RuleOptimiser
 from paceline.ps.store import LocalStore, Store
+from paceline.ps.strides import TakeStride
 from paceline.settings.schema import Settings
 from paceline.tables.limited import Limits
 from paceline.training import scoring
@@ -20,6 +23,7 @@ from paceline.training.job import Batch, RowJob, Striding
 from paceline.training.metrics import Scores
 from paceline.training.plan import BatchPlan, Dataset
 from paceline.training.setup import Setup
+from paceline.wire.message import Message
 
 _STRIDE_ROWS = 8192
 _MOST_PARSERS = 4
@@ -36,6 +40,12 @@ class RowTraining:
     def __init__(self, setup: Setup, job: RowJob) -> None:
         self._setup, self._job = setup, job
         self.spec, self.counts_nonzero = _limited(job.spec, setup.settings), job.counts_nonzero
+        settings = setup.settings
+        # Otherwise the slices, the staleness or the traffic of single steps were asked for.
+        plain = settings.sync == "sync" and settings.compress == "none" and not (settings.shares or setup.checking)
+        self.take_stride: TakeStride | None = None
+        if isinstance(job, Striding) and plain and not (settings.allreduce or settings.compress_pulls):
+            self.take_stride = partial(_take_stride, job)
 
     def initial_parts(self) -> Iterator[Part]:
         yield Part({(name, 0): array.reshape(1, -1) for name, array in self._job.initial_values().items()}, {})
@@ -53,13 +63,18 @@ class RowTraining:
         return []
 
 
+def _take_stride(job: Striding, shard: Shard, message: Message) -> Floats:
+    return job.take_steps(shard, job.steps_from_message(message))
+
+
 class RowLearner:
-    """A `Learner`."""
+    """A `Learner`, and `Delegating` if its job is `Striding`."""
 
     def __init__(self, setup: Setup, job: RowJob, alone: bool) -> None:
         settings, plan = setup.settings, setup.plan()
         assert isinstance(plan, BatchPlan)
         self._setup, self._job, self._plan, self.read = setup, job, plan, plan.read
+        self._stride_plan = copy(plan)  # A plan holds one window, and the reader's thread may be using the other.
         self._grain = settings.grain if settings.exact else None
         self._skip_bad = settings.bad_rows == "skip"
         self._spec = _limited(job.spec, settings)
@@ -78,6 +93,8 @@ class RowLearner:
         store = LocalStore(Shard(Layout(self._spec, 1), 0))
         store.request(piece, batch.ids)
         self.learn(store, piece, batch)
+        if isinstance(job := self._job, Striding) and not self._strider:  # A server then finds these compiled.
+            job.take_steps(store.shard, job.parse_steps(self._plan.dataset.records, lines, len(lines), skip_bad=True))
 
     def parse(self, lines: Lines, skip_bad: bool = False) -> Batch:
         records, skip_bad = self._plan.dataset.records, skip_bad or self._skip_bad
@@ -91,6 +108,23 @@ class RowLearner:
     def learn(self, store: Store, piece: Slice, batch: Batch) -> Scores:
         return Scores(self._logits(store, piece, batch), batch.labels, len(piece) - len(batch), batch.weights)
 
+    def strides(self, first: int, stop: int) -> list[Slice]:
+        return self._stride_plan.window_strides(first, stop, 2 * _STRIDE_ROWS)
+
+    def delegate(self, store: Store, piece: Slice) -> Callable[[], Scores]:
+        job, plan = self._job, self._stride_plan
+        assert isinstance(job, Striding)
+        lines = plan.read(piece, only_its_blocks=True)
+        steps = job.parse_steps(plan.dataset.records, lines, plan.batch, skip_bad=self._skip_bad)
+        later, labels, weights = store.submit(job.steps_to_arrays(steps)), steps.labels, steps.weights
+        store.commit(len(steps))
+
+        def scores() -> Scores:
+            scoring.check_finite(logits := later(), piece.step + plan.steps_in(piece))
+            return Scores(logits.copy(), labels, len(piece) - len(labels), weights)  # The copy frees shared memory.
+
+        return scores
+
     def evaluate(self, store: Store, split: str, step: int, worker: int, workers: int) -> Iterator[Scores]:
         dataset = self._setup.datasets[split]
         assert isinstance(dataset, Dataset)
@@ -102,15 +136,19 @@ class RowLearner:
     def _logits(self, store: Store, piece: Slice, batch: Batch) -> Floats:
         if self._strider and isinstance(store, LocalStore):
             logits = self._strider.take_steps(store.shard, batch)
-            store.shard.ledger.step += self._plan.steps_in(piece)
             scoring.check_finite(logits, store.shard.ledger.step)
             return logits
         network = self._job.network(store.receive(), piece)
         logits = np.empty(len(batch), np.float32)
         for name, sightings in batch.sightings().items() if self._spec.counts_sightings else ():
             store.sight(name, sightings)
+        tables_to_come = set(self._spec.tables)
         for name, sums in self._compute.gradients(network, batch, self._grain, logits):
             store.push(name, sums)
+            if name in tables_to_come:
+                tables_to_come.remove(name)
+                if not tables_to_come:
+                    store.commit_tables(len(batch))
         scoring.check_finite(logits, piece.step)
         store.commit(len(batch))
         return logits

@@ -1,7 +1,7 @@
 """Emulating a slower machine."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from paceline.arrays import Array, Floats, Ids
@@ -20,8 +20,8 @@ def slowed(store: Store, settings: Settings, worker: int) -> Store:
     return SlowedStore(store, settings.slowdown[worker], crowded)
 
 
-class SlowedStore:
-    """A `Store` that sleeps before a commit, until the slice has taken `factor` times its computing time.
+class SlowedStore(Store):
+    """It sleeps before a commit, until the slice has taken `factor` times its computing time.
 
     Where workers are `crowded` on too few cores, that is the thread's processor time. Waiting for a core then
     comes out of the sleep, and is not multiplied too.
@@ -30,10 +30,19 @@ class SlowedStore:
     def __init__(self, store: Store, factor: float, crowded: bool) -> None:
         self._store, self._factor, self._crowded = store, factor, crowded
         self._began = self._processor_began = 0.0
-        self.everyone_steps, self.costs = store.everyone_steps, store.costs
+        self.everyone_steps, self.takes_strides, self.costs = store.everyone_steps, store.takes_strides, store.costs
 
     def claim(self, stop: int) -> int | None:
         return self._store.claim(stop)
+
+    def claim_strides(self, first: int, count: int) -> Iterator[int]:
+        return self._store.claim_strides(first, count)
+
+    def submit(self, rows: Mapping[str, Array]) -> Callable[[], Floats]:
+        return self._store.submit(rows)
+
+    def prefetch(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
+        self._store.prefetch(piece, ids)
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         self._began = computing_clock(self)

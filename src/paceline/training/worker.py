@@ -3,15 +3,17 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from paceline.arrays import digest
 from paceline.ps.ledger import Slice
 from paceline.ps.store import Store, computing_clock
+from paceline.ps.strides import IN_FLIGHT
 from paceline.training.agenda import Agenda, Renewal
 from paceline.training.ahead import ReadAhead
-from paceline.training.learning import Learner
+from paceline.training.learning import Delegating, Learner
 from paceline.training.metrics import Meter, Scores, running_text
 from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
@@ -32,6 +34,7 @@ class Report:
     costs: dict[str, float]  # seconds, bytes and counts, by name, since its last report
     inputs: str = ""  # their digest, for `paceline check`
     steps: int = 1  # More where one process took a stride of whole batches.
+    claimed: bool = False  # Whether the worker took it as it became free, and not by the schedule.
 
 
 class Worker:
@@ -56,6 +59,7 @@ class Worker:
 
     def train(self, first: int, stop: int, schedule: Schedule, renew: Renewal = lambda _: None) -> Iterator[Report]:
         agenda, store = self._agenda(first, stop, schedule, renew), self._store
+        unreported: deque[tuple[Slice, Callable[[], Scores], str]] = deque()
         store.costs.clear()
         while (piece := agenda.take()) is not None:
             if not piece:
@@ -63,21 +67,42 @@ class Worker:
                 store.receive()
                 store.commit(0)
                 continue
-            started = time.perf_counter()
-            batch = self._ahead.take(piece)
-            store.costs["reading_seconds"] += time.perf_counter() - started
+            unreported.append((piece, *self._compute(piece, agenda, stop)))
+            if len(unreported) > IN_FLIGHT * store.takes_strides:
+                yield self._report(*unreported.popleft(), stop)
+        yield from (self._report(*each, stop) for each in unreported)
+
+    def _compute(self, piece: Slice, agenda: Agenda, stop: int) -> tuple[Callable[[], Scores], str]:
+        """Return a way to get the slice's scores, and in a check the digest of its inputs."""
+        store, learner, started = self._store, self._learner, time.perf_counter()
+        if store.takes_strides and isinstance(learner, Delegating):
             began = computing_clock(store)
-            store.request(piece, batch.ids)
-            # Only now, so that on a busy machine reading fills the wait for the servers.
-            self._ahead.expect(filter(None, agenda.coming))
-            inputs = digest(self._learner.inputs(batch)) if self._setup.checking else ""
-            scores = self._learner.learn(store, piece, batch)
-            loss = scores.loss()
-            costs = dict(store.costs, compute_seconds=computing_clock(store) - began)
-            store.costs.clear()
-            report = Report(self._rank, piece, scores, loss, costs, inputs, self._plan.steps_in(piece))
-            self._log(piece.step + report.steps, scores, loss, last=piece.step + report.steps >= stop)
-            yield report
+            store.request(piece, {})
+            later = learner.delegate(store, piece)
+            store.costs["compute_seconds"] += computing_clock(store) - began
+            return later, ""
+        batch = self._ahead.take(piece)
+        store.costs["reading_seconds"] += time.perf_counter() - started
+        began = computing_clock(store)
+        store.request(piece, batch.ids)
+        # Only now, so that on a busy machine reading fills the wait for the servers.
+        self._ahead.expect(filter(None, agenda.coming))
+        following = agenda.coming[0] if agenda.coming else None
+        if following and following.step == piece.step + 1 < stop and (ahead := self._ahead.ready(following)):
+            store.prefetch(following, ahead.ids)
+        inputs = digest(learner.inputs(batch)) if self._setup.checking else ""
+        scores = learner.learn(store, piece, batch)
+        store.costs["compute_seconds"] += computing_clock(store) - began
+        return lambda: scores, inputs
+
+    def _report(self, piece: Slice, outcome: Callable[[], Scores], inputs: str, stop: int) -> Report:
+        store, scores, steps = self._store, outcome(), self._plan.steps_in(piece)
+        began, loss = time.perf_counter(), scores.loss()
+        store.costs["compute_seconds"] += time.perf_counter() - began
+        report = Report(self._rank, piece, scores, loss, dict(store.costs), inputs, steps, store.takes_strides)
+        store.costs.clear()
+        self._log(piece.step + steps, scores, loss, last=piece.step + steps >= stop)
+        return report
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
         return self._learner.evaluate(self._store, split, step, self._rank, self._size)
@@ -86,6 +111,8 @@ class Worker:
         agenda = Agenda(self._plan, first, stop, self._ahead.depth)
         if self._setup.settings.slack is None:
             agenda.claim_from(self._store)
+        elif self._store.takes_strides and isinstance(self._learner, Delegating):
+            agenda.claim_strides(self._store, self._learner.strides(first, stop))
         elif self._learner.stride > 1:
             agenda.stride(self._learner.stride)
         else:

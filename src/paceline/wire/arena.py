@@ -15,7 +15,9 @@ import numpy as np
 from paceline.arrays import Bytes
 
 ALIGNMENT = 64
-_REGION_BYTES = 256 << 20  # Address space. Only the pages that slabs have used cost memory.
+# Each process's region is its slabs, then its mailbox. This is address space: only the pages in use cost memory.
+_SLAB_BYTES, _MAILBOX_BYTES = 256 << 20, 256 << 20
+_REGION_BYTES = _SLAB_BYTES + _MAILBOX_BYTES
 
 
 def create(members: int) -> int | None:
@@ -37,12 +39,17 @@ class Arena:
 
     def __init__(self, descriptor: int, member: int, folder: str = "") -> None:
         self._pages, self._folder = mmap.mmap(descriptor, 0), folder
-        self._unused, self._limit = member * _REGION_BYTES, min(len(self._pages), (member + 1) * _REGION_BYTES)
+        self.member, self._unused = member, member * _REGION_BYTES
+        self._limit = min(len(self._pages), self._unused + _SLAB_BYTES)
         self._slabs: list[tuple[int, int]] = []
         self._claiming = threading.Lock()
 
     def is_shared_at(self, address: str) -> bool:
         return address.startswith(f"ipc://{self._folder}/")
+
+    def mailboxes(self) -> Bytes:
+        """Return a row of bytes for each member that has a region."""
+        return np.frombuffer(self._pages, np.uint8).reshape(-1, _REGION_BYTES)[:, _SLAB_BYTES:]
 
     def claim(self, size: int) -> tuple[int, Bytes] | None:
         """Return a free slab's offset and `size` of its bytes, or None if the region is full."""

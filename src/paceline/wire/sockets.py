@@ -202,6 +202,16 @@ class Link(_Endpoint):
         return message
 
 
+def next_messages(links: Sequence[Link]) -> list[Message]:
+    """Wait for any of these links, which serve one generation, and return a message from each that has one."""
+    network, sockets = links[0].network, [(link.socket, zmq.POLLIN) for link in links]
+    for _ in range(math.ceil(network.timeout_s / LOOK_SECONDS)):
+        network.check(links[0].generation)
+        if ready := dict(zmq.zmq_poll(sockets, _milliseconds(LOOK_SECONDS))):
+            return [link.receive() for link in links if link.socket in ready]
+    raise silence([link.name for link in links], network.timeout_s)
+
+
 class Listener(_Endpoint):
     """An address that many links reach."""
 
