@@ -17,10 +17,12 @@ from paceline.cli.options import (
     requested,
     setting_flags,
 )
-from paceline.settings.schema import JOBS, ROW_JOBS
+from paceline.settings.schema import JOBS
 from paceline.settings.sources import Given, gather
 
-_DEMO_ROWS, _DEMO_TEST_ROWS, _DEMO_NODES = 100_000, 10_000, 10_000
+# Enough for a cluster to pay. A federated demo has sites, and no cluster.
+_DEMO_ROWS = {"ctr": 1_000_000, "linear": 2_000_000, "graph": 50_000, "federated": 10_000}
+_DEMO_TEST_ROWS = 10_000
 
 
 @click.command(cls=TrainCommand, short_help="Train a model.")
@@ -41,7 +43,9 @@ def train(out: Path, resume: bool, config: Path | None, assignments: list[str], 
 @click.command(short_help="Train on synthetic rows, on 2 servers and 2 workers.")
 @click.argument("job", type=click.Choice(JOBS), default="ctr")
 @click.option(
-    "--rows", type=click.IntRange(1), help="Training rows, or nodes.  [default: 100000; 10000 for graph and federated]"
+    "--rows",
+    type=click.IntRange(1),
+    help=f"Training rows, or nodes.  [default: {', '.join(f'{rows} for {job}' for job, rows in _DEMO_ROWS.items())}]",
 )
 @click.option("--out", type=Path, metavar="RUN", help="Keep the run in this folder.")
 @setting_flags(["epochs", "seed", "workers", "servers"])
@@ -49,13 +53,14 @@ def train(out: Path, resume: bool, config: Path | None, assignments: list[str], 
 def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> None:
     """Generate synthetic rows and train on them, by default on 2 servers and 2 workers."""
     chosen = given_flags(flags)
-    cluster = {} if chosen.keys() & {"workers", "servers"} else {"workers": 2, "servers": 2}
+    servers = 1 if chosen["job"] == "linear" else 2  # One server takes a linear model's steps without round trips.
+    cluster = {} if chosen.keys() & {"workers", "servers"} else {"workers": 2, "servers": servers}
     federated = {"compare": True, "group": "patient"} if chosen["job"] == "federated" else None
     given = gather((federated or cluster) | chosen)
     with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
         click.echo("Generating synthetic rows. The first run also compiles, for about a minute.", err=True)
         job = given["job"]
-        rows = rows or (_DEMO_ROWS if job in ROW_JOBS else _DEMO_NODES)
+        rows = rows or _DEMO_ROWS[job]
         given |= gather({"data": write_rows(job, Path(scratch, "train"), rows, seed=0, files=3)})
         if job != "graph":
             given |= gather({"test": write_rows(job, Path(scratch, "test"), _DEMO_TEST_ROWS, seed=1, files=1)})

@@ -20,6 +20,7 @@ from paceline.graph import kernels, matrix
 from paceline.graph.features import Features
 from paceline.graph.matrix import Matrix
 from paceline.graph.sampling import Block, block_of, neighbours_of
+from paceline.graph.sparse_layer import SparseLayer
 from paceline.graph.store import Graph
 
 ErrorsOf = Callable[[Floats], Floats]  # the loss's derivative at these logits
@@ -110,7 +111,7 @@ class Sage(Protocol):
 
 
 class MeanSage:
-    """A `Sage`. Sparse inputs are multiplied first and averaged after, since their means would be nearly dense."""
+    """A `Sage`."""
 
     takes_joined = True
 
@@ -122,7 +123,7 @@ class MeanSage:
                 values[f"convs.{number}.{name}"] for name in ("lin_l.weight", "lin_r.weight", "lin_l.bias")
             )
             if sparse and number == 0:
-                self._layers.append((np.ascontiguousarray(left.T), np.ascontiguousarray(right.T), bias))
+                self._layers.append(SparseLayer(left, right, bias))
             else:
                 self._layers.append(self._kernel.layer(np.concatenate([left, right], axis=1), bias))
 
@@ -142,9 +143,7 @@ class MeanSage:
             inputs, joined = values.pop(), seen.pop()
             if joined is None:
                 assert block is not None
-                through_means = kernels.spread(np.hstack([errors, np.zeros_like(errors)]), block, inputs.shape[0])
-                left, right = (inputs.T @ through_means).T, (inputs[: block.targets].T @ errors).T
-                bias = errors.sum(axis=0)
+                left, right, bias = self._layers[number].gradients(inputs, block, errors)
             else:
                 weight, bias = self._kernel.gradients(errors, joined)
                 left, right = np.hsplit(weight, 2)
@@ -164,7 +163,5 @@ class MeanSage:
             joined = inputs if block is None else kernels.joined_block(inputs, block)
             return self._kernel.forward(self._layers[number], joined, relu), joined
         assert block is not None
-        left, right, bias = self._layers[number]
-        outputs = inputs[: block.targets] @ right + bias
-        outputs += kernels.joined_block(inputs @ left, block)[:, : len(bias)]
+        outputs = self._layers[number].forward(inputs, block)
         return np.maximum(outputs, 0, out=outputs) if relu else outputs, None

@@ -35,6 +35,9 @@ class JobKind(Protocol):
 
     def has_tables(self, features: dict[str, Any]) -> bool: ...
 
+    def row_seconds(self, setup: Setup) -> float | None:
+        """Estimate one core's time to learn from a row, to within a few times. None if that cannot be known."""
+
     def training(self, setup: Setup, device: str) -> Training: ...
 
 

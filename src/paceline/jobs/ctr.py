@@ -1,5 +1,6 @@
 """The click job: an embedding for each category and the scaled numbers, through a network to one logit."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +29,8 @@ from paceline.training.setup import Setup
 
 _RATE, _OTHER_RATES = 1e-3, {"adagrad": 0.005, "sgd": 0.2}
 _BATCH_FOR_ROWS = ((32, 2_000), (64, 20_000), (128, 256_000), (256, 512_000), (512, 1_000_000))
+# Adam learns as well from these as from batches of 1,000, and a cluster pays for each step. Other rules are untried.
+_ADAM_BATCH_FROM_ROWS = ((4096, 1_500_000), (2048, 1_000_000))
 _ONE_EPOCH_ROWS = 100_000
 _MANY_CATEGORIES, _WIDEST_CROSS = 20, 8192
 
@@ -52,6 +55,8 @@ def describe(settings: Settings, train: Dataset, notify: Callable[[str], None]) 
 def defaults(settings: Settings, train: Dataset, rows: int, features: dict[str, Any]) -> dict[str, Any]:
     """Small data needs small batches to take enough steps. Further epochs soon overfit rare ids."""
     batch = next((size for size, below in _BATCH_FOR_ROWS if rows < below), 1000)
+    if settings.optimizer == "adam":
+        batch = next((size for size, least in _ADAM_BATCH_FROM_ROWS if rows >= least), batch)
     epochs = 1
     if rows < _ONE_EPOCH_ROWS:
         sample = _sample(settings, train, features)
@@ -79,6 +84,11 @@ def settle(
 
 def has_tables(features: dict[str, Any]) -> bool:
     return True
+
+
+def row_seconds(setup: Setup) -> float:
+    weights = sum(map(math.prod, create(setup.settings, setup.features).spec.dense.values()))
+    return 3e-6 + 6e-11 * weights
 
 
 def training(setup: Setup, device: str) -> RowTraining:

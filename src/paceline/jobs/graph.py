@@ -1,9 +1,10 @@
 """The graph job: GraphSAGE for node classification. Its rows are the training nodes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from paceline.jobs.graph_training import GraphTraining, graph_of
 from paceline.settings.schema import PARTITIONERS, Settings
 from paceline.training.items import Items
 from paceline.training.plan import cut_for_holdout
+from paceline.training.setup import Setup
 
 _RATES = {"adagrad": 5.0, "sgd": 20.0}  # times Adam's
 _FEW_LABELS, _MANY_LABELS = 2000, 50_000
@@ -121,6 +123,14 @@ def _positive(classes: list[str], counts: Any) -> int:
 
 def has_tables(features: dict[str, Any]) -> bool:
     return False
+
+
+def row_seconds(setup: Setup) -> float:
+    """A seed costs about as much as the nodes that are drawn for it."""
+    graph = graph_of(cast(Items, setup.datasets["train"]))
+    degree = max(1.0, len(graph.neighbours) / graph.count)
+    drawn = math.prod(degree if fanout < 0 else min(fanout, degree) for fanout in setup.settings.fanouts)
+    return 2e-7 * min(drawn, graph.count) * (1 if setup.settings.aggregator == "mean" else 20) + 5e-6
 
 
 def _class_counts(train: Items) -> Any:

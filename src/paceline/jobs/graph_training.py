@@ -25,7 +25,7 @@ from paceline.ps.shard import Shard
 from paceline.ps.stepping import RuleOptimiser
 from paceline.ps.store import LocalStore, Store
 from paceline.ps.strides import TakeStride
-from paceline.settings.schema import PARTITIONERS
+from paceline.settings.schema import PARTITIONERS, Settings
 from paceline.tables.rules import Adam
 from paceline.training.compute import Compute
 from paceline.training.items import ItemPlan, Items
@@ -43,6 +43,14 @@ _VALIDATION_NODES = 1024
 
 def graph_of(items: Items) -> Graph:
     return Graph(Path(items.source).parent)
+
+
+def _maps_all_features(settings: Settings, graph: Graph) -> bool:
+    """Workers on one machine read one mapped file, which costs no copy and no fetch, unless told how to hold parts."""
+    is_one_machine = settings.on == "local" and settings.shared_memory and not settings.slowdown
+    is_left_open = settings.partition == "capacity" and settings.cache is None and not settings.memory
+    is_as_stored = graph.about["parts"] == 1 and not (settings.normalize or settings.half_features)
+    return is_one_machine and is_left_open and is_as_stored
 
 
 class GraphTraining:
@@ -122,6 +130,7 @@ class GraphLearner:
         self.parsers = min(self._settings.threads, _MOST_SAMPLERS)
         self._rehearsals = self._own_bytes = 0
         self._exchange: Exchange | None = None
+        self._is_placed = False
 
     @cached_property
     def _features(self) -> Features:
@@ -138,20 +147,23 @@ class GraphLearner:
         self._throwaway_step(-(-self._plan.size(0) // self._settings.workers), store_around)
 
     def occupy(self, order: Message, worker: int, listener: Listener) -> None:
-        if self._exchange is not None:
+        if self._is_placed:
             return
         settings, graph = self._settings, self._graph
         self._training.owners = owners = order.array("owners", np.int16, graph.count).copy()
         sizes, others = graph.row_bytes(settings.half_features), np.flatnonzero(owners != worker)
-        self._own_bytes = int(sizes.sum() - sizes[others].sum())
+        self._own_bytes, self._is_placed = int(sizes.sum() - sizes[others].sum()), True
+        vars(self).pop("_stand_ins", None)
+        if _maps_all_features(settings, graph):
+            return
         room = cache_room(settings, worker, self._own_bytes, int(sizes.sum()))
         seeds = self._nodes[owners[self._nodes] == worker] if self._own_bytes else self._nodes
         cached = others[most_read(expected_reads(graph, seeds, settings.fanouts)[others], sizes[others], room)]
-        vars(self).pop("_stand_ins", None)
         self._exchange = Exchange(graph, self._model.form, owners, worker, cached, listener)
 
     def meet(self, peers: Mapping[int, str], generation: int) -> dict[str, int]:
-        assert self._exchange is not None
+        if self._exchange is None:
+            return {"feature_bytes": self._own_bytes, "cache_bytes": 0}
         self._exchange.meet(peers, generation)
         if "_features" not in vars(self):
             self._features = self._exchange.filled()
@@ -201,15 +213,17 @@ class GraphLearner:
         network = self._model.network(store.receive().dense, training=False)
         sampled = split == "valid" and self._settings.validation == "sampled"
         size = _VALIDATION_NODES if sampled else max(1, len(nodes))
-        for seeds in (nodes[start : start + size] for start in range(0, len(nodes), size)):
+        features, noise = self._features, Noise(self._settings.seed, split)
+
+        def score(seeds: Indices) -> Scores:
             if sampled:
-                logits = sampled_logits(
-                    network, self._draw(self._features, seeds, Noise(self._settings.seed, split), Counter())
-                )
+                logits = sampled_logits(network, self._draw(features, seeds, noise, Counter()))
             else:
-                logits = infer(self._graph, self._features, network, seeds)[0]
+                logits = infer(self._graph, features, network, seeds)[0]
             check_finite(logits, step)
-            yield self._model.scores(logits, self._labels[seeds])
+            return self._model.scores(logits, self._labels[seeds])
+
+        yield from self._compute.map(score, [nodes[start : start + size] for start in range(0, len(nodes), size)])
 
     def _draw(self, features: Features, seeds: Indices, noise: Noise, counts: Counter[str]) -> Sample:
         may_join = self._settings.aggregator == "mean"

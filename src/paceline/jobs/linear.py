@@ -77,6 +77,10 @@ def has_tables(features: dict[str, Any]) -> bool:
     return True
 
 
+def row_seconds(setup: Setup) -> float:
+    return 2e-6
+
+
 def training(setup: Setup, device: str) -> RowTraining:
     return RowTraining(setup, create(setup.settings, setup.features, device))
 

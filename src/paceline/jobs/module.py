@@ -88,6 +88,10 @@ def settle(
     return features
 
 
+def row_seconds(setup: Setup) -> None:
+    """A model's size does not tell its cost: a convolution uses each weight many times."""
+
+
 def has_tables(features: dict[str, Any]) -> bool:
     return bool(features["tables"])
 

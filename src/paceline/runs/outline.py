@@ -1,5 +1,6 @@
 """What a run is about to do, in the lines that are printed at its start."""
 
+from paceline.runs.payoff import too_small
 from paceline.tables.limited import Limits
 from paceline.training.setup import Setup
 
@@ -33,4 +34,5 @@ def outline(setup: Setup) -> list[str]:
         f"Learning: {', '.join(learning)}",
         f"Running: {', '.join(running)}",
         *Limits(given.min_count, given.max_ids, given.max_age).described(),
+        *filter(None, [too_small(setup)]),
     ]

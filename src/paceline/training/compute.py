@@ -57,6 +57,11 @@ class Compute:
             sums = self._each(advance, lanes)
             yield sums[0][0], reduce(np.add, (total for _, total in sums))
 
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """Yield the results in order, computing one on each thread at a time."""
+        for first in range(0, len(items), self._threads):
+            yield from self._each(work, items[first : first + self._threads])
+
     def pieces(self, positions: Indices, grain: int | None) -> list[slice]:
         if grain is None:
             count = max(1, min(self._threads, len(positions) // self._rows_per_thread))
