@@ -14,7 +14,8 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-BENCHMARKS := start_up click_speed click_footprint linear_speed table_speed server_speed staleness module_speed \
+BENCHMARKS := cluster_speed cluster_cost scaling link_model model_memory large_table \
+	start_up click_speed click_footprint linear_speed table_speed server_speed staleness module_speed \
 	graph_speed balance compression safety_cost chaos federated_speed serving_speed endless_ids streams
 
 # One after another, and past any that lacks a tool. `make bench BENCHMARKS=click_speed` runs one.

@@ -134,3 +134,10 @@ def print_ratio(results, above, below, target=""):
     if above in results and below in results:
         ratios = [top / bottom for top, bottom in zip(results[above], results[below], strict=True)]
         print(f"{above} / {below}: {spread(ratios)} {target}".rstrip())
+
+
+def processor():
+    names = (
+        line.partition(":")[2].strip() for line in Path("/proc/cpuinfo").read_text().splitlines() if "name" in line
+    )
+    return next(names, "an unnamed processor")

@@ -35,6 +35,9 @@ class CostModel:
     pushed_bytes: float  # by one worker, in one step
     pulled_bytes: float
     feature_bytes: float  # fetched by all workers, in one step
+    row_bytes: float = 0.0  # further pushes and pulls in a step, which the workers share
+    reduced_bytes: float = 0.0  # those of `pushed_bytes` that go round the ring, where there are servers too
+    has_server_per_worker: bool = False  # Then each machine has one of each, however many there are.
 
     @classmethod
     def fit(cls, steps: Mapping[int, Mapping[str, float]]) -> "CostModel":
@@ -45,10 +48,18 @@ class CostModel:
         serial, parallel = nnls(np.stack([ones, 1 / counts], axis=1), compute)[0].tolist()
         fixed, handling = nnls(np.stack([ones, counts], axis=1), serving)[0].tolist()
         (uneven,) = nnls(np.sqrt(np.log(counts) / counts)[:, None], whole - compute - serving)[0].tolist()
-        pushed, pulled = (fmean(each[name] for each in steps.values()) for name in ("gradient_bytes", "pull_bytes"))
+        reduced = fmean(each.get("allreduce_bytes", 0.0) for each in steps.values())
+        (pushed, pushed_rows), (pulled, pulled_rows) = (
+            nnls(np.stack([ones, 1 / counts], axis=1), np.array([each[name] - less for each in steps.values()]))[
+                0
+            ].tolist()
+            for name, less in (("gradient_bytes", reduced), ("pull_bytes", 0.0))
+        )
         most = steps[max(steps)]
         features = most["feature_bytes"] * max(steps)
-        return cls(serial, parallel, uneven, fixed, handling, int(most["servers"]), pushed, pulled, features)
+        traffic = pushed + reduced, pulled, features, pushed_rows + pulled_rows, reduced
+        follows = max(steps) > 1 and all(each["servers"] == count for count, each in steps.items())
+        return cls(serial, parallel, uneven, fixed, handling, int(most["servers"]), *traffic, follows)
 
     def compute(self, workers: int) -> float:
         waiting = self.uneven_seconds * math.sqrt(math.log(workers) / workers)
@@ -63,16 +74,19 @@ class CostModel:
         if link is None:
             return self.compute(workers) + self.fixed_seconds + self.handling_seconds * workers
         fetching = _sending(self.feature_bytes / workers, link)  # It runs ahead of the step, beside the computing.
-        hops = 2 if self.servers else 2 * (workers - 1)
+        hops = 2 if self.servers and not self.reduced_bytes else 2 * (workers - 1)
         return max(self.compute(workers), fetching) + hops * link.latency_ms / 1000 + self.serving(workers, link)
 
     def serving(self, workers: int, link: Link) -> float:
         """Return how long a server, or the ring, is busy in a step. Pulls can only follow the pushes."""
-        if self.servers:
-            size = (self.pushed_bytes + self.pulled_bytes) * max(1.0, workers / self.servers)
-        else:
-            size = 2 * self.pushed_bytes * (workers - 1) / workers
-        return self.fixed_seconds + self.handling_seconds * workers + _sending(size, link)
+        return self.fixed_seconds + self.handling_seconds * workers + self.sending(workers, link)
+
+    def sending(self, workers: int, link: Link) -> float:
+        """Return how long the busiest link carries bytes in a step."""
+        reduced, remote = self.reduced_bytes if self.servers else self.pushed_bytes, (workers - 1) / workers
+        served = self.pushed_bytes - reduced + self.pulled_bytes + self.row_bytes / workers if self.servers else 0.0
+        served *= remote if self.has_server_per_worker else max(1.0, workers / max(1, self.servers))
+        return _sending(2 * reduced * remote + served, link)
 
     def saturation(self, link: Link, most: int) -> int | None:
         """Return the fewest workers with which a step keeps a server busy for longer than a worker."""

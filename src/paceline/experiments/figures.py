@@ -86,4 +86,5 @@ def of_step(summary: dict[str, Any]) -> dict[str, float] | None:
         "seconds": sum(epoch["seconds"] for epoch in epochs[1:] or epochs) / warm_steps,
         "compute_seconds": sum(worker["compute_seconds"] for worker in summary["workers"]) / slices,
         "servers": len(summary["servers"]),
+        "allreduce_bytes": summary.get("allreduce_bytes", 0) / slices,
     } | {name: summary[name] / slices for name in _BYTES}

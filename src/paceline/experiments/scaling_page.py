@@ -49,6 +49,7 @@ def _projection(projected: dict[str, Any], measured: Rows, labels: list[str]) ->
     )
     saturation = projected["servers_saturate_at"]
     finding = f"Projected: a step is shortest with {projected['fastest_at']} workers."
+    servers = "one beside each worker" if projected["model"].get("has_server_per_worker") else servers
     if saturation:
         finding += f" The servers ({servers}) saturate at {saturation}: they then take longer than the computing."
     elif servers:

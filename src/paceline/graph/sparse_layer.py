@@ -37,7 +37,7 @@ def _rows_of(inputs: Matrix) -> _Rows:
 
 def _transposed(matrix: Floats) -> Floats:
     turned = np.empty(matrix.shape[::-1], np.float32)
-    transpose(np.require(matrix, None, "CW"), turned)
+    transpose(np.require(matrix, None, ["C", "W"]), turned)
     return turned
 
 

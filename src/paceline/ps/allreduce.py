@@ -119,7 +119,7 @@ class AllReduceStore(Store):
         lossy = self._tables.compression.lossy(list(bucket.places), self._piece)
         front = len(lossy.residual) if lossy else 0
         size = bucket.values[front:].nbytes + (lossy.codec.size(front) if lossy else 0)
-        for name in ("gradient_bytes", "dense_gradient_bytes"):
+        for name in ("gradient_bytes", "dense_gradient_bytes", "allreduce_bytes"):
             self.costs[name] += size
         self._travelling.append(self._collective.start_sum(bucket.values, lossy))
 

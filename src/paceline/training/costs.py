@@ -10,7 +10,7 @@ from paceline.training.worker import Report
 
 _WARM_UP_STEPS = 3
 TIMES = ("reading_seconds", "compute_seconds", "communication_seconds", "wait_seconds")
-_TRAFFIC = ("gradient_bytes", "dense_gradient_bytes", "pull_bytes", "feature_bytes")
+_TRAFFIC = ("gradient_bytes", "dense_gradient_bytes", "allreduce_bytes", "pull_bytes", "feature_bytes")
 _OF_SERVERS = ("ids", "bytes", "busy_seconds", "traffic_bytes")
 
 
@@ -20,11 +20,11 @@ class Accounts:
     def __init__(self, settings: Settings, first_step: int) -> None:
         self._settings, self._warm_step = settings, first_step + _WARM_UP_STEPS
         self._workers = [defaultdict[str, float](float) for _ in range(max(1, settings.workers))]
-        self.training_seconds = 0.0
+        self.training_seconds, self._took_strides = 0.0, False
 
     def charge(self, report: Report, index: int) -> None:
         self._workers += [defaultdict(float) for _ in range(len(self._workers), index + 1)]
-        totals = self._workers[index]
+        totals, self._took_strides = self._workers[index], report.claimed
         totals["rows"] += report.scores.count()
         for name, cost in report.costs.items():
             totals[name] += cost
@@ -68,6 +68,8 @@ class Accounts:
             return f"Limited by recovering from failures, which took {recovering:.0%} of the time."
         if paused > 0.5:
             return f"Limited by validation and checkpoints, which take {paused:.0%} of the time."
+        if self._took_strides and mean < 0.7:
+            return f"Limited by the server, which takes every step: the workers parse for {mean:.0%} of the time."
         if settings.workers and 1 - busy[last] > max(0.4, busy[last] - mean):
             remedy = "a larger --batch" + " or --compress" * (settings.compress == "none" and not settings.exact)
             return (
