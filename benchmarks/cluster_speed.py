@@ -1,11 +1,9 @@
 """How much sooner two cores are than one, with default settings, on synthetic rows and nodes and an idle machine."""
 
 import argparse
-import json
 import os
 import shutil
 import statistics
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
