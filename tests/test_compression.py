@@ -82,7 +82,7 @@ def test_a_compressed_ring_gives_all_the_same_bits_and_owes_the_rest(name, size)
 
 @pytest.mark.parametrize(
     ("cluster", "name", "saving"),
-    [({"shape": (2, 2)}, "int8", 3.5), ({"workers": 2}, "topk:0.01", 20)],
+    [({"shape": (2, 2)}, "int8", 3.5), ({"workers": 2, "allreduce": True}, "topk:0.01", 20)],
     ids=["pushes", "all-reduce"],
 )
 def test_residuals_survive_a_restart_and_far_fewer_bytes_are_sent(rows, tmp_path, cluster, name, saving):

@@ -11,6 +11,8 @@ from paceline.wire import keys
 from paceline.wire.addresses import is_loopback
 from paceline.wire.message import Message
 
+PROGRAM = "paceline.cluster.roles"  # which reads a briefing
+
 
 @dataclass(frozen=True)
 class Briefing:

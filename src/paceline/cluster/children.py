@@ -143,10 +143,10 @@ def _brief(pipe: IO[bytes], frames: list[Any]) -> None:
         pipe.write(bytes(8))
 
 
-def failure(name: str, kind: str, details: dict[str, Any], after_a_loss: str) -> PacelineError:
-    """Return the error for news of the kind "error" or "loss"."""
+def failure(name: str, kind: str, details: dict[str, Any], remedy: str) -> PacelineError:
+    """Return the error for news of the kind "error" or "loss". `remedy` is for a loss."""
     if kind == "loss":
-        return PacelineError(f"{details['message']} {after_a_loss}")
+        return PacelineError(f"{details['message']} {remedy}")
     if details["exit_status"] == Stopped.exit_status:
         return Stopped(details["message"])
     error = InputError if details["exit_status"] == InputError.exit_status else PacelineError
@@ -157,6 +157,10 @@ def failure(name: str, kind: str, details: dict[str, Any], after_a_loss: str) ->
         or re.match(r"(worker|server|standby) [0-9]+(: | \(process )", details["message"])
     )
     return error(details["message"] if named else f"{name}: {details['message']}")
+
+
+def after_a_loss(log: Path) -> str:
+    return f"Its log is {log}. Add --resume to go on from the last checkpoint."
 
 
 def _death(child: Child, status: int | None) -> str:

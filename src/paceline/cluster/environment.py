@@ -159,7 +159,7 @@ def _from_slurm(variables: _Variables, given: Mapping[str, Any]) -> Seat:
 
 
 def _ranked(name: str, place: tuple[int, int, int, int], meeting: Address, given: Mapping[str, Any]) -> Seat:
-    """The last --servers ranks are servers. If every rank is to be a worker, rank 0 starts the servers too."""
+    """The last --servers ranks are servers. If every rank is a worker, their commands start the servers too."""
     rank, size, local_rank, local = place
     _check_rank(name, rank, size)
     servers = 0 if given.get("workers") == size else given.get("servers", 0)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.cluster.briefing import Briefing, secret_for
-from paceline.cluster.launcher import follow
+from paceline.cluster.follower import follow
 from paceline.cluster.private import PrivateFolder
 from paceline.errors import InputError
 from paceline.training.driver import Observer

@@ -7,6 +7,7 @@ from pathlib import Path
 from paceline import __version__
 from paceline.cluster.briefing import Briefing
 from paceline.cluster.child import Place
+from paceline.cluster.colocation import is_colocated
 from paceline.cluster.members import NOTICE_SECONDS
 from paceline.errors import InputError, PacelineError
 from paceline.jobs import kind_of
@@ -43,6 +44,7 @@ def introduce(coordinator: Link, place: Place, briefing: Briefing, tell: Observe
         else:
             if reply.kind == "admitted":
                 setup = Setup.from_message(Message("setup", reply.get("setup", dict), reply.arrays))
+                tell("admitted", {"colocated": is_colocated(setup.settings, briefing.typed)})
                 return setup, place._replace(role=reply.get("role", str), number=reply.get("index", int))
             time.sleep(_AGAIN_SECONDS)
         if briefing.spread and time.monotonic() >= deadline:

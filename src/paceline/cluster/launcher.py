@@ -2,29 +2,26 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
-from pathlib import Path
 from typing import Any, Protocol
 
-from paceline.cluster.admission import seats_of
-from paceline.cluster.briefing import Briefing
+from paceline.cluster.briefing import PROGRAM, Briefing
 from paceline.cluster.child import Place
-from paceline.cluster.children import Birth, Child, Children, failure
+from paceline.cluster.children import Birth, Child, Children
+from paceline.cluster.colocation import leader_offsets, server_offset
+from paceline.cluster.follower import follow
 from paceline.cluster.private import PrivateFolder
 from paceline.cluster.sites import COORDINATOR, Member, Site
-from paceline.cluster.supervisor import LOOK_SECONDS, Supervisor
-from paceline.errors import Left
+from paceline.cluster.supervisor import Supervisor
 from paceline.machine import asked_to_stop
 from paceline.settings.schema import Settings
 from paceline.training.driver import Observer
 from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
 from paceline.wire import arena
-
-PROGRAM = "paceline.cluster.roles"
 
 _SPARE_REGIONS = 128  # of shared memory, for replacements. Later ones send over their sockets.
 
@@ -48,15 +45,8 @@ class Launch:
 
     def lead(self, setup: Setup, claim: int, elsewhere: Placer | None = None) -> dict[str, Any]:
         """Run the coordinator, and the members that are this launcher's. `claim` is the run folder's lock."""
-        settings, seat = setup.settings, self.site.seat
-        offsets = {member: 1 + number for number, member in enumerate(seats_of(settings))}
-        if seat is not None:
-            extra = [
-                each for each in offsets if each[0] == "standby" or (each[0] == "server" and each[1] >= seat.servers)
-            ]
-            offsets = {(seat.role, seat.index): seat.local_rank} | {
-                each: seat.local_processes + n for n, each in enumerate(extra)
-            }
+        settings = setup.settings
+        offsets, spare_offset = leader_offsets(settings, self.site)
         briefings = {member: self.briefing(member, offset) for member, offset in offsets.items()}
         own = replace(self.briefing(COORDINATOR, 0), setup=setup)
         if elsewhere is not None:
@@ -72,58 +62,23 @@ class Launch:
                 held.callback(os.close, shared)
             held.enter_context(_ticket(self.folder, own))
             stopping, children = held.enter_context(asked_to_stop()), held.enter_context(closing(Children()))
-            nursery = _Nursery(self, setup, children, (claim, shared), elsewhere, max(offsets.values()) + 1)
+            nursery = _Nursery(self, setup, children, (claim, shared), elsewhere, spare_offset)
             # A check's reference is born apart, so that it differs from the workers as another machine would.
             for brood in [briefings, {COORDINATOR: own}] if setup.checking else [briefings | {COORDINATOR: own}]:
                 nursery.start(brood)
             return Supervisor(nursery, settings, self.folder, self.observe).watch(stopping)
 
     def follow(self) -> dict[str, Any]:
-        """Run the one member of a launcher that does not host the coordinator."""
+        """Run the members of a launcher that does not host the coordinator."""
         seat = self.site.seat
         assert seat is not None
-        return follow(
-            (seat.role, seat.index), self.briefing((seat.role, seat.index), seat.local_rank), self.private, self.observe
-        )
+        member = seat.role, seat.index
+        server = None if seat.servers else self.briefing(("server", seat.index), server_offset(seat))
+        return follow(member, self.briefing(member, seat.local_rank), self.private, self.observe, server)
 
     def briefing(self, member: Member, offset: int) -> Briefing:
         briefing = replace(self.site.briefing(member, offset, self.private, str(self.folder.path)), parcel=self.parcel)
         return briefing if briefing.spread else replace(briefing, local_rank=member[1])
-
-
-def follow(member: Member, briefing: Briefing, private: PrivateFolder, observe: Observer) -> dict[str, Any]:
-    """Run a member, which keeps its own deadlines, and start it again if it is lost. Return the job's summary."""
-    place, most = Place(*member, PROGRAM, str(private.path)), briefing.typed.get("max_restarts", Settings.max_restarts)
-    with asked_to_stop() as stopping, closing(Children()) as children:
-        for life in count():
-            # It may not touch the run's folder before it is let in, so until then it writes where this does.
-            children.start([Birth(place, None, replace(briefing, life=life).to_message())])
-            kind, details = _outcome(children, observe, stopping)
-            if kind == "done":
-                return details
-            if kind == "released" or (stopping() and kind != "error"):
-                raise Left("This member has left, and the job goes on without it.")
-            if kind == "error" or life >= most:
-                log = RunFolder(briefing.folder).log_file(*member)
-                raise failure(" ".join(map(str, member)), kind, details, after_a_loss(log))
-            observe("notice", {"text": f"Warning: {details['message']} It is started again."})
-    raise AssertionError
-
-
-def _outcome(children: Children, observe: Observer, stopping: Callable[[], bool]) -> tuple[str, dict[str, Any]]:
-    while True:
-        for child, kind, details in children.news(LOOK_SECONDS) or ():
-            if kind == "replaced":
-                continue  # Its death follows.
-            if kind in ("done", "error", "loss", "released"):
-                return kind, details
-            if kind == "ready":
-                child.role, child.index = details["role"], details["index"]
-                observe("notice", {"text": f"Joined as {child.name}."})
-            else:
-                observe(kind, details)
-        for child in children.started if stopping() else ():
-            children.signal(child, signal.SIGTERM)
 
 
 class _Nursery:
@@ -194,7 +149,3 @@ def _imports(settings: Settings) -> list[str]:
     """Return the slow imports that several of a job's processes need."""
     needs_torch = settings.kernel == "torch" or (settings.allreduce and settings.collective == "torch")
     return [f"paceline.jobs.{settings.job}", *["torch"] * needs_torch]
-
-
-def after_a_loss(log: Path) -> str:
-    return f"Its log is {log}. Add --resume to go on from the last checkpoint."

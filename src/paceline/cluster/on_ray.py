@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from paceline.cluster.briefing import Briefing, secret_for
+from paceline.cluster.briefing import PROGRAM, Briefing, secret_for
 from paceline.cluster.child import Place
-from paceline.cluster.children import Birth, Children, failure
-from paceline.cluster.launcher import PROGRAM, after_a_loss
+from paceline.cluster.children import Birth, Children, after_a_loss, failure
 from paceline.cluster.private import PrivateFolder
 from paceline.cluster.sites import Member
 from paceline.errors import InputError, PacelineError
@@ -47,6 +46,7 @@ class RayPlacer:
         gpus = int(wants_gpu and resources.get("GPU", 0) >= settings.workers + settings.standby)
         task = self._ray.remote(max_retries=0, scheduling_strategy="SPREAD")(_run_member)
         for member, briefing in briefings.items():
+            # A server reserves nothing, so a job fits wherever its workers do.
             needs = {"num_cpus": cores, "num_gpus": gpus} if member[0] != "server" else {"num_cpus": 0}
             if member[0] == "standby" or briefing.life:  # A frozen member keeps what it reserved.
                 needs["num_cpus"] = 0

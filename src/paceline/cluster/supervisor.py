@@ -99,7 +99,7 @@ class Supervisor:
         elif kind == "member restart":
             self._restarts = max(self._restarts, details["restarts"])
             self._replace((details["role"], details["index"]), details["replaces"])
-        elif kind != "alive":
+        elif kind not in ("alive", "admitted"):
             self._observe(kind, details)
 
     def _replace(self, member: Member, pid: int | None) -> None:

@@ -53,7 +53,10 @@ def with_collective(setup: Setup, off_loopback: bool) -> Setup:
         raise InputError("collective=torch cannot add compressed gradients. Leave it out, and the ring is used.")
     if not settings.allreduce or settings.collective != "auto":
         return setup
-    return replace(setup, settings=replace(settings, collective="ring" if exposed or compressed else "torch"))
+    # On CPUs the built-in jobs need PyTorch for nothing else, and importing it takes seconds.
+    spares_torch = settings.job != "module" and "cuda" not in settings.device and not off_loopback
+    collective = "ring" if exposed or compressed or spares_torch else "torch"
+    return replace(setup, settings=replace(settings, collective=collective))
 
 
 def _place_on_machine(settings: Settings, given: Given, notify: Notify) -> Settings:
@@ -82,11 +85,14 @@ def _place_on_machine(settings: Settings, given: Given, notify: Notify) -> Setti
 
 
 def _place_parameters(settings: Settings, given: Given, has_tables: bool) -> Settings:
-    """Workers alone sum their dense gradients among themselves, and get a server for any tables."""
+    """Workers alone sum their dense gradients among themselves, and shard any tables over one server for each."""
     if not settings.workers:
         return settings
-    # The linear job's one dense value is not worth a ring.
-    allreduce = given.get("allreduce", not settings.servers and settings.sync == "sync" and settings.job != "linear")
+    # The linear job's one dense value is not worth a ring, and its steps are too short to share among servers.
+    workers_alone = not settings.servers and settings.sync == "sync" and settings.job != "linear"
+    # Under all-reduce every worker steps the whole dense model. Where they share cores, servers step it once for all.
+    shards_dense = (settings.job, settings.on) == ("ctr", "local") and "cuda" not in settings.device
+    allreduce = given.get("allreduce", workers_alone and (not shards_dense or "collective" in given))
     if allreduce and settings.slack != 0:
         raise InputError(f"--sync {settings.sync} needs every parameter on servers. Leave allreduce out.")
     if allreduce and settings.servers and not has_tables:
@@ -100,7 +106,13 @@ def _place_parameters(settings: Settings, given: Given, has_tables: bool) -> Set
         raise InputError("replicas applies only to servers. With all-reduce, every worker has a copy. Leave it out.")
     if 0 < settings.servers < settings.replicas:
         raise InputError(f"replicas={settings.replicas} needs as many servers. Raise --servers.")
-    return replace(settings, allreduce=allreduce, servers=max(settings.servers, needs_server * settings.replicas))
+    servers, replicas = settings.servers, settings.replicas
+    # Without all-reduce, several servers would each run a user's optimiser on a part of its tensors.
+    if workers_alone and has_tables and (allreduce or settings.job != "module"):
+        servers = settings.workers
+        if servers > 1 and settings.on != "local":  # A lost machine takes a server with its worker.
+            replicas = given.get("replicas", 2)
+    return replace(settings, allreduce=allreduce, servers=max(servers, needs_server * replicas), replicas=replicas)
 
 
 def _plan_traffic(settings: Settings, given: Given) -> Settings:

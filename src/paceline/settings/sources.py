@@ -86,6 +86,8 @@ def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Pa
     outdated |= {"steps"} if "epochs" in given else set()  # Or the file would overrule the command.
     if resolved and not filed.get("servers"):  # It had none, which is not to forbid the one that a job may need.
         outdated |= {"servers"} if changed & {"workers", "sync", "on"} else set()
+    if resolved and "collective" in changed and not filed.get("allreduce"):  # Naming one asks for all-reduce.
+        outdated |= {"allreduce", "servers"}
     return {name: value for name, value in filed.items() if name not in outdated} | given
 
 
