@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from harness import PACELINE, generate, run
+from namespaces import bridged
 
 import paceline
 
@@ -59,7 +60,7 @@ def kill_at_random(held, scratch, job):
     """A fifth of the kills come before the job has recovered from the last."""
     shape = cluster or ["--workers", 2, "--servers", 2, "--standby", 1, "--set", "replicas=2"]
     launchers, out, killed = (
-        [launched(held, scratch, "launcher", *job, *shape, "--out", scratch / "run")],
+        [launched(held, scratch, "launcher", *PACELINE, "train", *job, *shape, "--out", scratch / "run")],
         scratch / "run",
         set(),
     )
@@ -76,50 +77,22 @@ def kill_at_random(held, scratch, job):
 
 def cut_links(held, scratch, job):
     """Two workers and a server, each in a namespace. Cuts last from a moment to two heartbeat timeouts."""
-    holders = []
-    for _ in range(3):
-        holder = ["unshare", "--net", "sh", "-c", "echo ready; read never"]
-        holders.append(held.enter_context(subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)))
-        holders[-1].stdout.readline()
-    entries = [["nsenter", "--net", "--target", str(holder.pid)] for holder in holders]
-
-    def ip(number, *commands):
-        for command in commands:
-            subprocess.run([*entries[number], "ip", *command.split()], check=True)
-
-    ip(0, "link add wire type bridge")
-    for number in (1, 2):
-        ip(
-            0,
-            f"link add port{number} type veth peer name wire netns {holders[number].pid}",
-            f"link set port{number} master wire up",
-        )
-    run(*PACELINE, "keys", "new", scratch / "keys", "--json")
-    launchers = []
-    for number in range(3):
-        ip(number, "link set lo up", f"addr add 10.9.0.{number + 1}/24 dev wire", "link set wire up")
-        seat = ["env", f"RANK={number}", "WORLD_SIZE=3", "MASTER_ADDR=10.9.0.1", "MASTER_PORT=29500"]
-        own = [
-            *(cluster or ["--servers", 1]),
-            "--on",
-            "env",
-            "--keys",
-            scratch / "keys",
-            "--out",
-            scratch / f"run{number or ''}",
-        ]
-        launchers.append(launched(held, scratch, number, *entries[number], *seat, *job, *own))
+    machines, launchers = held.enter_context(bridged(3)), []
+    for each in machines:
+        command = each.train_command([*job, *(cluster or ["--servers", 1])], scratch / f"run{each.rank or ''}")
+        launchers.append(launched(held, scratch, each.rank, *command))
     for _ in range(options.faults or 10):
         await_progress(launchers, scratch / "run")
-        ip(0, f"link set port{(number := draws.choice([1, 2]))} nomaster")  # Packets vanish, and nobody is told.
+        port = f"port{draws.choice([1, 2])}"
+        machines[0].run(f"ip link set {port} nomaster")  # Packets vanish, and nobody is told.
         time.sleep(draws.uniform(0.1, 2 * HEARTBEAT))
-        ip(0, f"link set port{number} master wire")
+        machines[0].run(f"ip link set {port} master wire")
     return launchers
 
 
 with ExitStack() as held:
     scratch = options.out or Path(held.enter_context(tempfile.TemporaryDirectory()))
-    model = [*PACELINE, "train", "ctr", generate("ctr", scratch / "rows", 50_000), *MODEL]
+    model = ["ctr", generate("ctr", scratch / "rows", 50_000), *MODEL]
     launchers = (cut_links if options.links else kill_at_random)(held, scratch, [*model, *TOLERANT, "--steps", 10**9])
     await_progress(launchers, scratch / "run")
     launchers[0].terminate()
@@ -130,7 +103,7 @@ with ExitStack() as held:
     for name, seconds in sorted(costs.items()):
         print(f"{name}: {len(seconds)} times, median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s")
     steps = next(each["step"] for each in events if each["event"] == "stop")
-    run(*model, "--steps", steps, "--out", scratch / "alone", "--json")
+    run(*PACELINE, "train", *model, "--steps", steps, "--out", scratch / "alone", "--json")
     found, expected = (paceline.load(scratch / name, "last").arrays() for name in ("run", "alone"))
     left = [each["pid"] for each in events if "pid" in each and Path(f"/proc/{each['pid']}/cmdline").exists()]
     if any(found[name].tobytes() != expected[name].tobytes() for name in expected) or left:

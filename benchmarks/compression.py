@@ -1,10 +1,9 @@
 """What compression costs in accuracy and saves in bytes; or, with --link, in time between two network namespaces.
 
-The link needs root, iproute2, and Debian's vde-switch and vde-wirefilter, which add the delay.
+The link needs root and iproute2. Unless --delay is 0, it also needs Debian's vde-switch and vde-wirefilter.
 """
 
 import argparse
-import json
 import subprocess
 import tempfile
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from harness import PACELINE, generate, run
+from namespaces import train_across, unconnected, veth_pair
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--link", action="store_true")
@@ -28,8 +28,8 @@ CLUSTERS = {"pushes": ["--servers", 1], "ring": ["--set", "collective=ring"]}
 
 @contextmanager
 def slow_link(scratch):
-    """Yield the commands that enter two namespaces, between which packets are delayed and throttled."""
-    with ExitStack() as held:
+    """Yield two machines, between which packets are delayed and throttled."""
+    with unconnected(2) as machines, ExitStack() as held:
 
         def started(*command):
             process = held.enter_context(
@@ -38,58 +38,27 @@ def slow_link(scratch):
             held.callback(process.kill)
             return process
 
-        holders = [started("unshare", "--net", "sh", "-c", "echo ready; read never") for _ in range(2)]
-        entries = [["nsenter", "--net", "--target", str(each.pid)] for each in holders if each.stdout.readline()]
-
-        def inside(number, command):
-            subprocess.run([*entries[number], *command.split()], check=True)
-
-        for number in range(2):
-            inside(0, f"ip tuntap add tap{number} mode tap")
-        started(*entries[0], "vde_switch", "--hub", "--tap", "tap0", "--sock", scratch / "hub")
+        first = machines[0]
+        first.run("ip tuntap add tap0 mode tap", "ip tuntap add tap1 mode tap")
+        started(*first.enter, "vde_switch", "--hub", "--tap", "tap0", "--sock", scratch / "hub")
         time.sleep(1)
-        started(*entries[0], "wirefilter", "-v", f"{scratch / 'hub'}:tap://tap1", "-d", options.delay)
+        started(*first.enter, "wirefilter", "-v", f"{scratch / 'hub'}:tap://tap1", "-d", options.delay)
         time.sleep(1)
-        inside(0, f"ip link set tap1 netns {holders[1].pid}")
-        for number in range(2):
-            for command in (
-                "link set lo up",
-                f"addr add 10.9.0.{number + 1}/24 dev tap{number}",
-                f"link set tap{number} up",
-            ):
-                inside(number, f"ip {command}")
-            inside(number, f"tc qdisc add dev tap{number} root tbf rate {options.rate} burst 32k latency 400ms")
-        yield entries
-
-
-def across(entries, command):
-    everyone = []
-    for rank, entry in enumerate(entries):
-        variables = f"RANK={rank} WORLD_SIZE=2 MASTER_ADDR=10.9.0.1 MASTER_PORT=29500".split()
-        arguments = list(map(str, [*entry, "env", *variables, *command, "--on", "env"]))
-        everyone.append(subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL))
-    return [json.loads(each.communicate(timeout=1800)[0]) for each in everyone][0]  # noqa: RUF015
+        first.run(f"ip link set tap1 netns {machines[1].pid}")
+        for machine in machines:
+            machine.bring_up(f"tap{machine.rank}", options.rate)
+        yield machines
 
 
 with tempfile.TemporaryDirectory() as folder:
     scratch = Path(folder)
     kind, rows = ("ctr", 40_000) if options.link else ("graph", 20_000)
-    job = [
-        *PACELINE,
-        "train",
-        *(options.job or [kind, generate(kind, scratch / "data", rows)]),
-        "--threads",
-        1,
-        "--json",
-    ]
+    job = [*(options.job or [kind, generate(kind, scratch / "data", rows)]), "--threads", 1]
     if options.link:
-        run(*PACELINE, "keys", "new", scratch / "keys", "--json")
-        with slow_link(scratch) as entries:
+        with slow_link(scratch) if options.delay else veth_pair(options.rate) as machines:
             for codec in CODECS:
                 more = [] if options.job else ["--batch", 1000, "--epochs", 1]
-                summary = across(
-                    entries, [*job, *more, "--compress", codec, "--keys", scratch / "keys", "--out", scratch / codec]
-                )
+                summary = train_across(machines, [*job, *more, "--compress", codec], scratch / codec)
                 print(
                     f"{codec}: {summary['seconds']:.1f} s, {summary['gradient_bytes']:,} gradient bytes.",
                     summary["limit"],
@@ -98,7 +67,7 @@ with tempfile.TemporaryDirectory() as folder:
     for shape, cluster in () if options.link else CLUSTERS.items():
         sent = {}
         for codec in CODECS:
-            command = [*job, "--workers", 2, *cluster, "--compress", codec]
+            command = [*PACELINE, "train", *job, "--workers", 2, *cluster, "--compress", codec, "--json"]
             runs = [run(*command, "--seed", n, "--out", scratch / f"{shape}{codec}{n}") for n in range(options.seeds)]
             sent[codec], figure = (
                 fmean(each["dense_gradient_bytes"] for each in runs),

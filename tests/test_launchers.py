@@ -6,14 +6,15 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import pytest
+from running import Running, planted
 from support import (
     COMMAND,
     DEADLINE_S,
+    ROOT,
     assert_same_bits,
-    command,
     free_ports,
     is_running,
     json_lines,
@@ -69,9 +70,13 @@ def rank(number, size, port, host="127.0.0.1"):
     return f"RANK={number} WORLD_SIZE={size} MASTER_ADDR={host} MASTER_PORT={port}"
 
 
-@pytest.mark.parametrize("options", [[], ["--set", "collective=ring", "--listen", "127.0.0.2"]], ids=["gloo", "ring"])
-def test_all_reduce_beside_a_server(start, alone, tmp_path, options):
-    assert len(json.loads(ended(start("", "--workers", 3, *options)))["servers"]) == 1
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--set", "collective=torch"], ["--set", "collective=ring", "--listen", "127.0.0.2"]],
+    ids=["sharded", "gloo", "ring"],
+)
+def test_a_server_beside_each_worker(start, alone, tmp_path, options):
+    assert len(json.loads(ended(start("", "--workers", 3, *options)))["servers"]) == 3
     assert_same_bits(state(tmp_path / "run"), alone)
 
 
@@ -97,27 +102,12 @@ def test_paddles_variables(start, alone, tmp_path):
 
 
 @pytest.fixture
-def machines():
-    """Three network namespaces on one bridge, as the commands that enter them."""
-    with ExitStack() as held:
-        holders = []
-        for _ in range(3):
-            holder = ["unshare", "--net", "sh", "-c", "echo ready; read never"]
-            holders.append(held.enter_context(subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)))
-            holders[-1].stdout.readline()
-        entries = [["nsenter", "--net", "--target", str(holder.pid)] for holder in holders]
-        steps = [(0, "link add wire type bridge")]
-        for number in (1, 2):
-            steps.append((0, f"link add port{number} type veth peer name wire netns {holders[number].pid}"))
-            steps.append((0, f"link set port{number} master wire up"))
-        for number in range(3):
-            steps += [
-                (number, each)
-                for each in ("link set lo up", f"addr add 10.9.0.{number + 1}/24 dev wire", "link set wire up")
-            ]
-        for number, step in steps:
-            subprocess.run([*entries[number], "ip", *step.split()], check=True)
-        yield entries
+def machines(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT / "benchmarks")])
+    from namespaces import bridged
+
+    with bridged(3) as three:
+        yield three
 
 
 @needs_namespaces
@@ -128,23 +118,65 @@ def test_three_machines_with_their_own_files_and_folders(start, machines, rows, 
     def on(number, *more):
         data = shutil.copytree(rows, tmp_path / f"rows{number}", dirs_exist_ok=True)
         return start(
-            rank(number, 3, 29500, "10.9.0.1"),
+            rank(number, 3, 29500, machines[0].host),
             "--on",
             "env",
             *options,
             *more,
-            before=machines[number],
+            before=machines[number].enter,
             data=data,
             out=str(number),
         )
 
     assert b"paceline keys new" in ended(on(1), 2)
-    command("keys", "new", tmp_path / "keys")
-    for process in [on(number, "--keys", tmp_path / "keys") for number in range(3)]:
+    for process in [on(number, "--keys", machines[number].keys) for number in range(3)]:
         ended(process)
     assert_same_bits(state(tmp_path / "0"), alone)
     assert [[path.name for path in (tmp_path / number).iterdir()] for number in "12"] == [["logs"]] * 2
     assert ("through gloo" in (tmp_path / "1/logs/worker1.log").read_text()) == ("--set" in options)
+    assert (tmp_path / "1/logs/server1.log").exists() == ("--servers" not in options)
+
+
+def test_a_command_that_is_lost_with_its_worker_and_server_replays_no_step(rows, tmp_path):
+    (port,), often = free_ports(1), ["--checkpoint-every", 7, "--set", "keep_epochs=2"]
+
+    def ranked(number):
+        variables = dict(each.split("=") for each in rank(number, 2, port).split())
+        options = [*JOB, *often, "--on", "env", "--listen", f"127.0.0.1:{port}"]
+        return Running(tmp_path / f"run{number}", "ctr", rows, *options, env=os.environ | variables)
+
+    def holds_a_shard():
+        job.has("worker", 1), job.has("server", 1), job.goes_on()
+
+    with ranked(0) as job:
+        with ranked(1):  # Leaving the block kills all of its processes at once.
+            job.goes_on()
+            ports = [job.has(role, index)["address"] for role in ("worker", "server") for index in range(2)]
+            assert ports == [f"tcp://127.0.0.1:{port + offset}" for offset in range(4)]
+        job.until(lambda: len(job.events("takeover")) == 2, "both are taken over")
+        with ranked(1) as again:
+            holds_a_shard()
+            job.lose("server", 1), job.lose("worker", 1)
+            holds_a_shard()
+            again.launcher.terminate()
+            assert again.launcher.wait(DEADLINE_S) == 0
+        job.goes_on()
+        steps = job.stop()
+    assert sorted((each["role"], each["index"]) for each in job.events("leave")) == [("server", 1), ("worker", 1)]
+    assert [each["replayed_steps"] for each in job.events("takeover")] == [0] * 4
+    assert "the last checkpoint" not in {each["by"] for each in job.events("takeover")}
+    train(rows, tmp_path / "alone", exact=True, steps=steps, keep_epochs=1)
+    assert_same_bits(state(job.run), state(tmp_path / "alone"))
+
+
+def test_an_error_in_a_followers_server_ends_every_command_and_is_named(start, tmp_path):
+    code = ["from paceline.ps.host import Host", "Host.handle = lambda *_: 1 / 0"]
+    (port,), site = free_ports(1), planted(tmp_path, {("server", 1): code})["PYTHONPATH"]
+    path = os.pathsep.join([site, *sys.path])
+    for process in [start(f"{rank(number, 2, port)} PYTHONPATH={path}", "--on", "env") for number in range(2)]:
+        error = json.loads(ended(process, 1))["error"]
+        assert error.startswith("server 1: Traceback")
+        assert "ZeroDivisionError" in error
 
 
 def test_strays_are_refused_by_name_and_the_job_goes_on(start, unseen_rows, alone, tmp_path):
@@ -168,7 +200,7 @@ def test_strays_are_refused_by_name_and_the_job_goes_on(start, unseen_rows, alon
 def test_both_sides_give_up_at_the_deadline_and_say_who_is_missing(start):
     ports, options = free_ports(2), ["--on", "env", "--set", "start_timeout=2", "--set", "collective=ring"]
     leader, follower = start(rank(0, 3, ports[0]), *options), start(rank(1, 3, ports[1]), *options)
-    assert "worker 1, worker 2 for 2 seconds" in json.loads(ended(leader, 1))["error"]
+    assert "worker 1, worker 2, server 1, server 2 for 2 seconds" in json.loads(ended(leader, 1))["error"]
     assert f"coordinator at tcp://127.0.0.1:{ports[1] + 1009}" in json.loads(ended(follower, 1))["error"]
 
 
