@@ -49,6 +49,13 @@ def await_progress(launchers, out):
         time.sleep(0.05)
 
 
+def all_are_back(out):
+    events = [each["event"] for each in lines(out / "events.jsonl")]
+    return len(json.loads((out / "cluster.json").read_text())["processes"]) > events[: events.index("start")].count(
+        "join"
+    )
+
+
 def launched(held, scratch, name, *command):
     errors = held.enter_context((scratch / f"{name}.errors").open("w"))
     process = held.enter_context(subprocess.Popen(list(map(str, command)), stderr=errors, stdout=errors))
@@ -87,6 +94,12 @@ def cut_links(held, scratch, job):
         machines[0].run(f"ip link set {port} nomaster")  # Packets vanish, and nobody is told.
         time.sleep(draws.uniform(0.1, 2 * HEARTBEAT))
         machines[0].run(f"ip link set {port} master wire")
+    # A member that is still starting again when the job stops would wait for the coordinator until its deadline.
+    deadline = time.time() + PATIENCE
+    while not all_are_back(scratch / "run"):
+        if time.time() > deadline:
+            raise SystemExit(f"FAILED: a lost member has not joined again. See {scratch}, which --out keeps.")
+        await_progress(launchers, scratch / "run")
     return launchers
 
 
