@@ -17,6 +17,7 @@ from paceline.errors import InputError
 from paceline.serving.answering import Request, TooLarge
 from paceline.serving.batching import Batcher
 from paceline.serving.gauges import Gauges
+from paceline.serving.mapped import Overwritten
 from paceline.serving.watching import Watcher
 
 MAX_BODY_BYTES = 16 << 20
@@ -62,6 +63,9 @@ class App:
             response = await self._respond(scope, receive)
         except _Refused as refusal:
             response = refusal.response
+        except Overwritten as error:
+            log.error("%s", error)  # Only the log has the path.
+            response = _error(503, "A file of the model was overwritten. The server's log names it. Try again.", _LATER)
         except InputError as error:
             response = _error(413 if isinstance(error, TooLarge) else 400, str(error))
         except Exception:

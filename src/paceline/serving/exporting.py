@@ -11,12 +11,12 @@ from typing import Any
 import safetensors.numpy
 
 from paceline import __version__
-from paceline.arrays import Array
 from paceline.errors import InputError, describe_os_error
 from paceline.ps import saved
-from paceline.serving import exports
+from paceline.serving import exports, tensor_files
 from paceline.serving.deltas import Changes
 from paceline.serving.exports import MANIFEST, Export
+from paceline.serving.sorted_table import row_bytes
 from paceline.serving.stored import Stored
 from paceline.settings import kinds
 from paceline.settings.schema import SETTINGS, Scope, Settings
@@ -28,17 +28,19 @@ _PARTS = "weights-*.safetensors"
 
 def export(stored: Stored, out: Path, since: Path | None = None, bases: Sequence[Path] = ()) -> dict[str, Any]:
     """Write a model, or with `since` what has changed from that export. Return a summary."""
-    stored = stored.in_order()
+    stored.check()
     changes, base, model = Changes(stored.tensors, stored.tables), None, stored.digest()
     _check_out(out, model, is_delta=since is not None)
+    sources = [stored]
     if since is not None:
         earlier, named = _earlier(since, bases, out, stored)
         changes, base = Changes.between(earlier, stored), {"name": named.path.resolve().name, "model": named.model}
+        sources.append(earlier)
     about = {"job": stored.settings.job, "step": stored.step, "model": model, "base": base}
     manifest = {"format": exports.FORMAT, "paceline": __version__, **about}
-    _write(out, changes, manifest | {"settings": _portable(stored.settings), "features": stored.features})
+    _write(out, changes, manifest | {"settings": _portable(stored.settings), "features": stored.features}, sources)
     return about | {
-        "rows": sum(len(rows.ids) for rows in changes.tables.values()),
+        "rows": sum(map(len, changes.tables.values())),
         "evicted_rows": sum(map(len, changes.evicted.values())),
         "bytes": sum(file.stat().st_size for file in out.iterdir()),
     }
@@ -81,7 +83,7 @@ def _portable(settings: Settings) -> dict[str, Any]:
     return kept | ({"model": Path(kept["model"]).name} if "model" in kept else {})
 
 
-def _write(out: Path, changes: Changes, manifest: dict[str, Any]) -> None:
+def _write(out: Path, changes: Changes, manifest: dict[str, Any], sources: Sequence[Stored]) -> None:
     out = out.resolve()
     replaces = out.exists()
     draft = (out if replaces else out.parent) / f".{out.name}.{os.getpid()}.partial"
@@ -90,7 +92,9 @@ def _write(out: Path, changes: Changes, manifest: dict[str, Any]) -> None:
     except OSError as error:
         raise InputError(f"Cannot create {describe_os_error(error)} Name another folder.") from None
     try:
-        parts = dict(_write_part(draft, number, arrays) for number, arrays in enumerate(_parts(changes)))
+        parts = dict(_write_part(draft, number, content) for number, content in enumerate(_parts(changes)))
+        for source in sources:
+            source.check()
         created = datetime.now(UTC).isoformat(timespec="microseconds")
         saved.write_manifest(draft / MANIFEST, manifest | {"created": created, "parts": parts})
         if replaces:
@@ -106,19 +110,25 @@ def _write(out: Path, changes: Changes, manifest: dict[str, Any]) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _parts(changes: Changes) -> Iterator[dict[str, Array]]:
+def _parts(changes: Changes) -> Iterator[list[memoryview]]:
+    """Yield each file's content. That of a table is views of the mapped rows."""
     if changes.tensors:
-        yield {f"tensors/{name}": each for name, each in changes.tensors.items()}
-    for name, (ids, values) in changes.tables.items():
-        size = max(1, _PART_BYTES // (8 + 4 * values.shape[1]))
-        for first in range(0, len(ids), size):
-            yield {f"ids/{name}": ids[first : first + size], f"rows/{name}": values[first : first + size]}
-    yield from ({f"evicted/{name}": ids} for name, ids in changes.evicted.items() if len(ids))
+        yield [memoryview(safetensors.numpy.save({f"tensors/{name}": each for name, each in changes.tensors.items()}))]
+    for name, table in changes.tables.items():
+        size = max(1, _PART_BYTES // row_bytes(table.dim))
+        for first in range(0, len(table), size):
+            ids, values = zip(*table.cut(first, first + size), strict=True)
+            yield tensor_files.buffers({f"ids/{name}": ids, f"rows/{name}": values})
+    for name, table in changes.evicted.items():
+        if len(table):
+            yield tensor_files.buffers({f"evicted/{name}": [each.ids for each in table.pieces]})
 
 
-def _write_part(folder: Path, number: int, arrays: dict[str, Array]) -> tuple[str, str]:
-    content = safetensors.numpy.save(arrays)
-    checksum = hashlib.sha256(content).hexdigest()
+def _write_part(folder: Path, number: int, content: list[memoryview]) -> tuple[str, str]:
+    hashed = hashlib.sha256()
+    for buffer in content:
+        hashed.update(buffer)
+    checksum = hashed.hexdigest()
     with replacing(folder / (name := _PARTS.replace("*", f"{number:05d}-{checksum[:12]}"))) as file:
-        file.write(content)
+        file.writelines(content)
     return name, checksum

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Array
 from paceline.errors import InputError
 from paceline.ps import saved
-from paceline.serving.deltas import Changes
-from paceline.serving.stored import Rows, Stored
+from paceline.serving.deltas import Changes, applied
+from paceline.serving.mapped import MappedFile, Opener
+from paceline.serving.sorted_table import Rows, SortedTable
+from paceline.serving.stored import Stored
 from paceline.settings.schema import ROW_JOBS
 from paceline.settings.sources import build, read_values
 from paceline.training import checkpoints
@@ -44,32 +45,52 @@ class Export:
     def base(self) -> str | None:
         return None if self.manifest["base"] is None else str(self.manifest["base"]["model"])
 
-    def changes(self) -> Changes:
-        found = defaultdict[str, dict[str, list[Array]]](lambda: defaultdict(list))
+    def changes(self, open_file: Opener = MappedFile) -> Changes:
+        changes, holders = Changes(), defaultdict[str, list[MappedFile]](list)
         with _undamaged():
-            for arrays in saved.read_arrays(self.path, self.manifest["parts"]):
-                for key, array in arrays.items():
-                    kind, _, name = key.partition("/")
-                    found[kind][name].append(array)
-        return Changes(
-            {name: each[0] for name, each in found["tensors"].items()},
-            {
-                name: Rows(np.concatenate(ids), np.concatenate(found["rows"][name]))
-                for name, ids in found["ids"].items()
-            },
-            {name: np.concatenate(each) for name, each in found["evicted"].items()},
-        )
+            for file_name, checksum in self.manifest["parts"].items():
+                file = open_file(self.path / file_name, checksum)
+                for key, array in file.arrays.items():
+                    if key.startswith("tensors/"):
+                        changes.tensors[key.removeprefix("tensors/")] = array.copy()
+                    elif key.startswith(("ids/", "evicted/")):
+                        holders[key].append(file)
+                file.check()
+            for key, files in holders.items():
+                kind, _, name = key.partition("/")
+                if len(table := _table(kind, name, files)):
+                    (changes.tables if kind == "ids" else changes.evicted)[name] = table
+        return changes
 
 
-def read(path: Path, checkpoint: str | None = None, bases: Sequence[Path] = ()) -> Stored:
+def _table(kind: str, name: str, files: list[MappedFile]) -> SortedTable:
+    """Lookups check no bounds and rely on the order, so all that the format promises is checked here."""
+    pieces: list[Rows] = []
+    for file in files:
+        ids = file.arrays[f"{kind}/{name}"]
+        values = file.arrays.get(f"rows/{name}", ids) if kind == "ids" else Rows.of_ids(ids.reshape(-1)).values
+        dim = (pieces[0].values if pieces else values).shape[1:2]
+        has_types = ids.dtype == np.uint64 and values.dtype == np.float32
+        if not has_types or (ids.ndim, values.ndim, values.shape) != (1, 2, ids.shape + dim):
+            raise saved.Damaged(file.path, f"has the wrong types or shapes for the table {name!r}")
+        pieces.append(Rows(ids, values))
+    table = SortedTable(pieces[0].values.shape[1], pieces, files)
+    if not table.is_rising():
+        raise saved.Damaged(files[0].path.parent, f"has the ids of the table {name!r} out of order")
+    return table
+
+
+def read(
+    path: Path, checkpoint: str | None = None, bases: Sequence[Path] = (), open_file: Opener = MappedFile
+) -> Stored:
     """Return the model of a run, of an export, or of the newest in a folder of exports."""
     if (export := newest(path)) is None:
         if bases:
             raise InputError(f"{path} is not an export, so --base does not apply. Leave it out.")
-        return Stored.of(checkpoints.pick(path, checkpoint))
+        return Stored.of(checkpoints.pick(path, checkpoint), open_file)
     if checkpoint is not None:
         raise InputError(f"{path} is an export, which holds one model. Leave --checkpoint out, or name the run.")
-    return assembled(chain(export, bases))
+    return assembled(chain(export, bases), open_file)
 
 
 def newest(path: Path) -> Export | None:
@@ -126,13 +147,11 @@ def chain(last: Export, bases: Sequence[Path] = ()) -> list[Export]:
     )
 
 
-def assembled(exports: Sequence[Export]) -> Stored:
-    last, whole = exports[-1], exports[0].changes()
+def assembled(exports: Sequence[Export], open_file: Opener = MappedFile) -> Stored:
+    last, whole = exports[-1], exports[0].changes(open_file)
     settings = replace(build(read_values(last.manifest["settings"], f"{last.path / MANIFEST}: ")), device="cpu")
     stored = Stored(settings, last.manifest["features"], last.manifest["step"], whole.tensors, whole.tables)
-    del whole  # Each delta makes new tables, and the first need not stay.
-    for delta in exports[1:]:
-        stored = delta.changes().applied_to(stored)
+    stored = applied((each.changes(open_file) for each in exports[1:]), stored)
     if len(exports) > 1 and stored.digest() != last.model:
         raise InputError(f"{last.path} and its bases do not add up to the model that was exported. Export it again.")
     return stored
@@ -143,7 +162,7 @@ def is_same_kind(one: Stored, other: Stored) -> bool:
 
     def kind(stored: Stored) -> tuple[str, str, dict[str, Any]]:
         shapes = {name: each.shape for name, each in stored.tensors.items()}
-        widths = {name: stored.tables[name].values.shape[1] for name in one.tables.keys() & other.tables.keys()}
+        widths = {name: stored.tables[name].dim for name in one.tables.keys() & other.tables.keys()}
         features = stored.features
         if stored.settings.job in ROW_JOBS and "columns" in features:
             features = features | {"columns": features["columns"] | {"group": None}}  # It only sorts the results.

@@ -11,7 +11,6 @@ from paceline.errors import InputError
 from paceline.modules.features import spec_of
 from paceline.serving.scorer import Data, Scorer
 from paceline.serving.stored import Stored
-from paceline.tables.table import Table
 
 _ONLY_YOURS = (
     "This run is of your own model, which only your code can feed. In Python, write: "
@@ -22,9 +21,8 @@ _ONLY_YOURS = (
 class ModuleScorer(Scorer):
     def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
-        self._tables = {name: Table(spec, 0) for name, spec in spec_of(self.settings, self.features).tables.items()}
-        for name, table in self._tables.items():
-            stored.fill(name, table)
+        self._specs = spec_of(self.settings, self.features).tables
+        self._tables = {name: stored.table(name, spec.dim) for name, spec in self._specs.items()}
 
     def predict_batches(self, data: Data, bad_rows: str) -> Iterator[Array]:
         raise InputError(_ONLY_YOURS)
@@ -36,8 +34,7 @@ class ModuleScorer(Scorer):
         arrays: dict[str, Array] = {}
         for name, (kind, holder) in self.features["state_dict"].items():
             if kind != "tensor":
-                table = self._tables[holder]
-                arrays[name] = (table.ids if kind == "ids" else table.rows[:, 0])[table.ids.argsort()]
+                arrays[name] = self._tables[holder].copy("ids" if kind == "ids" else "rows")
             elif self.features["tensors"][holder]["dtype"] == "bfloat16":  # Its bits are the top half of a float32's.
                 arrays[name] = np.asarray(self._tensors[holder].astype(np.int32) << 16).view(np.float32)
             else:
@@ -50,7 +47,7 @@ class ModuleScorer(Scorer):
         state: Any = OrderedDict((name, torch.from_numpy(array)) for name, array in self.arrays().items())
         # Beside the tensors, as PyTorch keeps such things: what gives an unseen id its first values.
         state._metadata = {
-            name.rpartition(".")[0]: {"key": self._tables[holder].spec.key}
+            name.rpartition(".")[0]: {"key": self._specs[holder].key}
             for name, (kind, holder) in self.features["state_dict"].items()
             if kind == "ids"
         }

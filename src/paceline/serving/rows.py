@@ -1,44 +1,53 @@
 """Scoring rows with a click model or a linear one."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Indices
+from paceline.arrays import Array, Floats, Ids, Indices
 from paceline.data.lines import Lines
 from paceline.data.records import Records
 from paceline.errors import InputError
 from paceline.jobs import RowKind, kind_of
 from paceline.jobs.text import open_rows
 from paceline.machine import usable_cores
-from paceline.ps.layout import Layout, Part
-from paceline.ps.shard import Shard
-from paceline.ps.stepping import RuleOptimiser
-from paceline.ps.store import LocalStore
+from paceline.ps.layout import Values
+from paceline.ps.store import Store
+from paceline.serving.lookup import Lookup
 from paceline.serving.scorer import Data, Scorer, paths_of
 from paceline.serving.stored import Stored
 from paceline.settings.sources import read_values
-from paceline.tables.table import Table
 from paceline.training import metrics, scoring
 from paceline.training.compute import Compute
 from paceline.training.job import Batch
 from paceline.training.plan import Dataset
 
 
+class _ReadOnlyStore:
+    """As much of a `Store` as scoring uses."""
+
+    def __init__(self, dense: dict[str, Floats], lookups: dict[str, Lookup]) -> None:
+        self._dense, self._lookups = dense, lookups
+
+    def request(self, piece: object, ids: Mapping[str, Ids]) -> None:
+        self._ids = ids
+
+    def receive(self) -> Values:
+        return Values(self._dense, {name: self._lookups[name].read(ids) for name, ids in self._ids.items()})
+
+
 class RowScorer(Scorer):
     def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         self._job = cast(RowKind, kind_of(self.settings)).create(self.settings, self.features)
-        layout = Layout(self._job.spec, 1)
-        self._shard = Shard(layout, 0, optimiser=RuleOptimiser(layout, 0, stateful=False))
-        self._shard.load(Part({(name, 0): each.reshape(1, -1) for name, each in stored.tensors.items()}, {}))
-        self._tables = cast(dict[str, Table], self._shard.tables)  # Limits are training's, and not in the job's spec.
-        for name, table in self._tables.items():
-            stored.fill(name, table)
+        spec = self._job.spec
+        self._dense = {name: stored.tensors[name].reshape(shape) for name, shape in spec.dense.items()}
+        self._tables = {name: stored.table(name, each.dim) for name, each in spec.tables.items()}
+        self._lookups = {name: Lookup(self._tables[name], each) for name, each in spec.tables.items()}
 
     def predict_batches(self, data: Data, bad_rows: str) -> Iterator[Array]:
         return (_chances(*each) for each in self._score(data, bad_rows, need_labels=False))
@@ -61,8 +70,7 @@ class RowScorer(Scorer):
     def arrays(self) -> dict[str, Array]:
         arrays = super().arrays()
         for name, table in self._tables.items():
-            order = table.ids.argsort()
-            arrays |= {f"{name}.ids": table.ids[order], f"{name}.rows": table.rows[order, 0]}
+            arrays |= {f"{name}.ids": table.copy("ids"), f"{name}.rows": table.copy("rows")}
         return arrays
 
     def _score(self, data: Data, bad_rows: str, need_labels: bool) -> Iterator[tuple[Indices, metrics.Scores]]:
@@ -76,7 +84,8 @@ class RowScorer(Scorer):
                 yield self._scored(compute, batch, size)
 
     def _scored(self, compute: Compute, batch: Batch, size: int) -> tuple[Indices, metrics.Scores]:
-        return batch.positions, scoring.score(self._job, compute, LocalStore(self._shard), self.step, batch, size)
+        store = cast(Store, _ReadOnlyStore(self._dense, self._lookups))
+        return batch.positions, scoring.score(self._job, compute, store, self.step, batch, size)
 
 
 def _chances(positions: Indices, scores: metrics.Scores) -> Floats:

@@ -1,78 +1,69 @@
 """All that scoring needs of a model, whether it comes from a checkpoint or an export."""
 
 import hashlib
-from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Ids
+from paceline.arrays import Array
 from paceline.jobs import RowKind, kind_of
-from paceline.ps.layout import CONSTANT, VALUE
+from paceline.ps.layout import CONSTANT, VALUE, Part
+from paceline.serving.mapped import MappedFile, Opener
+from paceline.serving.sorted_table import Rows, SortedTable
+from paceline.serving.sorting import Sorter
 from paceline.settings.schema import Settings
-from paceline.tables.table import Table
 from paceline.training.checkpoints import Checkpoint
-
-_RESTORED_IDS = 1 << 18
-
-
-class Rows(NamedTuple):
-    ids: Ids
-    values: Floats  # [ids, dim]
-
-    @classmethod
-    def joined(cls, pieces: list["Rows"]) -> "Rows":
-        return cls(np.concatenate([each.ids for each in pieces]), np.concatenate([each.values for each in pieces]))
-
-    def take(self, places: Array) -> "Rows":
-        return Rows(self.ids[places], self.values[places])
-
-    def in_order(self) -> "Rows":
-        return self.take(self.ids.argsort(kind="stable"))
 
 
 @dataclass(frozen=True)
 class Stored:
-    """It has no optimiser state. A table with no ids is left out."""
+    """It has no optimiser state. Its tensors are in memory, and its tables mapped. A table with no ids is left out."""
 
     settings: Settings
     features: dict[str, Any]
     step: int
     tensors: dict[str, Array]
-    tables: dict[str, Rows]
+    tables: dict[str, SortedTable]
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Stored":
+    def of(cls, checkpoint: Checkpoint, open_file: Opener = MappedFile) -> "Stored":
         settings, features = replace(checkpoint.settings, device="cpu"), checkpoint.features
         tensors: dict[str, Array] = {name: np.zeros(shape, np.float32) for name, shape in _shapes(settings, features)}
-        pages = defaultdict[str, list[Rows]](list)
-        for part in checkpoint.parts():
-            tensors |= {name: array for (name, slot), array in part.whole.items() if slot in (VALUE, CONSTANT)}
+        sorters: dict[str, Sorter] = {}
+        for file_name, checksum in checkpoint.checksums.items():
+            file = open_file(checkpoint.path / file_name, checksum)
+            part = Part.from_arrays(file.arrays)
+            tensors |= {name: array.copy() for (name, slot), array in part.whole.items() if slot in (VALUE, CONSTANT)}
             for (name, offset), block in part.dense.items():
                 tensors[name].reshape(-1)[offset : offset + block.shape[1]] = block[0]
             for name, (ids, rows) in part.tables.items():
-                pages[name].append(Rows(ids, rows[:, 0].copy()))
-        tables = {name: Rows.joined(each) for name, each in pages.items() if any(len(ids) for ids, _ in each)}
+                if len(ids):
+                    sorters.setdefault(name, Sorter(rows.shape[2])).add(Rows(ids, rows[:, 0]))
+            file.check()
+        # By name, so that an export does not depend on the order of the parts.
+        tables = {name: sorters[name].table() for name in sorted(sorters)}
         return cls(settings, features, checkpoint.progress.step, tensors, tables)
 
-    def fill(self, name: str, table: Table) -> None:
-        ids, values = self.tables.get(name, (np.zeros(0, np.uint64), np.zeros((0, 0), np.float32)))
-        for first in range(0, len(ids), _RESTORED_IDS):
-            table.restore(ids[first : first + _RESTORED_IDS], values[first : first + _RESTORED_IDS, None])
+    def table(self, name: str, dim: int) -> SortedTable:
+        return self.tables.get(name, SortedTable(dim))
 
-    def in_order(self) -> "Stored":
-        return replace(self, tables={name: rows.in_order() for name, rows in self.tables.items()})
+    def check(self) -> None:
+        """Raise if a file that is mapped has been overwritten."""
+        for table in self.tables.values():
+            table.check()
 
     def digest(self) -> str:
-        """Of the parameters, once they are in order."""
-        arrays = {f"tensors/{name}": each for name, each in self.tensors.items()}
-        for name, rows in self.tables.items():
-            arrays |= {f"ids/{name}": rows.ids, f"rows/{name}": rows.values}
+        """Of the parameters. A table is hashed as if its ids were one array, and its rows another."""
+        arrays = {f"tensors/{name}": (each.shape, [each]) for name, each in self.tensors.items()}
+        for name, table in self.tables.items():
+            arrays[f"ids/{name}"] = (len(table),), [each.ids for each in table.pieces]
+            arrays[f"rows/{name}"] = (len(table), table.dim), [each.values for each in table.pieces]
         hashed = hashlib.sha256()
-        for key, array in sorted(arrays.items()):
-            hashed.update(f"{key} {array.dtype.str} {array.shape}".encode())
-            hashed.update(np.ascontiguousarray(array).data)
+        for key, (shape, pieces) in sorted(arrays.items()):
+            hashed.update(f"{key} {pieces[0].dtype.str} {shape}".encode())
+            for piece in pieces:
+                hashed.update(np.ascontiguousarray(piece).data)
         return hashed.hexdigest()
 
 

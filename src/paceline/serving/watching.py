@@ -1,9 +1,11 @@
 """Keeping the newest export loaded. The old model answers until the new one is whole, checked and warm."""
 
+import gc
 import logging
 import math
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +15,7 @@ from paceline.errors import PacelineError
 from paceline.serving import exports
 from paceline.serving.answering import Answerer, answerer_of
 from paceline.serving.gauges import Gauges
+from paceline.serving.leases import LeaseHolder
 from paceline.serving.stored import Stored
 
 _LOOK_SECONDS, _RETRY_SECONDS = 0.5, 30.0
@@ -37,7 +40,10 @@ class Watcher:
         self._path, self._bases, self._gauges = path, bases, gauges
         self._retry_at, self._files = math.inf, self._listing()
         self._export = exports.newest(path)
-        self._serve(exports.read(self._export.path if self._export else path, checkpoint, bases), self._export)
+        self._leases = LeaseHolder()
+        self._retired = weakref.WeakSet[Answerer]()
+        source = self._export.path if self._export else path
+        self._serve(exports.read(source, checkpoint, bases, self._leases.open), self._export)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -54,13 +60,18 @@ class Watcher:
 
     def look(self, now_s: float) -> None:
         """Swap if there is a new export. One that failed is tried again when a file changes, and now and then."""
+        if self._retired:  # A kept traceback can hold a model in a cycle, and with it the disk space of its table.
+            gc.collect()
+            self._retired.clear()
         if (files := self._listing()) == self._files and now_s < self._retry_at:
             return
         self._files, self._retry_at = files, math.inf
         try:
             export = exports.newest(self._path)
             if export is not None and (self._export is None or export.manifest != self._export.manifest):
-                self._serve(exports.assembled(exports.chain(export, self._bases)), export)
+                old = self.served.answerer
+                self._serve(exports.assembled(exports.chain(export, self._bases), self._leases.open), export)
+                self._retired.add(old)
                 self._gauges.swaps.labels("done").inc()
                 log.info("Now serving %s, after step %s.", export.path, f"{self.served.step:,}")
         except Exception as error:
