@@ -11,6 +11,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,8 +24,9 @@ import paceline
 from paceline import InputError
 from paceline.cli import serve as serve_command
 from paceline.federated.synthetic import write_sites
-from paceline.serving import answering, app, exporting, exports
+from paceline.serving import answering, app, exporting, exports, scratch
 from paceline.serving.gauges import Gauges
+from paceline.serving.mapped import MappedFile
 from paceline.serving.watching import Watcher
 
 TOKEN = "0123456789abcdef"
@@ -130,7 +132,7 @@ def test_concurrent_requests_are_one_batch_in_which_a_bad_row_fails_only_its_own
 
 def test_a_row_that_overflows_is_named_and_fails_no_other_request(tmp_path):
     train(write(tmp_path / "rows", ["1 1:1", "0 2:1"]), tmp_path / "run", base={"job": "linear", "epochs": 1})
-    (stored := exports.read(tmp_path / "run")).tables["weights"].values[:] = 1e38
+    (stored := exports.read(tmp_path / "run")).tables["weights"].pieces[0].values[:] = 1e38
     exporting.export(stored, tmp_path / "export")
     good, refused = Service(tmp_path / "export").together("1:1", "1:1\n2:1\n1:10\n1:1")
     assert scores(good)[0] > 0.5
@@ -201,6 +203,47 @@ def test_a_damaged_export_leaves_the_old_model_until_it_is_whole(trained, clicks
     service.watcher.look(3)
     assert scores(service(line))[0] == earlier
     assert service.figure("swaps_total", outcome="done") == 2
+
+
+@pytest.mark.parametrize("can_lease", [True, False])
+def test_a_served_model_outlives_its_files_being_overwritten(clicks, tmp_path, monkeypatch, can_lease):
+    if not can_lease:
+        monkeypatch.setattr(MappedFile, "lease", lambda _: False)
+    monkeypatch.setattr(scratch, "is_in_memory", lambda _: False)
+    service, body = Service(live := shutil.copytree(clicks[0], tmp_path / "live")), "\n".join(clicks[1])
+    part = next(live.glob("weights-00001*"))
+    with ThreadPoolExecutor(1) as pool:
+        for content in (b"", bytes(part.stat().st_size)):
+            written, is_done = pool.submit(part.write_bytes, content), False
+            while not is_done:
+                is_done = written.done()
+                np.testing.assert_array_equal(scores(service(body)), clicks[2])
+            assert written.result() == part.stat().st_size
+    shutil.rmtree(live)
+    service.watcher.look(0)
+    np.testing.assert_array_equal(scores(service(body)), clicks[2])
+
+
+def test_a_file_that_cannot_be_protected_fails_requests_while_it_is_wrong(clicks, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(MappedFile, "lease", lambda _: False)
+    monkeypatch.setattr(scratch, "is_in_memory", lambda _: True)
+    service, line = Service(live := shutil.copytree(clicks[0], tmp_path / "live")), clicks[1][0]
+    assert "Set TMPDIR" in caplog.text
+    content = (part := next(live.glob("weights-00001*"))).read_bytes()
+    part.write_bytes(b"")
+    assert [status for status, _ in service.together(line, line)] == [503, 503]
+    assert f"{part} was overwritten" in caplog.text
+    part.write_bytes(content)
+    assert scores(service(line))[0] == clicks[2][0]
+
+
+def test_a_swap_lets_go_of_the_old_models_files(trained, tmp_path):
+    service = Service(live := export(trained, tmp_path / "live", checkpoint="step:5"))
+    old = next(live.glob("weights-00001*"))
+    export(trained, live)
+    service.watcher.look(0), service.watcher.look(1)
+    assert service.figure("swaps_total", outcome="done") == 1
+    assert str(old) not in Path("/proc/self/maps").read_text()
 
 
 def test_serve_refuses_to_start_with_the_reason(clicks, tmp_path, monkeypatch):
