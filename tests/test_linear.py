@@ -216,3 +216,16 @@ def test_defaults_learn_real_rows(tmp_path):
     assert census["auc"] >= 0.90
     assert census["logloss"] <= 0.328
     assert test("criteo-narrow/train.tsv", "criteo-narrow/test.tsv")["auc"] >= 0.72
+
+
+@pytest.mark.parametrize("limits", [{}, {"min_count": 2, "max_age": 3, "optimizer": "sgd"}], ids=["ftrl", "limited"])
+def test_workers_that_only_parse_give_the_bits_of_one_process_even_without_exact(tmp_path, limits):
+    lines = libsvm(tmp_path / "rows", examples(1000)).read_text().splitlines()
+    data = write(tmp_path / "rows", [*lines, "bad", "1"] * 70)
+    common = {"shuffle": True, "epochs": 2, "bad_rows": "skip", "holdout": 0.01, "checkpoint_every": 400, **limits}
+    alone, many = train(data, tmp_path / "alone", **common), train(data, tmp_path / "many", workers=3, **common)
+    assert_same_bits(state(tmp_path / "many"), state(tmp_path / "alone"))
+    for name in ("steps", "rows", "skipped_rows", "valid"):
+        assert many[name] == alone[name]
+    assert [each["loss"] for each in many["epochs"]] == pytest.approx([each["loss"] for each in alone["epochs"]])
+    assert (many["pull_bytes"], sum(worker["rows"] for worker in many["workers"])) == (0, alone["rows"])

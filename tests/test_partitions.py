@@ -204,3 +204,10 @@ def test_one_pserver_and_one_trainer_from_paddles_variables(alone, tmp_path, ver
 def test_check_passes_where_batches_are_lined_up_by_owner(alone):
     found = paceline.check("graph", alone / "graph", workers=2, servers=1, steps=3, speeds=(2, 1), quiet=True)
     assert (found["same"], found["causes"]) == (True, [])
+
+
+def test_workers_on_one_machine_map_the_features_and_fetch_none(alone, tmp_path):
+    summary = train(alone / "graph", tmp_path, workers=2, threads=2, validation="sampled", speeds=(1, 1), **SGD)
+    assert_close(arrays(tmp_path, "last"), arrays(alone / "sgd", "last"), 1e-6)
+    assert summary["feature_bytes"] == 0
+    assert [part["cache_bytes"] for part in summary["partition"]["parts"]] == [0, 0]

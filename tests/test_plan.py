@@ -108,3 +108,18 @@ def test_new_shares_take_effect_at_their_step():
     schedule = Schedule((0, 5), ((90, 9, 1), (1, 1, 2)))
     sizes = [[len(schedule.slice_of(worker, Slice(step, 0, 100, 100))) for worker in range(3)] for step in (4, 5)]
     assert sizes == [[90, 9, 1], [25, 25, 50]]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_strides_cover_their_steps_and_read_the_same_rows_from_fewer_blocks(data, seed):
+    rng = random.Random(seed)
+    rows = Dataset(data.records, rng.choice([0, 77]), rng.choice([COUNT, 69_000]))
+    plan = BatchPlan(rows, rng.choice([7, 128, 40_000]), shuffle=seed % 3 > 0, fraction=rng.choice([1, 0.6]))
+    first, stop = (plan.steps_per_epoch + each for each in (rng.randrange(2), plan.steps_per_epoch))
+    strides, found = plan.window_strides(first, stop, 16_384), []
+    ends = [piece.step + plan.steps_in(piece) for piece in strides]
+    assert [piece.step for piece in strides] == [first, *ends[:-1]]
+    assert ends[-1] == stop
+    for lines in (plan.read(piece, only_its_blocks=True) for piece in strides):
+        found += [int(lines.record(at)) for at in range(len(lines))]
+    assert found == epoch(plan, 1)[(first - plan.steps_per_epoch) * plan.batch :]
