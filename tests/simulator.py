@@ -2,16 +2,22 @@
 
     python tests/simulator.py --schedules 100000
 
-Only the sockets, the all-reduce's transport and the driver's files are stand-ins. The model counts how often
-each row was applied, and has weights whose gradients depend on the values that were pulled.
+Only the sockets, the all-reduce's transport and the driver's loop are stand-ins. Checkpoints are real files, which
+some servers see and some do not. The model counts how often each row was applied, and has weights whose gradients
+depend on the values that were pulled.
 """
 
 import argparse
 import heapq
 import random
+import tempfile
 from collections import Counter, deque
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,6 +28,8 @@ from paceline.cluster import working
 from paceline.cluster.asking import Asker
 from paceline.cluster.coordinator import RemoteTeam
 from paceline.cluster.roster import Peer, Roster
+from paceline.errors import PacelineError
+from paceline.ps.files import CheckpointFiles
 from paceline.ps.host import Host
 from paceline.ps.layout import ModelSpec
 from paceline.ps.server import Server
@@ -29,16 +37,19 @@ from paceline.ps.stepping import RuleOptimiser
 from paceline.settings.schema import Settings
 from paceline.tables.rules import Add
 from paceline.tables.table import TableSpec
+from paceline.training import checkpoints
 from paceline.training.items import Items
 from paceline.training.metrics import Scores
+from paceline.training.progress import Progress
 from paceline.training.setup import Setup
-from paceline.training.team import Disturbed, Position
+from paceline.training.team import Disturbed, Position, StateLost
 from paceline.wire.message import Message, decode, encode
 from paceline.wire.sockets import Interrupted
 
 STEPS, BATCH, SAVED_AT = 6, 6, 3
 MESSAGE_FAULTS = ("lost", "late", "repeated", "reordered")
 MEMBER_FAULTS = ("worker crash", "server crash", "coordinator crash", "split", "join", "leave")
+TRANSFER_FAULTS = tuple(f"{fault} in a transfer" for fault in (*MESSAGE_FAULTS, *MEMBER_FAULTS))
 HEARTBEAT, TIMEOUT = 8, 4  # in beats, of which a message takes about a hundredth
 
 
@@ -153,6 +164,16 @@ class AllToAll:
         pass
 
 
+class Line:
+    """Takes the answer to one question of a save."""
+
+    def __init__(self, world):
+        self.process, self.answer = world, None
+
+    def deliver(self, _sender, message):
+        self.answer = message
+
+
 class Process:
     def __init__(self, world, role, index):
         self.world, self.process, self.name = world, self, f"{role}{index}-{len(world.at)}"
@@ -160,14 +181,28 @@ class Process:
         self.peer = Peer(self.name.encode(), role, index)
         world.at[f"ipc://{self.name}"] = world.processes[self.peer] = self
         setup, job = world.setup, world.job
+        layout = partial(setup.served_layout, job.spec)
         if role == "server":
-            self.host, self.door = Host(lambda number, of: Server(setup.served_layout(job.spec, of), number)), self
+            self.sees_folder = world.random.random() < world.sharing
+            files = CheckpointFiles([setup.folder] * self.sees_folder, setup.origin, self.in_background)
+            self.host, self.door = Host(lambda n, of: Server(layout(of), n), layout, files, outbox=self), self
         else:
             self.door, self.ring = End(self, world), End(self)
             briefing, lifeline = SimpleNamespace(listen="ipc://", advertise=""), SimpleNamespace(update=lambda **_: 0)
             self.thread = greenlet(working.Working(setup, job, (index, "cpu"), self.door, briefing, lifeline).serve)
             self.thread.switch()
-        world.roster.join(self.peer, {"address": f"ipc://{self.name}", "host": "", "gpu": None})
+        machine = world.random.randrange(2)
+        world.roster.join(self.peer, {"address": f"ipc://{self.name}", "host": machine, "gpu": None})
+
+    def in_background(self, work):
+        """A server that is cut off and replaced goes on writing."""
+        self.world.later(self.world.random.choice([0.001, 0.05, 1]), lambda: self.alive and work())
+
+    def send(self, address, message):
+        self.world.post(self, self.world.at[address], message)
+
+    def close(self):
+        pass
 
     def check(self, generation):
         if generation is not None and generation < self.generation:
@@ -187,22 +222,27 @@ class World:
 
     beat_s, alive, cut_until = 1, True, 0
 
-    def __init__(self, seed):
+    def __init__(self, seed, folder, sharing=None, origin=None, **settings):
+        """`sharing` is the chance that a server sees the run's folder."""
         self.random = draws = random.Random(seed)
-        sync, servers = draws.choice(["sync"] * 3 + ["ssp:2", "async"]), draws.randint(1, 3)
+        sync, servers = draws.choice(["sync"] * 3 + ["ssp:2", "async"]), settings.get("servers") or draws.randint(1, 3)
         self.settings = Settings(
             batch=BATCH, steps=STEPS, sync=sync, workers=draws.randint(1, 3), servers=servers, max_restarts=99,
             replicas=draws.randint(1, min(2, servers)), standby=draws.randint(0, 1), collective="ring",
             allreduce=sync == "sync" and draws.random() < 0.4,
         )  # fmt: skip
-        self.setup = Setup(self.settings, {}, {"train": Items("", 0, STEPS * BATCH, "")}, "")
+        self.settings = replace(self.settings, **settings)
+        self.setup = Setup(self.settings, {}, {"train": Items("", 0, STEPS * BATCH, "")}, str(folder), origin)
+        Path(folder, "checkpoints").mkdir(parents=True, exist_ok=True)
+        self.sharing = draws.choice([0, 0.5, 1, 1]) if sharing is None else sharing
+        self.transfer_faults, self.relayed_bytes, self.transferred_bytes = [], 0, 0
         self.job, self.process = Counting(clipped=draws.random() < 0.25), self
         self.now, self.events, self.numbers, self.posted = 0.0, [], count(), 0
         self.at, self.processes, self.inbox, self.fired, self.plan = {}, {}, deque(), Counter(), {}
         self.roster = Roster(self.settings, self.announce)
         for role, many in {
             "worker": self.settings.workers,
-            "server": servers,
+            "server": self.settings.servers,
             "standby": self.settings.standby,
         }.items():
             for index in range(many):
@@ -216,6 +256,7 @@ class World:
         self.plan = dict(
             zip(self.random.sample(range(self.posted, self.posted + fewest), len(kinds)), kinds, strict=True)
         )
+        self.transfer_faults = self.random.choices(TRANSFER_FAULTS, k=self.random.randint(0, 3))
         return Counter(kinds)
 
     def later(self, beats, action):
@@ -225,6 +266,13 @@ class World:
         fault, self.posted = self.plan.pop(self.posted, None), self.posted + 1
         message = decode([bytearray(frame) for frame in encode(message, b"")], b"")
         self.fired.update(filter(None, [fault]))
+        table_bytes = sum(each.nbytes for key, each in message.arrays.items() if key.startswith(("ids/", "rows/")))
+        self.relayed_bytes += table_bytes * (self in (sender.process, target.process))
+        if message.kind == "transfer":  # These are too few for the plan to meet them often.
+            self.transferred_bytes += table_bytes
+            if not fault and self.transfer_faults and self.random.random() < 0.3:
+                self.fired[fault := self.transfer_faults.pop()] += 1
+                fault = fault.removesuffix(" in a transfer")
         delays = {
             "lost": [],
             "late": [self.random.uniform(1, 3 * TIMEOUT)],
@@ -287,6 +335,28 @@ class World:
         self.now = self.now if self.inbox else deadline
         return self.inbox.popleft() if self.inbox else None
 
+    def line(self, peer):
+        def ask(question):
+            while not peer.gone:  # A real line loses nothing unless it breaks, so this one asks again.
+                self.post(line := Line(self), self.processes[peer], question)
+                for _ in range(100):
+                    self.sleep(0.025)
+                    if line.answer and line.answer.kind == "refused":
+                        raise PacelineError(line.answer.fields["reason"])
+                    if line.answer:
+                        return line.answer
+            raise Disturbed(f"{peer.name} is gone.")
+
+        return nullcontext(ask)
+
+    def sleep(self, beats):
+        assert self.now < 2000, "It hangs."
+        deadline = self.now + beats
+        while self.events and self.events[0][0] <= deadline:
+            self.now, _, action = heapq.heappop(self.events)
+            action()
+        self.now = deadline
+
     def release(self, peer):
         self.processes[peer].alive = False
         self.roster.release(peer)
@@ -295,26 +365,42 @@ class World:
         pass
 
 
+def new_team(world, life=0):
+    return RemoteTeam(world, Asker(world, TIMEOUT, life << 32, retries=99), world.setup, world.job.spec)
+
+
+def save(world, write, position):
+    """Do what the saving thread does."""
+    while True:
+        try:
+            progress = Progress(step=position.step, rows=position.rows)
+            path = checkpoints.commit(world.setup, progress, lambda draft: filter(None, write(draft)))
+            return checkpoints.Checkpoint.open(path)
+        except StateLost:
+            raise
+        except Disturbed:
+            world.fired["save from a replica"] += 1
+
+
 def drive(world):
-    """Do what the driver does, with checkpoints in memory. Return each copy's final state, and the faults planned."""
-    saved, parts, must_load, planned = Position(0, 0), [], True, None
+    """Do what the driver does. Return the last checkpoint's parts, and the faults planned."""
+    saved, checkpoint, must_load, planned = Position(0, 0), None, True, None
     for life in count():
-        team = RemoteTeam(world, Asker(world, TIMEOUT, life << 32, retries=99), world.setup, world.job.spec)
+        team = new_team(world, life)
         while True:
             try:
                 position = team.regroup()
                 if must_load := must_load or position is None:
                     world.fired["rollback"] += planned is not None
                     team.reset(position := saved, 0)
-                    for part in parts:
-                        team.load(part)
+                    deque(team.restore(checkpoint) if checkpoint else (), 0)
                     must_load, planned = False, planned or world.plan_faults()
                 for stop in (each for each in (SAVED_AT, STEPS) if each > saved.step):
                     schedule = world.setup.schedule(tuple(world.random.uniform(1, 2) for _ in team.workers))
                     *_, position = team.train(position.step, stop, schedule)
-                    parts, saved = [part.copy() for part in team.dump(stop)], position
+                    checkpoint, saved = save(world, team.freeze(stop), position), position
                 assert saved == (STEPS, STEPS * BATCH), f"The count of rows is {saved}."
-                return parts, planned
+                return list(checkpoint.parts()), planned
             except Disturbed:
                 world.fired["regroup"] += 1
             except CoordinatorCrash:
@@ -329,26 +415,38 @@ def state_in(parts):
     return found
 
 
-def simulate(seed):
-    """Run one schedule, check it, and return what happened in it."""
+@contextmanager
+def simulated(seed, folder, **options):
+    """Yield a world whose tables have several parts."""
     clock = SimpleNamespace(monotonic=lambda: world.now, perf_counter=lambda: 0.0)
-    with mock.patch.multiple(
-        working,
-        time=clock,
-        Ring=AllToAll,
-        Link=lambda process, address, _, generation: End(process, process.world.at[address], generation),
-        Listener=lambda process, _: process.ring,
+    with (
+        mock.patch.multiple(
+            working,
+            time=clock,
+            Ring=AllToAll,
+            Link=lambda process, address, _, generation: End(process, process.world.at[address], generation),
+            Listener=lambda process, _: process.ring,
+        ),
+        mock.patch("paceline.tables.table.PAGE_BYTES", 48),
+        mock.patch("os.fsync"),
     ):
-        world = World(seed)
+        world = World(seed, folder, **options)
         try:
-            parts, planned = drive(world)
+            yield world
         finally:
             for process in (each for each in world.at.values() if hasattr(each, "thread")):
                 process.thread.throw()
+
+
+def simulate(seed):
+    """Run one schedule, check it, and return what happened in it."""
+    with tempfile.TemporaryDirectory() as folder, simulated(seed, folder) as world:
+        parts, planned = drive(world)
     state = state_in(parts)
     assert not planned - world.fired, f"Seed {seed}: {planned - world.fired} did not fire."
     assert state.pop("seen") == [1] * STEPS * BATCH, f"Seed {seed}: a row was not applied exactly once."
     assert world.settings.slack != 0 or state == undisturbed(), f"Seed {seed}: the model differs."
+    assert world.sharing < 1 or not world.relayed_bytes, f"Seed {seed}: rows passed through the coordinator."
     return world.fired
 
 

@@ -129,9 +129,9 @@ def test_a_workers_exception_is_shown_first_with_its_role(start, rows, tmp_path)
 
 def test_a_server_killed_during_a_save_leaves_only_whole_checkpoints(start, rows, tmp_path):
     code = [
-        "from paceline.ps.host import Host",
-        "read, dies = Host._from_snapshot, lambda said: (said['step'], said.get('number')) == (6, 1)",
-        "Host._from_snapshot = lambda self, it: os.kill(os.getpid(), 9) if dies(it.fields) else read(self, it)",
+        "from paceline.ps.files import PartWriter",
+        f"read, dies = PartWriter._read, lambda part: part == 1 and os.listdir({str(tmp_path / 'run/checkpoints')!r})",
+        "PartWriter._read = lambda self, part: os.kill(os.getpid(), 9) if dies(part) else read(self, part)",
     ]
     run, options = tmp_path / "run", ["--exact", "--epochs", "1", "--checkpoint-every", "3"]
     assert ended(start(rows, run, *CLUSTER, *options, env=planted(tmp_path, {("server", 1): code})))[0] == 1

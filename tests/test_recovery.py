@@ -208,11 +208,11 @@ def evaluate(self, *given, really=RowLearner.evaluate):
 RowLearner.evaluate = evaluate
 """
     server = f"""
-from paceline.ps.host import Host
-def read(self, asked, really=Host._from_snapshot):
-    dies = (asked.fields["step"], asked.fields.get("number")) == (6, 1) and {once(tmp_path, "c")}
-    return os.kill(os.getpid(), 9) if dies else really(self, asked)
-Host._from_snapshot = read
+from paceline.ps.files import PartWriter
+def read(self, number, really=PartWriter._read):
+    dies = number == 1 and os.listdir({str(tmp_path / "run/checkpoints")!r}) and {once(tmp_path, "c")}
+    return os.kill(os.getpid(), 9) if dies else really(self, number)
+PartWriter._read = read
 """
     env = planted(tmp_path, {("worker", 1): [worker], ("worker", 0): [scorer], ("server", 1): [server]})
     settings = CLICKS | limits | {"epochs": 1, "checkpoint_every": 3, "test": unseen_rows}

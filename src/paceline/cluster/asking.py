@@ -30,6 +30,9 @@ class Crew(Protocol):
 
     def line(self, peer: Peer) -> AbstractContextManager[Callable[[Message], Message]]: ...
 
+    def sleep(self, seconds: float) -> None:
+        """Pause a thread that asks over a `line`."""
+
     def release(self, peer: Peer) -> None:
         """Let a member go that has handed everything over."""
 

@@ -14,10 +14,11 @@ from paceline.cluster.holdings import Holdings
 from paceline.cluster.roster import Peer
 from paceline.ps.layout import ModelSpec, Part
 from paceline.ps.placement import Agreement, Stand, agree
+from paceline.training.checkpoints import Checkpoint
 from paceline.training.metrics import Scores
 from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
-from paceline.training.team import Disturbed, Position
+from paceline.training.team import Disturbed, Position, WriteParts
 from paceline.training.worker import Report
 from paceline.wire.message import Message
 from paceline.wire.sockets import Silent
@@ -85,11 +86,17 @@ class RemoteTeam:
     def load(self, part: Part) -> None:
         self._holdings.load(part)
 
+    def restore(self, checkpoint: Checkpoint) -> Iterator[float]:
+        return self._holdings.restore(checkpoint)
+
+    def verify(self, checkpoint: Checkpoint) -> Iterator[float]:
+        return self._holdings.verify(checkpoint)
+
     def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
         self._seal()
         return self._holdings.dump(step, gradient)
 
-    def freeze(self, step: int) -> Callable[[], Iterator[Part]]:
+    def freeze(self, step: int) -> WriteParts:
         self._seal()
         return self._holdings.freeze(step)
 

@@ -1,19 +1,24 @@
 """The model's state among the members: loading it, reading it, and moving it from one to another."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import count
+from pathlib import Path
 
 from paceline.cluster.asking import Asker, Crew, Question
+from paceline.cluster.loading import Copy, Loading
 from paceline.cluster.roster import Peer
+from paceline.cluster.writing import ClusterSnapshot
 from paceline.ps.compression import RESIDUAL
 from paceline.ps.layout import ModelSpec, Part
 from paceline.ps.placement import Placement
+from paceline.ps.saved import WrittenPart
+from paceline.training.checkpoints import Checkpoint
 from paceline.training.setup import Setup
-from paceline.training.team import Disturbed, Position, StateLost
+from paceline.training.team import Position, StateLost, WriteParts
 from paceline.wire.message import Message
+from paceline.wire.sockets import Silent
 
 
 class Holdings:
@@ -33,17 +38,20 @@ class Holdings:
     def reset(self, servers: list[Peer], position: Position, age: int) -> None:
         asker = self._asker
         asker.ask_all(self._crew.roster.present("server"), asker.order("keep", portions=[]))
-        self.placement, reset = Placement.over(servers, self._setup.settings.replicas), self._reset(position, age)
+        self.placement, reset = self._spread_over(servers), self._reset(position, age)
         afresh = Message("reset", {**reset.fields, "residuals": True})
         asker.ask([*_for_copies(self.placement.copies(), reset), *((each, afresh) for each in self.workers)])
 
     def load(self, part: Part) -> None:
-        if any(slot == RESIDUAL for _, slot in part.whole):
-            self._asker.ask_all(self.workers * self._compressing, self._asker.order("load residuals", 0, part.arrays()))
-            return
-        if own := self._own.split(part)[0]:
-            self._asker.ask_all(self.workers, self._asker.order("load", 0, own.arrays()))
-        self._load_copies(self.placement, self.placement.copies(), part)
+        self._stream(part, self.placement.copies())
+
+    def restore(self, checkpoint: Checkpoint) -> Iterator[float]:
+        layout = self._setup.served_layout(self._spec, len(self.placement.holders))
+        loading = Loading(self._asker, Path(self._setup.folder), checkpoint, self.placement)
+        return loading.load(layout, lambda part: _has_residuals(part) or bool(self._own.split(part)[0]), self._stream)
+
+    def verify(self, checkpoint: Checkpoint) -> Iterator[float]:
+        return Loading(self._asker, Path(self._setup.folder), checkpoint, self.placement).verify()
 
     def seal(self) -> None:
         seal = self._asker.order("seal")
@@ -54,13 +62,25 @@ class Holdings:
         for server, name in self.placement.primaries():
             yield from self._parts(server, "dump", step, portion=name, gradient=gradient)
 
-    def freeze(self, step: int) -> Callable[[], Iterator[Part]]:
-        """Replicas are frozen too, so that a save outlives the loss of the server that it reads from."""
+    def freeze(self, step: int) -> WriteParts:
+        """Replicas are frozen too, so that a save outlives the loss of the server that writes a portion."""
         held, copies = [part.copy() for part in self._workers_parts(False)], self.placement.copies()
         self.ask_copies(copies, self._asker.order("reach", step))
-        sizes = [each.get("parts", int) for each in self.ask_copies(copies, self._asker.order("freeze", step))]
+        frozen = zip(copies, self.ask_copies(copies, self._asker.order("freeze", step)), strict=True)
+        sizes = {copy: reply.get("parts", int) for copy, reply in frozen}
+        moment = {"generation": self._asker.generation, "step": step}
+        snapshot = ClusterSnapshot(self._crew, self._setup.settings.timeout, moment, held, sizes)
+
+        def write(draft: Path) -> Iterator[WrittenPart | None]:
+            try:
+                yield from snapshot.write(draft)
+            except StateLost:
+                self.saved.set()
+                raise
+            self.saved.set()
+
         self.saved.clear()
-        return partial(self._frozen_parts, held, step, dict(zip(copies, sizes, strict=True)))
+        return write
 
     def catch_up(self, leader: Peer, behind: list[Peer], position: Position, age: int) -> None:
         """Copy a worker's own tensors to those that have none, or that missed the last step."""
@@ -76,15 +96,13 @@ class Holdings:
 
     def move(self, servers: list[Peer], position: Position, age: int) -> None:
         """Spread the state over these servers. Old copies go only once the new ones are sealed."""
-        asker, old = self._asker, self.placement
-        new = Placement.over(servers, self._setup.settings.replicas)
+        old, new = self.placement, self._spread_over(servers, self.placement)
         fresh = [copy for copy in new.copies() if copy not in old.copies()]
         self.ask_copies(fresh, self._reset(position, age))
-        for server, name in old.primaries():
-            if len(old.holders) != len(new.holders) or any(name == wanted for _, wanted in fresh):
-                for part in self._parts(server, "dump", position.step, portion=name):
-                    self._load_copies(new, fresh, part)
-        self.ask_copies(fresh, asker.order("seal"))
+        is_recut = len(old.holders) != len(new.holders)
+        routes = {source: [each for each in fresh if is_recut or each[1] == source[1]] for source in old.primaries()}
+        self._transfer({source: each for source, each in routes.items() if each}, len(new.holders), position.step)
+        self.ask_copies(fresh, self._asker.order("seal"))
         self.placement = new
 
     def drop_other_copies(self) -> None:
@@ -97,9 +115,43 @@ class Holdings:
     def _reset(self, position: Position, age: int) -> Message:
         return self._asker.order("reset", position.step, rows=position.rows, age=age, checking=self._setup.checking)
 
-    def _load_copies(self, placement: Placement[Peer], copies: list[tuple[Peer, str]], part: Part) -> None:
-        layout = self._setup.served_layout(self._spec, len(placement.holders))
-        shares = dict(zip(placement.names(), layout.split(part), strict=True))
+    def _spread_over(self, servers: list[Peer], previous: Placement[Peer] | None = None) -> Placement[Peer]:
+        return Placement.over(servers, self._setup.settings.replicas, lambda each: each.details["host"], previous)
+
+    def _transfer(self, routes: dict[Copy, list[Copy]], portions: int, step: int) -> None:
+        """In each round every source sends one part straight to its targets, who confirm it before the next."""
+        asker, expected = self._asker, Counter[Peer]()
+        self.ask_copies(list(routes), asker.order("reach", step))
+        number = 0
+        while routes:
+            orders = []
+            for (server, name), targets in routes.items():
+                places = [[None if each is server else each.details["address"], own] for each, own in targets]
+                fields = {"portion": name, "number": number, "count": portions, "targets": places}
+                orders.append((server, asker.order("send part", step, None, **fields)))
+            sent = {source: each for source, each in zip(routes, asker.ask(orders), strict=True) if each.kind == "sent"}
+            receivers = [routes[source][at][0] for source, each in sent.items() for at in each.get("targets", list)]
+            expected.update(receivers)
+            routes, number = {source: routes[source] for source in sent}, number + 1
+            try:
+                asker.ask(
+                    [(each, asker.order("await transfers", parts=expected[each])) for each in dict.fromkeys(receivers)]
+                )
+            except Silent as error:
+                raise Silent(
+                    f"{error} It was waiting for rows from other servers, so check that the servers reach each "
+                    "other at the addresses in cluster.json."
+                ) from None
+
+    def _stream(self, part: Part, copies: list[Copy]) -> None:
+        """Send the workers, and these copies, their shares of a part."""
+        if _has_residuals(part):
+            self._asker.ask_all(self.workers * self._compressing, self._asker.order("load residuals", 0, part.arrays()))
+            return
+        if own := self._own.split(part)[0]:
+            self._asker.ask_all(self.workers, self._asker.order("load", 0, own.arrays()))
+        layout = self._setup.served_layout(self._spec, len(self.placement.holders))
+        shares = dict(zip(self.placement.names(), layout.split(part), strict=True))
         loads = [
             (each, self._asker.order("load", 0, shares[name].arrays(), portion=name))
             for each, name in copies
@@ -120,22 +172,9 @@ class Holdings:
                 return
             yield Part.from_arrays(dict(reply.arrays))
 
-    def _frozen_parts(self, held: list[Part], step: int, sizes: dict[tuple[Peer, str], int]) -> Iterator[Part]:
-        """Runs on the saving thread, and again if the server that it reads from is lost."""
-        sources = {name: server for server, name in reversed(sizes) if not server.gone}
-        if len(sources) < len({name for _, name in sizes}):
-            self.saved.set()
-            raise StateLost(f"The state after step {step} was lost before it was saved.")
-        yield from held
-        for name, server in sorted(sources.items()):
-            with self._crew.line(server) as ask:
-                for number in range(sizes[server, name]):
-                    question = Message("read snapshot", {"step": step, "portion": name, "number": number})
-                    yield Part.from_arrays(dict(ask(question).arrays))
-        for server in dict.fromkeys(server for server, _ in sizes if not server.gone):
-            with suppress(Disturbed), self._crew.line(server) as ask:
-                ask(Message("thaw", {"step": step}))
-        self.saved.set()
+
+def _has_residuals(part: Part) -> bool:
+    return any(slot == RESIDUAL for _, slot in part.whole)
 
 
 def _for_copies(copies: Sequence[tuple[Peer, str]], message: Message) -> list[Question]:

@@ -133,6 +133,9 @@ class Members:
 
             yield ask
 
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
     def release(self, peer: Peer) -> None:
         self._listener.offer(self._lifelines.get(peer, b"?"), Message("released"))
         self._forget(peer)

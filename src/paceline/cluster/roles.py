@@ -23,8 +23,10 @@ from paceline.cluster.working import Working
 from paceline.jobs import kind_of
 from paceline.machine import asked_to_stop, wake_without_preempting
 from paceline.modules import given
+from paceline.ps.files import CheckpointFiles
 from paceline.ps.host import Host
 from paceline.ps.server import Server
+from paceline.ps.transfers import ServerLinks
 from paceline.settings.schema import Settings
 from paceline.storage import replacing
 from paceline.training.check import Checker
@@ -71,10 +73,12 @@ def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> N
 
     try:
         resources.enter_context(RunFolder(briefing.folder).logging_as(place.role, place.number))
+        # Shared storage may be mounted at the path that this command names, or at the coordinator's.
+        files = CheckpointFiles([briefing.folder, setup.folder], setup.origin)
         setup, device = on_this_machine(setup, place, briefing)
         training = kind_of(setup.settings).training(setup, device)
         if place.role == "server":
-            _serve(setup, training, Listener(network, briefing.listen), briefing, announce)
+            _serve(setup, training, Listener(network, briefing.listen), briefing, files, announce)
         else:
             working = Working(setup, training, (place.number, device), coordinator, briefing, lifeline)
             announce(working.address, working.details)
@@ -129,6 +133,7 @@ def _serve(
     training: Training,
     listener: Listener,
     briefing: Briefing,
+    files: CheckpointFiles,
     announce: Callable[[str | None, dict[str, Any]], None],
 ) -> None:
     def make(number: int, portions: int) -> Server:
@@ -136,7 +141,7 @@ def _serve(
         return Server(layout, number, partial(training.optimiser, layout, number, in_worker=False))
 
     make(0, setup.settings.servers).warm_up()
-    host = Host(make)
+    host = Host(make, partial(setup.served_layout, training.spec), files, ServerLinks(listener.network))
     announce(advertised(listener.address, Address.parse(briefing.advertise)), {})
     log.info("Listening on %s", listener.address)
     began = time.thread_time()

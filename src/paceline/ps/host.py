@@ -2,74 +2,135 @@
 
 from collections.abc import Callable, Iterator
 
+from paceline.ps.files import CheckpointFiles
+from paceline.ps.layout import Layout, Part
+from paceline.ps.placement import parse_portion
 from paceline.ps.server import Reply, Server
-from paceline.ps.shard import Snapshot
+from paceline.ps.snapshots import Snapshots
+from paceline.ps.transfers import Arrivals, Outbox
 from paceline.wire.message import BadMessage, Message, answering
 from paceline.wire.sockets import refusal
 
-_DONE = Message("done")
+_DONE, _FENCED = Message("done"), Message("fenced")
 
 
 class Host:
-    """`make` returns the server of a portion, given its number and the count of portions."""
+    """`make` returns the server of a portion, given its number and the count of portions; `layout` takes the count."""
 
-    def __init__(self, make: Callable[[int, int], Server]) -> None:
-        self._make, self._generation, self._last_order = make, 0, (0, 0)
+    def __init__(
+        self,
+        make: Callable[[int, int], Server],
+        layout: Callable[[int], Layout],
+        files: CheckpointFiles,
+        outbox: Outbox,
+    ) -> None:
+        self._make, self._layout, self._files, self._outbox = make, layout, files, outbox
+        self._generation, self._last_order = 0, (0, 0)
         self.copies: dict[str, Server] = {}
         self.traffic_bytes = 0  # of the arrays in pulls, their answers and pushes
-        self._snapshots: dict[str, tuple[int, Snapshot]] = {}
+        self._snapshots, self._arrivals = Snapshots(files), Arrivals()
 
     def handle(self, peer: bytes, message: Message) -> Iterator[Reply]:
         try:
-            reply = self._own_reply(message)
-            if reply is None:
+            if message.kind in Snapshots.QUESTIONS:  # A save goes on through any change of generation.
+                yield peer, answering(message, self._snapshots.answer(message))
+            elif message.kind == "transfer":  # Its sender reads no answer.
+                self._receive(message)
+                yield from self._arrivals.confirmation()
+            elif self._is_stale(message):
+                yield peer, answering(message, _FENCED)
+            elif message.kind == "await transfers":
+                self._arrivals.expect(peer, message)
+                yield from self._arrivals.confirmation()
+            elif reply := self._own_reply(message):
+                yield peer, answering(message, reply)
+            else:
                 self._count(message)
                 for asker, answer in self.copies[message.get("portion", str)].handle(peer, message):
                     self._count(answer)
                     yield asker, answer
-                return
         except BadMessage as error:
-            reply = refusal(error)
-        yield peer, answering(message, reply)
+            yield peer, answering(message, refusal(error))
 
     def _count(self, message: Message) -> None:
         if message.kind in ("pull", "look up", "values", "push"):
             self.traffic_bytes += sum(array.nbytes for array in message.arrays.values())
 
-    def _own_reply(self, message: Message) -> Message | None:
-        if message.kind in ("read snapshot", "thaw"):  # A save goes on through any change of generation.
-            return self._from_snapshot(message)
+    def _is_stale(self, message: Message) -> bool:
         generation = message.get("generation", int)
         if generation < self._generation:
-            return Message("fenced")
+            return True
         if message.fields.get("order") is True:  # A repeat or a straggler must not undo what came after it.
             if (order := (generation, message.get("ticket", int))) <= self._last_order:
-                return Message("fenced")
+                return True
             self._last_order = order
+        return False
+
+    def _own_reply(self, message: Message) -> Message | None:
         if message.kind == "halt":
-            self._generation = generation
-            stands = {name: server.halt(generation) for name, server in self.copies.items()}
+            self._generation, self._arrivals = message.get("generation", int), Arrivals()
+            self._outbox.close()
+            stands = {name: server.halt(self._generation) for name, server in self.copies.items()}
             return Message("halted", {"stands": {name: stand for name, stand in stands.items() if stand}})
         if message.kind == "keep":
             kept = message.get("portions", list)
             self.copies = {name: server for name, server in self.copies.items() if name in kept}
+            self._outbox.close()
             return _DONE
+        if message.kind == "load file":
+            return self._load_file(message)
         name = message.get("portion", str)
         if message.kind == "reset" and name not in self.copies:
-            self.copies[name] = self._make(*map(int, name.split("/")))
+            self.copies[name] = self._make(*parse_portion(name))
         if name not in self.copies:
-            return Message("fenced")
+            return _FENCED
         if message.kind == "freeze":
-            self._snapshots[name] = message.get("step", int), (snapshot := Snapshot(self.copies[name].shard))
-            return Message("frozen", {"parts": len(snapshot)})
-        return None
+            return self._snapshots.freeze(message, self.copies[name].shard)
+        return self._send_part(name, message) if message.kind == "send part" else None
 
-    def _from_snapshot(self, message: Message) -> Message:
-        step = message.get("step", int)
-        if message.kind == "thaw":
-            self._snapshots = {name: each for name, each in self._snapshots.items() if each[0] != step}
+    def _load_file(self, order: Message) -> Message:
+        """Read and verify a part of a checkpoint, and give each of some copies its share. With none, only verify."""
+        portions = order.get("portions", list)
+        if not all(name in self.copies for name in portions):
+            return _FENCED
+        part = self._files.read(order.get("checkpoint", str), order.get("file", str), order.get("sha256", str))
+        if part is None:
+            return Message("no storage")
+        shares = self._layout(parse_portion(portions[0])[1]).split(part) if portions else []
+        for name in portions:
+            self._ask(name, Message("load", {"step": 0}, shares[parse_portion(name)[0]].arrays()))
+        return _DONE
+
+    def _send_part(self, source: str, order: Message) -> Message:
+        """Send a copy's next part to its new owners. Answer with the numbers of the targets that get a share."""
+        number, targets = order.get("number", int), order.get("targets", list)
+        dumped = self._ask(source, Message("dump", {"step": order.get("step", int), "number": number}))
+        if dumped.kind == "done":
             return _DONE
-        frozen_at, snapshot = self._snapshots.get(message.get("portion", str), (None, None))
-        if snapshot is None or frozen_at != step or not 0 <= message.get("number", int) < len(snapshot):
-            raise BadMessage(f"There is no such part of the state after step {step}.")
-        return Message("part", arrays=snapshot[message.get("number", int)].arrays())
+        shares = self._layout(order.get("count", int)).split(Part.from_arrays(dict(dumped.arrays)))
+        sent = []
+        for place, (address, name) in enumerate(targets):
+            arrays = shares[parse_portion(name)[0]].arrays()
+            if arrays:
+                fields = {"generation": self._generation, "portion": name, "source": source, "number": number}
+                if address is None:
+                    self._receive(Message("transfer", fields, arrays))
+                else:
+                    self._outbox.send(address, Message("transfer", fields, arrays))
+                sent.append(place)
+        return Message("sent", {"targets": sent})
+
+    def _receive(self, transfer: Message) -> None:
+        name = transfer.get("portion", str)
+        is_current = transfer.get("generation", int) == self._generation and name in self.copies
+        if is_current and self._arrivals.is_new(transfer):
+            self._ask(name, Message("load", {"step": 0}, transfer.arrays))
+            self._arrivals.add(transfer)
+
+    def _ask(self, name: str, question: Message) -> Message:
+        """Ask a copy that is at rest, and so answers at once."""
+        fields = {**question.fields, "generation": self._generation}
+        ((_, reply),) = self.copies[name].handle(b"", Message(question.kind, fields, question.arrays))
+        if reply.kind not in ("done", "part"):
+            raise BadMessage(f"Portion {name} cannot {question.kind} a part: {reply.fields.get('reason', reply.kind)}")
+        return reply

@@ -1,6 +1,7 @@
 """Which server holds which copy of the state, and from where a job can go on after a halt. Pure bookkeeping."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -21,6 +22,12 @@ def portion_name(count: int, number: int) -> str:
     return f"{number}/{count}"
 
 
+def parse_portion(name: str) -> tuple[int, int]:
+    """Return a portion's number, and the count of portions."""
+    number, _, count = name.partition("/")
+    return int(number), int(count)
+
+
 @dataclass(frozen=True)
 class Placement(Generic[Holder]):
     """Each portion's holders. Values are pulled from the first."""
@@ -28,10 +35,24 @@ class Placement(Generic[Holder]):
     holders: tuple[tuple[Holder, ...], ...] = ()
 
     @classmethod
-    def over(cls, servers: Sequence[Holder], replicas: int) -> "Placement[Holder]":
-        count = len(servers)
-        turns = range(min(replicas, count))
-        return cls(tuple(tuple(servers[(number + turn) % count] for turn in turns) for number in range(count)))
+    def over(
+        cls,
+        servers: Sequence[Holder],
+        replicas: int,
+        machine: Callable[[Holder], Hashable] = lambda _: None,
+        previous: "Placement[Holder] | None" = None,
+    ) -> "Placement[Holder]":
+        """Cut one portion for each server, and put its copies on different machines as far as there are any.
+
+        The load is as even as that allows. Copies stay where they were in `previous`, unless it would be less even.
+        """
+        machines, replicas = {each: machine(each) for each in servers}, min(replicas, len(servers))
+        holders = _filled([[each] for each in servers], replicas, machines)
+        if previous is not None and len(previous.holders) == len(servers):
+            kept = _filled([_kept(each, replicas, machines) for each in previous.holders], replicas, machines)
+            if len(_loads(kept)) == len(servers) and _loads(kept) <= _loads(holders):
+                holders = kept
+        return cls(_primaries_first(holders))
 
     def names(self) -> list[str]:
         return [portion_name(len(self.holders), number) for number in range(len(self.holders))]
@@ -78,11 +99,72 @@ def agree(
 
 def _whole_placement(servers: Mapping[Holder, Mapping[str, Stand]]) -> Placement[Holder] | None:
     """A move that was cut short leaves copies of two layouts, of which at least one is whole."""
-    for count in sorted({int(name.partition("/")[2]) for held in servers.values() for name in held}):
-        holders: list[tuple[Holder, ...]] = []
-        for number in range(count):
-            having = [server for server, held in servers.items() if portion_name(count, number) in held]
-            holders.append(tuple(sorted(having, key=lambda server: [each[:1] for each in holders].count((server,)))))
+    for count in sorted({parse_portion(name)[1] for held in servers.values() for name in held}):
+        names = [portion_name(count, number) for number in range(count)]
+        holders = [[server for server, held in servers.items() if name in held] for name in names]
         if all(holders):
-            return Placement(tuple(holders))
+            return Placement(_primaries_first(holders))
     return None
+
+
+def _allowed(holders: Sequence[Holder], machines: Mapping[Holder, Hashable]) -> list[Holder]:
+    """Return the servers that may take a portion's next copy: on a machine that has none, if there is one."""
+    used, others = {machines[each] for each in holders}, [each for each in machines if each not in holders]
+    return [each for each in others if machines[each] not in used] or others
+
+
+def _kept(holders: Sequence[Holder], replicas: int, machines: Mapping[Holder, Hashable]) -> list[Holder]:
+    kept: list[Holder] = []
+    for each in holders:
+        kept += [each] if len(kept) < replicas and each in _allowed(kept, machines) else []
+    return kept
+
+
+def _filled(holders: list[list[Holder]], replicas: int, machines: Mapping[Holder, Hashable]) -> list[list[Holder]]:
+    """Add the copies that are missing. Among equals, a portion takes the next server after its own number."""
+    places = {server: place for place, server in enumerate(machines)}
+    for copies in range(replicas):
+        short = {number: own for number, own in enumerate(holders) if len(own) == copies}
+        choices = [
+            sorted(_allowed(own, machines), key=lambda each: (places[each] - number) % len(places))
+            for number, own in short.items()
+        ]
+        load = Counter(each for own in holders for each in own)
+        for own, server in zip(short.values(), _balanced(choices, load), strict=True):
+            own.append(server)
+    return holders
+
+
+def _loads(holders: list[list[Holder]]) -> list[int]:
+    return sorted(Counter(each for own in holders for each in own).values(), reverse=True)
+
+
+def _primaries_first(holders: list[list[Holder]]) -> tuple[tuple[Holder, ...], ...]:
+    primaries = zip(_balanced(holders, Counter()), holders, strict=True)
+    return tuple((first, *(each for each in own if each != first)) for first, own in primaries)
+
+
+def _balanced(choices: list[list[Holder]], load: Counter[Holder]) -> list[Holder]:
+    """Pick a server from each list, so that the load is as even as it can be.
+
+    Each pick goes to the lightest server that it can reach, if need be by shifting earlier picks to others in their
+    own lists. Picking greedily could leave the last lists with only heavy servers.
+    """
+    picks: dict[int, Holder] = {}
+    picked: dict[Holder, list[int]] = {server: [] for own in choices for server in own}
+    for number in range(len(choices)):
+        lightest, queue, reached_by = min(load[each] for each in picked), deque([number]), dict[Holder, int]()
+        while queue and not any(load[each] == lightest for each in reached_by):
+            for server in choices[chooser := queue.popleft()]:
+                if server not in reached_by:
+                    reached_by[server] = chooser
+                    queue += picked[server]
+        server = min(reached_by, key=load.__getitem__)
+        load[server] += 1
+        while (chooser := reached_by[server]) != number:
+            picked[server].append(chooser)
+            picks[chooser], server = server, picks[chooser]
+            picked[server].remove(chooser)
+        picks[number] = server
+        picked[server].append(number)
+    return [picks[number] for number in range(len(choices))]

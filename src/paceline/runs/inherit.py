@@ -23,9 +23,11 @@ _CARRIED_ON = {
 
 def resumed(given: Given, folder: RunFolder, notify: Callable[[str], None]) -> tuple[Given, Checkpoint | None]:
     """Return the settings to go on with, and the last checkpoint. With none, the run starts over."""
-    read_config(folder.config)  # It must be a run's own, and no newer, since it is written again.
+    stored = read_config(folder.config)  # It must be a run's own, and no newer, since it is written again.
     refuse_newer(folder.summary, FORMAT)
-    if (last := checkpoints.last_whole(folder.path, notify)) is None:
+    # A cluster's servers verify the parts as they load them, and its driver goes back past any damage.
+    on_cluster = (given.get("workers") or given.get("servers")) and stored.get("job") != "federated"
+    if (last := (checkpoints.last_unverified if on_cluster else checkpoints.last_whole)(folder.path, notify)) is None:
         return given, None
     # The kernel decides the rounding, so under --exact it is part of the run.
     pinned = {"kernel"} if last.settings.exact and given.get("kernel") != "auto" else set()

@@ -2,23 +2,34 @@
 
 import os
 import re
+import secrets
 import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError, PacelineError
-from paceline.ps.layout import CONSTANT, Part
-from paceline.ps.saved import MANIFEST, Damaged, read_manifest, read_parts, write
+from paceline.ps.layout import Part
+from paceline.ps.saved import (
+    DRAFT_PREFIX,
+    MANIFEST,
+    Damaged,
+    WrittenPart,
+    complete,
+    read_manifest,
+    read_parts,
+    write_part,
+)
 from paceline.settings.schema import Settings
 from paceline.settings.sources import build, read_values
 from paceline.storage import sync_folder
 from paceline.training.folder import RunFolder
 from paceline.training.progress import Progress
-from paceline.training.scoring import check_finite
+from paceline.training.scoring import diverged
 from paceline.training.setup import Setup
 
 _CHOICES = "epoch:N, step:N, best or last"
@@ -32,6 +43,7 @@ class Checkpoint:
     fingerprints: dict[str, str]
     progress: Progress
     checksums: dict[str, str]
+    table_portions: dict[str, str] = field(default_factory=dict)  # whose ids each table part holds, where it is known
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -44,6 +56,7 @@ class Checkpoint:
             manifest["fingerprints"],
             Progress(**manifest["progress"]),
             manifest["parts"],
+            manifest.get("table_portions", {}),
         )
 
     def parts(self) -> Iterator[Part]:
@@ -51,12 +64,24 @@ class Checkpoint:
 
 
 def save(setup: Setup, progress: Progress, parts: Iterable[Part]) -> Path:
+    return commit(setup, progress, lambda draft: (write_part(draft, *each) for each in enumerate(parts)))
+
+
+def commit(setup: Setup, progress: Progress, write: Callable[[Path], Iterable[WrittenPart]]) -> Path:
+    """Make a checkpoint of the parts that `write` puts, or has others put, in a new draft."""
     run = Path(setup.folder)
-    # Built outside checkpoints/, which therefore holds complete checkpoints only.
-    draft, final = run / ".saving", run / "checkpoints" / f"step-{progress.step:09d}"
+    # Built outside checkpoints/, which therefore holds complete checkpoints only. Its name is never used again,
+    # so a server that is still busy with an earlier draft cannot write to this one.
+    draft, final = run / f"{DRAFT_PREFIX}{secrets.token_hex(8)}", run / "checkpoints" / f"step-{progress.step:09d}"
     described = {"settings": setup.settings.stored(), "features": setup.features, "fingerprints": setup.fingerprints()}
     try:
-        write(draft, _finite(parts, progress.step), lambda: described | {"progress": vars(progress)})
+        for abandoned in list(run.glob(".saving*")):
+            _discard(abandoned)
+        draft.mkdir()
+        parts = sorted(_finite(write(draft), progress.step), key=lambda part: (len(part.name), part.name))
+        portions = {part.name: part.portion for part in parts if part.portion}
+        described |= {"progress": vars(progress), "table_portions": portions}
+        complete(draft, described, {part.name: part.sha256 for part in parts})
         draft.rename(final)
         sync_folder(final.parent)
     except PacelineError:
@@ -67,8 +92,14 @@ def save(setup: Setup, progress: Progress, parts: Iterable[Part]) -> Path:
             "Earlier checkpoints are whole: make room, then add --resume."
         ) from None
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        _discard(draft)
     return final
+
+
+def _discard(draft: Path) -> None:
+    with suppress(OSError):  # Moved first, so that no server adds a file while it is emptied.
+        draft = draft.rename(draft.with_suffix(".discarded"))
+    shutil.rmtree(draft, ignore_errors=True)
 
 
 def prune(setup: Setup, progress: Progress, per_epoch: int | None) -> list[int]:
@@ -87,13 +118,21 @@ def prune(setup: Setup, progress: Progress, per_epoch: int | None) -> list[int]:
     return old
 
 
-def last_whole(run: Path, notify: Callable[[str], None]) -> Checkpoint | None:
-    """Return the last checkpoint that passes its checks, and move later ones aside. Raise if all are damaged."""
+def last_unverified(run: Path, notify: Callable[[str], None]) -> Checkpoint | None:
+    """Return the last checkpoint without reading its parts. Whoever loads it does so through `last_whole`."""
+    with suppress(Damaged):
+        return Checkpoint.open(paths[max(paths)]) if (paths := saved(run)) else None
+    return last_whole(run, notify)
+
+
+def last_whole(
+    run: Path, notify: Callable[[str], None], read: Callable[[Checkpoint], object] = lambda each: deque(each.parts(), 0)
+) -> Checkpoint | None:
+    """Return the last checkpoint that `read` finds whole, and move later ones aside. Raise if all are damaged."""
     faults: dict[Path, Damaged] = {}
     for path in reversed(saved(run).values()):
         try:
-            checkpoint = Checkpoint.open(path)
-            deque(checkpoint.parts(), 0)
+            read(checkpoint := Checkpoint.open(path))
         except Damaged as error:
             faults[path] = error
             continue
@@ -159,9 +198,8 @@ def _at_epoch(run: Path, paths: dict[int, Path], epoch: int) -> Checkpoint:
     raise InputError(f"{run} has no whole checkpoint for epoch {epoch}. Epochs count from 1, up to {len(ends)}.")
 
 
-def _finite(parts: Iterable[Part], step: int) -> Iterator[Part]:
+def _finite(parts: Iterable[WrittenPart], step: int) -> Iterator[WrittenPart]:
     for part in parts:
-        for key, array in part.arrays().items():
-            if array.dtype.kind == "f" and not key.startswith(f"whole/{CONSTANT}/"):  # A mask may hold infinities.
-                check_finite(array, step)
+        if not part.is_finite:
+            raise diverged(step)
         yield part

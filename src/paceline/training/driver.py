@@ -5,8 +5,8 @@ state stands or, if some is lost, from the last checkpoint.
 """
 
 import logging
-from collections import deque
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from paceline.training.timeline import Timeline
 Observer = Callable[[str, dict[str, Any]], None]
 
 _LAST_SAVE_SECONDS, _ABANDON_SECONDS = 60.0, 5.0
+_NOTICE_SECONDS = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -54,17 +55,16 @@ class Driver:
         self._saver, self._pacing = Saver(setup, job.counts_nonzero), Pacing(setup, team)
         self._takeovers, self._started = Takeovers(self._folder, setup.launched_at, self._notify), successor
         self._successor = successor
-        self._go_back()
+        self._go_back(checkpoints.last_unverified(self._folder.path, self._notify) if successor else None)
         # Whether what the team holds is of no use, wherever it says that it stands.
         self._must_load, self._reached = not successor, self._progress.step
         if successor and (line := self._folder.last_metrics()):
             self._reached, self._progress.seconds = line["step"], max(line["seconds"], self._progress.seconds)
         self._tally = Tally(self._progress, self._plan, setup.settings, self._emit)
-        self._accounts, self._earlier_seconds = Accounts(setup.settings, self._progress.step), self._progress.seconds
+        self._open_accounts()
         self._timeline, self._gauges = Timeline(self._folder), Gauges(self._folder, setup.settings.device)
 
     def run(self) -> dict[str, Any]:
-        self._folder.summary.unlink(missing_ok=True)
         try:
             while True:  # The team bounds the disturbances that it will bear.
                 try:
@@ -88,15 +88,13 @@ class Driver:
         if loads := self._must_load:
             with suppress(StateLost):
                 self._saver.finish(self._team.look)
-            if self._started:
-                self._go_back()
-            self._tally.follow(self._progress)
-            self._load(self._origin, self._progress)
+            self._restore()
             self._must_load = False
         else:
             assert position is not None
             self._tally.skip_to(position, self._epoch_number())
         step = self._progress.step
+        self._folder.summary.unlink(missing_ok=True)  # Only now, so that a run that cannot be resumed keeps it.
         self._folder.forget_metrics_after(step)
         self._pacing.restart(step)
         self._takeovers.note(self._reached, step, loads and self._started)
@@ -109,9 +107,27 @@ class Driver:
         events = (each for each in self._folder.events() if each["time"] >= self._setup.launched_at)
         return any(each["event"] in ("start", "resume") for each in events)
 
-    def _go_back(self) -> None:
-        """Take the progress of the run's last checkpoint, or else of its beginning."""
-        own = checkpoints.last_whole(self._folder.path, self._notify) if self._started else None
+    def _open_accounts(self) -> None:
+        self._accounts = Accounts(self._setup.settings, self._progress.step)
+        self._earlier_seconds = self._progress.seconds
+
+    def _restore(self) -> None:
+        """Load the run's last whole checkpoint, or else its beginning. Loading one is what verifies it."""
+
+        def load(own: Checkpoint | None) -> None:
+            self._go_back(own)
+            self._tally.follow(self._progress)
+            self._load(self._origin, self._progress)
+
+        may_have_saved = self._started or self._setup.resumed
+        if not (may_have_saved and checkpoints.last_whole(self._folder.path, self._notify, load)):
+            load(None)
+        if not self._started:  # Damage may have put the start earlier.
+            self._reached = self._progress.step
+            self._open_accounts()
+
+    def _go_back(self, own: Checkpoint | None) -> None:
+        """Take the progress of one of the run's checkpoints, or else of its beginning."""
         self._origin = own or (Checkpoint.open(Path(self._setup.origin)) if self._setup.origin else None)
         self._progress = self._origin.progress if self._origin else Progress()
         if not (is_saved := own is not None or self._setup.resumed):
@@ -128,8 +144,19 @@ class Driver:
     def _load(self, checkpoint: Checkpoint | None, progress: Progress) -> None:
         log.info("Loading %s", checkpoint.path if checkpoint else "the first values")
         self._team.reset(Position(progress.step, progress.rows), progress.age)
-        for part in checkpoint.parts() if checkpoint else self._job.initial_parts():
-            self._team.load(part)
+        if checkpoint is None:
+            for part in self._job.initial_parts():
+                self._team.load(part)
+        else:
+            self._follow(f"Loading {checkpoint.path}", self._team.restore(checkpoint))
+
+    def _follow(self, doing: str, shares: Iterator[float]) -> None:
+        """Say now and then how far a long read has come, for the user and for the launcher's deadline."""
+        said_at = time.monotonic()
+        for share in shares:
+            if time.monotonic() - said_at >= min(_NOTICE_SECONDS, self._setup.settings.timeout):
+                said_at = time.monotonic()
+                self._notify(f"{doing}: {share:.0%} done.")
 
     def _go_on(self) -> dict[str, Any]:
         progress = self._progress
@@ -244,7 +271,8 @@ class Driver:
             self._must_load = True
             self._load(final, final.progress)
         elif step != self._progress.step:
-            deque(final.parts(), 0)  # A final model that is damaged must not pass for a result.
+            # A final model that is damaged must not pass for a result.
+            self._follow(f"Verifying {final.path}", self._team.verify(final))
         figures, curves = {"valid": final.progress.valid, "test": None}, {"valid": final.progress.curves}
         for split in figures:
             if not figures[split] and (found := self._evaluate(split, step)):

@@ -3,18 +3,17 @@
 import copy
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from paceline.ps.layout import Part
+from paceline.ps.saved import WrittenPart
 from paceline.training import checkpoints
 from paceline.training.folder import RunFolder
 from paceline.training.progress import Progress
 from paceline.training.setup import Setup
-from paceline.training.team import Disturbed, StateLost
+from paceline.training.team import Disturbed, StateLost, WriteParts
 
 _LOOK_SECONDS = 0.05
 
@@ -27,10 +26,10 @@ class Saver:
         self._saving: Future[None] | None = None
         self._abandoned = False
 
-    def start(self, progress: Progress, read: Callable[[], Iterable[Part]]) -> None:
+    def start(self, progress: Progress, write: WriteParts) -> None:
         assert self._saving is None
         self._saving = Future()
-        threading.Thread(target=self._save, args=(self._saving, copy.deepcopy(progress), read), daemon=True).start()
+        threading.Thread(target=self._save, args=(self._saving, copy.deepcopy(progress), write), daemon=True).start()
 
     def check(self) -> None:
         """Raise whatever has made a save fail."""
@@ -39,7 +38,7 @@ class Saver:
             saving.result()
 
     def finish(self, look: Callable[[], None]) -> None:
-        """Wait for any save, calling `look` meanwhile. Each read of a part has its own deadline."""
+        """Wait for any save, calling `look` meanwhile. Each part has its own deadline."""
         while self._saving is not None and not wait([self._saving], _LOOK_SECONDS).done:
             look()
         self.check()
@@ -52,9 +51,9 @@ class Saver:
     def wait(self, patience_s: float) -> None:
         wait([self._saving] if self._saving else [], patience_s)
 
-    def _save(self, saving: "Future[None]", progress: Progress, read: Callable[[], Iterable[Part]]) -> None:
+    def _save(self, saving: "Future[None]", progress: Progress, write: WriteParts) -> None:
         try:
-            path = self._written(progress, read)
+            path = self._written(progress, write)
             pruned = checkpoints.prune(self._setup, progress, self._setup.plan().steps_per_epoch)
             log.info("Saved %s", path)
             RunFolder(self._setup.folder).record_event(
@@ -65,21 +64,21 @@ class Saver:
         else:
             saving.set_result(None)
 
-    def _written(self, progress: Progress, read: Callable[[], Iterable[Part]]) -> Path:
+    def _written(self, progress: Progress, write: WriteParts) -> Path:
         while True:  # Each disturbance is the loss of one of the servers.
             try:
-                return checkpoints.save(self._setup, progress, self._watched(read(), progress))
+                return checkpoints.commit(self._setup, progress, partial(self._watched, write, progress))
             except StateLost:
                 raise
             except Disturbed as loss:
                 log.info("%s The save starts again, from a replica.", loss)
 
-    def _watched(self, parts: Iterable[Part], progress: Progress) -> Iterator[Part]:
+    def _watched(self, write: WriteParts, progress: Progress, draft: Path) -> Iterator[WrittenPart]:
         nonzero = 0
-        for part in parts:
+        for part in write(draft):
             if self._abandoned:
                 raise InterruptedError
-            if self._counts_nonzero:
-                nonzero += sum(int(np.count_nonzero(rows[:, 0])) for _, rows in part.tables.values())
-            yield part
+            if part is not None:
+                nonzero += part.nonzero_weights
+                yield part
         progress.nonzero_weights = nonzero if self._counts_nonzero else None

@@ -38,7 +38,11 @@ def score(job: RowJob, compute: Compute, store: Store, step: int, batch: Batch, 
 
 def check_finite(values: Floats, step: int) -> None:
     if not np.isfinite(values).all():
-        raise PacelineError(
-            f"Training has diverged: after step {step} the model is no longer finite. "
-            "Lower the learning rate: --lr, --alpha, or your optimiser's."
-        )
+        raise diverged(step)
+
+
+def diverged(step: int) -> PacelineError:
+    return PacelineError(
+        f"Training has diverged: after step {step} the model is no longer finite. "
+        "Lower the learning rate: --lr, --alpha, or your optimiser's."
+    )

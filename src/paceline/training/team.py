@@ -1,17 +1,23 @@
 """What the driver asks of the workers and servers together, and the answer for one process."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from paceline.errors import PacelineError
 from paceline.ps.layout import Layout, Part
+from paceline.ps.saved import WrittenPart, write_part
 from paceline.ps.shard import Shard, Snapshot
 from paceline.ps.store import LocalStore
+from paceline.training.checkpoints import Checkpoint
 from paceline.training.learning import Training
 from paceline.training.metrics import Scores
 from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
 from paceline.training.worker import Report, Worker
+
+# Fills a draft of a checkpoint, and yields each part once it is on disk; or None, while it waits for others.
+WriteParts = Callable[[Path], Iterator[WrittenPart | None]]
 
 
 class Disturbed(PacelineError):
@@ -39,13 +45,19 @@ class Team(Protocol):
 
     def load(self, part: Part) -> None: ...
 
+    def restore(self, checkpoint: Checkpoint) -> Iterator[float]:
+        """Load every part, and yield the share that is done as it grows. Damage is raised as `Damaged`."""
+
+    def verify(self, checkpoint: Checkpoint) -> Iterator[float]:
+        """Read the parts as `restore` does, but keep the state as it is."""
+
     def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
         """Yield the whole state after `step`; or in a check, that step's gradient."""
 
-    def freeze(self, step: int) -> Callable[[], Iterator[Part]]:
-        """Return a way for another thread to read the state after `step`, while training goes on.
+    def freeze(self, step: int) -> WriteParts:
+        """Return a way for another thread to have the state after `step` written, while training goes on.
 
-        If a reading is disturbed, another may succeed.
+        If one attempt is disturbed, another may succeed.
         """
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | Position | None]:
@@ -85,12 +97,20 @@ class LocalTeam:
     def load(self, part: Part) -> None:
         self._store.shard.load(part if not part.whole else self._layout.split(part)[0])
 
+    def restore(self, checkpoint: Checkpoint) -> Iterator[float]:
+        for number, part in enumerate(checkpoint.parts(), 1):
+            self.load(part)
+            yield number / len(checkpoint.checksums)
+
+    def verify(self, checkpoint: Checkpoint) -> Iterator[float]:
+        return (number / len(checkpoint.checksums) for number, _ in enumerate(checkpoint.parts(), 1))
+
     def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
         return iter([self._store.shard.gradient()]) if gradient else self._store.shard.parts()
 
-    def freeze(self, step: int) -> Callable[[], Iterator[Part]]:
+    def freeze(self, step: int) -> WriteParts:
         snapshot = Snapshot(self._store.shard)
-        return lambda: (snapshot[number] for number in range(len(snapshot)))
+        return lambda draft: (write_part(draft, number, snapshot[number]) for number in range(len(snapshot)))
 
     def _shard(self, step: int, age: int) -> Shard:
         shard = Shard(self._layout, 0, step, age, self._training.optimiser(self._layout, 0, step, in_worker=True))
