@@ -428,7 +428,7 @@ def simulated(seed, folder, **options):
             Listener=lambda process, _: process.ring,
         ),
         mock.patch("paceline.tables.table.PAGE_BYTES", 48),
-        mock.patch("os.fsync"),
+        mock.patch("os.fsync", int),
     ):
         world = World(seed, folder, **options)
         try:

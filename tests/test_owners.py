@@ -7,6 +7,7 @@ import random
 import shutil
 from collections import Counter, deque
 from contextlib import contextmanager
+from copy import deepcopy
 from itertools import product
 
 import numpy as np
@@ -148,6 +149,26 @@ def test_rows_move_between_servers_and_not_through_the_coordinator(tmp_path, rep
         assert team.regroup() == HALFWAY
         assert (world.relayed_bytes, world.transferred_bytes > 0) == (0, True)
         assert finished(world, team) == FINAL
+
+
+@pytest.mark.parametrize("regroups", [False, True])
+def test_a_transfer_that_is_repeated_after_further_steps_undoes_none(tmp_path, monkeypatch, regroups):
+    def send(process, address, message, really=Process.send):
+        sent.append((address, Message(message.kind, message.fields, deepcopy(message.arrays))))
+        really(process, address, message)
+
+    monkeypatch.setattr(Process, "send", send)
+    with cluster(tmp_path) as (world, team):
+        sent = []
+        Process(world, "server", 2)
+        team.regroup()
+        deque(team.train(SAVED_AT, STEPS, world.setup.schedule()), 0)
+        if regroups:
+            team.regroup()
+        assert sent
+        for address, message in sent:
+            assert not list(world.at[address].host.handle(b"", message))
+        assert state_in(list(team.dump(STEPS))) == FINAL
 
 
 def test_servers_that_cannot_reach_each_other_are_told_so(tmp_path, monkeypatch):

@@ -185,8 +185,9 @@ def test_each_launcher_of_a_spread_job_starts_its_own_member_again(clicks, tmp_p
 
 
 def once(tmp_path, name):
-    """Code that is true the first time that any process meets it."""
-    return f"(not os.path.exists({str(tmp_path / name)!r}) and not os.mkdir({str(tmp_path / name)!r}))"
+    """Code that is true the first time that any process meets it, even if two meet it at once."""
+    mark = str(tmp_path / name)
+    return f"(not os.path.exists({mark!r}) and not os.system({f'mkdir {mark} 2>/dev/null'!r}))"
 
 
 @pytest.mark.parametrize("limits", [{}, {"min_count": 2, "max_ids": 1024, "max_age": 4}], ids=["all ids", "limits"])

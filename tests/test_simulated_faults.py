@@ -36,10 +36,6 @@ def awaiting_no_transfer(arrivals, peer, question, expect=Arrivals.expect):
     expect(arrivals, peer, replace(question, fields={**question.fields, "parts": 0}))
 
 
-def taking_repeats_for_new(arrivals, transfer):
-    return True
-
-
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "said"),
     [
@@ -47,7 +43,6 @@ def taking_repeats_for_new(arrivals, transfer):
         (Ledger, "take_back", going_back_a_step, "count of rows|exactly once"),
         (Server, "halt", trusting_half_loaded_state, "count of rows|exactly once|the model differs"),
         (Arrivals, "expect", awaiting_no_transfer, "exactly once|the model differs"),
-        (Arrivals, "is_new", taking_repeats_for_new, "exactly once|the model differs"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
