@@ -171,6 +171,12 @@ def test_a_transfer_that_is_repeated_after_further_steps_undoes_none(tmp_path, m
         assert state_in(list(team.dump(STEPS))) == FINAL
 
 
+def test_a_new_coordinator_takes_no_answer_to_the_old_one_for_its_own(tmp_path):
+    with cluster(tmp_path) as (world, _):
+        world.inbox.append((world.roster.present("worker")[0], Message("done", {"ticket": 1})))
+        assert new_team(world, life=1).regroup() == HALFWAY
+
+
 def test_servers_that_cannot_reach_each_other_are_told_so(tmp_path, monkeypatch):
     with cluster(tmp_path) as (world, team):
         monkeypatch.setattr(Process, "send", lambda *_: None)

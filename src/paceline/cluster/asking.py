@@ -46,7 +46,8 @@ class Asker:
 
     def __init__(self, crew: Crew, timeout_s: float, generation: int = 0, retries: int = 1) -> None:
         self._crew, self._timeout_s, self._retries = crew, timeout_s, retries
-        self.generation, self._tickets = generation, count(1)
+        # A successor's tickets start above its predecessor's, whose answers may still be on their way.
+        self.generation, self._tickets = generation, count(generation + 1)
         self._stalls = self._breaks = 0
 
     def progressed(self) -> None:
