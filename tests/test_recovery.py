@@ -185,8 +185,9 @@ def test_each_launcher_of_a_spread_job_starts_its_own_member_again(clicks, tmp_p
 
 
 def once(tmp_path, name):
-    """Code that is true the first time that any process meets it."""
-    return f"(not os.path.exists({str(tmp_path / name)!r}) and not os.mkdir({str(tmp_path / name)!r}))"
+    """Code that is true the first time that any process meets it, even if two meet it at once."""
+    mark = str(tmp_path / name)
+    return f"(not os.path.exists({mark!r}) and not os.system({f'mkdir {mark} 2>/dev/null'!r}))"
 
 
 @pytest.mark.parametrize("limits", [{}, {"min_count": 2, "max_ids": 1024, "max_age": 4}], ids=["all ids", "limits"])
@@ -208,11 +209,11 @@ def evaluate(self, *given, really=RowLearner.evaluate):
 RowLearner.evaluate = evaluate
 """
     server = f"""
-from paceline.ps.host import Host
-def read(self, asked, really=Host._from_snapshot):
-    dies = (asked.fields["step"], asked.fields.get("number")) == (6, 1) and {once(tmp_path, "c")}
-    return os.kill(os.getpid(), 9) if dies else really(self, asked)
-Host._from_snapshot = read
+from paceline.ps.files import PartWriter
+def read(self, number, really=PartWriter._read):
+    dies = number == 1 and os.listdir({str(tmp_path / "run/checkpoints")!r}) and {once(tmp_path, "c")}
+    return os.kill(os.getpid(), 9) if dies else really(self, number)
+PartWriter._read = read
 """
     env = planted(tmp_path, {("worker", 1): [worker], ("worker", 0): [scorer], ("server", 1): [server]})
     settings = CLICKS | limits | {"epochs": 1, "checkpoint_every": 3, "test": unseen_rows}
