@@ -87,6 +87,10 @@ def wanted(piece):
     return {"t": np.unique(ids_of(piece))} if len(piece) else {}
 
 
+def offer(piece):
+    return lambda: (piece, wanted(piece))
+
+
 def learn(store, piece):
     """Each gradient depends on the values that were received, so a stale one would show."""
     values = store.receive()
@@ -108,7 +112,7 @@ def train(stores, seed, prefetches=lambda _: True):
         for rank in rng.sample(range(len(stores)), len(stores)):
             stores[rank].request(piece := pieces[step][rank], wanted(piece))
             if len(piece) and step + 1 < STEPS and len(coming := pieces[step + 1][rank]) and prefetches(rng):
-                stores[rank].prefetch(coming, wanted(coming))
+                stores[rank].prefetch(offer(coming))
             if len(piece) or stores[rank].everyone_steps:
                 learn(stores[rank], piece)
 
@@ -149,7 +153,7 @@ def test_a_shared_step_takes_one_message_for_each_process():
         cluster.sent.clear()
         for store, piece, following in zip(stores, now, coming, strict=True):
             store.request(piece, wanted(piece))
-            store.prefetch(following, wanted(following))
+            store.prefetch(offer(following))
             learn(store, piece)
     assert cluster.sent == ["posted"] * 3 + ["answered"] * 4
 
@@ -159,7 +163,7 @@ def test_under_all_reduce_the_next_rows_have_come_before_the_dense_gradients_are
     cluster, collective = Cluster(1, 2, spec=served), SimpleNamespace(buffer=np.zeros, put=np.copyto)
     store = AllReduceStore(SPEC, LocalStore(Shard(Layout(own, 1), 0)), collective, cluster.remotes[0])
     store.request(piece := Slice(0, 0, 2, 2), wanted(piece))
-    store.prefetch(coming := Slice(1, 0, 2, 2), wanted(coming))
+    store.prefetch(offer(Slice(1, 0, 2, 2)))
     store.receive()
     store.sight("t", np.ones(2, np.uint32))
     store.push("t", np.ones((2, 3), np.int64))
@@ -182,9 +186,14 @@ def test_each_reader_gets_its_own_rows_and_a_post_that_does_not_fit_changes_noth
     assert not writer.post(1, [to_all(np.zeros(1024, np.uint8), 3)])
     assert reader.have_posted([0], 0)
     assert not reader.have_posted([0, 1], 0)
-    found = [reader.read(0, number, 2) for number in range(3)]
-    assert [own.view(np.float32).tolist() for own, _ in found] == [[*range(8)], [], [8, 9, 10, 11]]
-    assert [common.view(np.int64).tolist() for _, common in found] == [[0, 1]] * 3
+    found = [reader.locate([0], number, 2) for number in range(3)]
+    assert [reader.joined(own, np.float32).tolist() for own, _ in found] == [[*range(8)], [], [8, 9, 10, 11]]
+    assert [reader.joined(common, np.int64).tolist() for _, common in found] == [[0, 1]] * 3
+    with pytest.raises(BadMessage, match="size"):
+        reader.total(found[0][0], np.float32, 7)
+    memory[0, 72:80] = 127
+    with pytest.raises(BadMessage, match="outside"):
+        reader.locate([0], 0, 2)
 
 
 STRIDE = {

@@ -23,6 +23,7 @@ from paceline.ps.server import Server
 from paceline.ps.shared_step import SharedStore, can_share
 from paceline.ps.store import LocalStore, Store
 from paceline.ps.strides import StrideStore
+from paceline.training.balance import sparseness
 from paceline.training.learning import Resident, Training
 from paceline.training.setup import Setup
 from paceline.training.shares import Schedule
@@ -70,6 +71,8 @@ class Working:
         self._remote = RemoteStore(setup.served_layout(self._spec, self._settings.servers), [])
         self._learner.warm_up()
         self._remote.warm_up()
+        if self._mailboxes is not None and self._settings.servers and self._spec.rule is not None:
+            self._mailboxes.warm_up(self._spec.gradient_dtype)
         self._worker, self._residuals = Worker(setup, self._learner, self._local), iter(list[Part]())
         self._rank, self._size, self._last_order = 0, 1, (0, 0)
         self._collective: Collective | None = None
@@ -221,7 +224,7 @@ class Working:
         """Reports go in bunches, since waking the coordinator at every step takes a core from a worker."""
         bunch: list[Report] = []
         schedule, sent_at, generation = orders.read_schedule(order), -math.inf, order.get("generation", int)
-        period_s = _REPORT_SECONDS if schedule.until is None else _BALANCED_REPORT_SECONDS
+        period_s = _REPORT_SECONDS if schedule.until is None else _BALANCED_REPORT_SECONDS * sparseness(self._size)
 
         def send() -> None:
             nonlocal sent_at

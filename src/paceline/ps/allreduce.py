@@ -14,7 +14,7 @@ from paceline.ps.clipping import clipped_share
 from paceline.ps.layout import ModelSpec, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
-from paceline.ps.store import LocalStore, Store
+from paceline.ps.store import Coming, LocalStore, Store
 from paceline.wire.ring import Collective
 
 # A bucket leaves as soon as it is full, and travels while the rest of the backward pass is computed.
@@ -49,8 +49,8 @@ class AllReduceStore(Store):
         self._local.request(piece, {})
         self._tables.request(piece, ids)
 
-    def prefetch(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        self._tables.prefetch(piece, ids)
+    def prefetch(self, coming: Coming) -> None:
+        self._tables.prefetch(coming)
 
     def receive(self) -> Values:
         return Values(self._local.receive().dense, self._tables.receive().rows)

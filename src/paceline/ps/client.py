@@ -14,7 +14,7 @@ from paceline.ps.compression import Compression
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.placement import portion_name
-from paceline.ps.store import Costs, Store
+from paceline.ps.store import Coming, Costs, Store
 from paceline.wire.codecs import HALF, decoded
 from paceline.wire.message import Message
 from paceline.wire.sockets import Interrupted, Link, next_messages
@@ -52,7 +52,7 @@ class RemoteStore(Store):
         self._unsent: list[dict[str, Array]] = [{} for _ in range(layout.servers)]
         self._sent = [0] * layout.servers  # messages of this slice's gradients
         self._norm_is_whole, self._unheard = False, list[Link]()
-        self._coming: tuple[Slice, Mapping[str, Ids]] | None = None
+        self._coming: Coming | None = None
         self._prefetched: Slice | None = None  # Its pull has left, and `_ids` and `_places` are its own.
         self._early_values: Values | None = None
 
@@ -91,10 +91,10 @@ class RemoteStore(Store):
         if self.compression.pulls and len(piece):  # Scoring gets the values whole.
             self._fields["half"] = True
 
-    def prefetch(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
+    def prefetch(self, coming: Coming) -> None:
         # A server keeps one question of each worker waiting, and clipping has its own to ask.
         if self.layout.slack == 0 and self.layout.spec.clip_norm is None:
-            self._coming = piece, ids
+            self._coming = coming
 
     def receive(self) -> Values:
         values, self._early_values = self._early_values, None
@@ -138,8 +138,8 @@ class RemoteStore(Store):
     def hand_over(self, rows: int) -> None:
         self._hear_mirrors()
         start, fields = time.perf_counter(), dict[str, Any](rows=rows)
-        if self._coming:
-            (self._prefetched, self._ids), self._coming, self._ticket = self._coming, None, self._ticket + 1
+        if coming := self._coming and self._coming():
+            (self._prefetched, self._ids), self._coming, self._ticket = coming, None, self._ticket + 1
             self._places = {name: self.layout.route(wanted) for name, wanted in self._ids.items()}
             fields["pull"] = {**vars(self._prefetched), "ticket": self._ticket}
             self._unheard += [link for _, link in self._everyone[len(self._links) :]]

@@ -82,6 +82,8 @@ class Server:
         """Compile a step on throwaway state, so that the first real one meets no deadline late."""
         spec = self._layout.spec
         shard = Shard(Layout(replace(spec, rule=spec.rule or SGD(0), dense={"": (1,)}), 1), 0)
+        if self._mailboxes is not None and spec.rule is not None:
+            self._mailboxes.warm_up(spec.gradient_dtype)
         ids = dict.fromkeys(shard.tables, np.zeros(1, np.uint64))
         like = shard.optimiser.values() | shard.table_rows(ids)
         sums: dict[str, Array] = {name: np.zeros(array.shape, spec.gradient_dtype) for name, array in like.items()}

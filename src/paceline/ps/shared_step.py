@@ -9,16 +9,18 @@ The shards and their ledgers are those of any other step, and whatever is not po
 
 import time
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from paceline.arrays import Array, Bytes, Floats, Ids, Indices
+from paceline.arrays import Array, Floats, Ids, Indices
 from paceline.ps.client import RemoteStore, put_rows
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
-from paceline.ps.store import Store
+from paceline.ps.store import Coming, Store
+from paceline.tables.repeats import summed_by_id
 from paceline.wire.mailbox import Addressed, Mailboxes, cut_at, to_all
 from paceline.wire.message import BadMessage, Message
 
@@ -50,11 +52,12 @@ class SharedStore(Store):
         self._remote, self._mailboxes, self._workers, self._servers = remote, mailboxes, list(workers), list(servers)
         self._layout, self._spec, self._rank = remote.layout, remote.layout.spec, self._workers.index(mailboxes.own)
         self._spans = {name: self._layout.spans_of(name) for name in self._spec.dense}
+        self._byte_spans = {name: 4 * spans for name, spans in self._spans.items()}
         self._nothing = to_all(_NO_IDS, len(servers))
         self._dense = {name: np.empty(shape, np.float32) for name, shape in self._spec.dense.items()}
         self._piece, self._ids = Slice(0, 0, 0, 0), dict[str, Ids]()
         self._routes: dict[str, _Routed] | None = None  # Set if the slice's values were asked for in the last post.
-        self._coming: tuple[Slice, Mapping[str, Ids]] | None = None
+        self._coming: Coming | None = None
         self._prefetched: tuple[Slice, dict[str, _Routed]] | None = None
         self._sums: dict[str, Array] = {}
         self._sightings: dict[str, Array] = {}
@@ -68,26 +71,22 @@ class SharedStore(Store):
         if self._routes is None:
             self._remote.request(piece, ids, rank=self._rank)
 
-    def prefetch(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        self._coming = piece, ids
+    def prefetch(self, coming: Coming) -> None:
+        self._coming = coming
 
     def receive(self) -> Values:
         if self._routes is None:
             return self._remote.receive()
         while not any(each.fields.get("answered") == self._piece.step - 1 for each in self._remote.notices()):
             pass
-        began, count = time.perf_counter(), 1 + len(self._dense) + len(self._routes)
-        answers = [self._mailboxes.read(server, self._rank, count) for server in self._servers]
-        if not all(len(answer[0]) for answer in answers):
+        began, mailboxes = time.perf_counter(), self._mailboxes
+        posted, *spans = mailboxes.locate(self._servers, self._rank, 1 + len(self._dense) + len(self._routes))
+        if not mailboxes.joined(posted, np.uint8).all():
             self._remote.request(self._piece, self._ids, rank=self._rank)
             return self._remote.receive()
-        _, *parts = zip(*answers, strict=True)
-        for (name, tensor), stretches in zip(self._dense.items(), parts, strict=False):
-            flat = tensor.reshape(-1).view(np.uint8)
-            for (start, stop), stretch in zip(self._spans[name].tolist(), stretches, strict=True):
-                if start < stop:
-                    flat[4 * start : 4 * stop] = stretch
-        routed = zip(self._routes.items(), parts[len(self._dense) :], strict=True)
+        for (name, tensor), stretches in zip(self._dense.items(), spans, strict=False):
+            mailboxes.scatter(stretches, tensor, self._byte_spans[name])
+        routed = zip(self._routes.items(), spans[len(self._dense) :], strict=True)
         rows = {name: self._in_order(name, route, found) for (name, route), found in routed}
         self.costs["pull_bytes"] += sum(array.nbytes for array in (self._dense | rows).values())
         self.costs["communication_seconds"] += time.perf_counter() - began
@@ -105,11 +104,12 @@ class SharedStore(Store):
 
     def commit(self, rows: int) -> None:
         began, step = time.perf_counter(), self._piece.step
-        coming = self._routed(self._coming[1] if self._coming else {})
-        fits = self._mailboxes.post(step, self._addressed(self._piece, rows, coming))
+        coming = self._coming and self._coming()
+        routes = self._routed(coming[1] if coming else {})
+        fits = self._mailboxes.post(step, self._addressed(self._piece, rows, routes))
         self.costs["communication_seconds"] += time.perf_counter() - began
         if fits:
-            self._prefetched = (self._coming[0], coming) if self._coming else None
+            self._prefetched = (coming[0], routes) if coming else None
             for name, sums in self._sums.items():
                 self.costs["gradient_bytes"] += sums.nbytes + self._ids.get(name, _NO_IDS).nbytes
                 self.costs["dense_gradient_bytes"] += sums.nbytes * (name in self._dense)
@@ -125,9 +125,9 @@ class SharedStore(Store):
         grouped = {name: self._layout.group(ids.get(name, _NO_IDS)) for name in self._spec.tables}
         return {name: _Routed(ids.get(name, _NO_IDS).take(each[0]), *each) for name, each in grouped.items()}
 
-    def _in_order(self, name: str, route: _Routed, found: Sequence[Bytes]) -> Floats:
+    def _in_order(self, name: str, route: _Routed, found: Indices) -> Floats:
         rows = np.empty((len(route.ids), self._spec.tables[name].dim), np.float32)
-        put_rows(rows, route.places, np.concatenate(found).view(np.float32).reshape(rows.shape))
+        put_rows(rows, route.places, self._mailboxes.joined(found, np.float32).reshape(rows.shape))
         return rows
 
     def _addressed(self, piece: Slice, rows: int, coming: dict[str, _Routed]) -> list[Addressed]:
@@ -165,38 +165,48 @@ def answer(shard: Shard, index: int, mailboxes: Mailboxes, notice: Message) -> b
         return False
     if not mailboxes.have_posted(workers, step):
         return False  # The notice is from before a rollback.
-    count = 1 + len(spec.dense) + _ARRAYS_PER_TABLE * len(spec.tables)
-    posts = [mailboxes.read(worker, index, count) for worker in workers]
-    for post in posts:
-        start, stop, size, rows = post[0].view(np.int64).tolist()
-        if start < stop:
-            shard.push(Slice(step, start, stop, size), _contribution(shard, step, rows, post))
+    posts = mailboxes.locate(workers, index, 1 + len(spec.dense) + _ARRAYS_PER_TABLE * len(spec.tables))
+    for piece, rows, ranks in _runs(step, mailboxes.joined(posts[0], np.int64).reshape(len(workers), 4).tolist()):
+        shard.push(piece, _contribution(shard, mailboxes, np.ascontiguousarray(posts[1:, ranks]), step, rows))
     # If a slice is still on its way over a socket, or the values do not fit, the workers pull them.
-    if shard.ledger.step != step + 1 or not mailboxes.post(step, _next_values(shard, posts)):
-        mailboxes.post(step, [to_all(_NO_IDS, len(workers))] * (1 + len(spec.dense) + len(spec.tables)))
+    if shard.ledger.step != step + 1 or not mailboxes.post(step, _next_values(shard, mailboxes, posts[1:])):
+        mailboxes.post(step, [to_all(np.zeros(1, np.uint8), len(workers))] * (1 + len(spec.dense) + len(spec.tables)))
     return mailboxes.have_posted(servers, step)
 
 
-def _contribution(shard: Shard, step: int, rows: int, post: list[Bytes]) -> Contribution:
-    spec, found = shard.spec, Contribution(rows, read_at=step)
-    if not rows:
-        return found
-    dtype = spec.gradient_dtype
-    found.sums = {name: each.view(dtype) for name, each in zip(spec.dense, post[1:], strict=False) if len(each)}
+def _runs(step: int, headers: list[list[int]]) -> list[tuple[Slice, int, slice]]:
+    """Join slices that follow each other, which are usually all. Return each run's good rows and ranks too."""
+    runs: list[list[int]] = []
+    for rank, (start, stop, size, rows) in enumerate(headers):
+        if start < stop and runs and runs[-1][1] == start:
+            runs[-1][1], runs[-1][3], runs[-1][5] = stop, runs[-1][3] + rows, rank + 1
+        elif start < stop:
+            runs.append([start, stop, size, rows, rank, rank + 1])
+    return [(Slice(step, start, stop, size), rows, slice(*ranks)) for start, stop, size, rows, *ranks in runs]
+
+
+def _contribution(shard: Shard, mailboxes: Mailboxes, posts: Indices, step: int, rows: int) -> Contribution:
+    spec, dtype, found = shard.spec, shard.spec.gradient_dtype, Contribution(rows, read_at=step)
+    for name, spans in zip(spec.dense, posts, strict=False):
+        if stretch := shard.stretches.get(name):
+            found.sums[name] = mailboxes.total(spans, dtype, stretch.stop - stretch.start)
     for number, (name, table) in enumerate(spec.tables.items()):
-        first = 1 + len(spec.dense) + _ARRAYS_PER_TABLE * number
-        ids, sums, sightings = post[first : first + 3]
-        found.ids[name] = ids.view(np.uint64).copy()  # The shard remembers them for longer than the post lasts.
-        found.sums[name], found.sightings[name] = sums.view(dtype).reshape(-1, table.dim), sightings.view(np.uint32)
+        first = len(spec.dense) + _ARRAYS_PER_TABLE * number
+        ids, sums = mailboxes.joined(posts[first], np.uint64), mailboxes.joined(posts[first + 1], dtype)
+        found.ids[name], found.sums[name] = summed_by_id([(ids, sums.reshape(len(ids), table.dim))])
+        if spec.counts_sightings:
+            sightings = mailboxes.joined(posts[first + 2], np.uint32).reshape(len(ids), 1)
+            found.sightings[name] = summed_by_id([(ids, sightings)])[1][:, 0]
     return found
 
 
-def _next_values(shard: Shard, posts: list[list[Bytes]]) -> list[Addressed]:
-    spec, dense, readers = shard.spec, shard.published(), len(posts)
-    arrays = [to_all(np.ones(1, np.uint8), readers)]  # It is empty where the values are not posted.
-    arrays += [to_all(dense.get(name, _NO_IDS), readers) for name in spec.dense]
+def _next_values(shard: Shard, mailboxes: Mailboxes, posts: Indices) -> list[Addressed]:
+    spec, dense, readers = shard.spec, shard.published(), posts.shape[1]
+    nothing = to_all(_NO_IDS, readers)
+    arrays = [to_all(np.ones(1, np.uint8), readers)]  # It is 0 where the values are not posted.
+    arrays += [to_all(dense[name], readers) if name in dense else nothing for name in spec.dense]
     for number, table in enumerate(shard.tables.values(), 1):
-        asked = [post[len(spec.dense) + _ARRAYS_PER_TABLE * number] for post in posts]
-        cuts = np.cumsum([0, *map(len, asked)]) // 8
-        arrays.append(cut_at(table.read(np.concatenate(asked).view(np.uint64)), cuts))
+        asked = posts[len(spec.dense) + _ARRAYS_PER_TABLE * number - 1]
+        cuts = np.array([0, *accumulate((stop - start) // 8 for start, stop in asked.tolist())])
+        arrays.append(cut_at(table.read(mailboxes.joined(asked, np.uint64)), cuts))
     return arrays

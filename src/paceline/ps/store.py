@@ -11,6 +11,8 @@ from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
 
 Costs = defaultdict[str, float]  # Running totals by name: seconds, bytes, and counts.
+# Returns the next slice and its ids if they have been read by now. It is asked as late as can be.
+Coming = Callable[[], tuple[Slice, Mapping[str, Ids]] | None]
 
 
 class Store(Protocol):
@@ -38,8 +40,8 @@ class Store(Protocol):
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         """Ask for the values once the slice may be computed. Each table's ids are distinct."""
 
-    def prefetch(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        """Name this worker's slice of the next step, so that the request for it can leave with the gradients."""
+    def prefetch(self, coming: Coming) -> None:
+        """Offer this worker's slice of the next step, so that the request for it can leave with the gradients."""
         return None
 
     def receive(self) -> Values: ...

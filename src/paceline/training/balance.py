@@ -19,6 +19,11 @@ _OPTIMISM = 1.02  # A worker that has no rows is thought faster and faster, unti
 _LEAD_STEPS, _LEAD_SECONDS = 3, 0.3
 
 
+def sparseness(workers: int) -> float:
+    """Return how many times more seldom than two workers so many report, so that reports cost them all little more."""
+    return min(max(1.0, workers / 2), 4.0)
+
+
 class Effort(NamedTuple):
     """A worker's part in one step."""
 
@@ -89,7 +94,7 @@ class Balancer:
     def renew(self, done: int) -> bool:
         """Settle more of the schedule, if that is due after so many steps. Return whether it was."""
         assert self.schedule.until is not None
-        lead = self._lead + int(_LEAD_SECONDS / self._step_seconds)
+        lead = self._lead + int(_LEAD_SECONDS * sparseness(len(self._shares)) / self._step_seconds)
         if done + lead - self.schedule.until < max(1, lead // 4):
             return False
         self.schedule = self.schedule.extended(self._shares, done + lead, done)

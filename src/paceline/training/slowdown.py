@@ -8,7 +8,7 @@ from paceline.arrays import Array, Floats, Ids
 from paceline.machine import usable_cores
 from paceline.ps.layout import Values
 from paceline.ps.ledger import Slice
-from paceline.ps.store import Store, computing_clock
+from paceline.ps.store import Coming, Store, computing_clock
 from paceline.settings.schema import Settings
 
 
@@ -41,8 +41,8 @@ class SlowedStore(Store):
     def submit(self, rows: Mapping[str, Array]) -> Callable[[], Floats]:
         return self._store.submit(rows)
 
-    def prefetch(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        self._store.prefetch(piece, ids)
+    def prefetch(self, coming: Coming) -> None:
+        self._store.prefetch(coming)
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         self._began = computing_clock(self)

@@ -4,15 +4,17 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
-from paceline.arrays import digest
+from paceline.arrays import Ids, digest
 from paceline.ps.ledger import Slice
 from paceline.ps.store import Store, computing_clock
 from paceline.ps.strides import IN_FLIGHT
 from paceline.training.agenda import Agenda, Renewal
 from paceline.training.ahead import ReadAhead
+from paceline.training.balance import sparseness
 from paceline.training.learning import Delegating, Learner
 from paceline.training.metrics import Meter, Scores, running_text
 from paceline.training.setup import Setup
@@ -87,13 +89,16 @@ class Worker:
         store.request(piece, batch.ids)
         # Only now, so that on a busy machine reading fills the wait for the servers.
         self._ahead.expect(filter(None, agenda.coming))
-        following = agenda.coming[0] if agenda.coming else None
-        if following and following.step == piece.step + 1 < stop and (ahead := self._ahead.ready(following)):
-            store.prefetch(following, ahead.ids)
+        if agenda.coming and agenda.coming[0].step == piece.step + 1 < stop:
+            store.prefetch(partial(self._ids_if_read, agenda.coming[0]))
         inputs = digest(learner.inputs(batch)) if self._setup.checking else ""
         scores = learner.learn(store, piece, batch)
         store.costs["compute_seconds"] += computing_clock(store) - began
         return lambda: scores, inputs
+
+    def _ids_if_read(self, piece: Slice) -> tuple[Slice, Mapping[str, Ids]] | None:
+        batch = self._ahead.ready(piece)
+        return None if batch is None else (piece, batch.ids)
 
     def _report(self, piece: Slice, outcome: Callable[[], Scores], inputs: str, stop: int) -> Report:
         store, scores, steps = self._store, outcome(), self._plan.steps_in(piece)
@@ -121,6 +126,6 @@ class Worker:
 
     def _log(self, step: int, scores: Scores, loss: float, last: bool) -> None:
         self._meter.add(scores, loss)
-        if last or time.monotonic() - self._logged_at >= _LOG_SECONDS:
+        if last or time.monotonic() - self._logged_at >= _LOG_SECONDS * sparseness(self._size):
             self._logged_at, epoch = time.monotonic(), -(-step // self._plan.steps_per_epoch)
             log.info("epoch %d step %d %s", epoch, step, running_text(self._meter.read()))

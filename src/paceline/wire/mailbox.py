@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from paceline.arrays import Array, Bytes, Indices
-from paceline.compiled.jit import borrowing
+from paceline.compiled.jit import borrowing, compiled
 from paceline.compiled.memory import memory_fence
 from paceline.wire.arena import ALIGNMENT, Arena
+from paceline.wire.message import BadMessage
 
 # An array, and for each reader the start and stop of the rows that are meant for it.
 Addressed = tuple[Array, Indices]
@@ -23,10 +24,19 @@ class Mailboxes:
 
     def __init__(self, memory: Bytes, own: int) -> None:
         self._memory, self.own = memory, own
+        size = (len(memory) - 1) * memory.strides[0] + memory.shape[1]
+        self._flat = np.lib.stride_tricks.as_strided(memory, (size,), (1,))  # All rows, and what lies between them.
         self._steps = memory[:, :8].view(np.int64)[:, 0]  # Each is the step plus one, so that fresh memory is empty.
         self.traffic_bytes = 0  # what it has read, and what others may read of what it has posted
         self.clear()
-        _fence()  # Compiled now, and not within a step.
+
+    def warm_up(self, dtype: type) -> None:
+        """Compile what a step needs, so that the first one meets no deadline late."""
+        other = Mailboxes(np.zeros((1, 4 * ALIGNMENT), np.uint8), 0)
+        other.post(0, [to_all(np.zeros(1, dtype), 1)])
+        (spans,) = other.locate([0], 0, 1)
+        other.scatter(spans, other.joined(spans, dtype), spans - spans[0, 0])
+        other.total(spans, dtype, 1)
 
     @classmethod
     def in_arena(cls, arena: Arena | None) -> "Mailboxes | None":
@@ -65,12 +75,33 @@ class Mailboxes:
         _fence()
         return bool(steps.count(step + 1) == len(steps))
 
-    def read(self, writer: int, reader: int, count: int) -> list[Bytes]:
-        """Return views of one reader's part of each of the `count` arrays that a writer has posted."""
-        box = self._memory[writer]
-        spans = np.ndarray((count, 2), np.int64, box, ALIGNMENT + 16 * count * reader).tolist()
-        self.traffic_bytes += sum(stop - start for start, stop in spans)
-        return [box[start:stop] for start, stop in spans]
+    def locate(self, writers: Sequence[int], reader: int, count: int) -> Indices:
+        """Return [count, writers, 2]: where one reader's part of each of the arrays that they posted starts and stops.
+
+        The methods below each take one array's spans, and go through all the writers in one compiled call.
+        """
+        boxes = np.array(writers) * self._memory.strides[0]
+        spans, size = _located(self._flat, boxes, reader, count, self._memory.shape[1])
+        if size < 0:
+            raise BadMessage("A post's index points outside its mailbox.")
+        self.traffic_bytes += size
+        return spans
+
+    def joined(self, spans: Indices, dtype: type) -> Array:
+        """Return a copy of these parts, one after another."""
+        return _joined(self._flat, spans).view(dtype)
+
+    def scatter(self, spans: Indices, target: Array, places: Indices) -> None:
+        """Copy each part to a span of bytes of a contiguous array."""
+        if not _scatter(self._flat, spans, target.reshape(-1).view(np.uint8), places):
+            raise BadMessage("A posted array is not of the size expected.")
+
+    def total(self, spans: Indices, dtype: type, length: int) -> Array:
+        """Return the sum of these parts, added in order. Empty ones count as zeros."""
+        total = np.zeros(length, dtype)
+        if not _add(self._flat.view(dtype), spans, total):
+            raise BadMessage("A posted array is not of the size expected.")
+        return total
 
 
 def to_all(array: Array, readers: int) -> Addressed:
@@ -91,3 +122,58 @@ def _aligned(size: int) -> int:
 @borrowing
 def _fence() -> None:
     memory_fence()
+
+
+@compiled
+def _located(flat: Bytes, boxes: Indices, reader: int, count: int, room: int) -> tuple[Indices, int]:
+    """Return the spans and their bytes in all, or -1 if any is out of bounds."""
+    spans, size = np.empty((count, len(boxes), 2), np.int64), 0
+    for writer in range(len(boxes)):
+        first = boxes[writer] + ALIGNMENT + 16 * count * reader
+        index = flat[first : first + 16 * count].view(np.int64)
+        for array in range(count):
+            start, stop = index[2 * array], index[2 * array + 1]
+            if not 0 <= start <= stop <= room:
+                return spans, -1
+            spans[array, writer, 0], spans[array, writer, 1] = boxes[writer] + start, boxes[writer] + stop
+            size += stop - start
+    return spans, size
+
+
+@borrowing
+def _copy(source: Bytes, target: Bytes) -> None:
+    for at in range(len(source)):
+        target[at] = source[at]
+
+
+@compiled
+def _joined(flat: Bytes, spans: Indices) -> Bytes:
+    size = 0
+    for part in range(len(spans)):
+        size += spans[part, 1] - spans[part, 0]
+    joined, size = np.empty(size, np.uint8), 0
+    for part in range(len(spans)):
+        _copy(flat[spans[part, 0] : spans[part, 1]], joined[size:])
+        size += spans[part, 1] - spans[part, 0]
+    return joined
+
+
+@borrowing
+def _scatter(flat: Bytes, spans: Indices, target: Bytes, places: Indices) -> bool:
+    for part in range(len(spans)):
+        source, own = flat[spans[part, 0] : spans[part, 1]], target[places[part, 0] : places[part, 1]]
+        if len(source) != len(own):
+            return False
+        _copy(source, own)
+    return True
+
+
+@borrowing
+def _add(flat: Array, spans: Indices, total: Array) -> bool:
+    for part in range(len(spans)):
+        values = flat[spans[part, 0] // flat.itemsize : spans[part, 1] // flat.itemsize]
+        if len(values) != 0 and len(values) != len(total):
+            return False
+        for at in range(len(values)):
+            total[at] += values[at]
+    return True
