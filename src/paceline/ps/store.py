@@ -74,6 +74,7 @@ class LocalStore(Store):
     def __init__(self, shard: Shard) -> None:
         self.shard, self.costs = shard, Costs(float)
         self._piece, self._contribution = Slice(0, 0, 0, 0), Contribution()
+        self.before_stepping: Callable[[], None] = lambda: None
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         self._piece, self._contribution = piece, Contribution(ids=dict(ids))
@@ -96,4 +97,5 @@ class LocalStore(Store):
 
     def commit(self, rows: int) -> None:
         self._contribution.rows = rows
+        self.before_stepping()
         self.shard.push(self._piece, self._contribution)

@@ -4,9 +4,9 @@ A piece is a thread's share of the rows or, under --exact, a grain: the same row
 """
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
 from typing import TypeVar
 
 import numpy as np
@@ -53,9 +53,27 @@ class Compute:
                 total.add(next(piece)[1])
             return name, total.total
 
-        for _ in range(len(spec.dense) + len(spec.tables) if lanes else 0):
-            sums = self._each(advance, lanes)
-            yield sums[0][0], reduce(np.add, (total for _, total in sums))
+        count, finished = len(spec.dense) + len(spec.tables), [deque[tuple[str, Array]]() for _ in lanes]
+
+        def run(lane: int) -> None:
+            for _ in range(count):
+                finished[lane].append(advance(lanes[lane]))
+
+        def summed() -> Iterator[tuple[str, Array]]:
+            while all(finished):
+                (name, total), *terms = (each.popleft() for each in finished)
+                for _, term in terms:
+                    total = total + term
+                yield name, total
+
+        # No thread waits for another until its own rows are done, since every wait would cost the slower one's delay.
+        others = [self._pool.submit(run, lane) for lane in range(1, len(lanes))]
+        for _ in range(count if lanes else 0):
+            finished[0].append(advance(lanes[0]))
+            yield from summed()
+        for other in others:
+            other.result()
+        yield from summed() if lanes else ()
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         """Yield the results in order, computing one on each thread at a time."""

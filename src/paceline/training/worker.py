@@ -10,7 +10,7 @@ from functools import partial
 
 from paceline.arrays import Ids, digest
 from paceline.ps.ledger import Slice
-from paceline.ps.store import Store, computing_clock
+from paceline.ps.store import LocalStore, Store, computing_clock
 from paceline.ps.strides import IN_FLIGHT
 from paceline.training.agenda import Agenda, Renewal
 from paceline.training.ahead import ReadAhead
@@ -87,8 +87,12 @@ class Worker:
         store.costs["reading_seconds"] += time.perf_counter() - started
         began = computing_clock(store)
         store.request(piece, batch.ids)
-        # Only now, so that on a busy machine reading fills the wait for the servers.
-        self._ahead.expect(filter(None, agenda.coming))
+        # Reading starts when cores fall idle: in the wait for the servers, or while one thread steps the model.
+        read_ahead = partial(self._ahead.expect, [*filter(None, agenda.coming)])
+        if isinstance(store, LocalStore) and learner.parsers == learner.stride == 1:
+            store.before_stepping = read_ahead
+        else:
+            read_ahead()
         if agenda.coming and agenda.coming[0].step == piece.step + 1 < stop:
             store.prefetch(partial(self._ids_if_read, agenda.coming[0]))
         inputs = digest(learner.inputs(batch)) if self._setup.checking else ""
