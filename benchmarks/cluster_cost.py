@@ -5,26 +5,17 @@ Processor time can be measured on fewer cores than workers, where wall time cann
 
 import argparse
 import json
-import shutil
-import subprocess
 import tempfile
-import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from harness import CORES, PACELINE, generate, processor, spread
+from harness import CORES, PACELINE, Timed, generate, processor, run_in_turns, spread
 
 import paceline
 
 BATCH = 4096
-
-
-def last_line(out):
-    with suppress(OSError, IndexError, ValueError):
-        return json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
-    return {"step": 0}
 
 
 def spent(launcher):
@@ -33,24 +24,27 @@ def spent(launcher):
     return Counter({(each.name(), each.pid): sum(each.cpu_times()[:2]) for each in processes})
 
 
-def measured(data, options, cores, steps, out):
-    """Return each process's microseconds for a row, between an early and a late line of the metrics."""
-    command = [*PACELINE, "train", "ctr", data, "--batch", BATCH, "--threads", 1, *options, "--out", out, "--json"]
-    pin = ["taskset", "-c", ",".join(map(str, cores))]
-    marks, seen = [], 0
-    with subprocess.Popen(list(map(str, pin + command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as launcher:
-        while launcher.poll() is None:
-            if seen < (line := last_line(out))["step"] < 0.95 * steps:
-                marks.append((line["rows"], spent(launcher)))
-            seen = line["step"]
-            time.sleep(0.05)
-        summary = json.load(launcher.stdout)
-    if "error" in summary:
-        raise SystemExit(summary["error"])
-    dense_bytes = sum(each.nbytes for name, each in paceline.load(out).arrays().items() if "embedding" not in name)
-    shutil.rmtree(out)
-    (first, before), (last, after) = marks[0], marks[-1]
-    return {key: 1e6 * seconds / (last - first) for key, seconds in (after - before).items()}, summary, dense_bytes
+def measured(data, rows, workers, folder):
+    """Run one process and the cluster in turns. Return their processes' microseconds for a row, and the summary.
+
+    Each is read after its turns, from the first step to nearly the last, beside the rows in its metrics.
+    """
+    job, marks = [*PACELINE, "train", "ctr", data, "--batch", BATCH, "--threads", 1, "--json"], {"one": [], "many": []}
+    one = Timed([*job, "--out", folder / "one"], CORES[:1])
+    many = Timed([*job, "--workers", workers, "--out", folder / "many"], CORES)
+
+    def mark(name):
+        with suppress(OSError, IndexError, ValueError, psutil.Error):
+            done = json.loads((folder / name / "metrics.jsonl").read_text().splitlines()[-1])["rows"]
+            if BATCH < done < 0.97 * rows:
+                marks[name].append((done, spent((one if name == "one" else many).process)))
+
+    run_in_turns({"one": (2.0, [one]), "many": (1.5, [many])}, mark)
+    costs = [
+        {key: 1e6 * seconds / (last - first) for key, seconds in (after - before).items()}
+        for (first, before), *_, (last, after) in marks.values()
+    ]
+    return *costs, json.loads((folder / "many/summary.json").read_text())
 
 
 def print_traffic(summary, dense_bytes):
@@ -72,19 +66,18 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     given, ratios, shares = parser.parse_args(), [], []
     with tempfile.TemporaryDirectory() as folder:
-        data, where = generate("ctr", Path(folder, "rows"), given.rows), (given.rows // BATCH, Path(folder, "run"))
-        alone = [sum(measured(data, [], CORES[:1], *where)[0].values())]
-        for _ in range(given.rounds):
-            costs, summary, dense_bytes = measured(data, ["--workers", given.workers], CORES, *where)
-            alone.append(sum(measured(data, [], CORES[:1], *where)[0].values()))
-            ratios.append(2 * sum(costs.values()) / sum(alone[-2:]))
-            shares.append(100 * max(costs.values()) / sum(costs.values()))
+        data = generate("ctr", Path(folder, "rows"), given.rows)
+        for number in range(given.rounds):
+            one, many, summary = measured(data, given.rows, given.workers, runs := Path(folder, str(number)))
+            ratios.append(sum(many.values()) / sum(one.values()))
+            shares.append(100 * max(many.values()) / sum(many.values()))
             roles = Counter()
-            for (name, _), cost in costs.items():
+            for (name, _), cost in many.items():
                 roles[name.rstrip("0123456789")] += cost
             listed = ", ".join(f"{role} {cost:.1f}" for role, cost in roles.most_common())
-            print(f"  Microseconds a row: one process {alone[-2]:.1f} and {alone[-1]:.1f}; {listed}", flush=True)
-            print_traffic(summary, dense_bytes)
+            print(f"  Microseconds a row: one process {sum(one.values()):.1f}; {listed}", flush=True)
+            arrays = paceline.load(runs / "many").arrays()
+            print_traffic(summary, sum(each.nbytes for name, each in arrays.items() if "embedding" not in name))
     print(f"On {processor()}, {given.workers} workers at batch {BATCH}:")
     print(f"processor time over one process's: {spread(ratios)}; the target is at most 1.25")
     print(f"the busiest process's share, in percent: {spread(shares)}; the target is at most 15")

@@ -2,16 +2,14 @@
 
 import argparse
 import os
-import shutil
 import statistics
 import tempfile
-import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
-from harness import CORES, PACELINE, generate, processor, run, spread
-from namespaces import train_across, veth_pair
+from harness import CORES, PACELINE, Timed, generate, processor, run, run_in_turns, spread
+from namespaces import veth_pair
 
 ALONE, APART, LINK, OLD_BATCH = "one process", "two separate jobs", "2 workers over TCP", "one process, batch 1000"
 WORKERS, THREADS = ["--workers", 2, "--threads", 1], ["--threads", 2]
@@ -34,34 +32,44 @@ def pinned(job, out, cores):
     return run("taskset", "-c", ",".join(map(str, cores)), *PACELINE, "train", *job, "--out", out, "--json")
 
 
-def measured(shape, job, folder):
-    """Return the summary's seconds, the whole command's, and the held-out log loss."""
-    began, out = time.perf_counter(), folder / "run"
+def started(shape, job, out, held):
+    """Return the seconds of a shape's turn, such that all end at about the same time, and its stopped commands."""
     if shape == LINK:
-        with veth_pair("10gbit") as machines:
-            summaries = [train_across(machines, job, out, CORES[:2])]
-    elif shape == APART:
-        with ThreadPoolExecutor() as pool:
-            summaries = list(pool.map(lambda core: pinned(job, f"{out}{core}", [core]), CORES[:2]))
+        machines = held.enter_context(veth_pair("10gbit"))
+        commands = [each.train_command([*job, "--json"], Path(f"{out}-{each.rank}")) for each in machines]
     else:
-        summaries = [pinned(job, out, CORES[: 1 if shape in (ALONE, OLD_BATCH) else 2])]
-    whole = (time.perf_counter() - began) / len(summaries)
-    shutil.rmtree(folder)
-    return 1 / sum(1 / each["seconds"] for each in summaries), whole, summaries[0]["test"]["logloss"]
+        commands = [[*PACELINE, "train", *job, "--json", "--out", f"{out}-{n}"] for n in range(1 + (shape == APART))]
+    on_one_core = shape in (ALONE, APART, LINK, OLD_BATCH)
+    cores = [[core] for core in CORES] if on_one_core else [CORES[:2]]
+    group = [Timed(command, cores[n], Path(f"{out}-{n}")) for n, command in enumerate(commands)]
+    return 1.3 if on_one_core and shape != LINK else 0.8, group
 
 
-def compare(name, data, shapes, rounds, scratch):
-    """One process runs first and last in each round, so that a drift of the machine's speed mostly cancels."""
-    results, ratios = defaultdict(list), defaultdict(list)
-    for number in range(rounds):
-        order = [*list(shapes)[:: -1 if number % 2 else 1], ALONE]
-        for shape in [ALONE] * (not number) + order:
-            options = ["--threads", 1] if shape == ALONE else shapes[shape][0]
-            results[shape].append(found := measured(shape, [name, *data, *options], scratch / "runs"))
-            print(f"  {name}, {shape}: {found[0]:.1f} s, whole {found[1]:.1f} s, log loss {found[2]:.5f}", flush=True)
-        alone = [statistics.fmean(each) for each in zip(*results[ALONE][-2:], strict=True)]
-        for shape in shapes:
-            ratios[shape].append([one / two for one, two in zip(alone[:2], results[shape][-1], strict=False)])
+def measured(name, data, shapes, in_turns, scratch):
+    """Return each shape's `seconds`, its whole command's, and its held-out log loss."""
+    options, turns, found = {ALONE: ["--threads", 1]} | {shape: each[0] for shape, each in shapes.items()}, {}, {}
+    with ExitStack() as held:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
+        contenders = {
+            shape: started(shape, [name, *data, *own], folder / str(number), held)
+            for number, (shape, own) in enumerate(options.items())
+        }
+        for together in [contenders] if in_turns else [{shape: (3600, each[1])} for shape, each in contenders.items()]:
+            turns |= run_in_turns(together)
+        for shape, (_, group) in contenders.items():
+            summaries = [each.result(turns[shape]) for each in group[: 1 + (shape == APART)]]
+            whole = sum(stop - start for start, stop in turns[shape]) / len(summaries)
+            found[shape] = 1 / sum(1 / each["seconds"] for each in summaries), whole, summaries[0]["test"]["logloss"]
+            print(f"  {name}, {shape}:", "{:.1f} s, whole {:.1f} s, log loss {:.5f}".format(*found[shape]), flush=True)
+    return found
+
+
+def compare(name, rounds):
+    results, ratios, shapes = defaultdict(list), defaultdict(list), SHAPES[name]
+    for found in rounds:
+        for shape, figures in found.items():
+            results[shape].append(figures)
+            ratios[shape].append([one / two for one, two in zip(found[ALONE][:2], figures, strict=False)])
     lines = []
     for shape, runs in results.items():
         seconds, whole, loss = map(statistics.median, zip(*runs, strict=True))
@@ -82,6 +90,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--jobs", nargs="+", default=list(SHAPES), choices=list(SHAPES))
     parser.add_argument("--skip", nargs="+", default=[], metavar="SHAPE")
+    parser.add_argument("--one-by-one", action="store_true", help="Take no turns, on a machine that keeps its speed.")
     given, lines = parser.parse_args(), []
     if os.geteuid() and LINK not in given.skip:
         print(f"Network namespaces need root, so {LINK!r} is left out.")
@@ -96,7 +105,8 @@ def main():
             for number, options in enumerate((THREADS, WORKERS, [*WORKERS, "--set", "allreduce=true"])):  # Compile.
                 pinned([name, small, "--steps", 4, *options], scratch / f"warm-{name}-{number}", CORES[:2])
             shapes = {shape: each for shape, each in SHAPES[name].items() if shape not in given.skip}
-            lines += compare(name, data, shapes, given.rounds, scratch)
+            in_turns = not given.one_by_one
+            lines += compare(name, [measured(name, data, shapes, in_turns, scratch) for _ in range(given.rounds)])
     print(f"\nAgainst one process on one core of {processor()}: median (least to greatest round)", *lines, sep="\n")
 
 

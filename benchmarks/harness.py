@@ -70,7 +70,11 @@ class Timed:
             os.killpg(self.process.pid, number)
 
     def rows_per_second(self, turns):
-        """Count only the part of the timed span in which it was this process's turn."""
+        result = self.result(turns)
+        return result["rows"] / result["seconds"]
+
+    def result(self, turns):
+        """Return what it printed. Its `seconds` count only the part of the timed span in which it was its turn."""
         self._output.seek(0)
         lines = self._output.read().splitlines()
         if self.process.returncode:
@@ -81,11 +85,17 @@ class Timed:
             result["began"] = next(event["time"] for event in events if event["event"] == "start")
             shutil.rmtree(self._out)
         began, ended = result["began"], result["began"] + result["seconds"]
-        return result["rows"] / sum(max(0, min(stop, ended) - max(start, began)) for start, stop in turns)
+        return result | {"seconds": sum(max(0, min(stop, ended) - max(start, began)) for start, stop in turns)}
 
 
 def take_turns(contenders):
-    """Return each contender's rows a second. A contender is the seconds of its turn, and its processes.
+    """Return each contender's rows a second."""
+    turns = run_in_turns(contenders)
+    return {name: sum(each.rows_per_second(turns[name]) for each in group) for name, (_, group) in contenders.items()}
+
+
+def run_in_turns(contenders, after_turn=lambda name: None):
+    """Return the start and stop of each contender's turns. A contender is the seconds of its turn, and its processes.
 
     A shared machine's speed drifts by more than the differences being measured. So the contenders run
     in short turns, each alone while the others are stopped, and all meet the same drift.
@@ -99,14 +109,16 @@ def take_turns(contenders):
                     start = time.time()
                     for each in group:
                         each.signal(signal.SIGCONT)
-                    time.sleep(seconds)
+                    while time.time() < start + seconds and any(each.process.poll() is None for each in group):
+                        time.sleep(0.05)
                     for each in group:
                         each.signal(signal.SIGSTOP)
                     turns[name].append((start, time.time()))
+                    after_turn(name)
     finally:
         for each in everyone:
             each.signal(signal.SIGKILL)
-    return {name: sum(each.rows_per_second(turns[name]) for each in group) for name, (_, group) in contenders.items()}
+    return turns
 
 
 def peer_python(name, *requirements, bare=(), same_torch=False):

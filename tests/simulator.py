@@ -4,7 +4,8 @@
 
 Only the sockets, the all-reduce's transport and the driver's loop are stand-ins. Checkpoints are real files, which
 some servers see and some do not. The model counts how often each row was applied, and has weights whose gradients
-depend on the values that were pulled.
+depend on the values that were pulled. A schedule's steps go over sockets with prefetched rows, through mailboxes in
+shared memory, or to the server in strides.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import heapq
 import random
 import tempfile
 from collections import Counter, deque
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -29,20 +30,24 @@ from paceline.cluster.asking import Asker
 from paceline.cluster.coordinator import RemoteTeam
 from paceline.cluster.roster import Peer, Roster
 from paceline.errors import PacelineError
+from paceline.ps import client
 from paceline.ps.files import CheckpointFiles
 from paceline.ps.host import Host
 from paceline.ps.layout import ModelSpec
+from paceline.ps.ledger import Slice
 from paceline.ps.server import Server
+from paceline.ps.shard import Contribution
 from paceline.ps.stepping import RuleOptimiser
 from paceline.settings.schema import Settings
 from paceline.tables.rules import Add
 from paceline.tables.table import TableSpec
-from paceline.training import checkpoints
+from paceline.training import ahead, checkpoints
 from paceline.training.items import Items
 from paceline.training.metrics import Scores
 from paceline.training.progress import Progress
 from paceline.training.setup import Setup
 from paceline.training.team import Disturbed, Position, StateLost
+from paceline.wire.mailbox import Mailboxes
 from paceline.wire.message import Message, decode, encode
 from paceline.wire.sockets import Interrupted
 
@@ -50,6 +55,7 @@ STEPS, BATCH, SAVED_AT = 6, 6, 3
 MESSAGE_FAULTS = ("lost", "late", "repeated", "reordered")
 MEMBER_FAULTS = ("worker crash", "server crash", "coordinator crash", "split", "join", "leave")
 TRANSFER_FAULTS = tuple(f"{fault} in a transfer" for fault in (*MESSAGE_FAULTS, *MEMBER_FAULTS))
+PATHS = ("sockets", "mailboxes", "strides")
 HEARTBEAT, TIMEOUT = 8, 4  # in beats, of which a message takes about a hundredth
 
 
@@ -60,9 +66,10 @@ class Summing(Add):
 class Counting:
     """A `Training` and its `Learner`."""
 
-    stride, parsers = 1, 0
+    stride, parsers = 1, 1
 
-    def __init__(self, clipped):
+    def __init__(self, clipped, delegates):
+        self.take_stride = take_stride if delegates and not clipped else None
         tables = {"seen": TableSpec(1), "rows": TableSpec(1)}
         self.spec = ModelSpec({"a": (1,), "b": (1,)}, tables, Summing(), clip_norm=1e9 if clipped else None)
 
@@ -86,10 +93,40 @@ class Counting:
         terms = terms_of(values.rows["rows"], values.dense["a"] + values.dense["b"], batch.ids["seen"][:, None])
         store.push("seen", np.ones_like(terms))
         store.push("rows", terms)
+        store.commit_tables(len(piece))
         store.push("a", terms.sum(0))
         store.push("b", 2 * terms.sum(0))
         store.commit(len(piece))
         return Scores.of_totals({"rows": len(piece), "loss": 0.0})
+
+    def strides(self, first, stop):
+        sizes = {step: BATCH * min(2, stop - step) for step in range(first, stop, 2)}
+        return [Slice(step, 0, size, size) for step, size in sizes.items()]
+
+    def delegate(self, store, piece):
+        logits = store.submit({"rows": self.read(piece)})
+        store.commit(len(piece))
+        return lambda: Scores.of_totals({"rows": len(logits()), "loss": 0.0})
+
+
+def take_stride(shard, message):
+    for seen in message.arrays["rows"].reshape(-1, BATCH):
+        ids, dense = {"seen": seen, "rows": seen % np.uint64(BATCH)}, shard.published()
+        terms = terms_of(shard.table_rows(ids)["rows"], dense["a"] + dense["b"], seen[:, None])
+        sums = {"seen": np.ones_like(terms), "rows": terms, "a": terms.sum(0), "b": 2 * terms.sum(0)}
+        shard.push(Slice(shard.ledger.step, 0, BATCH, BATCH), Contribution(BATCH, sums, ids))
+    return np.zeros(len(message.arrays["rows"]), np.float32)
+
+
+class AtOnce:
+    """The reader's thread, which here is always ahead."""
+
+    def __init__(self, *_):
+        pass
+
+    def submit(self, work):
+        (done := Future()).set_result(work())
+        return done
 
 
 def terms_of(rows, dense, numbers):
@@ -132,6 +169,12 @@ class End:
 
     def close(self):
         pass
+
+
+def next_messages(links):
+    while links[0].process.check(links[0].generation) or not any(link.inbox for link in links):
+        getcurrent().parent.switch()
+    return [link.inbox.popleft() for link in links if link.inbox]
 
 
 class AllToAll:
@@ -182,17 +225,28 @@ class Process:
         world.at[f"ipc://{self.name}"] = world.processes[self.peer] = self
         setup, job = world.setup, world.job
         layout = partial(setup.served_layout, job.spec)
+        # Now and then one that joins is on another machine, and all must go back to their sockets.
+        is_local = world.path == "mailboxes" and (not world.roster.started or world.random.random() < 0.8)
+        self.arena = SimpleNamespace(mailboxes=lambda: world.memory, member=len(world.at)) if is_local else None
         if role == "server":
+            mailboxes = Mailboxes.in_arena(self.arena)
             self.sees_folder = world.random.random() < world.sharing
             files = CheckpointFiles([setup.folder] * self.sees_folder, setup.origin, self.in_background)
-            self.host, self.door = Host(lambda n, of: Server(layout(of), n), layout, files, outbox=self), self
+
+            def make(number, portions):
+                return Server(layout(portions), number, None, mailboxes, job.take_stride)
+
+            self.host, self.door = Host(make, layout, files, outbox=self), self
         else:
             self.door, self.ring = End(self, world), End(self)
             briefing, lifeline = SimpleNamespace(listen="ipc://", advertise=""), SimpleNamespace(update=lambda **_: 0)
             self.thread = greenlet(working.Working(setup, job, (index, "cpu"), self.door, briefing, lifeline).serve)
             self.thread.switch()
         machine = world.random.randrange(2)
-        world.roster.join(self.peer, {"address": f"ipc://{self.name}", "host": machine, "gpu": None})
+        mailbox = self.arena and self.arena.member
+        world.roster.join(
+            self.peer, {"address": f"ipc://{self.name}", "host": machine, "gpu": None, "mailbox": mailbox}
+        )
 
     def in_background(self, work):
         """A server that is cut off and replaced goes on writing."""
@@ -231,12 +285,17 @@ class World:
             replicas=draws.randint(1, min(2, servers)), standby=draws.randint(0, 1), collective="ring",
             allreduce=sync == "sync" and draws.random() < 0.4,
         )  # fmt: skip
+        self.path, self.memory = draws.choice(PATHS) if sync == "sync" else "sockets", np.zeros((64, 4096), np.uint8)
+        if self.path != "sockets":
+            one_server = {"servers": 1} if self.path == "strides" else {}
+            self.settings = replace(self.settings, replicas=1, allreduce=False, **one_server)
         self.settings = replace(self.settings, **settings)
         self.setup = Setup(self.settings, {}, {"train": Items("", 0, STEPS * BATCH, "")}, str(folder), origin)
         Path(folder, "checkpoints").mkdir(parents=True, exist_ok=True)
         self.sharing = draws.choice([0, 0.5, 1, 1]) if sharing is None else sharing
         self.transfer_faults, self.relayed_bytes, self.transferred_bytes = [], 0, 0
-        self.job, self.process = Counting(clipped=draws.random() < 0.25), self
+        delegates = self.path == "strides" and self.settings.sync == "sync" and not self.settings.allreduce
+        self.job, self.process = Counting(draws.random() < 0.25, delegates), self
         self.now, self.events, self.numbers, self.posted = 0.0, [], count(), 0
         self.at, self.processes, self.inbox, self.fired, self.plan = {}, {}, deque(), Counter(), {}
         self.roster = Roster(self.settings, self.announce)
@@ -250,7 +309,9 @@ class World:
         self.roster.started = True
 
     def plan_faults(self):
-        fewest = 3 * STEPS * self.settings.servers * (1 if self.settings.slack is None else self.settings.workers)
+        servers, workers = self.settings.servers, 1 if self.settings.slack is None else self.settings.workers
+        in_a_step = {"sockets": 2 * servers * workers, "mailboxes": servers + workers, "strides": 2}
+        fewest = STEPS * in_a_step[self.path]
         kinds = self.random.choices(MESSAGE_FAULTS, k=self.random.randint(0, 4))
         kinds += self.random.choices(MEMBER_FAULTS, k=self.random.randint(1, 3))
         self.plan = dict(
@@ -266,6 +327,9 @@ class World:
         fault, self.posted = self.plan.pop(self.posted, None), self.posted + 1
         message = decode([bytearray(frame) for frame in encode(message, b"")], b"")
         self.fired.update(filter(None, [fault]))
+        self.fired.update(
+            [message.kind] * (message.kind in ("posted", "stride")) + ["prefetch"] * ("pull" in message.fields)
+        )
         table_bytes = sum(each.nbytes for key, each in message.arrays.items() if key.startswith(("ids/", "rows/")))
         self.relayed_bytes += table_bytes * (self in (sender.process, target.process))
         if message.kind == "transfer":  # These are too few for the plan to meet them often.
@@ -429,6 +493,8 @@ def simulated(seed, folder, **options):
         ),
         mock.patch("paceline.tables.table.PAGE_BYTES", 48),
         mock.patch("os.fsync", int),
+        mock.patch.object(client, "next_messages", next_messages),
+        mock.patch.object(ahead, "ThreadPoolExecutor", AtOnce),
     ):
         world = World(seed, folder, **options)
         try:

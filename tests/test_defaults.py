@@ -7,6 +7,7 @@ import pytest
 from paceline.jobs import ctr
 from paceline.runs.payoff import too_small
 from paceline.runs.prepare import prepare
+from paceline.settings.schema import Settings
 from paceline.settings.sources import gather
 
 
@@ -24,6 +25,16 @@ def test_the_batch_grows_with_the_rows_and_never_with_the_cluster(setup_of, coun
         for optimizer, batch in (("adam", adam), ("adagrad", others)):
             settings = replace(setup.settings, optimizer=optimizer, workers=workers)
             assert ctr.defaults(settings, setup.datasets["train"], count, setup.features)["batch"] == batch
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [({}, (8192, 0.002)), ({"lr": 0.001}, (4096, 0.001)), ({"batch": 1000}, (4096, 0.001))]
+)
+def test_the_largest_batch_comes_only_with_its_own_rate(setup_of, given, expected):
+    setup = setup_of()
+    settings = replace(setup.settings, **{"batch": Settings.batch, "lr": Settings.lr} | given)
+    found = ctr.defaults(settings, setup.datasets["train"], 2_000_000, setup.features)
+    assert (found["batch"], found["lr"]) == expected
 
 
 @pytest.mark.parametrize(

@@ -77,12 +77,21 @@ def test_a_slower_link_saturates_sooner_and_a_ring_has_no_server():
     assert ring.step(4, Link(8, 1)) - ring.step(4) == pytest.approx(2 * 3 / 4 * 0.001 + 6 * 0.001)
 
 
+def test_with_a_server_beside_each_worker_a_link_carries_a_ring_and_a_shrinking_share_of_the_rows():
+    def measured(count):
+        rows = {"gradient_bytes": 1e6 + 8e6 / count, "pull_bytes": 4e6 / count}
+        return step(count) | rows | {"allreduce_bytes": 1e6, "servers": count}
+
+    model = CostModel.fit({count: measured(count) for count in (2, 8)})
+    assert model.sending(64, Link(8, 0)) == pytest.approx(63 / 64 * (2e6 + 12e6 / 64) / 1e9)
+
+
 @pytest.mark.parametrize(("crowded", "slept"), [(True, 4 * 1 - 3), (False, 4 * 3 - 3)])
 def test_crowded_workers_are_paced_by_their_processor_time(monkeypatch, crowded, slept):
     clock, sleeps = {"wall": 0.0, "processor": 0.0}, []
 
     class Store:
-        everyone_steps, costs = False, Costs(float)
+        everyone_steps, takes_strides, costs = False, False, Costs(float)
         request = commit = staticmethod(lambda *_: None)
 
         def receive(self):

@@ -5,16 +5,20 @@ from dataclasses import replace
 import pytest
 from simulator import MEMBER_FAULTS, MESSAGE_FAULTS, TRANSFER_FAULTS, simulate, simulate_all
 
+from paceline.ps.client import RemoteStore
 from paceline.ps.ledger import Ledger
 from paceline.ps.server import Server
 from paceline.ps.shard import Shard
 from paceline.ps.transfers import Arrivals
+from paceline.training.worker import Worker
+from paceline.wire.mailbox import Mailboxes
+from paceline.wire.message import BadMessage
 
 
 @pytest.mark.parametrize("first", range(0, 500, 100))
 def test_every_row_is_applied_once_and_the_model_is_the_undisturbed_one(first):
     fired = simulate_all(range(first, first + 100)).keys()
-    assert fired >= {*MESSAGE_FAULTS, *MEMBER_FAULTS, "rollback"}
+    assert fired >= {*MESSAGE_FAULTS, *MEMBER_FAULTS, "rollback", "prefetch", "posted", "stride"}
     assert len(fired & set(TRANSFER_FAULTS)) >= len(TRANSFER_FAULTS) // 2
 
 
@@ -36,17 +40,33 @@ def awaiting_no_transfer(arrivals, peer, question, expect=Arrivals.expect):
     expect(arrivals, peer, replace(question, fields={**question.fields, "parts": 0}))
 
 
+def keeping_prefetched_rows(worker, store, rank, size, regroup=Worker.regroup):
+    """Rows that had come for the next step are taken for the first step after a rollback."""
+    old, new = (getattr(each, "_tables", each) for each in (worker._store, store))
+    if type(old) is type(new) is RemoteStore and old._prefetched:
+        new._ticket = old._ticket - 1
+        for before, after in zip(old._links, new._links, strict=False):
+            after.inbox.extend(before.inbox)
+    regroup(worker, store, rank, size)
+
+
+def keeping_old_posts(mailboxes):
+    pass
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "said"),
     [
         (Shard, "push", forgetting_the_last_step, "the model differs"),
         (Ledger, "take_back", going_back_a_step, "count of rows|exactly once"),
         (Server, "halt", trusting_half_loaded_state, "count of rows|exactly once|the model differs"),
+        (Worker, "regroup", keeping_prefetched_rows, "the model differs|values message needs"),
+        (Mailboxes, "clear", keeping_old_posts, "exactly once|the model differs|cannot reshape"),
         (Arrivals, "expect", awaiting_no_transfer, "exactly once|the model differs"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, said):
     monkeypatch.setattr(owner, name, bug)
-    with pytest.raises(AssertionError, match=said):
+    with pytest.raises((AssertionError, ValueError, BadMessage), match=said):
         list(map(simulate, range(500)))

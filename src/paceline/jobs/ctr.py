@@ -31,6 +31,7 @@ _RATE, _OTHER_RATES = 1e-3, {"adagrad": 0.005, "sgd": 0.2}
 _BATCH_FOR_ROWS = ((32, 2_000), (64, 20_000), (128, 256_000), (256, 512_000), (512, 1_000_000))
 # Adam learns as well from these as from batches of 1,000, and a cluster pays for each step. Other rules are untried.
 _ADAM_BATCH_FROM_ROWS = ((4096, 1_500_000), (2048, 1_000_000))
+_LARGEST_BATCH, _LARGEST_BATCH_ROWS, _LARGEST_BATCH_RATE = 8192, 1_750_000, 2e-3
 _ONE_EPOCH_ROWS = 100_000
 _MANY_CATEGORIES, _WIDEST_CROSS = 20, 8192
 
@@ -55,8 +56,12 @@ def describe(settings: Settings, train: Dataset, notify: Callable[[str], None]) 
 def defaults(settings: Settings, train: Dataset, rows: int, features: dict[str, Any]) -> dict[str, Any]:
     """Small data needs small batches to take enough steps. Further epochs soon overfit rare ids."""
     batch = next((size for size, below in _BATCH_FOR_ROWS if rows < below), 1000)
+    rate = _OTHER_RATES.get(settings.optimizer, _RATE)
     if settings.optimizer == "adam":
         batch = next((size for size, least in _ADAM_BATCH_FROM_ROWS if rows >= least), batch)
+        # The largest batch needs its own rate, so it is taken only where neither has been chosen.
+        if rows >= _LARGEST_BATCH_ROWS and (settings.batch, settings.lr) == (Settings.batch, Settings.lr):
+            batch, rate = _LARGEST_BATCH, _LARGEST_BATCH_RATE
     epochs = 1
     if rows < _ONE_EPOCH_ROWS:
         sample = _sample(settings, train, features)
@@ -66,7 +71,7 @@ def defaults(settings: Settings, train: Dataset, rows: int, features: dict[str, 
     # Beside many categories, the plain network gains too little from the numbers' buckets to pay for their width.
     columns = columns_of(features)
     embeds = columns is not None and (settings.model != "dnn" or len(columns.categories) < _MANY_CATEGORIES)
-    learning = {"batch": batch, "epochs": epochs, "lr": _OTHER_RATES.get(settings.optimizer, _RATE), "dropout": 0.0}
+    learning = {"batch": batch, "epochs": epochs, "lr": rate, "dropout": 0.0}
     return learning | {"embedding_init": spread, "embed_numbers": embeds}
 
 
