@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import zmq
 from support import assert_same_bits
+from zmq.utils.monitor import recv_monitor_message
 
 from paceline.cluster.private import PrivateFolder
 from paceline.errors import InputError, PacelineError
@@ -123,3 +124,16 @@ def test_running_out_of_sockets_is_explained():
         listener = Listener(network, private.address("server", 0))
         with pytest.raises(PacelineError, match="ulimit -n"):
             Link(network, listener.address, "server 0")
+
+
+def test_a_private_socket_admits_plain_links_and_the_network_still_does_not():
+    with Network("token", 60, secret="ab" * 32) as network, PrivateFolder.create() as private:
+        listener = Listener(network, "tcp://127.0.0.1:*")
+        listener.also_listen_privately(shortcut := private.address("server", 0))
+        plain = Link(network, listener.address, "the server", watched=True, encrypted=False)
+        plain.offer(Message("plain"))
+        assert plain.events.poll(60_000)
+        assert recv_monitor_message(plain.events)["event"] == zmq.EVENT_DISCONNECTED
+        for kind, address, encrypted in (("beside", shortcut, False), ("afar", listener.address, True)):
+            (link := Link(network, address, "the server", encrypted=encrypted)).send(Message(kind))
+            assert listener.receive(60) == (link.identity, Message(kind))

@@ -207,7 +207,8 @@ class RemoteTeam:
 
     def _show_servers(self) -> None:
         portions = [
-            [[each.details["address"], each.name] for each in holders] for holders in self._holdings.placement.holders
+            [[each.details["address"], each.name, each.details.get("shortcut")] for each in holders]
+            for holders in self._holdings.placement.holders
         ]
         mailboxes = [server.details.get("mailbox") for server, _ in self._holdings.placement.copies()]
         order = self._asker.order("servers", portions=portions, mailboxes=mailboxes)

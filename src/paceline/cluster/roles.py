@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -79,9 +80,9 @@ def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> N
         setup, device = on_this_machine(setup, place, briefing)
         training = kind_of(setup.settings).training(setup, device)
         if place.role == "server":
-            _serve(setup, training, Listener(network, briefing.listen), briefing, files, announce)
+            _serve(setup, training, Listener(network, briefing.listen), briefing, files, announce, place.private)
         else:
-            working = Working(setup, training, (place.number, device), coordinator, briefing, lifeline)
+            working = Working(setup, training, (place.number, device), coordinator, briefing, lifeline, place.private)
             announce(working.address, working.details)
             working.serve()
     except Exception as error:
@@ -136,6 +137,7 @@ def _serve(
     briefing: Briefing,
     files: CheckpointFiles,
     announce: Callable[[str | None, dict[str, Any]], None],
+    private: str,
 ) -> None:
     def make(number: int, portions: int) -> Server:
         layout = setup.served_layout(training.spec, portions)
@@ -145,7 +147,10 @@ def _serve(
     mailboxes = Mailboxes.in_arena(listener.network.arena)
     make(0, setup.settings.servers).warm_up()
     host = Host(make, partial(setup.served_layout, training.spec), files, ServerLinks(listener.network))
-    announce(advertised(listener.address, Address.parse(briefing.advertise)), {"mailbox": mailboxes and mailboxes.own})
+    details: dict[str, Any] = {"mailbox": None if mailboxes is None else mailboxes.own}
+    if briefing.secret:  # The worker beside it is spared the cost of encryption.
+        listener.also_listen_privately(details.setdefault("shortcut", f"ipc://{private}/server-{os.getpid()}"))
+    announce(advertised(listener.address, Address.parse(briefing.advertise)), details)
     log.info("Listening on %s", listener.address)
     began = time.thread_time()
     while True:

@@ -54,9 +54,11 @@ class Working:
         coordinator: Link,
         briefing: Briefing,
         lifeline: Lifeline,
+        private: str = "",
     ) -> None:
         self._setup, self._settings, self._spec, self._briefing = setup, setup.settings, training.spec, briefing
         (self._index, self._device), self._coordinator, self._lifeline = place, coordinator, lifeline
+        self._private = private
         self._network, own = coordinator.network, setup.own_layout(training.spec)
         self.details: dict[str, Any] = {"device": self._device, "digests": training.digests() if setup.checking else {}}
         self.details["gpu"] = (
@@ -183,13 +185,24 @@ class Working:
 
     def _link_to_servers(self, order: Message) -> Message:
         generation, portions = order.get("generation", int), order.get("portions", list)
-        links = [[Link(self._network, address, name, generation) for address, name in holders] for holders in portions]
+        if self._settings.slack == 0:  # All copies then give the same values, so the nearest is asked.
+            portions = [sorted(holders, key=lambda holder: not self._is_beside(holder[2])) for holders in portions]
+        links = [[self._link_to(*holder, generation) for holder in holders] for holders in portions]
         mirrors = [(number, link) for number, own in enumerate(links) for link in own[1:]]
         self._remote.close()
         layout = self._setup.served_layout(self._spec, len(links))
         self._remote = RemoteStore(layout, [own[0] for own in links], self._compression, mirrors, generation)
         self._worker.regroup(self._slowed(self._store(order.get("mailboxes", list))), self._rank, self._size)
         return _DONE
+
+    def _link_to(self, address: str, name: str, shortcut: str | None, generation: int) -> Link:
+        if shortcut and self._is_beside(shortcut):
+            return Link(self._network, shortcut, name, generation, encrypted=False)
+        return Link(self._network, address, name, generation)
+
+    def _is_beside(self, shortcut: str | None) -> bool:
+        """Return whether a server's private socket lies in the private folder of this worker's own command."""
+        return shortcut is not None and shortcut.startswith(f"ipc://{self._private}/")
 
     def _store(self, servers: list[Any]) -> Store:
         """Return the fastest kind that suits these servers, given each copy's mailbox. All workers choose alike."""

@@ -21,7 +21,7 @@ from paceline.training.plan import cut_for_holdout
 from paceline.training.setup import Setup
 
 _RATES = {"adagrad": 5.0, "sgd": 20.0}  # times Adam's
-_FEW_LABELS, _MANY_LABELS = 2000, 50_000
+_FEW_LABELS, _MANY_LABELS, _LARGE_BATCH_LABELS = 2000, 50_000, 150_000
 _RARE = 0.1  # Beside the commonest class, all others are so few that accuracy says little.
 _EXACT_VALIDATION_EDGES = 2_000_000
 _UNSCALED, _LISTED_CLASSES = 100, 10
@@ -66,7 +66,8 @@ def defaults(settings: Settings, train: Items, rows: int, features: dict[str, An
     elif rows < _MANY_LABELS:
         found = {"hidden": (128,), "batch": 512, "epochs": 10, "lr": 0.01, "dropout": 0.5, "weight_decay": 1e-5}
     else:
-        found = {"hidden": (128,), "batch": 1024, "epochs": 5, "lr": 0.003, "dropout": 0.2, "weight_decay": 0.0}
+        batch = 1024 if rows < _LARGE_BATCH_LABELS else 2048
+        found = {"hidden": (128,), "batch": batch, "epochs": 5, "lr": 0.003, "dropout": 0.2, "weight_decay": 0.0}
     rare = 1 - counts.max() / counts.sum() <= _RARE or settings.class_weights != "none"
     return found | {
         "lr": found["lr"] * _RATES.get(settings.optimizer, 1.0),  # type: ignore[operator]

@@ -80,7 +80,7 @@ class Network:
 
 
 class _Endpoint:
-    def __init__(self, network: Network, kind: int, generation: int | None = None) -> None:
+    def __init__(self, network: Network, kind: int, generation: int | None = None, encrypted: bool = True) -> None:
         self.network, self.generation = network, generation
         try:
             self.socket: zmq.Socket[bytes] = network.context.socket(kind)
@@ -96,7 +96,7 @@ class _Endpoint:
         self._patience_ms = -1
         # The kernel notices a machine that has vanished, and never mistakes a busy process for one.
         self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle, self.socket.tcp_keepalive_intvl = 1, 30, 10
-        if network.private_key:
+        if network.private_key and encrypted:
             # Both ends have the one key pair. Its public half is never sent in the clear, so it is a secret too:
             # with no ZAP handler, a listener completes the handshake with whoever knows it.
             self.socket.curve_secretkey = network.private_key
@@ -162,8 +162,9 @@ class Link(_Endpoint):
         generation: int | None = None,
         options: dict[int, Any] | None = None,
         watched: bool = False,
+        encrypted: bool = True,
     ) -> None:
-        super().__init__(network, zmq.DEALER, generation)
+        super().__init__(network, zmq.DEALER, generation, encrypted)
         self.name, self.identity = name, (_SHARES if network.arena else b"-") + secrets.token_hex(8).encode()
         self.arena = network.arena if network.arena and network.arena.is_shared_at(address) else None
         # Local processes start together, and the first to call would otherwise wait a fifth of a second to try again.
@@ -226,6 +227,12 @@ class Listener(_Endpoint):
                 f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}. Change {setting}."
             ) from None
         self.address = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def also_listen_privately(self, address: str) -> None:
+        """Admit links that are not encrypted at a socket in the job's private folder. They still need the token."""
+        if self.network.private_key:
+            self.socket.curve_server = False  # Each address keeps the options that it was bound with.
+        self.socket.bind(address)
 
     def receive(self, timeout_s: float) -> tuple[bytes, Message] | None:
         """Return a sender and its message, or None at the deadline. Strangers and garbage are dropped."""
