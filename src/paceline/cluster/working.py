@@ -187,7 +187,7 @@ class Working:
         generation, portions = order.get("generation", int), order.get("portions", list)
         if self._settings.slack == 0:  # All copies then give the same values, so the nearest is asked.
             portions = [sorted(holders, key=lambda holder: not self._is_beside(holder[2])) for holders in portions]
-        links = [[self._link_to(*holder, generation) for holder in holders] for holders in portions]
+        links = [[self._link_to(generation, *holder) for holder in holders] for holders in portions]
         mirrors = [(number, link) for number, own in enumerate(links) for link in own[1:]]
         self._remote.close()
         layout = self._setup.served_layout(self._spec, len(links))
@@ -195,7 +195,7 @@ class Working:
         self._worker.regroup(self._slowed(self._store(order.get("mailboxes", list))), self._rank, self._size)
         return _DONE
 
-    def _link_to(self, address: str, name: str, shortcut: str | None, generation: int) -> Link:
+    def _link_to(self, generation: int, address: str, name: str, shortcut: str | None) -> Link:
         if shortcut and self._is_beside(shortcut):
             return Link(self._network, shortcut, name, generation, encrypted=False)
         return Link(self._network, address, name, generation)

@@ -301,17 +301,21 @@ class Settings:
         None, kinds.positive, COURSE, "The deviation of the noise on an adaptive bound's count.", jobs=_FEDERATED)
 
     workers: int = _setting(
-        0, whole(0, 1024), LAUNCH, "Worker processes. Alone, it means all-reduce. With none, the job is one process.",
+        0, whole(0, 1024), LAUNCH, "Worker processes. With none, the job is one process.",
         flag="N", jobs=KINDS)
     servers: int = _setting(
-        0, whole(0, 1024), LAUNCH, "Parameter server processes.", flag="N")
+        0, whole(0, 1024), LAUNCH,
+        "Parameter server processes. By default a job with tables has one for each worker, and linear has one.",
+        flag="N")
     threads: int = _setting(
         1, whole(1, 1024), LAUNCH, "Computing threads in each worker.", flag="N", automatic=True, jobs=KINDS)
     device: str = _setting(
         "auto", kinds.devices, LAUNCH, "auto, cpu, cuda or cuda:N; or a list with one for each worker.", flag="NAME",
         jobs=KINDS)
     allreduce: bool = _setting(
-        False, switch, LAUNCH, "Sum dense gradients among the workers. On with --workers alone.", automatic=True)
+        False, switch, LAUNCH,
+        "Sum dense gradients among the workers. On with --workers alone, except for linear and for ctr on local CPUs.",
+        automatic=True)
     collective: str = _setting(
         "auto", one_of("auto", "torch", "ring"), LAUNCH, "All-reduce through torch (gloo or NCCL), or paceline's ring.")
     on: str = _setting(
@@ -357,7 +361,8 @@ class Settings:
     standby: int = _setting(
         0, whole(0, 1024), LAUNCH, "Spare workers, started and loaded, that take a lost one's place.", flag="N")
     replicas: int = _setting(
-        1, whole(1, 2), LAUNCH, "Servers that hold each shard. With 2, a lost server costs no replay.", flag="N")
+        1, whole(1, 2), LAUNCH, "Servers that hold each shard. With 2, a lost server costs no replay. That is the "
+        "default where each machine has a server beside its worker.", flag="N")
 
     sync: str = _setting(
         "sync", _sync, FREE, "Wait for every step, run up to N steps ahead, or never wait.",

@@ -98,7 +98,7 @@ class Mailboxes:
 
     def total(self, spans: Indices, dtype: type, length: int) -> Array:
         """Return the sum of these parts, added in order. Empty ones count as zeros."""
-        total = np.zeros(length, dtype)
+        total: Array = np.zeros(length, dtype)
         if not _add(self._flat.view(dtype), spans, total):
             raise BadMessage("A posted array is not of the size expected.")
         return total
