@@ -296,3 +296,15 @@ def test_a_closed_client_says_so(client, name):
     client.close()
     with pytest.raises(PacelineError, match="closed"):
         table.pull([1])
+
+
+def test_a_table_that_has_overflowed_is_not_saved_over_a_good_one(tmp_path):
+    with paceline.start(servers=1) as cluster, paceline.connect(cluster.address, timeout=DEADLINE_S) as client:
+        table = client.table("large", 1, optimizer=optim.SGD(1e30))
+        client.save(tmp_path / "saved")
+        before = (tmp_path / "saved/manifest.json").read_bytes()
+        table.push([7], [[1e15]])
+        with pytest.raises(PacelineError, match="'large' has overflowed at the id 7"):
+            client.save(tmp_path / "saved")
+    assert (tmp_path / "saved/manifest.json").read_bytes() == before
+    assert [each.name for each in tmp_path.iterdir()] == ["saved"]

@@ -1,6 +1,12 @@
 """Failures that are explained to the user. Any other exception is a bug and gets a traceback."""
 
+import errno
+import re
 import warnings
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class PacelineError(Exception):
@@ -42,8 +48,14 @@ class BadRow(InputError):
         return f"{self.fault} Mend the row, or pass --bad-rows skip to skip and count such rows."
 
 
+def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal. Names and cells from users' files may hold them."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def warn_of_data(text: str) -> None:
-    warnings.warn_explicit(text.removeprefix("Warning: "), UserWarning, "paceline", 0)  # No line of ours is to blame.
+    text = printable(text.removeprefix("Warning: "))
+    warnings.warn_explicit(text, UserWarning, "paceline", 0)  # No line of ours is to blame.
 
 
 def describe_os_error(error: OSError) -> str:

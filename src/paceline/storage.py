@@ -3,26 +3,46 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from paceline.errors import InputError
+from paceline.errors import NO_ROOM, InputError
+from paceline.temporary import draft_file
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Yield a file that takes the place of `path` only if the block ends well."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing_to(path), draft_file(path) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        os.replace(file.name, path)
+
+
+@contextmanager
+def writing_to(place: Path | str) -> Iterator[None]:
+    """Give a full disk's error a place. The system names none for a failed write."""
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM and error.filename is None:
+            error.filename = str(place)
+        raise
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuse a URL, which would otherwise become a folder named after its scheme. `Path` drops one of its slashes."""
+    pattern = r"([A-Za-z][A-Za-z0-9+.-]+):/" + ("" if isinstance(path, Path) else "/")
+    if found := re.match(pattern, os.fspath(path)):
+        raise InputError(
+            f"{os.fspath(path)} is a URL, and paceline cannot use {found[1]}:// storage. Give a path on a local or "
+            "mounted file system, and copy to or from there."
+        )
+    return Path(path)
 
 
 def write_json(path: Path, value: Any) -> None:

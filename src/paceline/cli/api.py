@@ -3,10 +3,8 @@
 import os
 import random
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,8 @@ from paceline.data.files import as_files
 from paceline.modules.job import Job
 from paceline.runs import train as runs
 from paceline.settings.sources import Given, gather
+from paceline.storage import local_path
+from paceline.temporary import scratch_folder
 
 PathLike = str | os.PathLike[str]
 
@@ -37,7 +37,7 @@ def train(
     Every setting is a keyword, such as workers=2, shuffle=False or from_="run". Progress goes to standard error.
     """
     with _given(job, data, config, settings) as given, _generators_kept(), Display(quiet) as display:
-        return runs.train(given, Path(out), resume=resume, observe=display.observe, job=_object(job))
+        return runs.train(given, local_path(out), resume=resume, observe=display.observe, job=_object(job))
 
 
 def check(
@@ -48,9 +48,9 @@ def check(
         _given(job, data, config, settings) as given,
         _generators_kept(),
         Display(quiet) as display,
-        tempfile.TemporaryDirectory(prefix="paceline-check-") as scratch,
+        scratch_folder() as scratch,
     ):
-        return runs.check(given, Path(scratch), observe=display.observe, job=_object(job))
+        return runs.check(given, scratch / "run", observe=display.observe, job=_object(job))
 
 
 @contextmanager
@@ -75,6 +75,6 @@ def _given(job: Job | PathLike, data: Any, config: PathLike | None, settings: di
     if "no_shuffle" in named:
         named["shuffle"] = not named.pop("no_shuffle")
     kind = {"job": "module"} if isinstance(job, Job) else job_settings(str(job))
-    with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
-        named |= {name: as_files(named[name], Path(spool), name) for name in ("data", "valid", "test") if name in named}
-        yield gather(named | kind, (), None if config is None else Path(config))
+    with scratch_folder() as spool:
+        named |= {name: as_files(named[name], spool, name) for name in ("data", "valid", "test") if name in named}
+        yield gather(named | kind, (), None if config is None else local_path(config))

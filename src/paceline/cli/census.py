@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from paceline.cli.options import given_flags, json_option, print_json, setting_flags
+from paceline.cli.options import echo, given_flags, json_option, print_json, setting_flags
 from paceline.settings.schema import OF_COLUMNS, spelling
 from paceline.settings.sources import gather
 
@@ -21,11 +21,11 @@ def inspect(as_json: bool, **flags: Any) -> None:
 
     typed = given_flags(flags)
     options = [word for name in _READING if name in typed for word in (spelling(name), typed[name])]
-    found = census.inspect(gather(typed), [*flags["data"], *options], lambda text: click.echo(text, err=True))
+    found = census.inspect(gather(typed), [*flags["data"], *options], lambda text: echo(text, err=True))
     if as_json:
         print_json(found)
     else:
-        click.echo("\n".join(map(_printable, _lines(found))))
+        echo("\n".join(line.replace("\n", " ") for line in _lines(found)))
 
 
 def _lines(found: dict[str, Any]) -> list[str]:
@@ -44,8 +44,3 @@ def _lines(found: dict[str, Any]) -> list[str]:
         lines += [f"Ids: about {found['ids']:,}"]
     sizes = ", ".join(f"{size / 1e9:.1f} GB for {job}" for job, size in found["memory_bytes"].items())
     return [*lines, f"Memory to train in one process: about {sizes}", f"Next: {found['command']}"]
-
-
-def _printable(line: str) -> str:
-    """A column's name must not drive the terminal."""
-    return "".join(each if each.isprintable() else "?" for each in line)

@@ -1,12 +1,12 @@
 """`paceline check`."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import click
 
-from paceline.cli.options import TrainCommand, job_options, print_json, requested
+from paceline.cli.options import TrainCommand, echo, job_options, print_json, requested
+from paceline.temporary import scratch_folder
 
 
 @click.command(cls=TrainCommand, short_help="Explain why a cluster's run differs from one process's.")
@@ -23,8 +23,8 @@ def check(config: Path | None, assignments: list[str], as_json: bool, out: str |
     from paceline.cli.display import Display
     from paceline.runs import train
 
-    with Display() as display, tempfile.TemporaryDirectory(prefix="paceline-check-") as scratch:
-        found = train.check(given, Path(scratch), observe=display.observe)
+    with Display() as display, scratch_folder() as scratch:
+        found = train.check(given, scratch / "run", observe=display.observe)
     if as_json:
         print_json(found)
     else:
@@ -32,9 +32,7 @@ def check(config: Path | None, assignments: list[str], as_json: bool, out: str |
         verdict = f"The cluster agrees with one process over {found['steps']} steps."
         if not found["same"]:
             verdict = f"The runs first differ at step {found['first_step']}, most of all in {found['parameter']}."
-        click.echo(
-            "\n".join([f"{verdict} The largest difference is {largest}.", *(f"- {each}" for each in found["causes"])])
-        )
+        echo("\n".join([f"{verdict} The largest difference is {largest}.", *(f"- {each}" for each in found["causes"])]))
     return 0 if found["same"] else 1
 
 
@@ -54,8 +52,8 @@ def _check_machine(as_json: bool) -> int:
             "Ports": ", ".join(f"{kind} {'open' if works else 'closed'}" for kind, works in found["ports"].items()),
             "Extras": ", ".join(f"{name} {version or 'not installed'}" for name, version in found["extras"].items()),
         }
-        click.echo("\n".join(f"{name}: {text}" for name, text in lines.items()))
+        echo("\n".join(f"{name}: {text}" for name, text in lines.items()))
         for label, texts in (("Note", found["notes"]), ("Problem", found["problems"])):
             for text in texts:
-                click.echo(f"{label}: {text}")
+                echo(f"{label}: {text}")
     return 1 if found["problems"] else 0

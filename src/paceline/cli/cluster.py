@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from paceline.cli.options import given_flags, json_option, print_json, setting_flags
+from paceline.cli.options import echo, given_flags, json_option, print_json, setting_flags
 
 
 @click.group()
@@ -25,8 +25,8 @@ def start(servers: int, as_json: bool, **network: Any) -> None:
         if as_json:
             print_json({"address": running.address, "processes": running.processes})
         else:
-            click.echo(running.address)
-        click.echo("Serving. Clients pass that address to paceline.connect. Ctrl-C stops the servers.", err=True)
+            echo(running.address)
+        echo("Serving. Clients pass that address to paceline.connect. Ctrl-C stops the servers.", err=True)
         running.wait()
 
 
@@ -50,4 +50,4 @@ def join(target: str, role: str, as_json: bool, **own: Any) -> None:
     if as_json:
         print_json(summary)
     else:
-        click.echo("\n".join(summary_lines(summary)))
+        echo("\n".join(summary_lines(summary)))

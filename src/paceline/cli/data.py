@@ -6,7 +6,7 @@ import click
 
 from paceline.cli.census import inspect
 from paceline.cli.fetch import fetch
-from paceline.cli.options import json_option, print_json
+from paceline.cli.options import PATH, echo, json_option, print_json
 from paceline.errors import InputError, describe_os_error
 from paceline.settings.schema import JOBS
 from paceline.storage import replacing
@@ -28,7 +28,7 @@ data.add_command(inspect)
 @data.command()
 @click.argument("job", type=click.Choice(JOBS))
 @click.option("--rows", type=click.IntRange(1), required=True, help="How many.")
-@click.option("--out", type=Path, required=True, metavar="DIR", help="A folder that is new or empty.")
+@click.option("--out", type=PATH, required=True, metavar="DIR", help="A folder that is new or empty.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Another seed gives other rows with the same signal.")
 @click.option(
     "--files", type=click.IntRange(1, 99_999), help="How many files.  [default: one to a million rows, or 6 sites]"
@@ -46,7 +46,7 @@ def generate(job: str, rows: int, out: Path, seed: int, files: int | None, forma
     if as_json:
         print_json({"rows": rows, "files": list(map(str, written))})
     else:
-        click.echo(f"Wrote {rows:,} synthetic {'nodes' if job == 'graph' else 'rows'} to {out}.")
+        echo(f"Wrote {rows:,} synthetic {'nodes' if job == 'graph' else 'rows'} to {out}.")
 
 
 def write_rows(job: str, out: Path, rows: int, seed: int, files: int, format: str | None = None) -> list[Path]:

@@ -5,8 +5,8 @@ import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-import click
-
+from paceline.cli.options import echo
+from paceline.errors import printable
 from paceline.reports.charts import bytes_text
 from paceline.training.metrics import running_text, shown
 
@@ -63,9 +63,9 @@ class Display:
 
     def _print(self, text: str) -> None:
         if self._bar:
-            self._bar.console.print(text)
+            self._bar.console.print(printable(text))
         elif not self._quiet:
-            click.echo(text, err=True)
+            echo(text, err=True)
 
     def _show(self, line: dict[str, Any]) -> None:
         self._first = first = self._first or line

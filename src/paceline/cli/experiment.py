@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paceline.cli.data import write_rows
-from paceline.cli.options import given_flags, json_option, print_json
-from paceline.errors import InputError, PacelineError
+from paceline.cli.options import PATH, echo, given_flags, json_option, print_json
+from paceline.errors import InputError, PacelineError, printable
 from paceline.settings.sources import gather
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--data", multiple=True, metavar="DATA", help="Your own data.  [default: the file's, or synthetic]"
         ),
-        click.option("--out", required=True, type=Path, metavar="DIR", help="New, or one to go on with."),
-        click.argument("file", type=Path, metavar="FILE.toml"),
+        click.option("--out", required=True, type=PATH, metavar="DIR", help="New, or one to go on with."),
+        click.argument("file", type=PATH, metavar="FILE.toml"),
     ):
         command = option(command)
     return command
@@ -70,7 +70,7 @@ def show(results: dict[str, Any], page: "Page", out: Path, as_json: bool) -> Non
     if as_json:
         print_json(results)
     else:
-        click.echo(
+        echo(
             f"{markdown(page, escaped=False)}\nThe report is {out / 'report.html'}, beside results.json, .csv and .md."
         )
 
@@ -112,9 +112,9 @@ class _Progress:
     def say(self, text: str) -> None:
         self._said_at = time.monotonic()
         if self._bar:
-            self._bar.console.print(text)
+            self._bar.console.print(printable(text))
         else:
-            click.echo(text, err=True)
+            echo(text, err=True)
 
     def begin(self, name: str, done: int, total: int) -> None:
         self._name, self._done, self._total = name, done, total

@@ -4,14 +4,15 @@ from pathlib import Path
 
 import click
 
-from paceline.cli.options import json_option, print_json
+from paceline.cli.options import PATH, echo, json_option, print_json
 from paceline.cli.score import model_options, warn_if_unfinished
+from paceline.errors import PacelineError
 
 
 @click.command(short_help="Write a model as one folder that needs no run.")
-@click.argument("run", type=Path)
-@click.argument("out", type=Path, metavar="DIR")
-@click.option("--since", type=Path, metavar="EXPORT", help="Write only the rows changed or evicted since this export.")
+@click.argument("run", type=PATH)
+@click.argument("out", type=PATH, metavar="DIR")
+@click.option("--since", type=PATH, metavar="EXPORT", help="Write only the rows changed or evicted since this export.")
 @model_options
 @json_option
 def export(
@@ -24,6 +25,13 @@ def export(
     from paceline.serving import exporting, exports
 
     stored = exports.read(run, checkpoint, base if exports.newest(run) or since is None else ())
+    if stored.failure and checkpoint is None:
+        raise PacelineError(
+            f"{run} holds a model that has failed, so nothing was exported. {stored.failure} "
+            f"To export it all the same, add --checkpoint step:{stored.step}."
+        )
+    if stored.failure:
+        echo(f"Warning: this model has failed. {stored.failure}", err=True)
     warn_if_unfinished(run, checkpoint, stored.step)
     summary = exporting.export(stored, out, since, base)
     if as_json:
@@ -33,4 +41,4 @@ def export(
     if since is not None:
         what = f"the delta from {summary['base']['name']} to {what}"
         rows += f", {summary['evicted_rows']:,} evicted"
-    click.echo(f"Wrote {what} to {out}: {f'{rows}, ' * bool(stored.tables)}{summary['bytes'] / 1e6:,.2f} MB.")
+    echo(f"Wrote {what} to {out}: {f'{rows}, ' * bool(stored.tables)}{summary['bytes'] / 1e6:,.2f} MB.")

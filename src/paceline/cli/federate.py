@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from paceline.cli.options import given_flags, json_option, print_json, setting_flags
+from paceline.cli.options import PATH, echo, given_flags, json_option, print_json, setting_flags
 from paceline.errors import InputError
 from paceline.settings.schema import SETTINGS
 from paceline.settings.sources import build, gather
 
 _SIMULATED = ("workers", "on", "compare", "split")
-_say = partial(click.echo, err=True)
+_say = partial(echo, err=True)
 
 
 @click.group()
@@ -22,9 +22,9 @@ def federate() -> None:
 
 
 @federate.command(short_help="Wait for the sites, and run the rounds.")
-@click.option("--out", required=True, type=Path, metavar="RUN", help="The run's folder: new, or empty.")
+@click.option("--out", required=True, type=PATH, metavar="RUN", help="The run's folder: new, or empty.")
 @click.option("--resume", is_flag=True, help="Go on from the last round in --out.")
-@click.option("--config", type=Path, metavar="FILE.toml", help="Settings.")
+@click.option("--config", type=PATH, metavar="FILE.toml", help="Settings.")
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated.")
 @setting_flags([name for name, about in SETTINGS.items() if "federated" in about.jobs and name not in _SIMULATED])
 @json_option
@@ -47,9 +47,9 @@ def coordinator(
 @click.argument("address", metavar="HOST[:PORT]")
 @click.argument("data", nargs=-1)
 @click.option(
-    "--keys", "key", required=True, type=Path, envvar="PACELINE_KEYS", metavar="FILE", help="This site's key."
+    "--keys", "key", required=True, type=PATH, envvar="PACELINE_KEYS", metavar="FILE", help="This site's key."
 )
-@click.option("--out", type=Path, metavar="DIR", help="For its log, ledger, memory and results.  [default: NAME-site]")
+@click.option("--out", type=PATH, metavar="DIR", help="For its log, ledger, memory and results.  [default: NAME-site]")
 @click.option("--model", metavar="JOB.py", help="The study's model, if it is not a built-in one.")
 @click.option("--epsilon", metavar="X", help="Take part only if each row or group is protected at least so well.")
 @click.option("--delta", metavar="X", help="With --epsilon, the most delta.  [default: 1e-5]")
@@ -100,11 +100,11 @@ def plan(units: float | None, assignments: list[str], as_json: bool, **flags: An
     if as_json:
         print_json(asdict(found) | {"update_noise_multiplier": found.update_multiplier, "assumptions": assumptions})
     else:
-        click.echo("\n".join([study.plan_text(found), *assumptions]))
+        echo("\n".join([study.plan_text(found), *assumptions]))
 
 
 @privacy.command(short_help="Recompute a run's epsilon.")
-@click.argument("run", type=Path)
+@click.argument("run", type=PATH)
 @json_option
 def verify(run: Path, as_json: bool) -> int:
     """Recompute epsilon from RUN's privacy.json, or a site's, and hold it against the budget."""
@@ -116,9 +116,7 @@ def verify(run: Path, as_json: bool) -> int:
     else:
         spent = "Epsilon {recomputed_epsilon:.4f} of {epsilon_budget:g}, at delta {delta:g}, for each {unit}, "
         spent += "after {rounds_spent} rounds."
-        click.echo(
-            "\n".join([spent.format(**found), *(found["problems"] or ["The record holds."]), *found["assumptions"]])
-        )
+        echo("\n".join([spent.format(**found), *(found["problems"] or ["The record holds."]), *found["assumptions"]]))
     return 0 if found["verified"] else 1
 
 
@@ -129,4 +127,4 @@ def _show(summary: dict[str, Any], as_json: bool) -> None:
         print_json(summary)
     else:
         own = figures_lines(summary["site_test"], "This site's test: ") if summary.get("site_test") else []
-        click.echo("\n".join(summary_lines(summary) + own))
+        echo("\n".join(summary_lines(summary) + own))

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import click
 
-from paceline.cli.options import json_option, print_json
+from paceline.cli.options import PATH, echo, json_option, print_json
 from paceline.data.catalogue import DATA_SETS
 from paceline.errors import InputError, PacelineError, describe_os_error
 
 
 @click.command(short_help="Download a public data set.")
 @click.argument("name", type=click.Choice(list(DATA_SETS), case_sensitive=False))
-@click.option("--out", type=Path, metavar="DIR", help="Where to put it.  [default: its name]")
+@click.option("--out", type=PATH, metavar="DIR", help="Where to put it.  [default: its name]")
 @click.option("--mirror", metavar="URL", help="Take the same files from under this address.")
 @click.option("--manual", is_flag=True, help="Only print how to get it by hand.")
 @json_option
@@ -28,7 +28,7 @@ def fetch(name: str, out: Path | None, mirror: str | None, manual: bool, as_json
     if mirror is not None and not re.fullmatch(r"https?://[\w.\[\]:-]+(/[!-~]*)?", mirror, re.ASCII):
         raise InputError(f"--mirror is {mirror!r}, but must be an http:// or https:// address.")
     data_set, out = DATA_SETS[name], out or Path(name)
-    click.echo(f"{data_set.title}: {data_set.page}\nTerms: {data_set.terms}", err=True)
+    echo(f"{data_set.title}: {data_set.page}\nTerms: {data_set.terms}", err=True)
     about = {"name": name, "page": data_set.page, "terms": data_set.terms, "folder": str(out)}
     if manual:
         text = _manual_steps(name, out)
@@ -40,7 +40,7 @@ def fetch(name: str, out: Path | None, mirror: str | None, manual: bool, as_json
     if as_json:
         print_json(about | result)
     else:
-        click.echo(text)
+        echo(text)
 
 
 def _fetched(name: str, out: Path, mirror: str | None) -> list[Path]:
@@ -83,7 +83,7 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
         bars.update(tasks[doing], completed=done)
         if not live and (tenth := min(10, 10 * done // due)) != tenths.get(doing):
             tenths[doing] = tenth
-            click.echo(f"{doing}: {10 * tenth}% of {due / 1e6:,.1f} MB", err=True)
+            echo(f"{doing}: {10 * tenth}% of {due / 1e6:,.1f} MB", err=True)
 
     columns = *Progress.get_default_columns(), DownloadColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not live) as bars:

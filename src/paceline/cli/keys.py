@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from paceline.cli.options import json_option, print_json
+from paceline.cli.options import PATH, echo, json_option, print_json
 
 
 @click.group()
@@ -13,8 +13,8 @@ def keys() -> None:
 
 
 @keys.command()
-@click.argument("file", type=Path, required=False)
-@click.option("--out", type=Path, hidden=True)
+@click.argument("file", type=PATH, required=False)
+@click.option("--out", type=PATH, hidden=True)
 @click.option("--site", metavar="NAME", help="Write a federated site's own key instead, by default to NAME.key.")
 @click.option(
     "--keys", "keyring", metavar="FILE", help="With --site: the coordinator's key file, which is made if need be."
@@ -32,9 +32,7 @@ def new(file: Path | None, out: Path | None, site: str | None, keyring: str | No
     if as_json:
         print_json({"keys": str(path)})
     else:
-        click.echo(
-            f"Wrote {path}. Copy it to {'that site' if site else 'every machine of the job'}, and to nobody else."
-        )
+        echo(f"Wrote {path}. Copy it to {'that site' if site else 'every machine of the job'}, and to nobody else.")
 
 
 @keys.command()
@@ -49,4 +47,4 @@ def revoke(site: str, keyring: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"revoked": site})
     else:
-        click.echo(f"The key of {site} no longer works.")
+        echo(f"The key of {site} no longer works.")

@@ -28,13 +28,18 @@ from paceline.cli import (
     train,
     tune,
 )
-from paceline.errors import PacelineError, Stopped, describe_os_error
+from paceline.cli.options import echo
+from paceline.errors import PacelineError, Stopped, describe_os_error, printable
 from paceline.machine import ONE_LIBRARY_THREAD, keep_freed_memory
 
 INTERRUPTED = 130
 
 _GOING_ON = {"train": "The run goes on from its last checkpoint with --resume."}
 _GOING_ON |= dict.fromkeys(("experiment", "tune"), "The same command goes on, and keeps the runs that have finished.")
+_MORE_MEMORY = "Free some, or run this on a machine that has more."
+_LESS_MEMORY = dict.fromkeys(
+    ("train", "check"), "Lower --batch or the model's size, or spread the tables over --servers."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -71,7 +76,7 @@ class _Interrupted(BaseException):
 def main() -> NoReturn:
     os.environ.update(ONE_LIBRARY_THREAD)
     keep_freed_memory()
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: printable(f"Warning: {message}\n")
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
@@ -90,7 +95,7 @@ def main() -> NoReturn:
     except OSError as error:
         _fail(1, f"Error: {describe_os_error(error)}")
     except MemoryError:
-        _fail(1, "Error: out of memory. Lower --batch or the model's size, or spread the tables over --servers.")
+        _fail(1, f"Error: out of memory. {_LESS_MEMORY.get(''.join(sys.argv[1:2]), _MORE_MEMORY)}")
     except Exception as error:
         if _was_interrupted:  # Compiled code reports an interruption as some other error.
             _fail(INTERRUPTED, "Interrupted.")
@@ -116,7 +121,7 @@ def _fail(status: int, message: str, shown: bool = False) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, signal.SIG_IGN)
     if not shown:
-        click.echo(message, err=True)
+        echo(message, err=True)
     if "--json" in sys.argv and not options.json_printed:
-        click.echo(json.dumps({"error" if status else "message": message.removeprefix("Error: ")}))
+        echo(json.dumps({"error" if status else "message": message.removeprefix("Error: ")}))
     sys.exit(status)

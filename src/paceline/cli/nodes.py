@@ -4,13 +4,12 @@ import io
 import re
 from typing import IO
 
-import click
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
 from paceline.arrays import Array
-from paceline.cli.options import as_text
+from paceline.cli.options import as_text, echo, encoded_for
 from paceline.graph.matrix import chunks
 
 
@@ -25,12 +24,12 @@ def write_csv(found: dict[str, Array], file: IO[bytes]) -> None:
         csv.write_csv(pa.table(numbers, names[2:]), text, csv.WriteOptions(include_header=False))
         nodes, labels = found["node"][span].tolist(), found["prediction"][span].astype(str).tolist()
         guarded += sum(as_text(each) != each for each in nodes + labels)
-        rows = zip(map(_cell, nodes), map(_cell, labels), text.getvalue().splitlines(), strict=True)
-        file.writelines(b"%b,%b,%b\n" % row for row in rows)
+        rows = zip(map(_cell, nodes), map(_cell, labels), text.getvalue().decode().splitlines(), strict=True)
+        file.write(encoded_for(file, "".join(",".join(row) + "\n" for row in rows)))
     if guarded:
-        click.echo(f"Warning: {guarded:,} ids or labels look like formulas, and have a ' before them.", err=True)
+        echo(f"Warning: {guarded:,} ids or labels look like formulas, and have a ' before them.", err=True)
 
 
-def _cell(text: str) -> bytes:
+def _cell(text: str) -> str:
     text = as_text(text)
-    return ('"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text).encode()
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text

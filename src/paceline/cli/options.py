@@ -4,15 +4,24 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import click
 
-from paceline.errors import InputError
+from paceline.errors import InputError, printable
 from paceline.settings.schema import JOBS, SETTINGS, STEP_JOBS, Settings, attribute, spelling
 from paceline.settings.sources import Given, gather
+from paceline.storage import local_path
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _LocalPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return local_path(value)
+
+
+PATH = _LocalPath()
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write only one JSON object to standard output.")
 
@@ -31,7 +40,18 @@ def as_text(cell: str) -> str:
 
     Handles such as @ann and numbers such as +44 stay, so that ids still match.
     """
-    return f"'{cell}" if re.match(r"=|[-+@].*[(|!]", cell, re.DOTALL) else cell
+    is_plain = re.fullmatch(r"@\w[\w.]*|[-+]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+@]", cell)
+    return f"'{cell}" if re.match(r"\s*[-+@=]", cell) and not is_plain else cell
+
+
+def encoded_for(file: IO[bytes], text: str) -> bytes:
+    """A file gets a user's text as it is, and a terminal gets it made harmless."""
+    return (printable(text) if file.isatty() else text).encode()
+
+
+def echo(text: str, err: bool = False) -> None:
+    """Print text that may hold a name or a cell from a user's file."""
+    click.echo(printable(text), err=err)
 
 
 def setting_flags(names: Iterable[str]) -> Decorator:
@@ -92,7 +112,7 @@ def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
         json_option,
         setting_flags(SETTINGS),
         click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated."),
-        click.option("--config", type=Path, metavar="FILE.toml", help="Settings, such as a run's own config.toml."),
+        click.option("--config", type=PATH, metavar="FILE.toml", help="Settings, such as a run's own config.toml."),
         click.argument("data", nargs=-1, metavar="[DATA...]"),
         click.argument("job", required=False, metavar="|".join([*JOBS, "JOB.py"])),
     ):

@@ -1,6 +1,5 @@
 """`paceline partition`."""
 
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,16 +7,17 @@ from typing import Any
 import click
 
 from paceline.cli.data import empty_folder
-from paceline.cli.options import given_flags, json_option, print_json, setting_flags
+from paceline.cli.options import PATH, echo, given_flags, json_option, print_json, setting_flags
 from paceline.errors import InputError
 from paceline.settings.schema import PARTITIONERS, Settings
 from paceline.settings.sources import read_values
+from paceline.temporary import scratch_folder
 
 
 @click.command(short_help="Cut a graph into parts, and save them.")
-@click.argument("data", type=Path)
+@click.argument("data", type=PATH)
 @click.option("--speeds", required=True, metavar="A,B,...", help="The workers' relative speeds: one for each part.")
-@click.option("--out", type=Path, required=True, metavar="DIR", help="A folder that is new or empty.")
+@click.option("--out", type=PATH, required=True, metavar="DIR", help="A folder that is new or empty.")
 @click.option("--method", type=click.Choice(PARTITIONERS), default="capacity", show_default=True)
 @setting_flags(["ignore", "memory", "half_features", "seed"])
 @json_option
@@ -33,13 +33,13 @@ def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -
     from paceline.graph.partition import cache_room
     from paceline.graph.partition import partition as cut
 
-    given, notify = read_values(given_flags(flags)), partial(click.echo, err=True)
+    given, notify = read_values(given_flags(flags)), partial(echo, err=True)
     speeds, limits = given["speeds"] if method == "capacity" else [1.0] * len(given["speeds"]), given.get("memory", ())
     if len(limits) not in (0, 1, len(speeds)) or len(speeds) > 1024:
         raise InputError(f"Give at most 1024 --speeds, and one --memory for all {len(speeds)} parts or one for each.")
     settings = Settings(**given, workers=len(speeds))
-    with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
-        graph = open_graph([str(data)], Path(spool), settings, notify)
+    with scratch_folder() as spool:
+        graph = open_graph([str(data)], spool, settings, notify)
         notify("\n".join(describe(graph)))
         empty_folder(out)
         sizes = graph.row_bytes(settings.half_features)
@@ -50,4 +50,4 @@ def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -
     if as_json:
         print_json(report)
     else:
-        click.echo("\n".join([*partition_lines(report), f"Saved to {out}."]))
+        echo("\n".join([*partition_lines(report), f"Saved to {out}."]))

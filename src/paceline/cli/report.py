@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from paceline.cli.options import json_option, print_json
+from paceline.cli.options import PATH, echo, json_option, print_json
 from paceline.errors import InputError
 
 
 @click.command(short_help="Show runs in pictures, on one HTML page.")
-@click.argument("runs", nargs=-1, required=True, type=Path, metavar="RUN...")
+@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
 @click.option(
-    "-o", "--output", type=Path, metavar="FILE", help="The page.  [default: RUN/report.html; for several, report.html]"
+    "-o", "--output", type=PATH, metavar="FILE", help="The page.  [default: RUN/report.html; for several, report.html]"
 )
 @click.option("--png", is_flag=True, help="Also save each chart as PNG, in a folder beside the page.")
 @click.option("--svg", is_flag=True, help="Also save each chart as SVG, likewise.")
@@ -40,4 +40,4 @@ def report(runs: tuple[Path, ...], output: Path | None, png: bool, svg: bool, as
     if as_json:
         print_json({"output": str(output), "charts": list(map(str, charts))})
     else:
-        click.echo(f"Wrote {output}" + (f", and {len(charts)} pictures in {folder}" if charts else ""))
+        echo(f"Wrote {output}" + (f", and {len(charts)} pictures in {folder}" if charts else ""))

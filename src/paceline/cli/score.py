@@ -3,21 +3,21 @@
 import math
 import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 import click
 
 import paceline
-from paceline.cli.options import as_text, json_option, print_json, setting_flags
+from paceline.cli.options import PATH, as_text, echo, encoded_for, json_option, print_json, setting_flags
 from paceline.errors import InputError
 from paceline.settings import kinds
-from paceline.storage import replacing
+from paceline.storage import replacing, writing_to
 
 base_option = click.option(
-    "--base", type=Path, multiple=True, metavar="EXPORT", help="Of a delta, if not beside it. Can be repeated."
+    "--base", type=PATH, multiple=True, metavar="EXPORT", help="Of a delta, if not beside it. Can be repeated."
 )
 
 
@@ -32,7 +32,7 @@ def _scoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
         setting_flags(["bad_rows"]),
         model_options,
         click.argument("data", nargs=-1, required=True),
-        click.argument("run", type=Path),
+        click.argument("run", type=PATH),
     ):
         command = option(command)
     return command
@@ -63,12 +63,12 @@ def evaluate(
     if as_json:
         print_json(figures)
     else:
-        click.echo("\n".join(figures_lines(figures, f"{figures['split'].title()}: " if "split" in figures else "")))
+        echo("\n".join(figures_lines(figures, f"{figures['split'].title()}: " if "split" in figures else "")))
 
 
 @click.command(short_help="Score new rows.")
 @_scoring_options
-@click.option("-o", "--output", type=Path, metavar="FILE", help="Write here instead of to standard output.")
+@click.option("-o", "--output", type=PATH, metavar="FILE", help="Write here instead of to standard output.")
 @click.option("--embeddings", is_flag=True, help="For a graph, add each node's embedding.")
 def predict(
     run: Path,
@@ -106,9 +106,9 @@ def predict(
                     else batch.tolist()
                 )
             else:
-                file.write("\n".join(lines).encode() + b"\n")
+                file.write(encoded_for(file, "\n".join(lines) + "\n"))
     if skipped:
-        click.echo(f"Bad rows skipped: {skipped:,} of {rows:,}. Each has nan as its prediction.", err=True)
+        echo(f"Bad rows skipped: {skipped:,} of {rows:,}. Each has nan as its prediction.", err=True)
     if as_json:
         result = {"predictions": predictions} if output is None else {"output": str(output)}
         print_json({"rows": rows - skipped, "skipped_rows": skipped} | result)
@@ -133,7 +133,7 @@ def _load(run: Path, checkpoint: str | None, base: tuple[Path, ...]) -> "pacelin
 
 def warn_if_unfinished(run: Path, checkpoint: str | None, step: int) -> None:
     if checkpoint is None and (run / "config.toml").exists() and not (run / "summary.json").exists():
-        click.echo(f"Warning: {run} has not finished. This is its model after step {step:,}.", err=True)
+        echo(f"Warning: {run} has not finished. This is its model after step {step:,}.", err=True)
 
 
 def _check_output(output: Path, run: Path, data: list[str]) -> None:
@@ -147,7 +147,19 @@ def _check_output(output: Path, run: Path, data: list[str]) -> None:
         raise InputError(f"-o {output} is also an input, and would be overwritten. Name another file.")
 
 
-def _opened(output: Path | None) -> AbstractContextManager[IO[bytes]]:
+@contextmanager
+def _opened(output: Path | None) -> Iterator[IO[bytes]]:
+    """A reader that has seen enough, as `head` has, is no failure."""
+    try:
+        with writing_to(output or "standard output"), _sink(output) as file:
+            yield file
+            file.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more as it ends.
+        raise click.exceptions.Exit from None
+
+
+def _sink(output: Path | None) -> AbstractContextManager[IO[bytes]]:
     if output is None:
         return nullcontext(sys.stdout.buffer)
     # A pipe or a device must be written to, not replaced.

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import click
 
-from paceline.cli.options import json_option, print_json
+from paceline.cli.options import PATH, echo, json_option, print_json
 from paceline.cli.score import model_options
 from paceline.errors import InputError, describe_os_error
 
 
 @click.command(short_help="Answer HTTP requests with an export's scores.")
-@click.argument("path", type=Path, metavar="DIR")
+@click.argument("path", type=PATH, metavar="DIR")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any that is free.")
-@click.option("--token-file", type=Path, metavar="FILE", help="Holds the token.  [default: $PACELINE_TOKEN]")
+@click.option("--token-file", type=PATH, metavar="FILE", help="Holds the token.  [default: $PACELINE_TOKEN]")
 @model_options
 @json_option
 def serve(
@@ -44,7 +44,7 @@ def serve(
         if as_json:
             print_json({"address": address} | served.about())
         else:
-            click.echo(f"Serving the {served.job} model after step {served.step:,} at {address}/predict")
+            echo(f"Serving the {served.job} model after step {served.step:,} at {address}/predict")
 
     token = _token(token_file)
     with server.bound(host, port, token is not None) as listener:

@@ -1,7 +1,6 @@
 """`paceline train` and `paceline demo`."""
 
 import shlex
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,9 @@ import click
 
 from paceline.cli.data import write_rows
 from paceline.cli.options import (
+    PATH,
     TrainCommand,
+    echo,
     given_flags,
     job_options,
     json_option,
@@ -19,6 +20,7 @@ from paceline.cli.options import (
 )
 from paceline.settings.schema import JOBS
 from paceline.settings.sources import Given, gather
+from paceline.temporary import scratch_folder
 
 # Enough for a cluster to pay. A federated demo has sites, and no cluster.
 _DEMO_ROWS = {"ctr": 1_000_000, "linear": 2_000_000, "graph": 50_000, "federated": 10_000}
@@ -26,7 +28,7 @@ _DEMO_TEST_ROWS = 10_000
 
 
 @click.command(cls=TrainCommand, short_help="Train a model.")
-@click.option("--out", required=True, type=Path, metavar="RUN", help="The run's folder: new, or empty.")
+@click.option("--out", required=True, type=PATH, metavar="RUN", help="The run's folder: new, or empty.")
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out, on any cluster.")
 @job_options
 def train(out: Path, resume: bool, config: Path | None, assignments: list[str], as_json: bool, **flags: Any) -> None:
@@ -37,7 +39,7 @@ def train(out: Path, resume: bool, config: Path | None, assignments: list[str], 
     built_in = given.get("job") in JOBS and not given.get("model", "").endswith(".py")
     if built_in and not as_json and (out / "summary.json").exists():
         what = ("nodes", "GRAPH") if given["job"] == "graph" else ("rows", "FILE")
-        click.echo(f"Score new {what[0]} with: paceline predict {shlex.quote(str(out))} {what[1]}")
+        echo(f"Score new {what[0]} with: paceline predict {shlex.quote(str(out))} {what[1]}")
 
 
 @click.command(short_help="Train on synthetic rows, on 2 servers and 2 workers.")
@@ -47,7 +49,7 @@ def train(out: Path, resume: bool, config: Path | None, assignments: list[str], 
     type=click.IntRange(1),
     help=f"Training rows, or nodes.  [default: {', '.join(f'{rows} for {job}' for job, rows in _DEMO_ROWS.items())}]",
 )
-@click.option("--out", type=Path, metavar="RUN", help="Keep the run in this folder.")
+@click.option("--out", type=PATH, metavar="RUN", help="Keep the run in this folder.")
 @setting_flags(["epochs", "seed", "workers", "servers"])
 @json_option
 def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> None:
@@ -57,23 +59,23 @@ def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> Non
     cluster = {} if chosen.keys() & {"workers", "servers"} else {"workers": 2, "servers": servers}
     federated = {"compare": True, "group": "patient"} if chosen["job"] == "federated" else None
     given = gather((federated or cluster) | chosen)
-    with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
-        click.echo("Generating synthetic rows. The first run also compiles, for about a minute.", err=True)
+    with scratch_folder() as scratch:
+        echo("Generating synthetic rows. The first run also compiles, for about a minute.", err=True)
         job = given["job"]
         rows = rows or _DEMO_ROWS[job]
-        given |= gather({"data": write_rows(job, Path(scratch, "train"), rows, seed=0, files=3)})
+        given |= gather({"data": write_rows(job, scratch / "train", rows, seed=0, files=3)})
         if job != "graph":
-            given |= gather({"test": write_rows(job, Path(scratch, "test"), _DEMO_TEST_ROWS, seed=1, files=1)})
-        _run(given, out or Path(scratch, "run"), False, as_json)
+            given |= gather({"test": write_rows(job, scratch / "test", _DEMO_TEST_ROWS, seed=1, files=1)})
+        _run(given, out or scratch / "run", False, as_json)
     if out is not None:
         _name_report(out, as_json)
     if not as_json:
-        click.echo(f"These figures are on synthetic rows. For your own: paceline train {given['job']} DATA --out RUN")
+        echo(f"These figures are on synthetic rows. For your own: paceline train {given['job']} DATA --out RUN")
 
 
 def _name_report(out: Path, as_json: bool) -> None:
     if not as_json and (out / "report.html").is_file():
-        click.echo(f"Report: {out / 'report.html'}")
+        echo(f"Report: {out / 'report.html'}")
 
 
 def _run(given: Given, out: Path, resume: bool, as_json: bool) -> None:
@@ -85,4 +87,4 @@ def _run(given: Given, out: Path, resume: bool, as_json: bool) -> None:
     if as_json:
         print_json(summary)
     else:
-        click.echo("\n".join(summary_lines(summary)))
+        echo("\n".join(summary_lines(summary)))

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from paceline.cli.experiment import check_any_ran, file_options, following, show
+from paceline.cli.options import echo
 from paceline.errors import InputError, PacelineError
 
 
@@ -33,4 +34,4 @@ def tune(trials: int | None, target: float | None, as_json: bool, **options: Any
     if results["best"] is None:
         raise PacelineError("No trial ran to its end. Give more --trials.")
     if not as_json:
-        click.echo(f"Train with the best: paceline train --config {shlex.quote(results['best']['config'])} --out RUN")
+        echo(f"Train with the best: paceline train --config {shlex.quote(results['best']['config'])} --out RUN")

@@ -2,11 +2,13 @@
 
 import os
 import secrets
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from paceline.storage import writing_to
+from paceline.temporary import scratch_folder
 
 _MOST_PATH_BYTES = 107  # of a socket
 _NAME_BYTES = len("/paceline-12345678")
@@ -22,12 +24,10 @@ class PrivateFolder:
         """It lies in TMPDIR, unless that leaves no room for sockets' paths that are so much longer than its own."""
         parent = tempfile.gettempdir()
         short = len(os.fsencode(parent)) + _NAME_BYTES + socket_bytes <= _MOST_PATH_BYTES
-        path = Path(tempfile.mkdtemp(prefix="paceline-", dir=parent if short else "/tmp"))
-        try:
-            (path / "token").write_text(secrets.token_hex(16))
+        with scratch_folder(parent if short else "/tmp") as path:
+            with writing_to(path):
+                (path / "token").write_text(secrets.token_hex(16))
             yield cls(path)
-        finally:
-            shutil.rmtree(path, ignore_errors=True)
 
     @property
     def token(self) -> str:

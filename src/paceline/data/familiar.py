@@ -15,6 +15,7 @@ from paceline.data.records import Records
 from paceline.data.sparse import by_field, filled_cells
 
 _COMMON_IDS, _LEAST_SHARE, _FEWEST_ROWS = 16, 0.3, 50
+_REMEMBERED_IDS = 8 * _COMMON_IDS
 
 Habits = dict[str, dict[str, Any]]
 
@@ -28,6 +29,15 @@ def habits(columns: Columns, records: Records, sample: Lines) -> Habits:
         if filled >= max(_FEWEST_ROWS, _LEAST_SHARE * len(sample)):
             common = ids[top].tolist() if counts[top].sum() >= _LEAST_SHARE * len(cells) else []
             found[name] = {"common": common, "lists": len(cells) > (1 + _LEAST_SHARE) * filled}
+    return found
+
+
+def merged(earlier: Habits, later: Habits) -> Habits:
+    """Keep the later habits, and beside them the ids that were common of late, which the model still knows."""
+    found: Habits = {}
+    for name, habit in later.items():
+        common = habit["common"] and [*dict.fromkeys(habit["common"] + earlier.get(name, {}).get("common", []))]
+        found[name] = habit | {"common": common[:_REMEMBERED_IDS]}
     return found
 
 

@@ -1,20 +1,22 @@
 """From DATA arguments to plain files that can be read at any offset."""
 
 import bz2
-import errno
 import glob
 import gzip
 import lzma
 import os
 import stat
 import tempfile
+import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
+from paceline.data.lines import MAX_LINE_BYTES
 from paceline.decoding import wide_encoding
-from paceline.errors import InputError, PacelineError, describe_os_error
+from paceline.errors import NO_ROOM, InputError, PacelineError, describe_os_error
 
 
 def _open_zstd(path: str) -> Any:
@@ -33,6 +35,7 @@ _PARQUET = b"PAR1"
 _FOREIGN = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 _FOREIGN |= {b"ARROW1": "an Arrow file"}
 _HEAD_BYTES = 1 << 16
+_FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.1, 2.0
 _IN_MEMORY = " in memory>"
 
 
@@ -93,9 +96,9 @@ def plain_file(name: str, spool: Path) -> str:
         # Another process cannot open this one's descriptors by name.
         ours_alone = name.startswith(("/dev/std", "/dev/fd/", "/proc/self/"))
         seekable = stat.S_ISREG(os.fstat(source.fileno()).st_mode) and not ours_alone
-        path = name if seekable else _spooled(source, spool)
+        path = name if seekable else _spooled(source, spool, name)
     try:
-        return _narrowed(name, _unpacked(path, spool), spool)
+        return _narrowed(name, _unpacked(path, spool, name), spool)
     except (EOFError, zlib.error, lzma.LZMAError, UnicodeError, OSError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
@@ -108,6 +111,18 @@ def unpacked(name: str, spool: Path) -> str:
         return _unpacked(name, spool)
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
         raise InputError(f"{name} cannot be read, or is cut off or damaged ({error}). Copy it again.") from None
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """What any write to a file changes, even one that keeps its size and restores its time."""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def settled_stamp(path: str) -> str:
+    """A file's clock is coarse, so one that was written just now could change and keep its stamp. It gets a blank."""
+    status = os.stat(path)
+    tick = _FINE_TICK_SECONDS if status.st_ctime_ns % 10**9 else _COARSE_TICK_SECONDS
+    return stamp_of(status) if time.time() - status.st_ctime > tick else ""
 
 
 def is_packed(head: bytes) -> bool:
@@ -125,7 +140,7 @@ def written(pieces: Iterable[Any], spool: Path) -> str:
         with tempfile.NamedTemporaryFile(dir=spool, delete=False) as copy:
             copy.writelines(pieces)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in NO_ROOM:
             raise
         raise PacelineError(
             f"There is no room in {spool} for a plain copy of the data. Set TMPDIR to a folder that has more."
@@ -133,12 +148,12 @@ def written(pieces: Iterable[Any], spool: Path) -> str:
     return copy.name
 
 
-def _unpacked(path: str, spool: Path) -> str:
+def _unpacked(path: str, spool: Path, rows_of: str | None = None) -> str:
     head = _head(path)
     for magic, unpack in _UNPACKERS.items():
         if head.startswith(magic):
             with unpack(path) as source:
-                return _spooled(source, spool)
+                return _spooled(source, spool, rows_of)
     return path
 
 
@@ -164,5 +179,26 @@ def _head(path: str) -> bytes:
         return file.read(_HEAD_BYTES)
 
 
-def _spooled(source: IO[bytes], spool: Path) -> str:
-    return written(iter(lambda: source.read(1 << 20), b""), spool)
+def _spooled(source: IO[bytes], spool: Path, rows_of: str | None) -> str:
+    """Given the name of a file of rows, refuse a line that is too long before the rest is copied."""
+    pieces = iter(lambda: source.read(1 << 20), b"")
+    return written(pieces if rows_of is None else _with_short_lines(rows_of, pieces), spool)
+
+
+def _with_short_lines(name: str, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    line, length = 1, 0
+    for number, piece in enumerate(pieces):
+        if number == 0 and (is_packed(piece) or piece.startswith(tuple(_FOREIGN))):
+            yield from chain([piece], pieces)
+            return
+        end = piece.rfind(b"\n" if b"\n" in piece else b"\r")
+        line, length = line + piece.count(b"\n"), length + len(piece) if end < 0 else len(piece) - end
+        if length > 4 * MAX_LINE_BYTES:  # UTF-32 takes four bytes where UTF-8 takes one.
+            raise too_long(f"{shown_name(name)}, line {line}")
+        yield piece
+
+
+def too_long(place: str) -> InputError:
+    return InputError(
+        f"{place}: the line is longer than {MAX_LINE_BYTES >> 20} MiB. Check that the file is text with one row a line."
+    )

@@ -42,6 +42,7 @@ class TextFile:
     size: int
     layout: FileLayout
     is_tidy: bool = False  # Whether it is known to need no rewriting.
+    stamp: str | None = None  # Of the user's own file, from before it was indexed. A copy has none.
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "TextFile":
@@ -104,24 +105,25 @@ class TextFile:
             if len(text := os.pread(source.fileno(), size, position)) != size:
                 raise changed(self.name)
         if size - (last := text.rfind(b"\n", 0, _STRETCH_BYTES) + 1) > MAX_LINE_BYTES + 1:
-            raise _too_long(self.locate(position + last))
+            raise files.too_long(self.locate(position + last))
         return text
 
 
 def open_text(name: str, sniff: Sniffer, spool: Path, encoding: str | None) -> TextFile:
     """Look only at the file's first lines. What comes later may still call for `tidied`."""
-    path, name = files.plain_file(name, spool), files.shown_name(name)
+    given, path, name = name, files.plain_file(name, spool), files.shown_name(name)
     if files.is_parquet(path):
         from paceline.data.frames import parquet_text
 
         path = files.written(parquet_text(name, path), spool)
+    stamp = files.settled_stamp(path) if path == given else None
     head, ends = _head(name, path)
     filled = [line for line in head if line.strip(b" ")]
     if sum(b"\0" in line for line in filled) > len(filled) // 2:
         raise InputError(f"{name} is binary, and no table or text. Save it as CSV or Parquet.")
     layout = sniff(name, [cleaned(line, encoding) for line in head]) if filled else FileLayout()
     dialect = layout.dialect
-    file = TextFile(name, path, ends[dialect.skipped if dialect else 0], os.path.getsize(path), layout)
+    file = TextFile(name, path, ends[dialect.skipped if dialect else 0], os.path.getsize(path), layout, stamp=stamp)
     return tidied(file, encoding, spool) if dialect and (dialect.padded or dialect.respelled) else file
 
 
@@ -137,7 +139,9 @@ def tidied(file: TextFile, encoding: str | None, spool: Path) -> TextFile:
         text = np.asarray(np.memmap(path, np.uint8, "r", start))
         path = files.written(chain(above, layout.dialect.tidying(file.drops_empty_rows).apply(text)), spool)
         start = len(above[0])
-    return TextFile(file.name, path, start, os.path.getsize(path), layout, is_tidy=True)
+    return TextFile(
+        file.name, path, start, os.path.getsize(path), layout, True, file.stamp if path == file.path else None
+    )
 
 
 def _cleaned_copy(file: TextFile, above: bytes, encoding: str | None, spool: Path) -> tuple[str, bool] | None:
@@ -157,7 +161,10 @@ def _cleaned_copy(file: TextFile, above: bytes, encoding: str | None, spool: Pat
 
 
 def changed(name: str) -> InputError:
-    return InputError(f"{name} changed while it was being read. Start again once nothing writes to it.")
+    return InputError(
+        f"{name} changed while it was being read. Put it back as it was and go on with --resume, or start again once "
+        "nothing writes to it."
+    )
 
 
 def _head(name: str, path: str) -> tuple[list[bytes], list[int]]:
@@ -170,14 +177,8 @@ def _head(name: str, path: str) -> tuple[list[bytes], list[int]]:
             if not (line := source.readline(MAX_LINE_BYTES + 1)):
                 break
             if len(line) > MAX_LINE_BYTES:
-                raise _too_long(f"{name}, line {len(head) + 1}")
+                raise files.too_long(f"{name}, line {len(head) + 1}")
             head.append(line.rstrip(b"\r\n"))
             ends.append(source.tell())
             filled += bool(head[-1])
     return head, ends
-
-
-def _too_long(place: str) -> InputError:
-    return InputError(
-        f"{place}: the line is longer than {MAX_LINE_BYTES >> 20} MiB. Check that the file is text with one row a line."
-    )

@@ -8,7 +8,7 @@ from paceline.compiled.hashing import HASH_NAME
 from paceline.data.columns import Columns, describe_columns
 from paceline.data.delimited import TableParser
 from paceline.data.dialect import SEPARATORS, column_key, is_unnamed
-from paceline.data.familiar import changes, habits
+from paceline.data.familiar import changes, habits, merged
 from paceline.data.formats import SPARSE_FORMATS, Parser
 from paceline.data.headers import all_named, listed, resolved_name
 from paceline.data.lines import Lines
@@ -31,8 +31,19 @@ def describe(settings: Settings, records: Records, sample: Lines, warn: Callable
     is_plain_criteo = settings.format == "criteo" and not settings.positive  # Its columns' kinds need no rows.
     cells = _cells(records, sample.take(slice(0)) if is_plain_criteo else sample, dialect.names)
     columns = describe_columns(settings, first.name, cells, records.count, lambda text: warn(f"Warning: {text}"))
-    usual = habits(columns, records, sample.take(slice(None, None, 1 + len(sample) // _FAMILIAR_ROWS)))
+    usual = habits(columns, records, _thinned(sample))
     return {"hash": HASH_NAME, "columns": columns.stored(), "dialect": asdict(dialect), "habits": usual}
+
+
+def with_habits_of(features: dict[str, Any], records: Records, sample: Lines) -> dict[str, Any]:
+    """Return the features of a model that has also learned from these rows."""
+    if (columns := columns_of(features)) is None or not (later := habits(columns, records, _thinned(sample))):
+        return features
+    return features | {"habits": merged(features["habits"], later)}
+
+
+def _thinned(sample: Lines) -> Lines:
+    return sample.take(slice(None, None, 1 + len(sample) // _FAMILIAR_ROWS))
 
 
 def strange_columns(features: dict[str, Any], records: Records, sample: Lines) -> list[str]:

@@ -7,7 +7,7 @@ wherever the files happen to be cut.
 import bisect
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from paceline.arrays import Bytes, Indices
+from paceline.arrays import Bytes, Ids, Indices
 from paceline.compiled.hashing import hash_text
 from paceline.compiled.jit import compiled
 from paceline.data import files
@@ -38,8 +38,12 @@ _DIGEST_BASE = np.uint64(0x9E3779B97F4A7C15)
 class Records:
     files: tuple[TextFile, ...]
     count: int
-    digest: str  # of every record, in order
     block_offsets: Indices  # one for each block, then the end
+    digests: Ids  # of all records before each of those offsets
+
+    @property
+    def digest(self) -> str:
+        return f"{int(self.digests[-1]):016x}"
 
     @property
     def format(self) -> str:
@@ -62,10 +66,11 @@ class Records:
         # Neighbouring blocks are read in one call.
         firsts = np.flatnonzero(np.diff(blocks, prepend=-2) != 1)
         ends = np.append((np.cumsum(sizes) - sizes)[firsts], len(text)).tolist()
-        self._read(text, zip(origins[firsts].tolist(), ends, ends[1:], strict=False))
+        if touched := self._read(text, zip(origins[firsts].tolist(), ends, ends[1:], strict=False)):
+            self._verify(blocks, np.split(text, sizes.cumsum()[:-1]), touched)
         spans = np.empty((int(np.minimum(self.count - blocks * BLOCK_ROWS, BLOCK_ROWS).sum()), 3), np.int64)
         if split(text, sizes, origins, spans, self.format in WITH_COMMENTS) != len(spans):
-            raise changed("A data file")
+            raise changed(self._names_of(origins.min(), (origins + sizes).max()))
         return Lines(text, spans)
 
     def refuse(self, lines: Lines, bad: Indices, explain: Callable[[int], str]) -> NoReturn:
@@ -92,9 +97,27 @@ class Records:
         file = self.files[number]
         return file.locate(file.start + offset - int(self.file_offsets[number]))
 
-    def _read(self, text: Bytes, stretches: Iterable[tuple[int, int, int]]) -> None:
-        """Fill each text[start:stop] from its offset in the files. One file is open at a time."""
-        file_offsets, target = self.file_offsets.tolist(), text.data
+    def _verify(self, blocks: Indices, texts: list[Bytes], touched: set[int]) -> None:
+        """A file may be touched, or grow, so long as the rows that were indexed stay as they were."""
+        for block, text in zip(blocks.tolist(), texts, strict=True):
+            hashes = _scan(text, self.format in WITH_COMMENTS, -1)[1]
+            if _running(hashes, self.digests[block], 0)[-1] != self.digests[block + 1]:
+                raise changed(self._names_of(self.block_offsets[block], self.block_offsets[block + 1], touched))
+
+    def _names_of(self, start: int, stop: int, among: Container[int] = ()) -> str:
+        first, last = self.file_offsets.searchsorted([start, stop - 1], "right") - 1
+        numbers = [number for number in range(first, last + 1) if number in among] or range(first, last + 1)
+        return " or ".join(self.files[number].name for number in numbers[:5])
+
+    def _read(self, text: Bytes, stretches: Iterable[tuple[int, int, int]]) -> set[int]:
+        """Fill each text[start:stop] from its offset in the files, and return which of them may have changed."""
+        file_offsets, target, touched = self.file_offsets.tolist(), text.data, set()
+
+        def close(number: int, descriptor: int) -> None:
+            if self.files[number].stamp not in (None, files.stamp_of(os.fstat(descriptor))):
+                touched.add(number)
+            os.close(descriptor)
+
         first = end = 0  # The offsets at which the open file starts, and at which the next one does.
         with ExitStack() as closing:
             for offset, start, stop in stretches:
@@ -103,7 +126,7 @@ class Records:
                         number = bisect.bisect_right(file_offsets, offset) - 1
                         file, (first, end) = self.files[number], file_offsets[number : number + 2]
                         closing.close()
-                        closing.callback(os.close, descriptor := _reopen(file))
+                        closing.callback(close, number, descriptor := _reopen(file))
                     wanted = min(stop - start, end - 1 - offset, _LONGEST_READ)
                     if os.preadv(descriptor, [target[start : start + wanted]], file.start + offset - first) != wanted:
                         raise changed(file.name)
@@ -111,6 +134,7 @@ class Records:
                     if start < stop and offset == end - 1:
                         target[start] = NEWLINE
                         start, offset = start + 1, end
+        return touched
 
 
 def _reopen(file: TextFile) -> int:
@@ -134,42 +158,47 @@ class _Untidy(Exception):
 
 def index_records(patterns: Sequence[str], sniff: Sniffer, spool: Path, encoding: str | None = None) -> Records:
     """Find the record boundaries in these files, without parsing the records."""
-    opened, offsets, index = [], [], _Index()
+    opened, offsets, digests, index = [], [], [], _Index()
     threads = min(usable_cores(), _MOST_SCANNERS)
     with ThreadPoolExecutor(threads, "scanner") as pool:
         for file in [open_text(name, sniff, spool, encoding) for name in files.expand(patterns)]:
             try:  # Most files need no rewriting, and are then read only once.
-                index, starts = _extended(index, file, _scans(file, pool, threads))
+                index, starts, before = _extended(index, file, _scans(file, pool, threads))
             except _Untidy:
                 file = tidied(file, encoding, spool)
-                index, starts = _extended(index, file, _scans(file, pool, threads))
+                index, starts, before = _extended(index, file, _scans(file, pool, threads))
             opened.append(file)
             offsets += starts
-    return Records(tuple(opened), index.rows, f"{index.digest:016x}", np.concatenate([*offsets, [index.size]]))
+            digests += before
+    digests.append(np.array([index.digest], np.uint64))
+    return Records(tuple(opened), index.rows, np.concatenate([*offsets, [index.size]]), np.concatenate(digests))
 
 
-def _extended(index: _Index, file: TextFile, scans: Iterable[tuple[Indices, int]]) -> tuple[_Index, list[Indices]]:
-    """Return the index with one more file, and the offsets of the blocks that start in it."""
-    (count, digest, size), offsets = index, []
-    for starts, hashed in scans:
+def _extended(
+    index: _Index, file: TextFile, scans: Iterable[tuple[Indices, Ids]]
+) -> tuple[_Index, list[Indices], list[Ids]]:
+    """Return the index with one more file, and the offsets and digests at which blocks start in it."""
+    (count, digest, size), offsets, digests = index, [], []
+    for starts, hashes in scans:
         offsets.append(starts[-count % BLOCK_ROWS :: BLOCK_ROWS] + size - file.start)
-        count += len(starts)
-        digest = (digest * pow(int(_DIGEST_BASE), len(starts), 2**64) + hashed) % 2**64
-    return _Index(count, digest, size + file.size - file.start + 1), offsets
+        running = _running(hashes, np.uint64(digest), count)
+        digests.append(running[:-1])
+        count, digest = count + len(starts), int(running[-1])
+    return _Index(count, digest, size + file.size - file.start + 1), offsets, digests
 
 
-def _scans(file: TextFile, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tuple[Indices, int]]:
-    """Yield where each stretch's records start, and its digest. Other threads read and scan them."""
+def _scans(file: TextFile, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tuple[Indices, Ids]]:
+    """Yield where each stretch's records start, and their hashes. Other threads read and scan them."""
     filler = ord(file.separator) if file.drops_empty_rows and not file.is_tidy else -1
 
-    def scan(position: int, size: int) -> tuple[Indices, int]:
+    def scan(position: int, size: int) -> tuple[Indices, Ids]:
         text = file.read(position, size)
-        starts, digest, any_empty = _scan(np.frombuffer(text, np.uint8), file.layout.format in WITH_COMMENTS, filler)
+        starts, hashes, any_empty = _scan(np.frombuffer(text, np.uint8), file.layout.format in WITH_COMMENTS, filler)
         if any_empty or file.looks_untidy(text):
             raise _Untidy
-        return starts + position, int(digest)
+        return starts + position, hashes
 
-    scanning: deque[Future[tuple[Indices, int]]] = deque()
+    scanning: deque[Future[tuple[Indices, Ids]]] = deque()
     for cut in file.cuts():
         scanning.append(pool.submit(scan, *cut))
         if len(scanning) > 2 * ahead:
@@ -178,18 +207,29 @@ def _scans(file: TextFile, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tup
 
 
 @compiled
-def _scan(text: Bytes, comments: bool, filler: int) -> tuple[Indices, np.uint64, bool]:
-    """Return where the records start, a polynomial of their hashes, and whether any holds only `filler`."""
-    starts, count, digest, start = np.empty(len(text) // 2 + 1, np.int32), 0, np.uint64(0), 0
-    any_empty = False
+def _scan(text: Bytes, comments: bool, filler: int) -> tuple[Indices, Ids, bool]:
+    """Return where the records start, their hashes, and whether any holds only `filler`."""
+    starts, hashes = np.empty(len(text) // 2 + 1, np.int32), np.empty(len(text) // 2 + 1, np.uint64)
+    count, start, any_empty = 0, 0, False
     while start < len(text):
         stop, newline, is_record = next_line(text, start, len(text), comments)
         if is_record:
-            starts[count] = start
+            starts[count], hashes[count] = start, hash_text(text, start, stop, np.uint64(0))
             count += 1
-            digest = digest * _DIGEST_BASE + hash_text(text, start, stop, np.uint64(0))
             while start < stop and (text[start] == filler or text[start] <= SPACE):
                 start += 1
             any_empty |= start == stop and filler >= 0
         start = newline + 1
-    return starts[:count].astype(np.int64), digest, any_empty
+    return starts[:count].astype(np.int64), hashes[:count].copy(), any_empty
+
+
+@compiled
+def _running(hashes: Ids, digest: np.uint64, first: int) -> Ids:
+    """Carry a polynomial of records' hashes on from record `first`. Return it at each block's start, and at the end."""
+    found, count = np.empty(len(hashes) // BLOCK_ROWS + 2, np.uint64), 0
+    for at in range(len(hashes)):
+        found[count] = digest
+        count += (first + at) % BLOCK_ROWS == 0
+        digest = digest * _DIGEST_BASE + hashes[at]
+    found[count] = digest
+    return found[: count + 1]

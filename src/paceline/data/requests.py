@@ -22,6 +22,7 @@ from paceline.settings.schema import Settings
 
 _NAME, _LONGEST_HEADER = "The request", 1 << 18
 _DECIMAL_COMMA = re.compile(rb"(^|;)[-+]?[0-9.]+,([0-9]{1,2}|[0-9]{4,})(;|\r?$)", re.MULTILINE)
+_NO_DIGESTS = np.zeros(1, np.uint64)
 _BREAKS = str.maketrans(dict.fromkeys(f"\n\r{CELL_MARK}", " "))
 
 
@@ -46,7 +47,7 @@ def in_memory(text: bytes, layout: FileLayout, is_tidy: bool = False) -> Rows:
     content, spans = np.frombuffer(bytearray(text + b"\n"), np.uint8), np.empty((text.count(b"\n") + 1, 3), np.int64)
     count = split(content, np.array([len(content)]), np.zeros(1, np.int64), spans, layout.format in WITH_COMMENTS)
     file = TextFile(_NAME, "", 0, len(text), layout, is_tidy)
-    return Rows(_InMemory((file,), count, "", spans[:count, 2]), Lines(content, spans[:count]))
+    return Rows(_InMemory((file,), count, spans[:count, 2], _NO_DIGESTS), Lines(content, spans[:count]))
 
 
 class RequestReader:
@@ -108,7 +109,7 @@ class RequestReader:
         spans = np.concatenate([part.lines.spans + shift for part, shift in zip(parts, shifts, strict=True)])
         files = tuple(file for part in parts for file in part.records.files)
         lines = Lines(np.concatenate([part.lines.text for part in parts]), spans)
-        return Rows(_InMemory(files, len(spans), "", spans[:, 2]), lines)
+        return Rows(_InMemory(files, len(spans), spans[:, 2], _NO_DIGESTS), lines)
 
     def _checked(self, rows: Rows) -> Rows:
         spans = rows.lines.spans

@@ -37,9 +37,13 @@ def run_experiment(
                     course.record(order, outcome, machine, side_by_side=on_ray and parallel != 1)
         results = gathered(design, course.records(), request.quick)
         if lacking := [
-            name for name in results["metrics"] if all(name not in each["figures"] for each in course.records())
+            name
+            for name in results["metrics"]
+            if all(name not in (*each["figures"], *each.get("undefined", ())) for each in course.records())
         ]:
             request.notify(f"Warning: no run has the figure {', '.join(lacking)}. Check that it applies to this job.")
+        for text in pages.undefined_notes(results):
+            request.notify(f"Warning: {text}")
         page = pages.of_experiment(results)
         outputs.write(journal.out, results, page, outputs.experiment_sheets(results))
     return results, page
@@ -96,6 +100,7 @@ class _Course:
         if summary:
             record["figures"] = found = figures.of_run(summary) | {"total_seconds": outcome.seconds}
             record |= {"step": figures.of_step(summary), "digest": summary.get("digest")}
+            record["undefined"] = figures.undefined(summary)
             record["scored_on"] = next((split for split in ("test", "valid") if summary[split]), None)
             labels = ["synthetic"] * bool(self._design.base.synthetic) + ["emulated"] * bool(summary.get("emulated"))
             said = settings_text(

@@ -73,6 +73,11 @@ def of_run(summary: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in found.items() if value is not None}
 
 
+def undefined(summary: dict[str, Any]) -> list[str]:
+    """Return the figures of quality that were measured, and came out as no number."""
+    return [name for name, value in (summary["test"] or summary["valid"] or {}).items() if value is None]
+
+
 def of_step(summary: dict[str, Any]) -> dict[str, float] | None:
     """Return a mean step's seconds, after the first epoch if there are more, and one worker's work in a step."""
     if not (summary["steps"] and summary["workers"]):

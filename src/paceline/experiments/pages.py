@@ -56,8 +56,19 @@ def settings_table(settings: dict[str, Any]) -> Table:
     return Table(["Setting", "Value"], [[name, value_text(each)] for name, each in settings.items()], "Base job", True)
 
 
-def _failures(results: Results) -> list[Notice]:
+def undefined_notes(results: Results) -> list[str]:
+    seeds = defaultdict(list)
+    for run in results["runs"]:
+        for metric in (metric for metric in run.get("undefined") or () if metric in results["metrics"]):
+            seeds[run["variant"], metric].append(str(run["seed"]))
     return [
+        f"{variant}: {metric} is NaN or undefined for seed {', '.join(own)}, so it has no mean and no test."
+        for (variant, metric), own in seeds.items()
+    ]
+
+
+def _failures(results: Results) -> list[Notice]:
+    return [Notice(text, is_bad=True) for text in undefined_notes(results)] + [
         Notice(f"{run['variant']}, seed {run['seed']}, failed: {run['error'].splitlines()[-1]}", is_bad=True)
         for run in results["runs"]
         if run["error"]

@@ -8,21 +8,17 @@ from paceline.experiments.design import Design, Variant
 from paceline.experiments.journal import FORMAT, Record
 
 _NOT_TESTED = ("epsilon", "same_model")  # These are facts of a run, and no estimates.
-_PUBLIC = ("variant", "seed", "status", "error", "bad_input", "run", "scored_on", "figures")
+_PUBLIC = ("variant", "seed", "status", "error", "bad_input", "run", "scored_on", "figures", "undefined")
 
 
 def gathered(design: Design, records: Sequence[Record], quick: bool) -> dict[str, Any]:
     finished = [each for each in records if each["status"] == "finished"]
     _compare_bits(finished, design.baseline)
-    usual = [name for name in ("seconds", *figures.QUALITIES) if any(name in each["figures"] for each in finished)]
+    measured = {name for each in finished for name in (*each["figures"], *each.get("undefined", ()))}
+    usual = [name for name in ("seconds", *figures.QUALITIES) if name in measured]
     metrics = list(dict.fromkeys([*(design.metrics or usual), *(metric for _, metric in design.plots)]))
     runs = {each.name: [run for run in finished if run["variant"] == each.name] for each in design.variants}
-    samples = {
-        metric: {
-            name: [run["figures"][metric] for run in own if metric in run["figures"]] for name, own in runs.items()
-        }
-        for metric in metrics
-    }
+    samples = {metric: {name: _sample(own, metric) for name, own in runs.items()} for metric in metrics}
     variants = [_variant(design, each, samples) for each in design.variants]
     ablation, scaling = design.ablation, design.scaling
     return {
@@ -47,6 +43,13 @@ def gathered(design: Design, records: Sequence[Record], quick: bool) -> dict[str
         and scaling.results({name: [run["step"] for run in own if run["step"]] for name, own in runs.items()}),
         "runs": [{name: each.get(name) for name in _PUBLIC} for each in records],
     }
+
+
+def _sample(runs: Sequence[Record], metric: str) -> list[float]:
+    """If one seed gave no number, the others' mean would flatter the variant, so there is none."""
+    if any(metric in run.get("undefined", ()) for run in runs):
+        return []
+    return [run["figures"][metric] for run in runs if metric in run["figures"]]
 
 
 def _compare_bits(finished: Sequence[Record], baseline: str) -> None:

@@ -15,8 +15,9 @@ from paceline.arrays import Array, digest
 from paceline.data.dialect import column_key
 from paceline.errors import InputError
 from paceline.graph import matrix, saved
-from paceline.graph.store import ABOUT, SPLITS, Graph, by_target, save_part, targets_of
+from paceline.graph.store import ABOUT, SPLITS, Graph, by_target, linked_stamps, save_part, targets_of
 from paceline.settings.schema import Settings
+from paceline.storage import writing_to
 
 if TYPE_CHECKING:
     from paceline.graph.layouts import Raw
@@ -35,15 +36,22 @@ def open_graph(
     if len({path.parent if path.is_file() else path for path in paths}) != 1:
         raise InputError(f"A graph is one folder, but {len(paths)} paths were given. Name just that folder.")
     folder = Path(tempfile.mkdtemp(prefix="graph-", dir=spool))
-    if saved.is_partition(paths[0]):
-        about = saved.link(paths[0], folder)
+    with writing_to(spool):
+        return _imported(paths[0], folder, settings, notify, columns)
+
+
+def _imported(
+    source: Path, folder: Path, settings: Settings, notify: Callable[[str], None], columns: Sequence[str] | None
+) -> Graph:
+    if saved.is_partition(source):
+        about = saved.link(source, folder)
         if held := [name for name in settings.ignore if column_key(name) in about["feature_names"]]:
-            raise InputError(f"{paths[0]} was saved with the feature {held[0]}. Give --ignore to `paceline partition`.")
+            raise InputError(f"{source} was saved with the feature {held[0]}. Give --ignore to `paceline partition`.")
     else:
         from paceline.graph.layouts import read_graph  # Roles that get the graph ready-made need no Arrow.
 
-        about = _store(read_graph(paths[0], spool, settings, columns), folder, notify)
-    (folder / ABOUT).write_text(json.dumps(about | {"source": str(paths[0])}))
+        about = _store(read_graph(source, folder.parent, settings, columns), folder, notify)
+    (folder / ABOUT).write_text(json.dumps(about | {"source": str(source), "stamps": linked_stamps(folder)}))
     graph = Graph(folder)
     if settings.symmetric:
         both_ways = by_target(graph.neighbours, targets_of(graph.offsets), graph.count, symmetric=True)

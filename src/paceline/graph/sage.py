@@ -79,6 +79,16 @@ class Sample:
         cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: Noise, may_join: bool,
         counts: Counter[str],
     ) -> "Sample":  # fmt: skip
+        graph.check_unchanged()  # Reading from a file that was cut would kill the process.
+        sample = cls._gathered(graph, features, seeds, fanouts, noise, may_join, counts)
+        graph.check_unchanged()
+        return sample
+
+    @classmethod
+    def _gathered(
+        cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: Noise, may_join: bool,
+        counts: Counter[str],
+    ) -> "Sample":  # fmt: skip
         nodes, blocks = seeds, list[Block | None]()
         for layer, fanout in zip(reversed(range(len(fanouts))), fanouts, strict=True):
             drawn = neighbours_of(graph, nodes, fanout, noise.key("neighbours", layer))

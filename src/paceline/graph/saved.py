@@ -30,7 +30,7 @@ def save(graph: Graph, owners: Array, report: dict[str, Any], out: Path) -> None
     np.save(out / "owners.npy", owners)
     for part in range(parts := len(report["speeds"])):
         save_part(out, part, graph.features(np.flatnonzero(owners == part)))
-    about = {name: value for name, value in graph.about.items() if name != "source"}
+    about = {name: value for name, value in graph.about.items() if name not in ("source", "stamps")}
     files = {str(file.relative_to(out)): _checksum(file) for file in sorted(out.rglob("*")) if file.is_file()}
     manifest = {"format": FORMAT, "graph": about | {"parts": parts, "report": report}, "files": files}
     write_json(out / MANIFEST, manifest | {"sha256": json_checksum(manifest)})

@@ -9,6 +9,7 @@ part-K/*.npy                     the features of that part's nodes, in their ord
 """
 
 import json
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array, Indices
+from paceline.data.opening import changed
 from paceline.errors import InputError
 from paceline.graph import matrix
 from paceline.graph.matrix import Matrix
@@ -37,6 +39,18 @@ class Graph:
     @cached_property
     def ids(self) -> list[str]:
         return list(json.loads((self.folder / "ids.json").read_bytes()))
+
+    def order_neighbours_by_id(self) -> None:
+        """For an aggregator to which their order matters, so that the order of the files' rows does not."""
+        ranks = np.empty(self.count, np.int64)
+        ranks[sorted(range(self.count), key=lambda node: (len(self.ids[node]), self.ids[node]))] = np.arange(self.count)
+        self.neighbours = self.neighbours[np.lexsort((ranks[self.neighbours], targets_of(self.offsets)))]
+
+    def check_unchanged(self) -> None:
+        """Some of the arrays are the user's own files, mapped and not copied."""
+        for file, stamp in self.about["stamps"].items():
+            if _stamp(file) != stamp:
+                raise changed(file)
 
     def nodes_in(self, split: str) -> Indices:
         return np.flatnonzero(self.splits == SPLITS.index(split))
@@ -81,6 +95,20 @@ class Graph:
         places = np.empty(self.count, np.int64)
         places[order] = np.arange(self.count) - np.repeat(sizes.cumsum() - sizes, sizes)
         return places
+
+
+def linked_stamps(folder: Path) -> dict[str, str]:
+    targets = [link.readlink() for link in (*folder.glob("*"), *folder.glob("*/*")) if link.is_symlink()]
+    files = [file for target in targets for file in (target.iterdir() if target.is_dir() else [target])]
+    return {str(file): _stamp(str(file)) for file in files}
+
+
+def _stamp(file: str) -> str:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
 
 
 def mapped(file: Path) -> Array:

@@ -95,6 +95,8 @@ def settle(
     features = stored or {name: about[name] for name in ("classes", "width", "sparse", "feature_names")} | {
         name: about[name] if settings.normalize else [] for name in ("mean", "spread")
     }
+    if stored is None and settings.aggregator == "lstm":
+        features["neighbours_by_id"] = True
     check_same_features(graph, features, need_labels=True)
     _check_partition(settings, graph)
     if not settings.symmetric and _is_one_way(graph):

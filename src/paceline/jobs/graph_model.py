@@ -42,6 +42,12 @@ class GraphModel:
         ordered = {name: values[name] for name in self.spec.dense}
         return sage_torch.TorchSage(ordered, self._depth, settings.aggregator, self._device)
 
+    def arranged(self, graph: Graph) -> Graph:
+        """An LSTM reads neighbours in the order of their ids. One of the first release keeps that of the file."""
+        if self._features.get("neighbours_by_id"):
+            graph.order_neighbours_by_id()
+        return graph
+
     def labels_of(self, graph: Graph) -> Array:
         """Return each node's class as the model numbers them, or -1. Another graph may lack some."""
         if graph.about["classes"] == self.classes:

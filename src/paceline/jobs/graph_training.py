@@ -66,7 +66,7 @@ class GraphTraining:
 
     @cached_property
     def graph(self) -> Graph:
-        return graph_of(self.items("train"))
+        return self.model.arranged(graph_of(self.items("train")))
 
     def items(self, split: str) -> Items:
         items = self.setup.datasets[split]

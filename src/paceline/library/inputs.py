@@ -12,6 +12,7 @@ import numpy as np
 
 from paceline.arrays import Floats, Ids
 from paceline.errors import InputError
+from paceline.storage import local_path
 
 _FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -64,7 +65,7 @@ def checked_range(keys: object, name: str, size: int | None, what: str) -> range
 def checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"The path is {path!r:.60}, but must name a folder.")
-    return Path(path).resolve()
+    return local_path(path).resolve()
 
 
 def checked_timeout(seconds: object) -> float | None:

@@ -1,9 +1,7 @@
 """Sparse rows from text files, for users' own loops."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from paceline.data.formats import FormatSniffer
 from paceline.data.reading import describe, parser_for, with_found
@@ -13,6 +11,7 @@ from paceline.errors import warn_of_data
 from paceline.jobs.text import SAMPLE_BLOCKS
 from paceline.library.definition import whole
 from paceline.settings.sources import build, read_values
+from paceline.temporary import scratch_folder
 from paceline.training.plan import BatchPlan, Dataset
 
 PathLike = str | os.PathLike[str]
@@ -37,8 +36,8 @@ def read_rows(
     settings = build({"job": "linear", "format": given["format"]})
     splits = whole("splits", splits, 1)
     split = whole("split", split, 0, splits - 1)
-    with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
-        records = index_records(given["data"], FormatSniffer(settings), Path(spool))
+    with scratch_folder() as spool:
+        records = index_records(given["data"], FormatSniffer(settings), spool)
         records.require_labels()
         own = Dataset(records, records.count * split // splits, records.count * (split + 1) // splits)
         settings, sample = with_found(settings, records), Dataset(records, 0, records.count).sample(SAMPLE_BLOCKS)

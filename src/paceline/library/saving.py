@@ -1,12 +1,15 @@
 """Saving a cluster's tables, with their optimiser state, and loading them on any number of servers."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from paceline.errors import InputError, PacelineError, describe_os_error
 from paceline.library.connection import Connection, Moved
@@ -16,28 +19,30 @@ from paceline.library.table import stored_pages
 from paceline.ps import saved
 from paceline.ps.layout import Part
 from paceline.storage import sync_folder
+from paceline.temporary import draft_folder, locked
 from paceline.wire.message import Message
 
 
 def save(connection: Connection, path: Path) -> None:
-    draft, previous = (path.with_name(f"{path.name}.{word}-{os.getpid()}") for word in ("saving", "previous"))
+    previous = path.with_name(f"{path.name}.previous-{secrets.token_hex(4)}")
     try:
-        if path.exists() and not (path.is_dir() and (not any(path.iterdir()) or _holds_only_tables(path))):
-            raise InputError(f"{path} holds something other than saved tables. Name a folder that is new or empty.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        while not _write(connection, draft):
-            pass
-        if path.exists():
-            path.rename(previous)
-        draft.rename(path)
+        with locked(path.parent):
+            if path.exists() and not (path.is_dir() and (not any(path.iterdir()) or _holds_only_tables(path))):
+                raise InputError(f"{path} holds something other than saved tables. Name a folder that is new or empty.")
+        with draft_folder(path.parent, path.name) as folder:
+            while not _write(connection, draft := folder / "new"):
+                pass
+            with locked(path.parent):
+                if path.exists():
+                    path.rename(previous)
+                draft.rename(path)
         sync_folder(path.parent)
         shutil.rmtree(previous, ignore_errors=True)
     except PacelineError:
         raise
     except OSError as error:
         raise PacelineError(f"Cannot save to {describe_os_error(error)} Any earlier save is whole.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def load(connection: Connection, path: Path) -> list[str]:
@@ -70,6 +75,11 @@ def _write(connection: Connection, draft: Path) -> bool:
         for definition in connection.ask("list").get("tables", list):
             first, steps = written, 0
             for ids, rows, counted in stored_pages(connection, {"table": definition}, True):
+                if not (finite := np.isfinite(rows).all(axis=(1, 2))).all():
+                    raise PacelineError(
+                        f"The table {definition['name']!r} has overflowed at the id {ids[finite.argmin()]}, so nothing "
+                        "was saved. Any earlier save is whole: load it, and push smaller values or lower the rate."
+                    )
                 yield Part({}, {definition["name"]: (ids, rows)})
                 written, steps = written + 1, max(steps, counted)
             entries.append({"definition": definition, "steps": steps, "parts": [first, written]})

@@ -1,7 +1,6 @@
 """`paceline data inspect`: what training would find in some data, from one pass over all of it."""
 
 import shlex
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,6 +28,7 @@ from paceline.jobs.text import describe_rows
 from paceline.settings.schema import Settings
 from paceline.settings.sources import Given, build
 from paceline.tables.index import distinct
+from paceline.temporary import scratch_folder
 from paceline.training.plan import BatchPlan, Dataset
 
 _BATCH_ROWS, _LISTED_FAULTS, _KEPT_HASHES, _ALL_KEPT_HASHES = 16_384, 10, 1 << 16, 1 << 24
@@ -41,13 +41,13 @@ def inspect(given: Given, typed: list[str], notify: Notify) -> dict[str, Any]:
     """`typed` is DATA and the options as the user wrote them, for the command to run next."""
     settings = build(given | {"job": "ctr"})
     names = [Path(file).name.lower() for file in expand(settings.data)]
-    with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
+    with scratch_folder() as spool:
         if any(name.startswith(_GRAPH_FILES) for name in names):
-            found, job = _graph(settings, Path(spool), notify), "graph"
+            found, job = _graph(settings, spool, notify), "graph"
         elif any("idx3" in name for name in names):
-            found, job = _images(settings, Path(spool)), "federated"
+            found, job = _images(settings, spool), "federated"
         else:
-            found, needed = _rows(settings, Path(spool), notify)
+            found, needed = _rows(settings, spool, notify)
             job, typed = "ctr" if found["columns"] or found["format"] == "libffm" else "linear", typed + needed
     return found | {"command": shlex.join(["paceline", "train", job, *typed, "--out", "run"])}
 

@@ -1,6 +1,5 @@
 """A federated run from start to end: simulated here, or as the coordinator of sites."""
 
-import tempfile
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +30,7 @@ from paceline.runs.recording import Recording
 from paceline.settings.schema import Settings, spelling
 from paceline.settings.sources import Given, build, write_config
 from paceline.storage import write_json
+from paceline.temporary import scratch_folder
 from paceline.training.checkpoints import Checkpoint
 from paceline.training.driver import Observer
 from paceline.training.folder import RunFolder, this_process
@@ -127,12 +127,12 @@ def take_part(address: str, key_file: Path, own: Given, out: Path | None, notify
     folder = RunFolder((out or key_file.with_name(f"{key.name}-site")).absolute())
     with (
         given_job.running(None),
-        tempfile.TemporaryDirectory(prefix="paceline-") as spool,
+        scratch_folder() as spool,
         folder.claimed(),
         folder.logging_as("site", 0),
         key.network(Settings.timeout) as network,
     ):
-        return Site(endpoint, key, network, own, folder.path, Path(spool), notify).run()
+        return Site(endpoint, key, network, own, folder.path, spool, notify).run()
 
 
 def _split(settings: Settings, given: Given) -> str:

@@ -1,6 +1,6 @@
 """What --resume and --from take over from an earlier run, and what they refuse to change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from paceline.errors import InputError
@@ -11,6 +11,8 @@ from paceline.storage import refuse_newer
 from paceline.training import checkpoints
 from paceline.training.checkpoints import Checkpoint
 from paceline.training.folder import FORMAT, RunFolder
+from paceline.training.items import Items
+from paceline.training.plan import Dataset
 from paceline.training.setup import Setup
 
 # What --from keeps unless it is given again.
@@ -47,14 +49,19 @@ def continued(given: Given) -> tuple[Given, Checkpoint]:
     return _stored(origin.settings, _names(Scope.MODEL) | _CARRIED_ON) | given, origin
 
 
-def check_resumable(setup: Setup, last: Checkpoint) -> None:
-    now = setup.fingerprints()
+def check_same_rows(datasets: Mapping[str, Dataset | Items], last: Checkpoint, folder: Path) -> None:
     for split, rows in (("train", "training"), ("valid", "validation")):
-        if now.get(split) != last.fingerprints.get(split):
+        if ((data := datasets.get(split)) and data.fingerprint) != last.fingerprints.get(split):
+            names = [file.name for file in data.records.files] if isinstance(data, Dataset) else []
+            where = f" in {', '.join(names[:3])}{' and others' * (len(names) > 3)}" if names else ""
             raise InputError(
-                f"The {rows} rows are not those that {setup.folder} was started with, so --resume cannot find its "
-                f"place. Give the same rows, or go on with new ones in a new run: --from {setup.folder}."
+                f"The data has changed: the {rows} rows are not those that {folder} was started with, so --resume "
+                f"cannot find its place{where}. Give the same rows, or go on with new ones in a new run: "
+                f"--from {folder}."
             )
+
+
+def check_resumable(setup: Setup, last: Checkpoint) -> None:
     if setup.last_step() < last.progress.step:
         raise InputError(
             f"{setup.folder} is already at step {last.progress.step}, past the {setup.last_step()} asked for. "

@@ -8,7 +8,9 @@ from typing import cast
 from paceline.data import reading
 from paceline.errors import InputError
 from paceline.jobs import Notify, RowKind, kind_of
+from paceline.jobs.text import SAMPLE_BLOCKS
 from paceline.machine import usable_cores
+from paceline.runs.inherit import check_same_rows
 from paceline.settings.schema import Settings, spelling
 from paceline.settings.sources import Given, build
 from paceline.training.checkpoints import Checkpoint
@@ -22,6 +24,8 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
     settings = _place_on_machine(build(given), given, notify)
     kind = kind_of(settings)
     datasets = kind.open_datasets(settings, spool, notify)
+    if origin and resumed:  # First, since a file that was cut would otherwise be refused for its last row.
+        check_same_rows(datasets, origin, folder)
     stored = origin.features if origin else None
     if isinstance(train := datasets["train"], Dataset):
         settings = reading.with_found(settings, train.records)
@@ -35,6 +39,8 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
     if settings.exact and "grain" not in given:
         settings = replace(settings, grain=default_grain(settings.batch))
     features = kind.settle(settings, datasets, stored, notify)
+    if isinstance(train, Dataset) and origin and not resumed:
+        features = reading.with_habits_of(features, train.records, train.sample(SAMPLE_BLOCKS))
     settings = _place_parameters(settings, given, kind.has_tables(features))
     settings = _plan_traffic(settings, given)
     setup = Setup(settings, features, datasets, str(folder), str(origin.path.absolute()) if origin else None, resumed)

@@ -22,6 +22,7 @@ from paceline.runs.outline import outline
 from paceline.runs.prepare import prepare, with_collective
 from paceline.runs.recording import Recording
 from paceline.settings.sources import Given, build, read_config, write_config
+from paceline.training import verdict
 from paceline.training.driver import Driver, Observer
 from paceline.training.folder import RunFolder, this_process
 from paceline.training.setup import Setup
@@ -97,6 +98,8 @@ def train(
             folder.check_unused()  # Another job may have come and gone while the data was read.
         if origin is not None and last is None:
             notify(f"Starting from {origin.path}.")
+            if failure := verdict.of_model(origin.progress).failure:
+                notify(f"Warning: that model has failed. {failure}")
         write_config(folder.config, setup.settings)
         folder.lay_out()
         for line in outline(setup):

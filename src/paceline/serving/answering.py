@@ -5,11 +5,9 @@ import csv
 import io
 import json
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +20,7 @@ from paceline.errors import BadRow, InputError, PacelineError
 from paceline.serving.model import scorer_of
 from paceline.serving.rows import RowScorer
 from paceline.serving.stored import Stored
+from paceline.temporary import scratch_folder
 
 MAX_ROWS = 100_000
 
@@ -50,10 +49,11 @@ def answerer_of(stored: Stored) -> Answerer:
         return RowAnswerer(stored)
     if job == "federated" and stored.features.get("columns") and not stored.settings.model.endswith(".py"):
         return FederatedAnswerer(stored)
+    is_own = job == "module" or stored.settings.model.endswith(".py")
     kind = {"graph": "a graph's", "module": "your own"}.get(job, "federated, of images or of your own module")
     raise InputError(
         f"serve takes ctr and linear models, and built-in federated models of tables, but this one is {kind}. "
-        "Use paceline predict, or paceline.load in a server of your own."
+        f"Use {'' if is_own else 'paceline predict, or '}paceline.load in a server of your own."
     )
 
 
@@ -152,8 +152,8 @@ class FederatedAnswerer:
             return np.zeros(0, np.float32)
         if is_packed(text := _as_csv(content) if isinstance(content, list) else content):
             raise InputError("The body is compressed, or is not text. Send plain rows.")
-        with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
-            (file := Path(spool) / "request").write_bytes(text)
+        with scratch_folder() as spool:
+            (file := spool / "request").write_bytes(text)
             try:
                 return np.concatenate(list(self._scorer.predict_batches(file, "error")))
             except InputError as error:

@@ -1,9 +1,8 @@
 """Writing an export. It appears, or takes an earlier one's place, whole or not at all."""
 
 import hashlib
-import os
-import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import safetensors.numpy
 
 from paceline import __version__
-from paceline.errors import InputError, describe_os_error
+from paceline.errors import InputError
 from paceline.ps import saved
 from paceline.serving import exports, tensor_files
 from paceline.serving.deltas import Changes
@@ -21,6 +20,7 @@ from paceline.serving.stored import Stored
 from paceline.settings import kinds
 from paceline.settings.schema import SETTINGS, Scope, Settings
 from paceline.storage import refuse_newer, replacing, sync_folder
+from paceline.temporary import DRAFT_SUFFIX, draft_folder, locked
 
 _PART_BYTES = 64 << 20
 _PARTS = "weights-*.safetensors"
@@ -38,19 +38,20 @@ def export(stored: Stored, out: Path, since: Path | None = None, bases: Sequence
         sources.append(earlier)
     about = {"job": stored.settings.job, "step": stored.step, "model": model, "base": base}
     manifest = {"format": exports.FORMAT, "paceline": __version__, **about}
-    _write(out, changes, manifest | {"settings": _portable(stored.settings), "features": stored.features}, sources)
+    manifest |= {"settings": _portable(stored.settings), "features": stored.features}
+    size = _write(out, changes, manifest, sources)
     return about | {
         "rows": sum(map(len, changes.tables.values())),
         "evicted_rows": sum(map(len, changes.evicted.values())),
-        "bytes": sum(file.stat().st_size for file in out.iterdir()),
+        "bytes": size,
     }
 
 
 def _check_out(out: Path, model: str, is_delta: bool) -> None:
     if not out.exists():
         return
-    ours = {out / MANIFEST, *out.glob(_PARTS), *out.glob(".*.partial")}
-    if not out.is_dir() or set(out.iterdir()) - ours:
+    ours = (MANIFEST, _PARTS, f".*{DRAFT_SUFFIX}")
+    if not out.is_dir() or not all(any(map(each.match, ours)) for each in out.iterdir()):
         raise InputError(f"{out} exists, and is not an export. Name a new folder, or an export to replace.")
     refuse_newer(out / MANIFEST, exports.FORMAT)
     beside = list(exports.exports_in(out.resolve().parent))
@@ -83,31 +84,44 @@ def _portable(settings: Settings) -> dict[str, Any]:
     return kept | ({"model": Path(kept["model"]).name} if "model" in kept else {})
 
 
-def _write(out: Path, changes: Changes, manifest: dict[str, Any], sources: Sequence[Stored]) -> None:
+def _write(out: Path, changes: Changes, manifest: dict[str, Any], sources: Sequence[Stored]) -> int:
+    """Return the bytes written."""
     out = out.resolve()
     replaces = out.exists()
-    draft = (out if replaces else out.parent) / f".{out.name}.{os.getpid()}.partial"
-    try:
-        draft.mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"Cannot create {describe_os_error(error)} Name another folder.") from None
-    try:
+    with ExitStack() as held:
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            (draft := held.enter_context(draft_folder(out if replaces else out.parent, out.name)) / "new").mkdir()
+        except OSError as error:
+            raise InputError(f"Cannot create {out}: {error.strerror}. Name another folder.") from None
         parts = dict(_write_part(draft, number, content) for number, content in enumerate(_parts(changes)))
         for source in sources:
             source.check()
         created = datetime.now(UTC).isoformat(timespec="microseconds")
         saved.write_manifest(draft / MANIFEST, manifest | {"created": created, "parts": parts})
-        if replaces:
+        size = sum(file.stat().st_size for file in draft.iterdir())
+        if not replaces and _renamed(draft, out):
+            return size
+        with locked(out):
+            _check_out(out, manifest["model"], manifest["base"] is not None)  # Another export may have come first.
             # Parts are named by their content, so the old ones stay whole until the manifest has changed.
             for name in (*parts, MANIFEST):
                 (draft / name).replace(out / name)
             for stale in [each for each in out.glob(_PARTS) if each.name not in parts]:
                 stale.unlink()
-        else:
-            draft.rename(out)
-        sync_folder(draft.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            sync_folder(out)
+        return size
+
+
+def _renamed(draft: Path, out: Path) -> bool:
+    try:
+        draft.rename(out)
+    except OSError:
+        if out.exists():
+            return False
+        raise
+    sync_folder(out.parent)
+    return True
 
 
 def _parts(changes: Changes) -> Iterator[list[memoryview]]:

@@ -165,7 +165,8 @@ def is_same_kind(one: Stored, other: Stored) -> bool:
         widths = {name: stored.tables[name].dim for name in one.tables.keys() & other.tables.keys()}
         features = stored.features
         if stored.settings.job in ROW_JOBS and "columns" in features:
-            features = features | {"columns": features["columns"] | {"group": None}}  # It only sorts the results.
+            # The group only sorts the results, and the habits only give warnings.
+            features = features | {"columns": features["columns"] | {"group": None}, "habits": None}
         return stored.settings.job, json.dumps(features, sort_keys=True), {"shapes": shapes, "widths": widths}
 
     return kind(one) == kind(other)

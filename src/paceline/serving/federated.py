@@ -1,8 +1,6 @@
 """Scoring with a federated run's model."""
 
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from paceline.errors import InputError
 from paceline.federated.models import Examples, Model
 from paceline.federated.rows import Rows, inputs_of, joined, read_each
 from paceline.serving.scorer import Data, Scorer, paths_of
+from paceline.temporary import scratch_folder
 from paceline.training import metrics
 
 
@@ -46,7 +45,5 @@ class FederatedScorer(Scorer):
         return Model(self.settings, self.features)
 
     def _rows(self, data: Data) -> Rows:
-        with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
-            return joined(
-                read_each(paths_of(data, Path(spool)), self.settings, Path(spool), test=True, known=self.features)
-            )
+        with scratch_folder() as spool:
+            return joined(read_each(paths_of(data, spool), self.settings, spool, test=True, known=self.features))

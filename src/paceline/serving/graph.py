@@ -1,10 +1,8 @@
 """Scoring the nodes of a graph, which need not be the one that was trained on."""
 
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ from paceline.graph.store import SPLITS, Graph
 from paceline.jobs.graph_model import GraphModel, check_same_features
 from paceline.serving.scorer import Data, Scorer, paths_of
 from paceline.serving.stored import Stored
+from paceline.temporary import scratch_folder
 from paceline.training import metrics
 from paceline.training.scoring import check_finite
 
@@ -57,10 +56,10 @@ class GraphScorer(Scorer):
 
     @contextmanager
     def _opened(self, data: Data, need_labels: bool) -> Iterator[Graph]:
-        with tempfile.TemporaryDirectory(prefix="paceline-") as spool:
-            graph = open_graph(paths_of(data), Path(spool), self.settings, warn_of_data, self.features["feature_names"])
+        with scratch_folder() as spool:
+            graph = open_graph(paths_of(data), spool, self.settings, warn_of_data, self.features["feature_names"])
             check_same_features(graph, self.features, need_labels)
-            yield graph
+            yield self._model.arranged(graph)
 
     def _infer(self, graph: Graph, nodes: Indices) -> tuple[Floats, Floats]:
         found = infer(

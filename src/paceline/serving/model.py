@@ -8,10 +8,12 @@ from typing import Any, cast
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.errors import warn_of_data
 from paceline.serving import exports
 from paceline.serving.scorer import Data, PathLike, Scorer, paths_of
 from paceline.serving.stored import Stored
 from paceline.settings.sources import build, read_values
+from paceline.storage import local_path
 
 # Each job's module and class. They are imported on first use, since some need PyTorch or Arrow.
 _SCORERS = {
@@ -30,7 +32,10 @@ def load(run: PathLike, checkpoint: str | None = None, *, base: Data = ()) -> "M
     A delta export is applied to its bases, which lie beside it or are named by `base`.
     """
     bases = list(map(Path, paths_of(base))) if base else []
-    return Model(exports.read(Path(run), None if checkpoint is None else str(checkpoint), bases))
+    stored = exports.read(local_path(run), None if checkpoint is None else str(checkpoint), bases)
+    if stored.failure:
+        warn_of_data(f"{run} holds a model that has failed. {stored.failure}")
+    return Model(stored)
 
 
 def scorer_of(stored: Stored) -> Scorer:

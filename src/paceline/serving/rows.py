@@ -1,9 +1,7 @@
 """Scoring rows with a click model or a linear one."""
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -21,6 +19,7 @@ from paceline.serving.lookup import Lookup
 from paceline.serving.scorer import Data, Scorer, paths_of
 from paceline.serving.stored import Stored
 from paceline.settings.sources import read_values
+from paceline.temporary import scratch_folder
 from paceline.training import metrics, scoring
 from paceline.training.compute import Compute
 from paceline.training.job import Batch
@@ -75,8 +74,8 @@ class RowScorer(Scorer):
 
     def _score(self, data: Data, bad_rows: str, need_labels: bool) -> Iterator[tuple[Indices, metrics.Scores]]:
         skip_bad = read_values({"bad_rows": bad_rows})["bad_rows"] == "skip"
-        with tempfile.TemporaryDirectory(prefix="paceline-") as spool, closing(self.threads()) as compute:
-            records = open_rows(self.settings, self.features, paths_of(data, Path(spool)), Path(spool))
+        with scratch_folder() as spool, closing(self.threads()) as compute:
+            records = open_rows(self.settings, self.features, paths_of(data, spool), spool)
             if need_labels:
                 records.require_labels()
             dataset = Dataset(records, 0, records.count)

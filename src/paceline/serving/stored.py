@@ -13,6 +13,7 @@ from paceline.serving.mapped import MappedFile, Opener
 from paceline.serving.sorted_table import Rows, SortedTable
 from paceline.serving.sorting import Sorter
 from paceline.settings.schema import Settings
+from paceline.training import verdict
 from paceline.training.checkpoints import Checkpoint
 
 
@@ -25,6 +26,7 @@ class Stored:
     step: int
     tensors: dict[str, Array]
     tables: dict[str, SortedTable]
+    failure: str | None = None  # Why the run's model is of no use, if it is not.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, open_file: Opener = MappedFile) -> "Stored":
@@ -43,7 +45,8 @@ class Stored:
             file.check()
         # By name, so that an export does not depend on the order of the parts.
         tables = {name: sorters[name].table() for name in sorted(sorters)}
-        return cls(settings, features, checkpoint.progress.step, tensors, tables)
+        progress = checkpoint.progress
+        return cls(settings, features, progress.step, tensors, tables, verdict.of_model(progress).failure)
 
     def table(self, name: str, dim: int) -> SortedTable:
         return self.tables.get(name, SortedTable(dim))

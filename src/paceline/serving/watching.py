@@ -81,6 +81,8 @@ class Watcher:
             log.warning("The old model stays. %s", str(error) or "Memory ran out.", exc_info=is_bug)
 
     def _serve(self, stored: Stored, export: exports.Export | None) -> None:
+        if stored.failure:
+            log.warning("Warning: this model has failed. %s", stored.failure)
         self.served = Served(answerer_of(stored), stored.settings.job, stored.step, export.model if export else None)
         self._export = export
         self._gauges.loaded_at.set_to_current_time()

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from paceline.storage import local_path
+
 Kind = Callable[[Any], Any]
 
 
@@ -84,6 +86,7 @@ def list_of(item: Kind) -> Kind:
 def path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("a path")
+    local_path(value)
     # Absolute, so that a run's config.toml repeats it from any folder.
     return "/dev/stdin" if value == "-" else os.path.abspath(os.path.expanduser(value))
 

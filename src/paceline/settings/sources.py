@@ -61,6 +61,8 @@ def read_values(values: Mapping[str, Any], place: str = "") -> Given:
             raise InputError(f"{place}There is no setting {typed!r}. {advice}")
         try:
             given[name] = SETTINGS[name].kind(value)
+        except InputError:
+            raise
         except ValueError as expected:
             shown = name if place else spelling(name)
             raise InputError(f"{place}{shown} is {value!r}, but must be {expected}.") from None

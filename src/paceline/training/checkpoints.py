@@ -8,7 +8,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from paceline.settings.schema import Settings
 from paceline.settings.sources import build, read_values
 from paceline.storage import sync_folder
 from paceline.training.folder import RunFolder
-from paceline.training.progress import Progress
+from paceline.training.progress import Fit, Progress
 from paceline.training.scoring import diverged
 from paceline.training.setup import Setup
 
@@ -54,7 +54,7 @@ class Checkpoint:
             build(read_values(manifest["settings"], f"{path / MANIFEST}: ")),
             manifest["features"],
             manifest["fingerprints"],
-            Progress(**manifest["progress"]),
+            Progress(**manifest["progress"], fit=Fit(**manifest.get("fit", {}))),
             manifest["parts"],
             manifest.get("table_portions", {}),
         )
@@ -80,7 +80,8 @@ def commit(setup: Setup, progress: Progress, write: Callable[[Path], Iterable[Wr
         draft.mkdir()
         parts = sorted(_finite(write(draft), progress.step), key=lambda part: (len(part.name), part.name))
         portions = {part.name: part.portion for part in parts if part.portion}
-        described |= {"progress": vars(progress), "table_portions": portions}
+        counts = asdict(progress)  # The fit lies beside them, where earlier readers of this format pass over it.
+        described |= {"fit": counts.pop("fit"), "progress": counts, "table_portions": portions}
         complete(draft, described, {part.name: part.sha256 for part in parts})
         draft.rename(final)
         sync_folder(final.parent)

@@ -11,16 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from paceline.errors import Stopped
+from paceline.errors import PacelineError, Stopped
 from paceline.storage import write_json
-from paceline.training import checkpoints, folder
+from paceline.training import checkpoints, folder, verdict
 from paceline.training.checkpoints import Checkpoint
 from paceline.training.costs import Accounts, server_figures
 from paceline.training.gauges import Gauges
 from paceline.training.learning import Training
 from paceline.training.metrics import Evaluation
 from paceline.training.pacing import Pacing
-from paceline.training.progress import Progress
+from paceline.training.progress import Fit, Progress
 from paceline.training.saving import Saver
 from paceline.training.setup import Setup
 from paceline.training.takeovers import Takeovers
@@ -131,7 +131,9 @@ class Driver:
         self._origin = own or (Checkpoint.open(Path(self._setup.origin)) if self._setup.origin else None)
         self._progress = self._origin.progress if self._origin else Progress()
         if not (is_saved := own is not None or self._setup.resumed):
-            self._progress = Progress(age=self._progress.age + self._progress.step)
+            kept = self._origin.settings.negative_rate if self._origin else 1.0
+            fit = Fit(earlier_labels=self._progress.fit.labels, earlier_negative_rate=kept)
+            self._progress = Progress(age=self._progress.age + self._progress.step, fit=fit)
         self._progress.best_by = self._setup.settings.best_by if self._setup.settings.job == "graph" else None
         self._settle_last_step()
         self._paused_at, self._is_saved = self._progress.step, is_saved or self._last_step > 0
@@ -166,6 +168,9 @@ class Driver:
                 self._train()
             if progress.step > self._paused_at or not self._is_saved:
                 self._pause()
+            if verdict.is_not_a_number(progress.valid):
+                self._saver.finish(self._team.look)
+                self._judge(progress, None)
             if self._stopping() and progress.step < self._last_step:
                 self._timeline.write()
                 self._saver.finish(self._team.look)
@@ -278,8 +283,20 @@ class Driver:
             if not figures[split] and (found := self._evaluate(split, step)):
                 figures[split], curves[split] = found.figures, found.curves()
         self._folder.record_curves(curves)
+        if verdict.is_not_a_number(self._progress.valid):  # The run is resumed after it has failed for this.
+            self._judge(self._progress, None)
+        self._judge(final.progress, figures["test"])
         counts = {"nonzero_weights": final.progress.nonzero_weights} if self._job.counts_nonzero else {}
         return {"final_step": step} | figures | counts
+
+    def _judge(self, progress: Progress, test: dict[str, Any] | None) -> None:
+        found = verdict.of_model(progress, test)
+        if found.failure:
+            raise PacelineError(
+                f"Training has failed, as the model after step {progress.step:,} shows. {found.failure}"
+            )
+        for text in (*found.warnings, *verdict.of_labels(progress.fit, self._setup.settings.negative_rate)):
+            self._notify(f"Warning: {text}")
 
     def _evaluate(self, split: str, step: int, paced: Callable[[Any], Any] = iter) -> Evaluation | None:
         if split not in self._setup.datasets:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError, describe_os_error
-from paceline.storage import replacing, write_json
+from paceline.storage import replacing, write_json, writing_to
 
 FORMAT = 1
 
@@ -135,5 +135,5 @@ def _whole_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _append(path: Path, line: dict[str, Any]) -> None:
-    with path.open("a") as file:
+    with writing_to(path), path.open("a") as file:
         file.write(json.dumps(line, allow_nan=False) + "\n")

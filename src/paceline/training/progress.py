@@ -5,6 +5,19 @@ from typing import Any
 
 
 @dataclass
+class Fit:
+    """What the run's own training rows have shown. Recent sums fade with each step."""
+
+    labels: list[float] = field(default_factory=list)  # Each class's weight. A user's own loss has none.
+    recent_labels: list[float] = field(default_factory=list)
+    recent_loss: float = 0.0
+    recent_weight: float = 0.0
+    first_loss: float | None = None
+    earlier_labels: list[float] = field(default_factory=list)  # Of the --from run,
+    earlier_negative_rate: float = 1.0  # and the share of its negative rows that those kept.
+
+
+@dataclass
 class Progress:
     step: int = 0  # Steps completed. The position in the data follows from it.
     age: int = 0  # Steps that earlier runs took on this state, under --from.
@@ -18,6 +31,7 @@ class Progress:
     best_by: str | None = None  # The figure that chooses the best step. By default AUC, or else the loss alone.
     validations: list[dict[str, Any]] = field(default_factory=list)  # Each `step` and `valid` within an epoch.
     curves: dict[str, Any] | None = None  # Of `valid`, if this step is the best so far.
+    fit: Fit = field(default_factory=Fit)
 
     def epoch(self, number: int) -> dict[str, Any]:
         """Return the record of the epoch under way, counted from 1."""

@@ -60,25 +60,26 @@ class Setup:
         return Layout(spec.divided(given.allreduce)[1], portions, given.slack, given.allreduce)
 
     def to_message(self) -> Message:
-        datasets, offsets = {}, {}
+        datasets, arrays = {}, dict[str, Any]()
         for split, data in self.datasets.items():
             if isinstance(data, Items):
                 datasets[split] = asdict(data)
             else:
-                records, offsets[split] = data.records, data.records.block_offsets
+                records = data.records
+                arrays |= {f"{split}/offsets": records.block_offsets, f"{split}/digests": records.digests}
                 datasets[split] = {"files": [*map(asdict, records.files)], "count": records.count}
-                datasets[split] |= {"digest": records.digest, "first": data.first, "stop": data.stop}
-        return Message("setup", vars(self) | {"settings": self.settings.stored(), "datasets": datasets}, offsets)
+                datasets[split] |= {"first": data.first, "stop": data.stop}
+        return Message("setup", vars(self) | {"settings": self.settings.stored(), "datasets": datasets}, arrays)
 
     @classmethod
     def from_message(cls, message: Message) -> "Setup":
         datasets: dict[str, Dataset | Items] = {}
         for split, data in message.get("datasets", dict).items():
             if "files" in data:
-                files, offsets = tuple(map(TextFile.from_fields, data["files"])), message.array(split, np.int64, None)
-                datasets[split] = Dataset(
-                    Records(files, data["count"], data["digest"], offsets), data["first"], data["stop"]
-                )
+                offsets = message.array(f"{split}/offsets", np.int64, None)
+                digests = message.array(f"{split}/digests", np.uint64, len(offsets))
+                records = Records(tuple(map(TextFile.from_fields, data["files"])), data["count"], offsets, digests)
+                datasets[split] = Dataset(records, data["first"], data["stop"])
             else:
                 datasets[split] = Items(**data)
         settings = build(read_values(message.get("settings", dict)))

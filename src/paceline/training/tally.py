@@ -9,6 +9,7 @@ from paceline.training.metrics import Meter, pooled
 from paceline.training.plan import Batches
 from paceline.training.progress import Progress
 from paceline.training.team import Position
+from paceline.training.verdict import note_step
 from paceline.training.worker import Report
 
 _LINE_SECONDS = 0.5
@@ -94,6 +95,7 @@ class Tally:
         progress.skipped_rows += scores.skipped if epoch["epoch"] == 1 else 0
         epoch |= {"step": progress.step, "rows": epoch["rows"] + rows}
         self._meter.add(scores, loss)
+        note_step(progress.fit, scores, loss, self._plan.rows)
 
 
 def _cover_batch(reports: list[Report]) -> bool:
