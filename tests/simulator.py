@@ -221,6 +221,7 @@ class Process:
     def __init__(self, world, role, index):
         self.world, self.process, self.name = world, self, f"{role}{index}-{len(world.at)}"
         self.alive, self.cut_until, self.generation = True, 0, 0
+        self.lag = world.random.choice([0, 0.025]) * (role != "server")  # One worker may be a whole exchange behind.
         self.peer = Peer(self.name.encode(), role, index)
         world.at[f"ipc://{self.name}"] = world.processes[self.peer] = self
         setup, job = world.setup, world.job
@@ -274,7 +275,7 @@ class CoordinatorCrash(Exception):
 class World:
     """A `Crew`, and the network. Faults are planned for the nth message after the first values are loaded."""
 
-    beat_s, alive, cut_until = 1, True, 0
+    beat_s, alive, cut_until, lag = 1, True, 0, 0
 
     def __init__(self, seed, folder, sharing=None, origin=None, **settings):
         """`sharing` is the chance that a server sees the run's folder."""
@@ -287,8 +288,9 @@ class World:
         )  # fmt: skip
         self.path, self.memory = draws.choice(PATHS) if sync == "sync" else "sockets", np.zeros((64, 4096), np.uint8)
         if self.path != "sockets":
-            one_server = {"servers": 1} if self.path == "strides" else {}
-            self.settings = replace(self.settings, replicas=1, allreduce=False, **one_server)
+            shape = {"servers": 1 if self.path == "strides" else servers, "replicas": 1}
+            shape = {"servers": 2, "replicas": 2} if draws.random() < 0.3 else shape  # One may come to hold it all.
+            self.settings = replace(self.settings, allreduce=False, **shape)
         self.settings = replace(self.settings, **settings)
         self.setup = Setup(self.settings, {}, {"train": Items("", 0, STEPS * BATCH, "")}, str(folder), origin)
         Path(folder, "checkpoints").mkdir(parents=True, exist_ok=True)
@@ -343,7 +345,7 @@ class World:
             "reordered": [self.random.uniform(0.02, 0.1)],
         }
         for delay in (delays | {"repeated": [0.01, self.random.choice([0.011, 0.1, 5])]}).get(fault, [0.01]):
-            self.later(delay, lambda: self.arrive(sender, target, message))
+            self.later(delay + target.process.lag, lambda: self.arrive(sender, target, message))
         if fault in MEMBER_FAULTS:
             self.later(0, lambda: self.strike(fault))
 

@@ -115,7 +115,7 @@ def test_a_frozen_member_is_named_at_the_deadline(endless, victim):
 
 
 def test_a_workers_exception_is_shown_first_with_its_role(start, rows, tmp_path):
-    code = ["from paceline.ps.client import RemoteStore", "RemoteStore.hand_over = lambda *_: 1 / 0"]
+    code = ["from paceline.ps.shared_step import SharedStore", "SharedStore.commit = lambda *_: 1 / 0"]
     status, errors = ended(
         start(rows, tmp_path / "run", "--workers", "3", env=planted(tmp_path, {("worker", 2): code}))
     )

@@ -280,12 +280,12 @@ def test_a_large_tensor_through_a_throttled_proxy_is_no_death(rows, tmp_path):
             f"note, proxy = Path({str(tmp_path / 'bound')!r}).write_text, 'tcp://127.0.0.1:{door.getsockname()[1]}'",
             "roles.advertised = lambda bound, _: note(bound) and proxy",
         ]
-        settings, env = {"steps": 1, "exact": True}, planted(tmp_path, {("server", 0): code})
+        settings, env = {"steps": 2, "exact": True}, planted(tmp_path, {("server", 0): code})
         cluster = flags({"servers": 1, "heartbeat_timeout": 2, "shared_memory": False, "max_restarts": 0})
         command("train", "ctr", rows, *flags(settings), *cluster, "--out", tmp_path / "run", env=env)
         door.shutdown(socket.SHUT_RDWR)
     assert sum(carried) > 10e6
-    assert_as_undisturbed(tmp_path / "run", 1, "ctr", rows, exact=True)
+    assert_as_undisturbed(tmp_path / "run", 2, "ctr", rows, exact=True)
 
 
 @pytest.mark.parametrize("settings", [{"sync": "async", "shape": (2, 2)}, {"compress": "int8", "workers": 2}], ids=str)
@@ -308,8 +308,8 @@ def test_without_exactness_every_row_still_counts_once(rows, tmp_path, monkeypat
 def test_a_worker_that_is_stuck_but_alive_is_named(rows, tmp_path):
     code = [
         "import time",
-        "from paceline.ps.client import RemoteStore",
-        "RemoteStore.hand_over = lambda *_: time.sleep(999)",
+        "from paceline.ps.shared_step import SharedStore",
+        "SharedStore.commit = lambda *_: time.sleep(999)",
     ]
     options = ["--workers", 2, "--servers", 1, "--set", "timeout=2", "--out", tmp_path / "run"]
     said = command(

@@ -212,8 +212,9 @@ class Working:
         if self._delegates and len(servers) == 1:
             return StrideStore(remote)
         is_plain = settings.compress == "none" and not settings.compress_pulls and can_share(remote.layout)
-        has_replicas = len(servers) > remote.layout.servers
-        if self._mailboxes is not None and is_plain and not has_replicas and None not in workers + servers:
+        # A server has one mailbox. With replicas, or after one has taken over, it holds several portions.
+        one_each = len(set(servers)) == len(servers) == remote.layout.servers
+        if self._mailboxes is not None and is_plain and one_each and None not in workers + servers:
             return SharedStore(remote, self._mailboxes, workers, servers)
         return remote
 

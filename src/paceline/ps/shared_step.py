@@ -79,14 +79,25 @@ class SharedStore(Store):
             return self._remote.receive()
         while not any(each.fields.get("answered") == self._piece.step - 1 for each in self._remote.notices()):
             pass
+        try:
+            return self._posted_values(self._routes) or self._pulled_values()
+        except BadMessage:
+            self._pulled_values()  # A worker that was replaced while frozen finds later posts, and is shut out here.
+            raise
+
+    def _pulled_values(self) -> Values:
+        self._remote.request(self._piece, self._ids, rank=self._rank)
+        return self._remote.receive()
+
+    def _posted_values(self, routes: dict[str, _Routed]) -> Values | None:
+        """Return None if a server's values did not fit in its mailbox."""
         began, mailboxes = time.perf_counter(), self._mailboxes
-        posted, *spans = mailboxes.locate(self._servers, self._rank, 1 + len(self._dense) + len(self._routes))
+        posted, *spans = mailboxes.locate(self._servers, self._rank, 1 + len(self._dense) + len(routes))
         if not mailboxes.joined(posted, np.uint8).all():
-            self._remote.request(self._piece, self._ids, rank=self._rank)
-            return self._remote.receive()
+            return None
         for (name, tensor), stretches in zip(self._dense.items(), spans, strict=False):
             mailboxes.scatter(stretches, tensor, self._byte_spans[name])
-        routed = zip(self._routes.items(), spans[len(self._dense) :], strict=True)
+        routed = zip(routes.items(), spans[len(self._dense) :], strict=True)
         rows = {name: self._in_order(name, route, found) for (name, route), found in routed}
         self.costs["pull_bytes"] += sum(array.nbytes for array in (self._dense | rows).values())
         self.costs["communication_seconds"] += time.perf_counter() - began
@@ -127,7 +138,9 @@ class SharedStore(Store):
 
     def _in_order(self, name: str, route: _Routed, found: Indices) -> Floats:
         rows = np.empty((len(route.ids), self._spec.tables[name].dim), np.float32)
-        put_rows(rows, route.places, self._mailboxes.joined(found, np.float32).reshape(rows.shape))
+        if (posted := self._mailboxes.joined(found, np.uint8)).nbytes != rows.nbytes:
+            raise BadMessage("A posted array is not of the size expected.")
+        put_rows(rows, route.places, posted.view(np.float32).reshape(rows.shape))
         return rows
 
     def _addressed(self, piece: Slice, rows: int, coming: dict[str, _Routed]) -> list[Addressed]:
