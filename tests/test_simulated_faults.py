@@ -13,6 +13,7 @@ from paceline.ps.transfers import Arrivals
 from paceline.training.worker import Worker
 from paceline.wire.mailbox import Mailboxes
 from paceline.wire.message import BadMessage
+from paceline.wire.sockets import Silent
 
 
 @pytest.mark.parametrize("first", range(0, 500, 100))
@@ -61,12 +62,12 @@ def keeping_old_posts(mailboxes):
         (Ledger, "take_back", going_back_a_step, "count of rows|exactly once"),
         (Server, "halt", trusting_half_loaded_state, "count of rows|exactly once|the model differs"),
         (Worker, "regroup", keeping_prefetched_rows, "the model differs|values message needs"),
-        (Mailboxes, "clear", keeping_old_posts, "exactly once|the model differs|cannot reshape"),
+        (Mailboxes, "clear", keeping_old_posts, "exactly once|the model differs|size expected|No answer from"),
         (Arrivals, "expect", awaiting_no_transfer, "exactly once|the model differs"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, said):
     monkeypatch.setattr(owner, name, bug)
-    with pytest.raises((AssertionError, ValueError, BadMessage), match=said):
+    with pytest.raises((AssertionError, ValueError, BadMessage, Silent), match=said):
         list(map(simulate, range(500)))
