@@ -1,4 +1,4 @@
-"""Balancing under real contention: two workers pinned to a core each, and two busy loops on the second."""
+"""Balancing two workers that have a core each. The second is emulated as slower, or shares with two busy loops."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ from harness import CORES, PACELINE, generate, keep_splits, print_ratio
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--jobs", nargs="+", default=["graph", "ctr"])
-parser.add_argument("--loads", nargs="+", default=["contended", "equal", "midway"])
+parser.add_argument("--loads", nargs="+", default=["slowed", "contended", "equal", "midway"])
 parser.add_argument("--rounds", type=int, default=3)
 options, more = parser.parse_known_args()
 
@@ -48,6 +48,7 @@ def steps_done(out):
 
 def measured(command, out, load):
     loops, pinned = busy_loops() if load == "contended" else [], set()
+    command = command + ["--set", "slowdown=1,3"] * (load == "slowed")
     launcher = subprocess.Popen(
         list(map(str, [*command, *more, "--out", out])), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     )
