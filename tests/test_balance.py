@@ -125,3 +125,16 @@ def test_time_lost_to_failures_is_not_blamed_on_communication(tmp_path):
     accounts.training_seconds = 10
     assert "by communication" in accounts.summary(10)["limit"]
     assert "failures, which took 50%" in accounts.summary(10, Takeovers(folder, 99, print).seconds())["limit"]
+
+
+@pytest.mark.parametrize(
+    ("resumed_at", "said"),
+    [(0, "by starting over; steps replayed: 9. There was no"), (4, "by the last checkpoint; steps replayed: 5.")],
+)
+def test_a_recovery_claims_no_checkpoint_that_there_was_not(tmp_path, resumed_at, said):
+    folder, notices = RunFolder(tmp_path), []
+    folder.record_event("loss", role="server", index=0, by="the last checkpoint", lost_at=1.0)
+    takeovers = Takeovers(folder, 0, notices.append)
+    takeovers.note(9, resumed_at, rolled_back=True)
+    takeovers.close_if_past(10)
+    assert said in notices[0]

@@ -3,14 +3,25 @@
 from dataclasses import replace
 
 import pytest
-from simulator import MEMBER_FAULTS, MESSAGE_FAULTS, TRANSFER_FAULTS, simulate, simulate_all
+from simulator import (
+    BATCH,
+    MEMBER_FAULTS,
+    MESSAGE_FAULTS,
+    STEPS,
+    TRANSFER_FAULTS,
+    new_team,
+    simulate,
+    simulate_all,
+    simulated,
+)
 
 from paceline.ps.client import RemoteStore
 from paceline.ps.ledger import Ledger
 from paceline.ps.server import Server
 from paceline.ps.shard import Shard
 from paceline.ps.transfers import Arrivals
-from paceline.training.worker import Worker
+from paceline.training.team import Position
+from paceline.training.worker import Report, Worker
 from paceline.wire.mailbox import Mailboxes
 from paceline.wire.message import BadMessage
 from paceline.wire.sockets import Silent
@@ -49,6 +60,21 @@ def keeping_prefetched_rows(worker, store, rank, size, regroup=Worker.regroup):
         for before, after in zip(old._links, new._links, strict=False):
             after.inbox.extend(before.inbox)
     regroup(worker, store, rank, size)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_stop_loses_no_report_of_a_step_that_was_applied(seed, tmp_path):
+    with simulated(seed, tmp_path, sync="sync", allreduce=False, replicas=1, servers=2) as world:
+        team = new_team(world)
+        team.regroup()
+        team.reset(Position(0, 0), 0)
+        heard = team.train(0, STEPS, world.setup.schedule((1.0,) * len(team.workers)))
+        reports = [next(each for each in heard if isinstance(each, Report))]
+        world.sleep(0.1)  # The workers go on, and keep their reports for the next bunch.
+        position = team.regroup()
+        reports += team.late_reports()
+    assert position.step > 1
+    assert sum(len(each.piece) for each in reports if each.piece.step < position.step) == position.step * BATCH
 
 
 def keeping_old_posts(mailboxes):

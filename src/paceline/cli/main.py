@@ -34,7 +34,7 @@ from paceline.machine import ONE_LIBRARY_THREAD, keep_freed_memory
 
 INTERRUPTED = 130
 
-_GOING_ON = {"train": "The run goes on from its last checkpoint with --resume."}
+_GOING_ON = {"train": "With --resume, the run goes on from its last checkpoint, or starts over if it has none."}
 _GOING_ON |= dict.fromkeys(("experiment", "tune"), "The same command goes on, and keeps the runs that have finished.")
 _MORE_MEMORY = "Free some, or run this on a machine that has more."
 _LESS_MEMORY = dict.fromkeys(

@@ -49,6 +49,9 @@ class Asker:
         # A successor's tickets start above its predecessor's, whose answers may still be on their way.
         self.generation, self._tickets = generation, count(generation + 1)
         self._stalls = self._breaks = 0
+        self._streaming: dict[int, int] = {}  # The latest stream's unfinished tickets, and their peers' places.
+        self._turns: dict[int, int] = {}
+        self.late: list[tuple[int, Message]] = []  # What they answered after that stream was given up.
 
     def progressed(self) -> None:
         self._stalls = self._breaks = 0
@@ -80,9 +83,13 @@ class Asker:
         for ticket, (peer, message) in zip(owed, questions, strict=True):
             self._crew.send(peer, Message(message.kind, {**message.fields, "ticket": ticket}, message.arrays))
         quiet_s, turns = 0.0, dict.fromkeys(owed, 0)
+        if streams:
+            self._streaming, self._turns, self.late = owed, turns, []
         while owed:
             heard = self.hear()
             ticket = heard[1].fields.get("ticket", 0) if heard else 0
+            if heard and not streams and ticket in self._streaming:
+                self._keep_late(ticket, heard[1])
             if heard is None or ticket not in owed or heard[1].kind == "fenced":
                 # Counted in beats, so that a suspended job wakes without blaming anyone.
                 if (quiet_s := quiet_s + self._crew.beat_s * (heard is None)) >= self._timeout_s:
@@ -100,6 +107,11 @@ class Asker:
             elif turn == turns[ticket]:
                 turns[ticket] += 1
                 yield owed[ticket], answer
+
+    def _keep_late(self, ticket: int, answer: Message) -> None:
+        if answer.fields.get("turn") == self._turns[ticket] and answer.kind != "finished":
+            self._turns[ticket] += 1
+            self.late.append((self._streaming[ticket], answer))
 
     def _check(self, peer: Peer, answer: Message) -> None:
         if answer.kind == "refused":

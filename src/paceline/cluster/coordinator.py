@@ -41,6 +41,8 @@ class RemoteTeam:
         self.partition: dict[str, Any] | None = None
         self.workers: list[int] = []
         self._servers: list[Peer] = []
+        self._reports: deque[Report] = deque()  # heard, and not yet passed on
+        self._is_training = False
 
     def regroup(self) -> Position | None:
         roster, asker, holdings = self._roster, self._asker, self._holdings
@@ -52,6 +54,9 @@ class RemoteTeam:
         holdings.workers = roster.staying("worker")
         self.workers = [each.index for each in holdings.workers]
         halted = dict(zip(workers + servers, asker.ask_all(workers + servers, asker.order("halt")), strict=True))
+        for late in asker.late if self._is_training else ():  # Workers send these before they answer the halt.
+            self._reports.extend(orders.read_reports(*late))
+        self._is_training = False
         stands = {
             peer: {name: Stand(*each) for name, each in said.get("stands", dict).items()}
             for peer, said in halted.items()
@@ -102,12 +107,20 @@ class RemoteTeam:
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | Position | None]:
         self._seal()
+        self._reports, self._is_training = deque(), True
         for heard in self._steps(first, stop, schedule):
-            yield from orders.read_reports(*heard) if heard else [None]
+            if heard:
+                self._reports.extend(orders.read_reports(*heard))
+            yield from self.late_reports() if heard else [None]
             self._release_leavers()
             if self._roster.changed and not self._setup.checking:
                 raise Disturbed("A member has come, or wants to leave.")
+        self._is_training = False
         yield self._position(stop)
+
+    def late_reports(self) -> Iterator[Report]:
+        while self._reports:
+            yield self._reports.popleft()
 
     def reschedule(self, schedule: Schedule) -> None:
         for peer in self._holdings.workers:

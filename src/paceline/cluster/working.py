@@ -257,11 +257,15 @@ class Working:
                 raise Interrupted
             return orders.read_schedule(message) if message and message.kind == "schedule" else None
 
-        for report in self._worker.train(order.get("step", int), order.get("stop", int), schedule, renew):
-            bunch.append(report)
-            if time.monotonic() - sent_at >= period_s:
-                send()
-            self._network.check(generation)
+        try:
+            for report in self._worker.train(order.get("step", int), order.get("stop", int), schedule, renew):
+                bunch.append(report)
+                if time.monotonic() - sent_at >= period_s:
+                    send()
+                self._network.check(generation)
+        except (Interrupted, Broken):
+            send()  # These steps count in the epoch's loss.
+            raise
         send()
 
     def _next_order(self) -> Message:

@@ -71,7 +71,9 @@ class Accounts:
         if self._took_strides and mean < 0.7:
             return f"Limited by the server, which takes every step: the workers parse for {mean:.0%} of the time."
         if settings.workers and 1 - busy[last] > max(0.4, busy[last] - mean):
-            remedy = "a larger --batch" + " or --compress" * (settings.compress == "none" and not settings.exact)
+            # On one machine, compressing takes longer than sending.
+            may_compress = settings.on != "local" and settings.compress == "none" and not settings.exact
+            remedy = "a larger --batch" + " or --compress" * may_compress
             return (
                 f"Limited by communication: even the busiest worker sends or waits {1 - busy[last]:.0%} of the time. "
                 f"Try {remedy}."

@@ -54,7 +54,7 @@ class Driver:
         self._folder, self._plan = folder.RunFolder(setup.folder), setup.plan()
         self._saver, self._pacing = Saver(setup, job.counts_nonzero), Pacing(setup, team)
         self._takeovers, self._started = Takeovers(self._folder, setup.launched_at, self._notify), successor
-        self._successor = successor
+        self._successor, self._trainers = successor, list[int]()
         self._go_back(checkpoints.last_unverified(self._folder.path, self._notify) if successor else None)
         # Whether what the team holds is of no use, wherever it says that it stands.
         self._must_load, self._reached = not successor, self._progress.step
@@ -92,6 +92,7 @@ class Driver:
             self._must_load = False
         else:
             assert position is not None
+            self._count_late_reports(position)
             self._tally.skip_to(position, self._epoch_number())
         step = self._progress.step
         self._folder.summary.unlink(missing_ok=True)  # Only now, so that a run that cannot be resumed keeps it.
@@ -102,6 +103,13 @@ class Driver:
         if not self._started or (self._successor and not self._has_announced_start()):
             self._folder.record_event("resume" if self._setup.resumed else "start", step=step)
             self._started = True
+
+    def _count_late_reports(self, position: Position) -> None:
+        """Those of steps that were taken back do not count. Under async, nothing tells which those are."""
+        for report in self._team.late_reports():
+            if self._setup.settings.slack is not None and report.piece.step + report.steps <= position.step:
+                self._accounts.charge(report, self._trainers[report.worker])
+                self._tally.add(report)
 
     def _has_announced_start(self) -> bool:
         events = (each for each in self._folder.events() if each["time"] >= self._setup.launched_at)
@@ -214,6 +222,7 @@ class Driver:
     def _train(self) -> None:
         progress, tally, team = self._progress, self._tally, self._team
         epoch, began = progress.epoch(self._epoch_number()), tally.tick()
+        self._trainers = team.workers
         try:
             for heard in team.train(progress.step, self._next_stop(), self._pacing.schedule):
                 if isinstance(heard, Position):

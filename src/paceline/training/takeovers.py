@@ -6,6 +6,8 @@ from typing import Any
 
 from paceline.training.folder import RunFolder
 
+_NOTHING_SAVED = " There was no checkpoint yet. With --checkpoint-every or --replicas 2, a loss costs less."
+
 
 class Takeovers:
     """The run's events are their record, so that a coordinator's own successor can complete it."""
@@ -34,7 +36,9 @@ class Takeovers:
             self._folder.record_event("takeover", **each, seconds=(seconds := time.time() - each["lost_at"]))
             replayed = f"; steps replayed: {each['replayed_steps']:,}" if each["replayed_steps"] else ""
             name = f"{each['role']} {each['index']}"
-            self._notify(f"Recovered from the loss of {name} in {seconds:.1f} s, by {each['by']}{replayed}.")
+            started_over = each["step"] == each["replayed_steps"] > 0
+            by, remedy = ("starting over", _NOTHING_SAVED) if started_over else (each["by"], "")
+            self._notify(f"Recovered from the loss of {name} in {seconds:.1f} s, by {by}{replayed}.{remedy}")
 
     def seconds(self) -> float:
         """Return how long this command has spent recovering. Losses may overlap."""

@@ -63,6 +63,9 @@ class Team(Protocol):
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | Position | None]:
         """Take these steps. None says that nothing has come for a while; a position, that all are applied."""
 
+    def late_reports(self) -> Iterator[Report]:
+        """After `regroup`, yield the reports that a disturbed `train` did not. Their ranks are of that time."""
+
     def reschedule(self, schedule: Schedule) -> None:
         """During `train`, pass on a schedule that is settled further."""
 
@@ -119,6 +122,9 @@ class LocalTeam:
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report]:
         return self._worker.train(first, stop, schedule)
+
+    def late_reports(self) -> Iterator[Report]:
+        return iter(())
 
     def reschedule(self, schedule: Schedule) -> None:
         raise AssertionError("one worker is never balanced")
