@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test bench
+# Many tests wait for other processes, so two of them to a core keep it busy.
+PYTEST := $(BIN)/pytest -n 4 --dist worksteal
+
+.PHONY: install demo test test-slow bench
 
 install: .venv/installed-dev
 
@@ -12,7 +15,10 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 BENCHMARKS := cluster_speed cluster_cost scaling link_model model_memory large_table \
 	start_up click_speed click_footprint linear_speed table_speed server_speed staleness module_speed \

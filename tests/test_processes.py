@@ -160,10 +160,11 @@ def test_two_jobs_at_once_never_meet(start, rows, tmp_path):
         assert_same_bits(state(tmp_path / seed), state(tmp_path / f"alone{seed}"))
 
 
-def test_thirty_jobs_back_to_back_each_end_with_their_last_step_saved(rows, tmp_path):
+@pytest.mark.parametrize("jobs", [3, pytest.param(30, marks=pytest.mark.slow)])
+def test_jobs_back_to_back_each_end_with_their_last_step_saved(rows, tmp_path, jobs):
     train(rows, tmp_path / "alone", steps=2)
     descriptors = psutil.Process().num_fds()
-    for number in range(30):
+    for number in range(jobs):
         train(rows, tmp_path / str(number), steps=2, shape=(1, 1))
         assert_nothing_left(tmp_path / str(number))
         assert_same_bits(state(tmp_path / str(number)), state(tmp_path / "alone"))

@@ -59,6 +59,7 @@ def test_the_docs_links_lead_somewhere():
         assert anchor in anchors(target) if target.suffix == ".md" else target.exists(), (page, file, anchor)
 
 
+@pytest.mark.slow
 def test_the_built_wheel_trains_and_predicts_outside_the_checkout(rows, tmp_path):
     def python(*arguments, **options):
         return subprocess.check_output([sys.executable, *map(str, arguments)], cwd=tmp_path, text=True, **options)

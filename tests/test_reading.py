@@ -214,6 +214,7 @@ def parse_mangled(folder):
         mangle(Path(folder))
 
 
+@pytest.mark.slow
 def test_mangled_text_of_any_format_never_reads_out_of_bounds(tmp_path):
     script = f"import test_reading; test_reading.parse_mangled({str(tmp_path)!r})"
     environment = os.environ | {

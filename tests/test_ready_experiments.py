@@ -76,6 +76,7 @@ def test_scaling(quick, tmp_path):
     assert "### Speed-up (projected, synthetic" in (tmp_path / "results.md").read_text()
 
 
+@pytest.mark.slow
 def test_failures(quick):
     results = quick("failures")
     assert set(means(results, "same_model").values()) == {1}

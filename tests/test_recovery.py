@@ -149,6 +149,7 @@ def test_an_own_model_with_tables_buffers_and_clipping_survives_on_gloo(tmp_path
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_on_ray(clicks, tmp_path, request):
     # Short enough for the job's own sockets, and too long for Ray's.
     scratch = tempfile.TemporaryDirectory(prefix="s" * 40, dir="/tmp")
