@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
 
 from paceline.settings.schema import SETTINGS
