@@ -12,7 +12,7 @@ import sys
 import threading
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -65,7 +65,8 @@ def dropped(monkeypatch, tmp_path_factory):
                 if ready is back and rng.random() < 0.1:
                     counts[threading.get_ident()] += 1
                 else:
-                    (back if ready is front else front).send_multipart(frames)
+                    with suppress(zmq.Again):  # A reply to a client that has gone would block for ever.
+                        (back if ready is front else front).send_multipart(frames, zmq.NOBLOCK)
 
     def open_through_proxy(exchange, address, name):
         front, back = context.socket(zmq.DEALER), context.socket(zmq.DEALER)
