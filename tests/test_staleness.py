@@ -88,7 +88,8 @@ def test_async_hands_out_each_batch_once_and_measures_its_staleness():
 
 
 def test_a_bound_of_zero_equals_sync(rows, tmp_path):
-    summaries = [train(rows, tmp_path / mode[:3], sync=mode, shape=(2, 2)) for mode in ("sync", "ssp:0")]
+    fixed = {"shape": (2, 2), "balance": False}  # Other slices would round otherwise.
+    summaries = [train(rows, tmp_path / mode[:3], sync=mode, **fixed) for mode in ("sync", "ssp:0")]
     assert_same_bits(state(tmp_path / "ssp"), state(tmp_path / "syn"))
     assert [summary["staleness"] for summary in summaries] == [{"max": 0, "mean": 0}] * 2
 
