@@ -13,6 +13,7 @@ from paceline.wire.message import Message
 from paceline.wire.sockets import silence
 
 Question = tuple[Peer, Message]
+Hearer = Callable[[int, Message], None]  # It is given the sender's place among the peers.
 
 _MOST_BREAKS = 3
 
@@ -51,7 +52,7 @@ class Asker:
         self._stalls = self._breaks = 0
         self._streaming: dict[int, int] = {}  # The latest stream's unfinished tickets, and their peers' places.
         self._turns: dict[int, int] = {}
-        self.late: list[tuple[int, Message]] = []  # What they answered after that stream was given up.
+        self._hear_late: Hearer | None = None
 
     def progressed(self) -> None:
         self._stalls = self._breaks = 0
@@ -67,8 +68,14 @@ class Asker:
     def ask_all(self, peers: Sequence[Peer], message: Message) -> list[Message]:
         return self.ask([(peer, message) for peer in peers])
 
-    def stream(self, peers: Sequence[Peer], message: Message) -> Iterator[tuple[int, Message] | None]:
-        """Yield each answer with its sender's place among the peers, until all have finished; and None now and then."""
+    def stream(
+        self, peers: Sequence[Peer], message: Message, late: Hearer | None = None
+    ) -> Iterator[tuple[int, Message] | None]:
+        """Yield each answer with its sender's place among the peers, until all have finished; and None now and then.
+
+        If the stream is given up, `late` hears its answers that come during later questions.
+        """
+        self._hear_late = late
         return self._answers([(peer, message) for peer in peers], streams=True)
 
     def hear(self) -> tuple[Peer, Message] | None:
@@ -84,12 +91,12 @@ class Asker:
             self._crew.send(peer, Message(message.kind, {**message.fields, "ticket": ticket}, message.arrays))
         quiet_s, turns = 0.0, dict.fromkeys(owed, 0)
         if streams:
-            self._streaming, self._turns, self.late = owed, turns, []
+            self._streaming, self._turns = owed, turns
         while owed:
             heard = self.hear()
             ticket = heard[1].fields.get("ticket", 0) if heard else 0
             if heard and not streams and ticket in self._streaming:
-                self._keep_late(ticket, heard[1])
+                self._pass_on_late(ticket, heard[1])
             if heard is None or ticket not in owed or heard[1].kind == "fenced":
                 # Counted in beats, so that a suspended job wakes without blaming anyone.
                 if (quiet_s := quiet_s + self._crew.beat_s * (heard is None)) >= self._timeout_s:
@@ -108,10 +115,10 @@ class Asker:
                 turns[ticket] += 1
                 yield owed[ticket], answer
 
-    def _keep_late(self, ticket: int, answer: Message) -> None:
-        if answer.fields.get("turn") == self._turns[ticket] and answer.kind != "finished":
+    def _pass_on_late(self, ticket: int, answer: Message) -> None:
+        if self._hear_late and answer.fields.get("turn") == self._turns[ticket] and answer.kind != "finished":
             self._turns[ticket] += 1
-            self.late.append((self._streaming[ticket], answer))
+            self._hear_late(self._streaming[ticket], answer)
 
     def _check(self, peer: Peer, answer: Message) -> None:
         if answer.kind == "refused":

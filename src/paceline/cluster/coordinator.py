@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline.cluster import orders
-from paceline.cluster.asking import Asker, Crew
+from paceline.cluster.asking import Asker, Crew, Hearer
 from paceline.cluster.holdings import Holdings
 from paceline.cluster.roster import Peer
 from paceline.ps.layout import ModelSpec, Part
@@ -42,7 +42,6 @@ class RemoteTeam:
         self.workers: list[int] = []
         self._servers: list[Peer] = []
         self._reports: deque[Report] = deque()  # heard, and not yet passed on
-        self._is_training = False
 
     def regroup(self) -> Position | None:
         roster, asker, holdings = self._roster, self._asker, self._holdings
@@ -54,9 +53,6 @@ class RemoteTeam:
         holdings.workers = roster.staying("worker")
         self.workers = [each.index for each in holdings.workers]
         halted = dict(zip(workers + servers, asker.ask_all(workers + servers, asker.order("halt")), strict=True))
-        for late in asker.late if self._is_training else ():  # Workers send these before they answer the halt.
-            self._reports.extend(orders.read_reports(*late))
-        self._is_training = False
         stands = {
             peer: {name: Stand(*each) for name, each in said.get("stands", dict).items()}
             for peer, said in halted.items()
@@ -107,15 +103,15 @@ class RemoteTeam:
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[Report | Position | None]:
         self._seal()
-        self._reports, self._is_training = deque(), True
-        for heard in self._steps(first, stop, schedule):
+        self._reports.clear()
+        # Workers send their last reports before they answer a halt.
+        for heard in self._steps(first, stop, schedule, late=self._keep_reports):
             if heard:
-                self._reports.extend(orders.read_reports(*heard))
+                self._keep_reports(*heard)
             yield from self.late_reports() if heard else [None]
             self._release_leavers()
             if self._roster.changed and not self._setup.checking:
                 raise Disturbed("A member has come, or wants to leave.")
-        self._is_training = False
         yield self._position(stop)
 
     def late_reports(self) -> Iterator[Report]:
@@ -201,9 +197,14 @@ class RemoteTeam:
             deque(self._steps(agreed.first, agreed.level, self._setup.schedule((1.0,) * len(self.workers))), 0)
         return self._position(agreed.level)
 
-    def _steps(self, first: int, stop: int, schedule: Schedule) -> Iterator[tuple[int, Message] | None]:
+    def _keep_reports(self, rank: int, message: Message) -> None:
+        self._reports.extend(orders.read_reports(rank, message))
+
+    def _steps(
+        self, first: int, stop: int, schedule: Schedule, late: Hearer | None = None
+    ) -> Iterator[tuple[int, Message] | None]:
         return self._asker.stream(
-            self._holdings.workers, self._asker.order("train", first, stop=stop, **vars(schedule))
+            self._holdings.workers, self._asker.order("train", first, stop=stop, **vars(schedule)), late
         )
 
     def _position(self, step: int) -> Position:
