@@ -137,10 +137,10 @@ class SharedStore(Store):
         return {name: _Routed(ids.get(name, _NO_IDS).take(each[0]), *each) for name, each in grouped.items()}
 
     def _in_order(self, name: str, route: _Routed, found: Indices) -> Floats:
-        rows = np.empty((len(route.ids), self._spec.tables[name].dim), np.float32)
-        if (posted := self._mailboxes.joined(found, np.uint8)).nbytes != rows.nbytes:
-            raise BadMessage("A posted array is not of the size expected.")
-        put_rows(rows, route.places, posted.view(np.float32).reshape(rows.shape))
+        dim = self._spec.tables[name].dim
+        posted, spans = cut_at(np.empty((len(route.ids), dim), np.float32), route.cuts)
+        self._mailboxes.scatter(found, posted, 4 * dim * spans)
+        put_rows(rows := np.empty_like(posted), route.places, posted)
         return rows
 
     def _addressed(self, piece: Slice, rows: int, coming: dict[str, _Routed]) -> list[Addressed]:
