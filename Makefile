@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv-lowest
 
 # Many tests wait for other processes, so two of them to a core keep it busy.
-PYTEST := $(BIN)/pytest -n 4 --dist worksteal
+PYTEST := pytest -n 4 --dist worksteal
 
-.PHONY: install demo test test-slow bench
+.PHONY: install demo test test-slow test-lowest bench
 
 install: .venv/installed-dev
 
@@ -15,10 +16,18 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(PYTEST) -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow"
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(BIN)/$(PYTEST) -m slow
+
+# The oldest versions that pyproject.toml allows, in an environment of their own. It takes about 7 GB.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) tests/lowest.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install -q -c $(LOWEST)/constraints.txt -e '.[dev]'
+	for job in ctr linear graph federated; do $(LOWEST)/bin/paceline demo $$job || exit; done
+	$(LOWEST)/bin/$(PYTEST) -m "not slow"
 
 BENCHMARKS := cluster_speed cluster_cost scaling link_model model_memory large_table \
 	start_up click_speed click_footprint linear_speed table_speed server_speed staleness module_speed \

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import psutil
 import pytest
 from running import Running, planted
 from support import (
@@ -23,6 +24,7 @@ from support import (
     state,
     train,
     wait_until,
+    write,
 )
 
 JOB = ["--hidden", "24,16", "--embedding-dim", "4", "--batch", "100", "--epochs", "1", "--exact", "--threads", "1"]
@@ -217,3 +219,51 @@ def test_a_lost_launcher_ends_the_others_and_is_named(start, tmp_path, victim, n
     wait_until(
         lambda: not any(is_running(each["pid"]) for each in members(tmp_path / "run").values()), "all have ended"
     )
+
+
+def test_a_finished_run_tells_every_rank_and_is_left_as_it_is(start, rows, tmp_path):
+    summary, (port,) = train(rows, tmp_path / "run", exact=True), free_ports(1)
+    ranks = [start(rank(number, 2, port), "--on", "env", "--auto-resume") for number in range(2)]
+    assert [json.loads(ended(each)) for each in ranks] == [summary] * 2
+    assert json.loads((tmp_path / "run/summary.json").read_text()) == summary
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_job_that_has_lost_its_first_rank(rows, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--no-python"]
+    torchrun += ["--max-restarts", 1, "--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
+    options = [*JOB, "--set", "keep_epochs=2", "--on", "env", "--auto-resume"]
+    with Running(tmp_path / "run", "ctr", rows, *options, before=torchrun) as job:
+        job.goes_on()
+        psutil.Process(job.has("coordinator", 0)["pid"]).parent().parent().kill()
+        job.until(lambda: job.events("resume"), "it is resumed")
+        job.goes_on()
+        job.launcher.terminate()
+        job.launcher.wait(DEADLINE_S)
+    train(rows, tmp_path / "alone", exact=True, steps=job.events("stop")[-1]["step"], keep_epochs=1)
+    assert_same_bits(state(job.run), state(tmp_path / "alone"))
+
+
+@needs_namespaces
+def test_a_lost_worker_is_not_mistaken_for_one_with_its_process_id_in_another_container(rows, tmp_path):
+    (port,), contained = free_ports(1), ["unshare", "--pid", "--fork", "--mount-proc"]
+    # Each launcher's first child becomes process 5001.
+    next_pid = "open('/proc/sys/kernel/ns_last_pid', 'w').write('5000')"
+    script = [
+        "import os, sys",
+        f"'paceline.cluster.brood' in sys.orig_argv and os.register_at_fork(before=lambda: {next_pid})",
+    ]
+    write(tmp_path / "site/sitecustomize.py", script)
+
+    def ranked(number):
+        variables = dict(each.split("=") for each in rank(number, 2, port).split()) | {"PYTHONPATH": f"{tmp_path}/site"}
+        options = [*JOB, "--set", "keep_epochs=2", "--on", "env", "--listen", f"127.0.0.1:{port}"]
+        return Running(tmp_path / f"run{number}", "ctr", rows, *options, before=contained, env=os.environ | variables)
+
+    with ranked(0) as job:
+        with ranked(1):
+            job.goes_on()
+            assert job.has("worker", 0)["pid"] == job.has("worker", 1)["pid"]
+        job.until(lambda: len(job.events("takeover")) >= 2, "the other container's worker and server are taken over")
+        job.goes_on()
+    assert sorted((each["role"], each["index"]) for each in job.events("loss")) == [("server", 1), ("worker", 1)]

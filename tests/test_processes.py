@@ -1,6 +1,8 @@
 """However a job ends, it says why and leaves nothing behind."""
 
 import os
+import pty
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from running import planted
+from running import Running, planted
 from support import (
     COMMAND,
     DEADLINE_S,
@@ -72,16 +74,54 @@ def assert_nothing_left(run):
         assert not Path(address.removeprefix("ipc://")).parent.exists()
 
 
-@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
-@pytest.mark.parametrize("cluster", [[], CLUSTER], ids=["alone", "cluster"])
-def test_an_interrupted_job_leaves_nothing(endless, send, number, cluster):
+@pytest.mark.parametrize(
+    ("send", "number", "cluster"),
+    [
+        (os.killpg, signal.SIGINT, []),
+        (os.killpg, signal.SIGINT, CLUSTER),
+        (os.killpg, signal.SIGUSR1, CLUSTER),
+        (os.kill, signal.SIGTERM, CLUSTER),
+    ],
+)
+def test_an_interrupted_job_saves_and_leaves_nothing(endless, send, number, cluster):
     launcher, run = endless(*cluster)
     send(launcher.pid, number)
     status, errors = ended(launcher)
     assert status == 130
-    assert "Interrupted" in errors
+    assert f"Interrupted after step {max(checkpoints.saved(run)):,}, which is saved" in errors
     assert "Traceback" not in errors
+    assert "Warning" not in errors.partition("step")[2]
     assert_nothing_left(run)
+
+
+def test_a_closed_terminal_saves_a_checkpoint_unless_under_nohup(rows, tmp_path):
+    terminal, its_other_end = pty.openpty()
+    arguments = [*COMMAND, "train", "ctr", rows, *TINY, *CLUSTER, "--steps", "999999999", "--out", tmp_path / "run"]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), its_other_end)
+    with subprocess.Popen(["setsid", "--ctty", *arguments], env=os.environ | {"TERM": "xterm"}, **streams) as launcher:
+        try:
+            os.close(its_other_end)
+            while b"loss" not in os.read(terminal, 1 << 16):
+                pass
+            os.close(terminal)
+            assert launcher.wait(DEADLINE_S) == 130
+        finally:
+            launcher.kill()
+    assert json_lines(tmp_path / "run/events.jsonl")[-1]["event"] == "stop"
+    with Running(tmp_path / "run", "--resume", *CLUSTER, before=["nohup"]) as job:
+        job.goes_on()
+        os.killpg(job.launcher.pid, signal.SIGHUP)
+        job.goes_on(), job.goes_on()
+        assert len(job.events("stop")) == 1
+        assert not job.events("loss")
+
+
+def test_a_removed_temporary_folder_is_named(endless):
+    launcher, run = endless(*CLUSTER)
+    shutil.rmtree(sockets := Path(members(run)["coordinator", 0]["address"].removeprefix("ipc://")).parent)
+    status, errors = ended(launcher)
+    assert status == 1
+    assert f"Error: The job's temporary folder {sockets} has been removed" in errors
 
 
 def test_a_killed_launcher_takes_its_processes_with_it(endless):
@@ -111,6 +151,8 @@ def test_a_frozen_member_is_named_at_the_deadline(endless, victim):
     status, errors = ended(launcher)
     assert status == 1
     assert f"Error: {victim[0]} {victim[1]} (process" in errors
+    assert "frozen" in errors
+    assert "by someone" not in errors
     assert_nothing_left(run)
 
 

@@ -326,6 +326,7 @@ def test_sigterm_to_everyone_saves_and_sigkill_to_everyone_loses_only_the_steps_
         os.killpg(job.launcher.pid, signal.SIGTERM)
         assert job.launcher.wait(DEADLINE_S) == 130
     assert max(checkpoints.saved(job.run)) == job.events("stop")[0]["step"]
+    assert job.events("restart") == job.events("leave") == job.events("loss") == []
     with Running(job.run, "--resume", *cluster) as job:
         job.goes_on()
         job.members()

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import socket
 from contextlib import suppress
 
 import numpy as np
@@ -13,7 +14,7 @@ from paceline.cluster.private import PrivateFolder
 from paceline.errors import InputError, PacelineError
 from paceline.wire import arena
 from paceline.wire.addresses import Address
-from paceline.wire.message import MAGIC, BadMessage, Message, decode, encode
+from paceline.wire.message import MAGIC, MAX_FRAME_BYTES, BadMessage, Message, decode, encode
 from paceline.wire.sockets import Link, Listener, Network, Silent
 
 ARRAYS = {
@@ -110,6 +111,46 @@ def test_a_listener_ignores_another_job_and_garbage(caplog):
         assert caplog.text.count("Dropped") == 2
         with pytest.raises(Silent, match="No answer from server 0"):
             stranger.receive(0.01)
+
+
+def test_a_peer_without_the_token_gets_no_further_than_the_handshake():
+    with Network("ours", 60) as ours, Network("them", 60) as theirs:
+        listener = Listener(ours, "tcp://127.0.0.1:*")
+        for password in (b"wrong", None):
+            stranger = theirs.context.socket(zmq.DEALER)
+            if password:
+                stranger.plain_username, stranger.plain_password = b"paceline", password
+            events = stranger.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+            stranger.connect(listener.address)
+            assert events.poll(60_000)
+            assert recv_monitor_message(events)["event"] == zmq.EVENT_DISCONNECTED
+        with socket.create_connection(("127.0.0.1", Address.parse(listener.address).port), 60) as raw:
+            greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"PLAIN".ljust(52, b"\0")
+            raw.sendall(greeting + b"\x06" + (400 << 20).to_bytes(8))  # A first command that announces 400 MB.
+            with pytest.raises(ConnectionError):
+                raw.sendall(bytes(40 << 20))
+        (link := Link(ours, listener.address, "server 0")).send(Message("member"))
+        assert listener.receive(60) == (link.identity, Message("member"))
+
+
+@pytest.mark.parametrize(
+    ("size", "secret"),
+    [(2 * MAX_FRAME_BYTES + 8, "ab" * 32), pytest.param((1 << 32) + 8, None, marks=pytest.mark.slow)],
+)
+def test_an_array_of_any_size_arrives_whole(size, secret):
+    arrays = ARRAYS | {"large": np.arange(size // 8).reshape(1, -1), "full": np.ones(MAX_FRAME_BYTES, bool)}
+    with Network("token", 60, secret=secret) as network:
+        listener = Listener(network, "tcp://127.0.0.1:*")
+        (link := Link(network, listener.address, "server 0")).send(Message("push", {}, arrays))
+        found = listener.receive(300)[1].arrays
+        link.close()
+    assert found.keys() == arrays.keys()
+    assert all(np.array_equal(found[name], arrays[name]) for name in arrays)
+
+
+def test_a_header_that_would_be_dropped_is_refused_by_its_sender():
+    with pytest.raises(PacelineError, match="the limit is 16,777,216"):
+        encode(Message("setup", {"files": "x" * MAX_FRAME_BYTES}), b"token")
 
 
 def test_a_port_past_the_last_is_refused():

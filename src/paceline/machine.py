@@ -3,10 +3,9 @@
 import ctypes
 import math
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import socket
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 # paceline spreads its own pieces of work over threads, so libraries must not add theirs on top.
@@ -45,19 +44,6 @@ def wake_without_preempting() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-@contextmanager
-def asked_to_stop() -> Iterator[Callable[[], bool]]:
-    """Within this block SIGTERM only makes the yielded function return True."""
-    asked, previous = threading.Event(), None
-    with suppress(ValueError):  # Only the main thread gets signals.
-        previous = signal.signal(signal.SIGTERM, lambda *_: asked.set())
-    try:
-        yield asked.is_set
-    finally:
-        if previous is not None:
-            signal.signal(signal.SIGTERM, previous)
-
-
 def is_frozen(pid: int | None) -> bool:
     with suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
@@ -66,3 +52,13 @@ def is_frozen(pid: int | None) -> bool:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "paceline")
+
+
+@cache
+def pid_namespace() -> str:
+    """Name the place where process ids mean what they mean here. Containers may share a host name and repeat ids."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return socket.gethostname()

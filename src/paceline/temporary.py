@@ -51,13 +51,16 @@ def _folder(parent: Path, prefix: str, suffix: str) -> Iterator[Path]:
     mark = f".in-use-on-{socket.gethostname()}"
     _remove_abandoned(parent, prefix, suffix, mark)
     (folder := parent / (prefix + secrets.token_hex(4) + suffix)).mkdir(0o700)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
+        try_lock(descriptor)  # systemd's cleaner of /tmp passes over a folder that is locked.
         with (folder / ".unmarked").open("wb") as file:
-            _try_lock(file)
+            try_lock(file)
             os.rename(file.name, folder / mark)  # Only now, so that nobody finds the mark unlocked.
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
 
 
 @contextmanager
@@ -66,7 +69,7 @@ def _held(path: Path) -> Iterator[IO[bytes]]:
     while time.monotonic() < deadline:
         with path.open("wb") as file:
             # Whoever held it before may have removed it since it was opened.
-            if _try_lock(file) and os.fstat(file.fileno()).st_nlink:
+            if try_lock(file) and os.fstat(file.fileno()).st_nlink:
                 try:
                     yield file
                 finally:
@@ -76,7 +79,7 @@ def _held(path: Path) -> Iterator[IO[bytes]]:
     raise PacelineError(f"Another command has held {path} for {_LOCK_SECONDS:.0f} s. Let it end, and try again.")
 
 
-def _try_lock(file: IO[bytes]) -> bool:
+def try_lock(file: IO[bytes] | int) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

@@ -27,6 +27,7 @@ def train(
     *,
     out: PathLike,
     resume: bool = False,
+    auto_resume: bool = False,
     config: PathLike | None = None,
     quiet: bool = False,
     **settings: Any,
@@ -37,7 +38,9 @@ def train(
     Every setting is a keyword, such as workers=2, shuffle=False or from_="run". Progress goes to standard error.
     """
     with _given(job, data, config, settings) as given, _generators_kept(), Display(quiet) as display:
-        return runs.train(given, local_path(out), resume=resume, observe=display.observe, job=_object(job))
+        return runs.train(
+            given, local_path(out), resume=resume, auto_resume=auto_resume, observe=display.observe, job=_object(job)
+        )
 
 
 def check(

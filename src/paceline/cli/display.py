@@ -2,10 +2,11 @@
 
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from paceline.cli.options import echo
+from paceline.cli.options import drop_messages, echo
 from paceline.errors import printable
 from paceline.reports.charts import bytes_text
 from paceline.training.metrics import running_text, shown
@@ -42,9 +43,16 @@ class Display:
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
 
     def observe(self, kind: str, details: dict[str, Any]) -> None:
+        try:
+            self._observe(kind, details)
+        except OSError:
+            drop_messages()
+
+    def _observe(self, kind: str, details: dict[str, Any]) -> None:
         if kind == "notice":
             self._print(details["text"])
         elif kind == "epoch":

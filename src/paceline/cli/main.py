@@ -3,8 +3,8 @@
 import gc
 import json
 import os
-import signal
 import sys
+import threading
 import traceback
 import warnings
 from typing import NoReturn
@@ -31,9 +31,11 @@ from paceline.cli import (
 from paceline.cli.options import echo
 from paceline.errors import PacelineError, Stopped, describe_os_error, printable
 from paceline.machine import ONE_LIBRARY_THREAD, keep_freed_memory
+from paceline.signals import Interrupt, ignore_signals, interrupt_on_signals
 
 INTERRUPTED = 130
 
+_EXIT_SECONDS = 5.0
 _GOING_ON = {"train": "With --resume, the run goes on from its last checkpoint, or starts over if it has none."}
 _GOING_ON |= dict.fromkeys(("experiment", "tune"), "The same command goes on, and keeps the runs that have finished.")
 _MORE_MEMORY = "Free some, or run this on a machine that has more."
@@ -69,21 +71,16 @@ for command in (
     paceline.add_command(command)
 
 
-class _Interrupted(BaseException):
-    """Unlike KeyboardInterrupt, this passes through click untouched."""
-
-
 def main() -> NoReturn:
     os.environ.update(ONE_LIBRARY_THREAD)
     keep_freed_memory()
     warnings.formatwarning = lambda message, *_, **__: printable(f"Warning: {message}\n")
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    interrupt_on_signals()
     try:
         status = paceline.main(prog_name="paceline", standalone_mode=False)
         sys.stdout.flush()
-    except _Interrupted:
+    except Interrupt:
         _fail(INTERRUPTED, f"Interrupted. {_GOING_ON.get(''.join(sys.argv[1:2]), '')}".strip())
     except click.ClickException as error:
         error.show()
@@ -97,7 +94,7 @@ def main() -> NoReturn:
     except MemoryError:
         _fail(1, f"Error: out of memory. {_LESS_MEMORY.get(''.join(sys.argv[1:2]), _MORE_MEMORY)}")
     except Exception as error:
-        if _was_interrupted:  # Compiled code reports an interruption as some other error.
+        if Interrupt.was_raised:  # Compiled code reports an interruption as some other error.
             _fail(INTERRUPTED, "Interrupted.")
         traceback.print_exc()
         _fail(1, f"This is a bug in paceline: {error!r}")
@@ -105,23 +102,13 @@ def main() -> NoReturn:
     sys.exit(status or 0)
 
 
-_was_interrupted = False
-
-
-def _interrupt(_number: int, _frame: object) -> None:
-    global _was_interrupted
-    _was_interrupted = True
-    # Python drops an exception that lands in a finaliser or a callback from C. Then the alarm raises it again.
-    signal.signal(signal.SIGALRM, _interrupt)
-    signal.alarm(3)
-    raise _Interrupted
-
-
 def _fail(status: int, message: str, shown: bool = False) -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_signals()
     if not shown:
         echo(message, err=True)
     if "--json" in sys.argv and not options.json_printed:
         echo(json.dumps({"error" if status else "message": message.removeprefix("Error: ")}))
+    # Python waits for its threads as it exits, and one may be stuck on a disk or in a user's code.
+    (timer := threading.Timer(_EXIT_SECONDS, os._exit, [status])).daemon = True
+    timer.start()
     sys.exit(status)

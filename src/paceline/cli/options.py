@@ -1,6 +1,7 @@
 """Options that several commands share, and the flags that come from the settings."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -51,7 +52,18 @@ def encoded_for(file: IO[bytes], text: str) -> bytes:
 
 def echo(text: str, err: bool = False) -> None:
     """Print text that may hold a name or a cell from a user's file."""
-    click.echo(printable(text), err=err)
+    try:
+        click.echo(printable(text), err=err)
+    except OSError:
+        if not err:
+            raise
+        drop_messages()
+
+
+def drop_messages() -> None:
+    """The terminal has closed, or Ctrl-C has ended the pipe's reader. The job must still save its checkpoint."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
 
 
 def setting_flags(names: Iterable[str]) -> Decorator:

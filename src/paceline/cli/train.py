@@ -30,11 +30,14 @@ _DEMO_TEST_ROWS = 10_000
 @click.command(cls=TrainCommand, short_help="Train a model.")
 @click.option("--out", required=True, type=PATH, metavar="RUN", help="The run's folder: new, or empty.")
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out, on any cluster.")
+@click.option("--auto-resume", is_flag=True, help="Resume if --out holds this run, and otherwise start it.")
 @job_options
-def train(out: Path, resume: bool, config: Path | None, assignments: list[str], as_json: bool, **flags: Any) -> None:
+def train(
+    out: Path, resume: bool, auto_resume: bool, config: Path | None, assignments: list[str], as_json: bool, **flags: Any
+) -> None:
     """Train a built-in model on DATA (files, folders or globs), or your own from JOB.py."""
-    given = requested(flags, assignments, config, needs_job=not resume)
-    _run(given, out, resume, as_json)
+    given = requested(flags, assignments, config, needs_job=auto_resume or not resume)
+    _run(given, out, as_json, resume, auto_resume)
     _name_report(out, as_json)
     built_in = given.get("job") in JOBS and not given.get("model", "").endswith(".py")
     if built_in and not as_json and (out / "summary.json").exists():
@@ -66,7 +69,7 @@ def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> Non
         given |= gather({"data": write_rows(job, scratch / "train", rows, seed=0, files=3)})
         if job != "graph":
             given |= gather({"test": write_rows(job, scratch / "test", _DEMO_TEST_ROWS, seed=1, files=1)})
-        _run(given, out or scratch / "run", False, as_json)
+        _run(given, out or scratch / "run", as_json)
     if out is not None:
         _name_report(out, as_json)
     if not as_json:
@@ -78,12 +81,12 @@ def _name_report(out: Path, as_json: bool) -> None:
         echo(f"Report: {out / 'report.html'}")
 
 
-def _run(given: Given, out: Path, resume: bool, as_json: bool) -> None:
+def _run(given: Given, out: Path, as_json: bool, resume: bool = False, auto_resume: bool = False) -> None:
     from paceline.cli.display import Display, summary_lines
     from paceline.runs.train import train
 
     with Display() as display:
-        summary = train(given, out, resume=resume, observe=display.observe)
+        summary = train(given, out, resume=resume, auto_resume=auto_resume, observe=display.observe)
     if as_json:
         print_json(summary)
     else:

@@ -9,7 +9,7 @@ from paceline.settings.schema import SETTINGS, Settings, attribute, spelling
 
 # Each process may have its own. The data is compared by content instead.
 _PERSONAL = {"data", "valid", "test", "source", "from", "threads", "device", "kernel", "keys", "shared_memory"}
-_PERSONAL |= {"listen", "advertise", "coordinator", "timeout", "start_timeout", "partition", "prefetch"}
+_PERSONAL |= {"listen", "advertise", "coordinator", "timeout", "start_timeout", "stop_timeout", "partition", "prefetch"}
 _REMEMBERED = 8
 
 

@@ -17,11 +17,12 @@ from typing import NoReturn
 
 from paceline.cluster import child
 from paceline.machine import keep_freed_memory
+from paceline.signals import STOP_SIGNALS
 
 
 def main() -> NoReturn:
     plan = json.loads(sys.argv[1])
-    for number in (signal.SIGINT, signal.SIGTERM):  # These are the launcher's to handle, even if sent to all.
+    for number in STOP_SIGNALS:  # These are the launcher's to handle, even if sent to all.
         signal.signal(number, signal.SIG_IGN)
     keep_freed_memory()
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.

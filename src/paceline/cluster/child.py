@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from paceline.errors import PacelineError, describe_os_error
 
-END = signal.SIGUSR1  # Tells a brood to kill its children.
+END = signal.SIGVTALRM  # Tells a brood to kill its children. No scheduler sends it, as they do SIGUSR1 and SIGUSR2.
 
 _TELLING = threading.Lock()
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple
 from paceline.cluster.child import END, Place
 from paceline.errors import InputError, PacelineError, Stopped
 from paceline.machine import ONE_LIBRARY_THREAD
+from paceline.signals import signals_held
 from paceline.wire.message import Message, encode
 
 EXIT_SECONDS = 10.0
@@ -50,7 +51,7 @@ class Children:
 
     def start(self, births: Sequence[Birth], imports: Sequence[str] = (), inherited: Sequence[int] = ()) -> None:
         """Start these from one parent, which first imports their program and `imports`."""
-        with _signals_held(), ExitStack() as theirs:
+        with signals_held(), ExitStack() as theirs:  # So that no child is ever unknown to the clean-up.
             plans = []
             for place, log, briefing in births:
                 (status, telling), (briefed, lifeline) = os.pipe(), os.pipe()
@@ -112,7 +113,7 @@ class Children:
     def close(self) -> None:
         # Members hold nothing that is not saved or lost already, and checkpoints are atomic. So ending a
         # job needs no handshake, and cannot hang on one.
-        with _signals_held():
+        with signals_held():
             children, self.started = self.started, []
             for child in children:
                 os.close(child.status)
@@ -170,20 +171,3 @@ def _death(child: Child, status: int | None) -> str:
     if status == -signal.SIGKILL:
         how += " (by someone, or for lack of memory)"
     return f"{child.name} (process {child.pid or 'not yet started'}) {how}."
-
-
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """Put off Ctrl-C for a moment, so that no child is ever unknown to the clean-up."""
-    caught: list[int] = []
-    previous = {}
-    with suppress(ValueError):  # Only the main thread gets signals.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            previous[number] = signal.signal(number, lambda got, _: caught.append(got))
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-        for got in caught[:1]:
-            signal.raise_signal(got)

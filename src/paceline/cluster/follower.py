@@ -1,8 +1,8 @@
 """A command that does not host the coordinator: it runs its own members, and starts again those that are lost."""
 
+import math
 import signal
 import time
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -13,9 +13,9 @@ from paceline.cluster.children import Birth, Child, Children, after_a_loss, fail
 from paceline.cluster.private import PrivateFolder
 from paceline.cluster.sites import Member
 from paceline.cluster.supervisor import LOOK_SECONDS
-from paceline.errors import Left
-from paceline.machine import asked_to_stop
+from paceline.errors import Left, Stopped
 from paceline.settings.schema import Settings
+from paceline.signals import StopRequest, asked_to_stop
 from paceline.training.driver import Observer
 from paceline.training.folder import RunFolder
 
@@ -30,7 +30,7 @@ def follow(
     `server` is for the server of the same index. It is started only if the job turns out to have one beside each
     worker, which the member learns from the coordinator.
     """
-    with asked_to_stop() as stopping, closing(Children()) as children:
+    with asked_to_stop(math.inf) as stopping, closing(Children()) as children:  # A handover takes its time.
         follower = _Follower(children, private, observe, stopping, server)
         follower.start(member, briefing)
         return follower.watch()
@@ -42,7 +42,7 @@ class _Follower:
         children: Children,
         private: PrivateFolder,
         observe: Observer,
-        stopping: Callable[[], bool],
+        stopping: StopRequest,
         server: Briefing | None,
     ) -> None:
         self._children, self._private, self._observe, self._stopping = children, private, observe, stopping
@@ -66,10 +66,13 @@ class _Follower:
                     self._forget(child)
                 elif ending is None:
                     self._hear(child, kind, details)
+            if self._colocated and any(briefing.secret for _, briefing in self._running.values()):
+                self._private.check()  # It holds the socket by which the worker reaches the server beside it.
             for child in self._running if self._stopping() else ():
                 self._children.signal(child, signal.SIGTERM)
         if ending is None:
-            raise Left("This member has left, and the job goes on without it.")
+            stop = Stopped if self._stopping.signal == signal.SIGINT else Left
+            raise stop("This member has left, and the job goes on without it.")
         self._await_goodbyes()
         child, kind, details = ending
         if kind == "error":

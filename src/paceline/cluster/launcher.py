@@ -1,5 +1,6 @@
 """Starting this machine's share of a job's roles as local processes, and watching them."""
 
+import math
 import os
 import signal
 from collections.abc import Iterator
@@ -16,8 +17,8 @@ from paceline.cluster.follower import follow
 from paceline.cluster.private import PrivateFolder
 from paceline.cluster.sites import COORDINATOR, Member, Site
 from paceline.cluster.supervisor import Supervisor
-from paceline.machine import asked_to_stop
 from paceline.settings.schema import Settings
+from paceline.signals import asked_to_stop
 from paceline.training.driver import Observer
 from paceline.training.folder import RunFolder
 from paceline.training.setup import Setup
@@ -61,12 +62,13 @@ class Launch:
             if shared is not None:
                 held.callback(os.close, shared)
             held.enter_context(_ticket(self.folder, own))
-            stopping, children = held.enter_context(asked_to_stop()), held.enter_context(closing(Children()))
+            stopping = held.enter_context(asked_to_stop(math.inf))  # The coordinator holds the deadline.
+            children = held.enter_context(closing(Children()))
             nursery = _Nursery(self, setup, children, (claim, shared), elsewhere, spare_offset)
             # A check's reference is born apart, so that it differs from the workers as another machine would.
             for brood in [briefings, {COORDINATOR: own}] if setup.checking else [briefings | {COORDINATOR: own}]:
                 nursery.start(brood)
-            return Supervisor(nursery, settings, self.folder, self.observe).watch(stopping)
+            return Supervisor(nursery, settings, self.folder, self.observe, stopping).watch()
 
     def follow(self) -> dict[str, Any]:
         """Run the members of a launcher that does not host the coordinator."""
@@ -129,6 +131,8 @@ class _Nursery:
             self._elsewhere.place({member: briefing}, self._setup)
 
     def look(self, gathered: bool) -> None:
+        if self._launch.site.meeting is None or self._launch.site.secret:
+            self._launch.private.check()
         if self._elsewhere is not None:
             self._elsewhere.look(gathered)
 

@@ -18,11 +18,13 @@ from zmq.utils.monitor import recv_monitor_message
 from paceline.cluster.briefing import Briefing
 from paceline.settings.schema import Settings
 from paceline.training.driver import Observer
+from paceline.training.folder import this_process
 from paceline.wire.message import Message
 from paceline.wire.sockets import Link
 
 _GRACE_SECONDS = 2.0
 _SUCCESSOR_SECONDS = 20.0  # beyond the heartbeat timeout
+_LEAVING_SECONDS = 5.0
 _BEAT_SECONDS = 0.1
 
 
@@ -32,7 +34,8 @@ class Lifeline:
     ) -> None:
         self._network, self._address, self._tell = orders.network, briefing.coordinator, tell
         self._state: dict[str, Any] = {"identity": orders.identity.decode(), "role": seat[0], "index": seat[1]}
-        self._state |= {"pid": os.getpid(), "foreign": briefing.spread, "details": {}, "leaving": False}
+        self._state |= {"process": this_process(*seat, None), "foreign": briefing.spread}
+        self._state |= {"details": {}, "leaving": False}
         self._patience_s = settings.heartbeat_timeout + _SUCCESSOR_SECONDS if settings.max_restarts else _GRACE_SECONDS
         beats: dict[int, Any] = {
             zmq.HEARTBEAT_IVL: int(1000 * _BEAT_SECONDS),
@@ -69,6 +72,8 @@ class Lifeline:
                 calls, leaving = True, signal.SIGTERM in os.read(self._woken, 4096) or leaving
                 if leaving and not self._state["details"]:  # It holds nothing yet.
                     self._end("released", {})
+                if leaving:  # A launcher that has lost rank 0 stops the others, and waits for them.
+                    self._patience_s = min(self._patience_s, _LEAVING_SECONDS)
             if link.events in ready and recv_monitor_message(link.events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 lost_at, calls, beating_at = None, True, time.monotonic() + 1.3 * _BEAT_SECONDS
             elif link.events in ready:

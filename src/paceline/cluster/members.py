@@ -12,10 +12,10 @@ import zmq
 
 from paceline.cluster.admission import Admission, name_of
 from paceline.cluster.briefing import Briefing
-from paceline.cluster.roster import Peer, Roster
+from paceline.cluster.roster import Peer, Roster, named
 from paceline.errors import InputError, PacelineError
 from paceline.training.driver import Observer
-from paceline.training.folder import RunFolder, this_process
+from paceline.training.folder import RunFolder, is_local, this_process
 from paceline.training.setup import Setup
 from paceline.training.team import Disturbed
 from paceline.wire.message import Message
@@ -24,8 +24,10 @@ from paceline.wire.sockets import LOOK_SECONDS, Link, Listener, Silent, refusal,
 NOTICE_SECONDS = 10.0
 CLOSED = "is gone: it has died, or is frozen, or cannot be reached."
 
+_PROCESS = ("pid", "host", "pid_namespace")
 _COMPILING = " A first run also compiles, for about a minute."
 _GOODBYE_SECONDS, _RETURN_SECONDS = 5.0, 3.0
+_LEAVE_SECONDS = 0.5  # A signal that is meant for the whole job may reach a member before it reaches the coordinator.
 _WAKING_SECONDS = 1.0  # After a pause of the whole job, lifelines need a moment to connect again.
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,10 @@ class Members:
 
     beat_s = 0.1
 
-    def __init__(self, listener: Listener, setup: Setup, briefing: Briefing, tell: Observer) -> None:
+    def __init__(
+        self, listener: Listener, setup: Setup, briefing: Briefing, tell: Observer, stopping: Callable[[], bool]
+    ) -> None:
+        self._stopping, self._leaving_since = stopping, dict[Peer, float]()
         self._listener, self._setup, self._tell, self._address = listener, setup, tell, briefing.coordinator
         self._admission, self._folder = Admission(setup.settings, briefing.typed), RunFolder(setup.folder)
         self.roster = Roster(setup.settings, self._announce, briefing.restarts)
@@ -67,7 +72,7 @@ class Members:
         self.roster.started = True
         self._record_processes()
         for peer in self.roster.peers.values():
-            self._announce("join", {"role": peer.role, "index": peer.index, "pid": peer.pid})
+            self._announce("join", named(peer))
 
     def regather(self) -> None:
         """Take over from a lost coordinator. Its members call by themselves, and those that do not are lost too."""
@@ -80,7 +85,8 @@ class Members:
         missing, self._former, self.roster.started = self._former, [], True
         self._record_processes()
         for each in missing:
-            self.roster.lose(Peer(b"", each["role"], each["index"], each["pid"], each), CLOSED, began)
+            peer = Peer(b"", each["role"], each["index"], each["pid"], each, _remote_host(each))
+            self.roster.lose(peer, CLOSED, began)
 
     def send(self, peer: Peer, message: Message) -> None:
         if message.kind == "halt":  # Its main thread may be waiting for a member that will never answer.
@@ -159,7 +165,7 @@ class Members:
             self._tell("partition", report)
 
     def _may_call(self, process: dict[str, Any]) -> bool:
-        return self._is_spread or Path(f"/proc/{process['pid']}").exists()
+        return self._is_spread or not is_local(process) or Path(f"/proc/{process['pid']}").exists()
 
     def _missing(self) -> list[str]:
         ready = {(each.role, each.index) for each in self.roster.peers.values() if each.details}
@@ -174,6 +180,10 @@ class Members:
             self._tell("alive", {})
         if now >= self._lenient_until and now - self._checked_at > (0.02 if now < self._suspicious_until else 2):
             self._check_lifelines()
+        for peer, since in list(self._leaving_since.items()):
+            if now >= since + _LEAVE_SECONDS and not self._stopping():
+                del self._leaving_since[peer]
+                self.roster.leave(peer)
 
     def _check_lifelines(self) -> None:
         self._checked_at = time.monotonic()
@@ -191,6 +201,7 @@ class Members:
 
     def _forget(self, peer: Peer) -> None:
         self._lifelines.pop(peer, None)
+        self._leaving_since.pop(peer, None)
         self._foreign.discard(peer)
         if peer in self._servers:
             self._servers.pop(peer).close()
@@ -228,12 +239,13 @@ class Members:
         return Message("admitted", {"role": role, "index": index, "setup": setup.fields}, setup.arrays)
 
     def _note(self, lifeline: bytes, here: Message) -> None:
-        identity, pid, details = here.get("identity", str).encode(), here.get("pid", int), here.get("details", dict)
+        identity, details = here.get("identity", str).encode(), here.get("details", dict)
+        process = here.get("process", dict)
         if (peer := self.roster.peers.get(identity)) is None:
             if not self._listener.reaches(lifeline):  # It will call again once that is back.
                 return
             peer = Peer(identity, here.get("role", str), here.get("index", int))
-            former = [each for each in self._former if (each["pid"], each["host"]) == (pid, details.get("host"))]
+            former = [each for each in self._former if details and all(each[key] == process[key] for key in _PROCESS)]
             taken = any(each.name == peer.name for each in self.roster.peers.values())
             if taken or not (former or here.get("generation", int) == 0):  # What it holds is out of date.
                 self._listener.offer(lifeline, Message("replaced"))
@@ -243,7 +255,7 @@ class Members:
                 return
             self._former = [each for each in self._former if each not in former]
             self.roster.peers[identity] = peer
-        peer.pid, self._lifelines[peer] = pid, lifeline
+        peer.pid, peer.remote_host, self._lifelines[peer] = process["pid"], _remote_host(process), lifeline
         self._foreign |= {peer} if here.get("foreign", bool) else set()
         if details and not peer.details:
             if reason := self._other_device(details):
@@ -252,7 +264,7 @@ class Members:
                 return
             self.roster.join(peer, details)
         if here.get("leaving", bool) and peer.details and not peer.leaving:
-            self.roster.leave(peer)
+            self._leaving_since.setdefault(peer, time.monotonic())
 
     def _other_device(self, details: dict[str, Any]) -> str | None:
         every = [details, *(each.details for each in self.roster.peers.values())]
@@ -276,7 +288,11 @@ class Members:
     def _record_processes(self) -> None:
         peers = sorted((each for each in self.roster.peers.values() if each.details), key=lambda each: each.name)
         listed = [
-            {"role": each.role, "index": each.index} | {name: each.details[name] for name in ("pid", "host", "address")}
+            {"role": each.role, "index": each.index} | {key: each.details[key] for key in (*_PROCESS, "address")}
             for each in peers
         ]
         self._folder.record_processes([this_process("coordinator", 0, self._address), *listed])
+
+
+def _remote_host(process: dict[str, Any]) -> str | None:
+    return None if is_local(process) else str(process["host"])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -94,7 +95,7 @@ def ray_placer(scratch: Path) -> Iterator[RayPlacer]:
                 options |= {"address": "local", "include_dashboard": False, "object_store_memory": _PRIVATE_STORE_BYTES}
                 options |= {"_node_ip_address": LOOPBACK, "_temp_dir": str(scratch)}
             try:
-                with _variables(**(_moved_home(scratch) if private else {})):
+                with _variables(**(_moved_home(scratch) if private else {})), _deaf_children():
                     ray.init(**options)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise PacelineError(f"Cannot start or reach Ray: {error} Check RAY_ADDRESS.") from None
@@ -131,6 +132,16 @@ def _moved_home(home: Path) -> dict[str, str]:
     """The members must still find the user's key file and cache."""
     config, cache = keys.default_path().parents[1], cache_folder().parent
     return {"HOME": str(home), "XDG_CONFIG_HOME": str(config), "XDG_CACHE_HOME": str(cache)}
+
+
+@contextmanager
+def _deaf_children() -> Iterator[None]:
+    """Ray's processes inherit the mask, and so outlive a signal to the whole group until the checkpoint is saved."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGUSR1])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

@@ -5,8 +5,10 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
+from paceline.errors import PacelineError
 from paceline.storage import writing_to
 from paceline.temporary import scratch_folder
 
@@ -29,9 +31,17 @@ class PrivateFolder:
                 (path / "token").write_text(secrets.token_hex(16))
             yield cls(path)
 
-    @property
+    @cached_property
     def token(self) -> str:
         return (self.path / "token").read_text()
+
+    def check(self) -> None:
+        """Raise if it has been removed or emptied. A connection to a socket that is gone would only wait."""
+        if not (self.path / "token").exists():
+            raise PacelineError(
+                f"The job's temporary folder {self.path} has been removed, and its sockets with it. Set TMPDIR to a "
+                "folder that is not cleaned while jobs run, and add --resume to go on from the last checkpoint."
+            )
 
     def has_room(self, socket_bytes: int) -> bool:
         return len(os.fsencode(self.path)) + socket_bytes <= _MOST_PATH_BYTES

@@ -22,13 +22,14 @@ from paceline.cluster.lifeline import Lifeline
 from paceline.cluster.members import Members
 from paceline.cluster.working import Working
 from paceline.jobs import kind_of
-from paceline.machine import asked_to_stop, wake_without_preempting
+from paceline.machine import wake_without_preempting
 from paceline.modules import given
 from paceline.ps.files import CheckpointFiles
 from paceline.ps.host import Host
 from paceline.ps.server import Server
 from paceline.ps.transfers import ServerLinks
 from paceline.settings.schema import Settings
+from paceline.signals import StopRequest, asked_to_stop
 from paceline.storage import replacing
 from paceline.training.check import Checker
 from paceline.training.driver import Driver, Observer
@@ -59,9 +60,8 @@ def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> N
     network = resources.enter_context(Network(briefing.token, patience, arena, briefing.secret))
     if briefing.setup is not None:
         resources.enter_context(RunFolder(briefing.folder).logging_as(place.role, place.number))
-        _coordinate(
-            briefing.setup, briefing, network, tell, Path(place.private), resources.enter_context(asked_to_stop())
-        )
+        stopping = resources.enter_context(asked_to_stop(briefing.setup.settings.stop_timeout))
+        _coordinate(briefing.setup, briefing, network, tell, Path(place.private), stopping)
         return
     coordinator = Link(network, briefing.coordinator, "the coordinator")
     setup, place = introduce(coordinator, place, briefing, tell)
@@ -92,30 +92,37 @@ def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> N
 
 
 def _coordinate(
-    setup: Setup, briefing: Briefing, network: Network, tell: Observer, private: Path, stopping: Callable[[], bool]
+    setup: Setup, briefing: Briefing, network: Network, tell: Observer, private: Path, stopping: StopRequest
 ) -> None:
-    members = Members(Listener(network, briefing.listen, "--set coordinator=HOST:PORT"), setup, briefing, tell)
+    listener = Listener(network, briefing.listen, "--set coordinator=HOST:PORT")
+    members = Members(listener, setup, briefing, tell, stopping)
     try:
         (members.regather if briefing.life else members.gather)()
         tell("gathered", {})
-        workers = [each.details for each in members.roster.present("worker")]
-        # A check's reference runs here, on the first worker's kind of device if this machine has it.
-        device = workers[0]["device"] if setup.checking and not briefing.spread else "cpu"
-        training = kind_of(setup.settings).training(setup, device)
-        partitioner = (
-            partial(_partition_once, training, private / "partition") if isinstance(training, Partitioned) else None
-        )
-        asker = Asker(members, setup.settings.timeout, briefing.life * _GENERATIONS_IN_A_LIFE)
-        team = RemoteTeam(members, asker, setup, training.spec, partitioner)
-        if setup.checking:
-            result = Checker(setup, training, team, workers, tell).run()
-        else:
-            result = Driver(setup, training, team, tell, stopping, successor=briefing.life > 0).run()
+        stored = RunFolder(setup.folder).read_summary() if setup.finished else None
+        result = stored or _lead(members, setup, briefing, tell, private, stopping)
     except Exception as error:
         members.dismiss(Message("error", described(error)))
         raise
     members.dismiss(Message("done", result))
     tell("done", result)
+
+
+def _lead(
+    members: Members, setup: Setup, briefing: Briefing, tell: Observer, private: Path, stopping: StopRequest
+) -> dict[str, Any]:
+    workers = [each.details for each in members.roster.present("worker")]
+    # A check's reference runs here, on the first worker's kind of device if this machine has it.
+    device = workers[0]["device"] if setup.checking and not briefing.spread else "cpu"
+    training = kind_of(setup.settings).training(setup, device)
+    partitioner = (
+        partial(_partition_once, training, private / "partition") if isinstance(training, Partitioned) else None
+    )
+    asker = Asker(members, setup.settings.timeout, briefing.life * _GENERATIONS_IN_A_LIFE)
+    team = RemoteTeam(members, asker, setup, training.spec, partitioner)
+    if setup.checking:
+        return Checker(setup, training, team, workers, tell).run()
+    return Driver(setup, training, team, tell, stopping, successor=briefing.life > 0).run()
 
 
 def _partition_once(

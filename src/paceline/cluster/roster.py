@@ -18,6 +18,7 @@ class Peer:
     index: int
     pid: int = 0
     details: dict[str, Any] = field(default_factory=dict)  # Empty until it is ready.
+    remote_host: str | None = None  # Set if its `pid` is of another machine or container than the coordinator's.
     leaving: bool = False
     retired: bool = False  # It has handed everything over.
     gone: bool = False
@@ -25,6 +26,10 @@ class Peer:
     @property
     def name(self) -> str:
         return f"{self.role} {self.index}"
+
+    @property
+    def process(self) -> str:
+        return f"process {self.pid}" + (f" on {self.remote_host}" if self.remote_host else "")
 
 
 class Roster:
@@ -60,7 +65,7 @@ class Roster:
         self.peers[peer.identity], peer.details = peer, details
         self.awaited.discard((peer.role, peer.index))
         self.changed |= peer.role != "standby"
-        self._announce("join", _named(peer))
+        self._announce("join", named(peer))
         if self.started and all(each.role != "worker" for each in self.peers.values()):
             self._promote(min((index for role, index in self.awaited if role == "worker"), default=0))
 
@@ -73,7 +78,7 @@ class Roster:
 
     def release(self, peer: Peer) -> None:
         self._remove(peer)
-        self._announce("leave", _named(peer))
+        self._announce("leave", named(peer))
 
     def lose(self, peer: Peer, why: str, lost_at: float) -> None:
         """Raise if the job cannot go on."""
@@ -81,7 +86,7 @@ class Roster:
             self.release(peer)
             return
         self._remove(peer)
-        message, seat, needed = f"{peer.name} (process {peer.pid}) {why}", (peer.role, peer.index), False
+        message, seat, needed = f"{peer.name} ({peer.process}) {why}", (peer.role, peer.index), False
         by = None
         if peer.details and peer.role == "worker":
             self._lost_at_step += 1
@@ -96,12 +101,12 @@ class Roster:
         details = {"message": message, "by": by, "lost_at": lost_at}
         if by and peer.role == "worker" and self._settings.compress != "none":
             details["residual_lost"] = True
-        self._announce("loss", _named(peer) | details)
+        self._announce("loss", named(peer) | details)
         spent = self._restarts >= self._settings.max_restarts
         if self._lost_at_step > max(2, self._settings.workers) or (spent and needed):
             raise PacelineError(f"{message} {self._why_it_ends()}")
         if not spent:
-            self._start(*seat, peer.pid, counted=True)
+            self._start(*seat, peer, counted=True)
 
     def _why_it_ends(self) -> str:
         if self._lost_at_step > 1 and self._step is not None:
@@ -116,7 +121,7 @@ class Roster:
         for spare in self.present("standby")[:1]:
             seat, spare.role, spare.index, self.changed = (spare.role, spare.index), "worker", index, True
             self.awaited.discard(("worker", index))
-            self._announce("join", _named(spare) | {"standby": seat[1]})
+            self._announce("join", named(spare) | {"standby": seat[1]})
             return seat
         return None
 
@@ -124,10 +129,11 @@ class Roster:
         peer.gone = True
         self.peers.pop(peer.identity, None)
 
-    def _start(self, role: str, index: int, replaces: int | None, counted: bool) -> None:
+    def _start(self, role: str, index: int, replaces: Peer | None, counted: bool) -> None:
         self._restarts += counted
         self.awaited.add((role, index))
-        self._announce("restart", {"role": role, "index": index, "replaces": replaces, "restarts": self._restarts})
+        lost = {"replaces": replaces and replaces.pid, "remote_host": replaces and replaces.remote_host}
+        self._announce("restart", {"role": role, "index": index, "restarts": self._restarts} | lost)
 
 
 def no_restart_left(settings: Settings) -> str:
@@ -137,5 +143,5 @@ def no_restart_left(settings: Settings) -> str:
     )
 
 
-def _named(peer: Peer) -> dict[str, Any]:
-    return {"role": peer.role, "index": peer.index, "pid": peer.pid}
+def named(peer: Peer) -> dict[str, Any]:
+    return {"role": peer.role, "index": peer.index, "pid": peer.pid, "remote_host": peer.remote_host}

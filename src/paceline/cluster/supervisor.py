@@ -14,7 +14,7 @@ from paceline.errors import PacelineError, Stopped
 from paceline.machine import is_frozen
 from paceline.settings.schema import Settings
 from paceline.training.driver import Observer
-from paceline.training.folder import RunFolder
+from paceline.training.folder import RunFolder, is_local
 
 LOOK_SECONDS = 0.2
 
@@ -35,9 +35,11 @@ class Nursery(Protocol):
 class Supervisor:
     """The coordinator decides what a member's loss means. Its own loss, and a start that fails, are decided here."""
 
-    def __init__(self, nursery: Nursery, settings: Settings, folder: RunFolder, observe: Observer) -> None:
+    def __init__(
+        self, nursery: Nursery, settings: Settings, folder: RunFolder, observe: Observer, stopping: Callable[[], bool]
+    ) -> None:
         self._nursery, self._children, self._settings = nursery, nursery.children, settings
-        self._folder, self._observe = folder, observe
+        self._folder, self._observe, self._stopping = folder, observe, stopping
         self._gathered = self._asked = False
         self._restarts, self._frozen_s = 0, 0.0
         self._ready: set[Child] = set()
@@ -45,7 +47,7 @@ class Supervisor:
         self._replaced: set[Child] = set()
         self._dead: dict[int | None, tuple[Child, str]] = {}
 
-    def watch(self, stopping: Callable[[], bool]) -> dict[str, Any]:
+    def watch(self) -> dict[str, Any]:
         # The coordinator speaks at least once within each of its own deadlines.
         patience = 2 * max(self._settings.start_timeout, self._settings.timeout) + EXIT_SECONDS
         silent_s = 0.0  # Counted in looks, so that a suspended job wakes without blaming anyone.
@@ -54,7 +56,7 @@ class Supervisor:
             passed_s = min(time.monotonic() - began, LOOK_SECONDS)
             silent_s = silent_s + passed_s if heard is None else 0.0
             self._nursery.look(self._gathered)
-            self._watch_coordinator(passed_s, stopping())
+            self._watch_coordinator(passed_s, self._stopping())
             self._dead |= {
                 child.pid: (child, details["message"]) for child, kind, details in heard or () if kind == "loss"
             }
@@ -70,14 +72,15 @@ class Supervisor:
 
     def _watch_coordinator(self, passed_s: float, stopping: bool) -> None:
         for child in [each for each in self._children.started if each.role == "coordinator"]:
-            self._frozen_s = self._frozen_s + passed_s if is_frozen(child.pid) else 0.0
+            if self._frozen_s < self._settings.heartbeat_timeout:  # Past that it stays, to explain the death.
+                self._frozen_s = self._frozen_s + passed_s if is_frozen(child.pid) else 0.0
             if self._frozen_s >= self._settings.heartbeat_timeout:
                 self._children.signal(child, signal.SIGKILL)  # It holds the address, and writes the run's folder.
             if stopping and not self._gathered:
                 raise Stopped("Interrupted before the first step.")
             if stopping and not self._asked and child in self._ready:
                 self._asked = True
-                self._observe("notice", {"text": "Saving a checkpoint, and stopping. Ctrl-C stops at once."})
+                self._observe("notice", {"text": "Saving a checkpoint, and stopping. Ctrl-C now stops at once."})
                 self._children.signal(child, signal.SIGTERM)
 
     def _hear(self, child: Child, kind: str, details: dict[str, Any]) -> None:
@@ -93,17 +96,18 @@ class Supervisor:
             self._replaced.add(child)  # It needs no replacement, or has one.
         elif kind == "member loss":
             self._observe("notice", {"text": f"Warning: {self._explained(details['message'])}"})
-            self._written_off |= {each for each in self._children.started if each.pid == details["pid"]}
+            if not details["remote_host"]:
+                self._written_off |= {each for each in self._children.started if each.pid == details["pid"]}
         elif kind == "member leave":
             self._observe("notice", {"text": f"{details['role']} {details['index']} has handed over, and left."})
         elif kind == "member restart":
             self._restarts = max(self._restarts, details["restarts"])
-            self._replace((details["role"], details["index"]), details["replaces"])
+            self._replace((details["role"], details["index"]), details["replaces"], bool(details["remote_host"]))
         elif kind not in ("alive", "admitted"):
             self._observe(kind, details)
 
-    def _replace(self, member: Member, pid: int | None) -> None:
-        known = [*self._children.started, *(child for child, _ in self._dead.values())]
+    def _replace(self, member: Member, pid: int | None, is_remote: bool = False) -> None:
+        known = [] if is_remote else [*self._children.started, *(child for child, _ in self._dead.values())]
         lost = next((each for each in known if pid is not None and each.pid == pid), None)
         if (self._asked and pid is None) or lost in self._replaced:  # The first, if all were told to stop at once.
             return
@@ -114,10 +118,11 @@ class Supervisor:
             self._nursery.start_again(member, lost, self._restarts)
 
     def _mourn(self, child: Child, details: dict[str, Any]) -> None:
-        if self._gathered and child in self._ready and child.role != "coordinator":
+        if child.role != "coordinator" and self._gathered and (child in self._ready or self._stopping()):
             return
         with suppress(OSError, ValueError):  # It lists the members a moment before it says that they are there.
-            self._gathered |= child.role == "coordinator" and child.pid == self._folder.processes()[0]["pid"]
+            listed = self._folder.processes()[0]
+            self._gathered |= child.role == "coordinator" and child.pid == listed["pid"] and is_local(listed)
         if child.role == "coordinator" and self._frozen_s >= self._settings.heartbeat_timeout:
             details = {"message": f"{child.name} (process {child.pid}) was frozen, and has been ended."}
         survivable = self._gathered and self._restarts < self._settings.max_restarts
@@ -131,7 +136,9 @@ class Supervisor:
             log = f"Its log is {self._folder.log_file(child.role, child.index)}."
             raise failure(child.name, "loss", details, no_restart_left(self._settings) if self._gathered else log)
         self._observe("notice", {"text": f"Warning: {details['message']}"})
-        self._restarts, self._asked, self._frozen_s = self._restarts + 1, False, 0.0
+        self._restarts += 1
+        if child.role == "coordinator":
+            self._asked, self._frozen_s = False, 0.0
         self._nursery.start_again((child.role, child.index), child, self._restarts)
         for dead, _ in self._dead.values() if child.role == "coordinator" else ():  # It may not have asked for these.
             if dead.role != "coordinator":

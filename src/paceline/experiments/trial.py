@@ -22,7 +22,7 @@ from paceline.machine import keep_freed_memory
 from paceline.runs.train import train
 from paceline.settings.sources import read_values
 from paceline.training import checkpoints
-from paceline.training.folder import RunFolder
+from paceline.training.folder import RunFolder, is_local
 
 STOP_SECONDS = 10.0
 
@@ -113,7 +113,7 @@ class _Killer:
             self._strike()
 
     def _strike(self) -> None:
-        pids = [each["pid"] for each in self._folder.processes() if each["role"] == self._role]
+        pids = [each["pid"] for each in self._folder.processes() if each["role"] == self._role and is_local(each)]
         for pid in [os.getpid()] if self._role == "launcher" else pids[:1]:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

@@ -1,7 +1,6 @@
 """What a run's folder tells, whether the run has finished, failed, or has only just begun."""
 
 import json
-import socket
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from paceline.errors import InputError
 from paceline.settings.sources import read_config
 from paceline.storage import refuse_newer
 from paceline.training import checkpoints
-from paceline.training.folder import FORMAT, RunFolder
+from paceline.training.folder import FORMAT, RunFolder, is_local
 from paceline.training.progress import Progress
 
 Line = dict[str, Any]
@@ -130,7 +129,7 @@ def _status(folder: RunFolder, events: list[Line], has_ended: bool) -> str:
         processes = folder.processes()
     except (OSError, ValueError):
         return "starting"
-    pids = [each["pid"] for each in processes if each["host"] == socket.gethostname()]
+    pids = [each["pid"] for each in processes if is_local(each)]
     if not pids:
         return "unfinished"  # Only the machine that it runs on can tell.
     return "running" if any(Path(f"/proc/{pid}").exists() for pid in pids) else "interrupted"

@@ -23,12 +23,12 @@ from paceline.federated.rows import has_test_images, joined, read_each, width_of
 from paceline.federated.site import Site, shapes_of
 from paceline.federated.study import Notify, Study
 from paceline.federated.workers import Workers, on_ray
-from paceline.machine import asked_to_stop
 from paceline.modules import given as given_job
 from paceline.runs import inherit
 from paceline.runs.recording import Recording
 from paceline.settings.schema import Settings, spelling
 from paceline.settings.sources import Given, build, write_config
+from paceline.signals import asked_to_stop
 from paceline.storage import write_json
 from paceline.temporary import scratch_folder
 from paceline.training.checkpoints import Checkpoint

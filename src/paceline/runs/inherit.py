@@ -1,9 +1,12 @@
 """What --resume and --from take over from an earlier run, and what they refuse to change."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from paceline.errors import InputError
+from paceline.ps.saved import Damaged
 from paceline.serving import exports
 from paceline.settings.schema import SETTINGS, Scope, Settings, attribute, spelling
 from paceline.settings.sources import Given, read_config, read_values
@@ -67,6 +70,20 @@ def check_resumable(setup: Setup, last: Checkpoint) -> None:
             f"{setup.folder} is already at step {last.progress.step}, past the {setup.last_step()} asked for. "
             "Raise --steps or --epochs."
         )
+
+
+def finished_summary(setup: Setup, last: Checkpoint) -> dict[str, Any] | None:
+    """Return the run's summary if this command asks for no more steps than it took, and no other test rows."""
+    summary, progress = RunFolder(setup.folder).read_summary(), last.progress
+    is_over = progress.step == setup.last_step() or progress.is_out_of_patience(setup.settings.patience)
+    is_current = summary and summary.get("steps") == progress.step and setup.settings.test == last.settings.test
+    if not (is_over and is_current):
+        return None
+    try:
+        deque(checkpoints.pick(Path(setup.folder)).parts(), 0)
+    except Damaged:  # It must not pass for a result. Resuming mends it, or names the damage.
+        return None
+    return summary
 
 
 def _names(*scopes: Scope) -> set[str]:

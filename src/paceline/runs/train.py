@@ -15,13 +15,13 @@ from paceline.cluster.sites import Site
 from paceline.errors import InputError
 from paceline.jobs import kind_of
 from paceline.jobs.devices import numbered
-from paceline.machine import asked_to_stop
 from paceline.modules import given as given_job
 from paceline.runs import inherit
 from paceline.runs.outline import outline
 from paceline.runs.prepare import prepare, with_collective
 from paceline.runs.recording import Recording
 from paceline.settings.sources import Given, build, read_config, write_config
+from paceline.signals import asked_to_stop
 from paceline.training import verdict
 from paceline.training.driver import Driver, Observer
 from paceline.training.folder import RunFolder, this_process
@@ -32,11 +32,19 @@ if TYPE_CHECKING:
     from paceline.modules.job import Job
 
 _CHECK_STEPS = 10
+_PREDECESSOR_SECONDS = 10.0  # A job that is started again may find the one before it still ending.
 _LAUNCHERS_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PADDLE_TRAINERS", "PADDLE_TRAINERS_NUM")
 
 
 def train(
-    given: Given, out: Path, *, resume: bool, observe: Observer, job: "Job | None" = None, checking: bool = False
+    given: Given,
+    out: Path,
+    *,
+    resume: bool,
+    observe: Observer,
+    job: "Job | None" = None,
+    checking: bool = False,
+    auto_resume: bool = False,
 ) -> dict[str, Any]:
     """Return the run's summary. A new run's folder is made only once its settings and data have passed."""
 
@@ -44,6 +52,7 @@ def train(
         observe("notice", {"text": text})
 
     folder, last = RunFolder(out.absolute()), None
+    resume = folder.config.is_file() if auto_resume else resume
     stored = read_config(folder.config) if resume and "job" not in given and folder.config.is_file() else given
     if stored.get("job") == "federated":
         if checking:
@@ -68,7 +77,7 @@ def train(
         if resume:
             if not folder.config.is_file():
                 raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
-            claim = held.enter_context(folder.claimed())
+            claim = held.enter_context(folder.claimed(_PREDECESSOR_SECONDS * auto_resume))
             given, last = inherit.resumed(given, folder, notify)
         else:
             folder.check_unused()
@@ -88,6 +97,11 @@ def train(
         parcel = given_job.wrap(job) if job and setup.settings.workers else b""
         if last is not None:
             inherit.check_resumable(setup, last)
+            if auto_resume and (summary := inherit.finished_summary(setup, last)):
+                notify("The run has finished already.")
+                if seat is not None:  # The other ranks cannot know, and would wait.
+                    Launch(site, private, folder, observe, parcel).lead(replace(setup, finished=True), claim)
+                return summary
             done = last.progress.step
             finished = f"The run has taken all its {done} steps already; raise --epochs or --steps for more."
             notify(finished if done == setup.last_step() else f"Resuming after step {done}.")
@@ -127,7 +141,7 @@ def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:
-            with closing(LocalTeam(setup, training)) as team, asked_to_stop() as stopping:
+            with closing(LocalTeam(setup, training)) as team, asked_to_stop(setup.settings.stop_timeout) as stopping:
                 return Driver(setup, training, team, observe, stopping).run()
         except Exception as error:
             logging.getLogger("paceline").error("%s", error)

@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.settings import kinds
 from paceline.settings.kinds import Kind, list_of, number, one_of, switch, whole
+from paceline.signals import STOP_TIMEOUT
 
 ROW_JOBS = ("ctr", "linear")  # which read rows of text
 STEP_JOBS = (*ROW_JOBS, "graph")
@@ -352,6 +353,9 @@ class Settings:
         300.0, _seconds, LAUNCH, "Seconds without progress after which a step is tried again, and then given up.")
     start_timeout: float = _setting(
         300.0, _seconds, LAUNCH, "Seconds to wait for the next process to join.", jobs=KINDS)
+    stop_timeout: float = _setting(
+        STOP_TIMEOUT, _seconds, LAUNCH, "Seconds that a job which is told to stop waits for the step under way. Then "
+        "it ends without a new checkpoint.", jobs=KINDS)
     max_restarts: int = _setting(
         10, whole(0, 100_000), LAUNCH, "Lost processes that are started again. One more loss, if no standby or "
         "replica covers it, ends the job.")

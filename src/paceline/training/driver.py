@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import PacelineError, Stopped
+from paceline.signals import StopRequest
 from paceline.storage import write_json
 from paceline.training import checkpoints, folder, verdict
 from paceline.training.checkpoints import Checkpoint
 from paceline.training.costs import Accounts, server_figures
 from paceline.training.gauges import Gauges
 from paceline.training.learning import Training
-from paceline.training.metrics import Evaluation
+from paceline.training.metrics import Evaluation, Scores
 from paceline.training.pacing import Pacing
 from paceline.training.progress import Fit, Progress
 from paceline.training.saving import Saver
@@ -47,7 +48,7 @@ class Driver:
         job: Training,
         team: Team,
         observe: Observer,
-        stopping: Callable[[], bool],
+        stopping: StopRequest,
         successor: bool = False,
     ) -> None:
         self._setup, self._job, self._team, self._observe, self._stopping = setup, job, team, observe, stopping
@@ -164,6 +165,8 @@ class Driver:
         """Say now and then how far a long read has come, for the user and for the launcher's deadline."""
         said_at = time.monotonic()
         for share in shares:
+            if self._stopping():
+                raise Stopped("Interrupted while a checkpoint was being read. Go on with --resume.")
             if time.monotonic() - said_at >= min(_NOTICE_SECONDS, self._setup.settings.timeout):
                 said_at = time.monotonic()
                 self._notify(f"{doing}: {share:.0%} done.")
@@ -181,7 +184,7 @@ class Driver:
                 self._judge(progress, None)
             if self._stopping() and progress.step < self._last_step:
                 self._timeline.write()
-                self._saver.finish(self._team.look)
+                self._saver.finish(self._watch_save)
                 self._takeovers.close_if_past(None)
                 self._folder.record_event("stop", step=progress.step)
                 raise Stopped(f"Interrupted after step {progress.step:,}, which is saved. Go on with --resume.")
@@ -189,7 +192,7 @@ class Driver:
 
     def _finish(self) -> dict[str, Any]:
         progress = self._progress
-        self._saver.finish(self._team.look)
+        self._saver.finish(self._watch_save)
         summary = {
             "format": folder.FORMAT,
             "steps": progress.step,
@@ -249,11 +252,9 @@ class Driver:
         progress, every = self._progress, self._setup.settings.validate_every
         complete = progress.step % self._plan.steps_per_epoch == 0
         due = not complete and every > 0 and progress.step % every == 0
-        # After the last step the run's clock has stopped, and so have its metrics.
-        paced = self._tally.beating if progress.step < self._last_step else iter
         found = None
         if complete or due or progress.step == self._last_step:
-            found = self._evaluate("valid", progress.step, paced)
+            found = self._evaluate("valid", progress.step, self._paced)
         progress.valid = found.figures if found else None
         if progress.epochs:
             progress.epochs[-1] |= {"complete": complete, "valid": progress.valid}
@@ -273,9 +274,23 @@ class Driver:
         elif due:
             self._observe("validation", progress.validations[-1])
 
+    def _paced(self, batches: Iterator[Scores]) -> Iterator[Scores]:
+        for scores in batches:
+            self._beat()
+            yield scores
+
     def _look(self) -> None:
         self._team.look()
-        if self._progress.step < self._last_step:
+        self._beat()
+
+    def _watch_save(self) -> None:
+        self._team.look()
+        self._stopping.extend()
+
+    def _beat(self) -> None:
+        """Keep the metrics lines coming through a validation or a save, and let a stop wait for either."""
+        self._stopping.extend()
+        if self._progress.step < self._last_step:  # After that the run's clock has stopped.
             self._tally.add(None)
 
     def _score_final_model(self) -> dict[str, Any]:

@@ -1,19 +1,20 @@
 """A run's folder: its claim, its logs, and the files that scripts watch."""
 
-import fcntl
 import json
 import logging
 import os
 import socket
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError, describe_os_error
+from paceline.machine import pid_namespace
 from paceline.storage import replacing, write_json, writing_to
+from paceline.temporary import DRAFT_SUFFIX, try_lock
 
 FORMAT = 1
 
@@ -31,11 +32,15 @@ class RunFolder:
     def check_unused(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file. Name a folder that is new or empty.")
-        if self.path.exists() and any(self.path.iterdir()):
-            raise InputError(f"--out {self.path} is not empty. Add --resume to go on with it, or name a new folder.")
+        # Neither is a run: a draft that a kill has left, and what the root of a new volume holds.
+        names = os.listdir(self.path) if self.path.exists() else []
+        if any(name != "lost+found" and not name.endswith(DRAFT_SUFFIX) for name in names):
+            is_run = self.config.is_file()
+            remedy = "Add --resume to go on with it, or name a new folder." if is_run else "Name a new folder."
+            raise InputError(f"--out {self.path} is not empty. {remedy}")
 
     @contextmanager
-    def claimed(self) -> Iterator[int]:
+    def claimed(self, patience_s: float = 0.0) -> Iterator[int]:
         """Hold the folder against other jobs, until every holder of the yielded descriptor has ended."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -43,12 +48,11 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot create --out {describe_os_error(error)} Name another folder.") from None
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"{self.path} is in use by a running job. Stop it, or name another --out.") from None
-            except OSError:
-                pass  # Some network file systems cannot lock a folder.
+            deadline = time.monotonic() + patience_s
+            while not try_lock(descriptor):
+                if time.monotonic() >= deadline:
+                    raise InputError(f"{self.path} is in use by a running job. Stop it, or name another --out.")
+                time.sleep(0.05)
             yield descriptor
         finally:
             os.close(descriptor)
@@ -57,6 +61,11 @@ class RunFolder:
         for name in ("logs", "checkpoints"):
             (self.path / name).mkdir(exist_ok=True)
         self._metrics.touch()
+
+    def read_summary(self) -> dict[str, Any] | None:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(self.summary.read_bytes()))
+        return None
 
     def log_file(self, role: str, index: int) -> Path:
         return self.path / "logs" / f"{role}{index}.log"
@@ -123,8 +132,16 @@ def this_process(role: str, index: int, address: str | None) -> dict[str, Any]:
         "index": index,
         "pid": os.getpid(),
         "host": socket.gethostname(),
+        "pid_namespace": pid_namespace(),
         "address": address,
     }
+
+
+def is_local(process: Mapping[str, Any]) -> bool:
+    """Return whether a listed process's id can be looked up or signalled from here."""
+    if "pid_namespace" not in process:  # The first release recorded only the host.
+        return process.get("host") == socket.gethostname()
+    return bool(process["pid_namespace"] == pid_namespace())
 
 
 def _whole_lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -2,14 +2,13 @@
 
 import logging
 import re
-import socket
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from paceline.training.folder import RunFolder
+from paceline.training.folder import RunFolder, is_local
 from paceline.training.timeline import pause_after
 
 _LEAST_SECONDS, _END_SECONDS = 0.25, 5.0
@@ -53,7 +52,7 @@ class Gauges:
 
     def _memory(self) -> int:
         try:
-            pids = [each["pid"] for each in self._folder.processes() if each["host"] == socket.gethostname()]
+            pids = [each["pid"] for each in self._folder.processes() if is_local(each)]
         except (OSError, ValueError):
             return 0
         # Forked processes share pages, which their proportional sizes count once.

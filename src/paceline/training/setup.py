@@ -26,6 +26,7 @@ class Setup:
     origin: str | None = None  # The checkpoint to start from.
     resumed: bool = False  # Whether that checkpoint is this run's own.
     checking: bool = False  # Whether this is `paceline check`, and no training.
+    finished: bool = False  # Whether the run needs nothing more, so that the ranks only hear its summary.
     launched_at: float = field(default_factory=time.time)
 
     def plan(self) -> BatchPlan | ItemPlan:

@@ -1,8 +1,8 @@
 """Turning workers' reports into completed steps and metrics lines."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from paceline.settings.schema import Settings
 from paceline.training.metrics import Meter, pooled
@@ -13,8 +13,6 @@ from paceline.training.verdict import note_step
 from paceline.training.worker import Report
 
 _LINE_SECONDS = 0.5
-
-Item = TypeVar("Item")
 
 
 class Tally:
@@ -64,12 +62,6 @@ class Tally:
         if self._line and self.tick() - self._line_at >= _LINE_SECONDS:
             self.write_line(even_unchanged=True)
         return completed
-
-    def beating(self, work: Iterable[Item]) -> Iterator[Item]:
-        """Keep the metrics lines coming through work between steps, such as a save."""
-        for item in work:
-            self.add(None)
-            yield item
 
     def write_line(self, even_unchanged: bool = False) -> None:
         progress = self._progress

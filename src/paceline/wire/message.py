@@ -4,6 +4,7 @@ import hmac
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +14,8 @@ from paceline.errors import PacelineError
 from paceline.wire.arena import ALIGNMENT, Arena
 
 MAGIC = b"PACE\x01"
-MAX_HEADER_BYTES = 1 << 24
-MAX_FRAME_BYTES = 1 << 32
+# A socket buffers a whole frame before anyone can ask who sent it, so larger arrays travel in several.
+MAX_FRAME_BYTES = 1 << 24
 
 _DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bhiqBHIQefdFD"}
 
@@ -64,16 +65,21 @@ def encode(message: Message, token: bytes, arena: Arena | None = None) -> list[A
     slab = arena.claim(starts[-1]) if arena and starts[-1] >= _SHARED_BYTES else None
     layout = [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()]
     head = MAGIC + token + _to_json([message.kind, message.fields, layout, slab and slab[0]]).encode()
+    if len(head) > MAX_FRAME_BYTES:
+        raise PacelineError(
+            f"A {message.kind} message has {len(head):,} bytes of names and settings, and the limit is "
+            f"{MAX_FRAME_BYTES:,}. Use fewer files, columns or tensors."
+        )
     if slab is None:
-        return [head, *map(np.ascontiguousarray, arrays)]
+        return [head, *(frame for array in arrays for frame in _frames(np.ascontiguousarray(array)))]
     for array, start in zip(arrays, starts, strict=False):
         np.ndarray(array.shape, array.dtype, slab[1], start)[...] = array
     return [head]
 
 
 def decode(frames: Sequence[Any], token: bytes, arena: Arena | None = None) -> Message:
-    head = bytes(memoryview(frames[0])[: MAX_HEADER_BYTES + 1]) if frames else b""
-    if not head.startswith(MAGIC) or len(head) > MAX_HEADER_BYTES:
+    head = bytes(memoryview(frames[0])[: MAX_FRAME_BYTES + 1]) if frames else b""
+    if not head.startswith(MAGIC) or len(head) > MAX_FRAME_BYTES:
         raise BadMessage("The message is not from this version of paceline.")
     if not hmac.compare_digest(head[len(MAGIC) : len(MAGIC) + len(token)], token):
         raise BadMessage("The message does not carry this job's token.")
@@ -89,6 +95,8 @@ def decode(frames: Sequence[Any], token: bytes, arena: Arena | None = None) -> M
             starts = _starts(sizes)
             shared = arena.borrow(slab, starts[-1])
             contents = [shared[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        elif len(contents) != len(sizes):
+            contents = _joined(contents, sizes)
         arrays = {
             name: _array(content, _DTYPES[dtype], shape)
             for (name, dtype, shape), content in zip(layout, contents, strict=True)
@@ -96,6 +104,24 @@ def decode(frames: Sequence[Any], token: bytes, arena: Arena | None = None) -> M
     except (ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
         raise BadMessage(f"The message is malformed: {error!r:.200}.") from None
     return Message(kind, fields, arrays)
+
+
+def _frames(array: Array) -> list[Array]:
+    if array.nbytes <= MAX_FRAME_BYTES:
+        return [array]
+    content = array.reshape(-1).view(np.uint8)
+    return [content[start : start + MAX_FRAME_BYTES] for start in range(0, len(content), MAX_FRAME_BYTES)]
+
+
+def _joined(frames: Sequence[Any], sizes: list[int]) -> list[Any]:
+    """Return the content of each array, undoing `_frames`."""
+    ends = list(accumulate((max(1, -(-size // MAX_FRAME_BYTES)) for size in sizes), initial=0))
+    if ends[-1] != len(frames):
+        raise ValueError("its frames do not match its arrays")
+    return [
+        frames[start] if end == start + 1 else np.concatenate([np.frombuffer(f, np.uint8) for f in frames[start:end]])
+        for start, end in pairwise(ends)
+    ]
 
 
 def _starts(sizes: Iterable[int]) -> list[int]:

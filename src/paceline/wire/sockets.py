@@ -1,6 +1,7 @@
 """ZeroMQ sockets that carry messages between holders of one token. Every wait has a deadline."""
 
 import errno
+import hashlib
 import logging
 import math
 import secrets
@@ -18,9 +19,11 @@ from paceline.wire.message import MAX_FRAME_BYTES, BadMessage, Message, decode, 
 
 QUEUE_MESSAGES = 64
 _SOCKET_BUFFER_BYTES = 4 << 20
+_ENCRYPTION_BYTES = 64  # which CURVE may add to a frame
 _MOST_SOCKETS = 8192  # ZeroMQ's own 1,023 is short of a link to each server and worker of the largest job.
 LOOK_SECONDS = 0.05  # How often a wait that can be interrupted looks up.
 IDLE_SECONDS = 60.0  # An idle member only wakes to wait again: the coordinator holds the deadlines.
+_USER = "paceline"
 _SHARES = b"+"  # Starts the identity of a link whose process has the arena.
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
 
@@ -63,6 +66,7 @@ class Network:
         self.token, self.timeout_s, self.arena = token.encode(), timeout_s, arena
         self.context = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, _MOST_SOCKETS)
+        self._authenticator: Any = None
         self.generation = 0  # Any thread may raise it, which interrupts the waits of earlier generations.
 
     def check(self, generation: int | None) -> None:
@@ -75,7 +79,24 @@ class Network:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def needs_password(self, address: str) -> bool:
+        """Any user can reach a port on loopback. With no keys, the token keeps strangers out of the handshake."""
+        return address.startswith("tcp:") and not self.private_key
+
+    def password(self) -> str:
+        return hashlib.sha256(self.token).hexdigest()
+
+    def check_passwords(self) -> None:
+        from zmq.auth.thread import ThreadAuthenticator  # It imports asyncio, which most processes never need.
+
+        if self._authenticator is None:
+            self._authenticator = ThreadAuthenticator(self.context)
+            self._authenticator.configure_plain(passwords={_USER: self.password()})
+            self._authenticator.start()
+
     def close(self) -> None:
+        if self._authenticator is not None:
+            self._authenticator.stop()
         self.context.destroy(linger=0)
 
 
@@ -91,7 +112,7 @@ class _Endpoint:
         self.socket.sndhwm = self.socket.rcvhwm = QUEUE_MESSAGES
         self.socket.sndbuf = self.socket.rcvbuf = _SOCKET_BUFFER_BYTES
         self.socket.sndtimeo = _milliseconds(LOOK_SECONDS)
-        self.socket.maxmsgsize = MAX_FRAME_BYTES
+        self.socket.maxmsgsize = MAX_FRAME_BYTES + _ENCRYPTION_BYTES
         self.socket.linger = 0
         self._patience_ms = -1
         # The kernel notices a machine that has vanished, and never mistakes a busy process for one.
@@ -173,6 +194,8 @@ class Link(_Endpoint):
         )
         for option, value in {zmq.ROUTING_ID: self.identity, **eager, **(options or {})}.items():
             self.socket.set(option, value)
+        if network.needs_password(address):
+            self.socket.plain_username, self.socket.plain_password = _USER.encode(), network.password().encode()
         if watched:
             self.events = self.socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         try:
@@ -220,6 +243,9 @@ class Listener(_Endpoint):
         super().__init__(network, zmq.ROUTER)
         self.socket.router_mandatory = True  # A full queue makes the sender wait, and loses nothing.
         self.socket.router_handover = True  # A link that comes back replaces its own broken connection.
+        if network.needs_password(address):
+            network.check_passwords()
+            self.socket.plain_server = True
         try:
             self.socket.bind(address)
         except zmq.ZMQError as error:
