@@ -54,7 +54,8 @@ class TorchGroup:
     ) -> list[Any]:
         timeout, (rank, size), backends = timedelta(seconds=self._network.timeout_s), place, vars(distributed)
         descriptor = None if listening is None else listening.detach()
-        store = backends["TCPStore"](*meeting, size, rank == 0, timeout, master_listen_fd=descriptor)
+        libuv = torch.__version__ >= "2.8"  # Before that, only the other server takes a listening socket.
+        store = backends["TCPStore"](*meeting, size, rank == 0, timeout, master_listen_fd=descriptor, use_libuv=libuv)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
             options = backends["ProcessGroupNCCL"].Options()
