@@ -1,5 +1,6 @@
 """`paceline check` names what was planted, and passes what is sound."""
 
+import importlib.metadata
 import itertools
 import json
 import os
@@ -143,6 +144,6 @@ def test_the_built_in_jobs_pass(rows, kind):
 
 def test_with_no_job_the_machine_is_checked():
     found = json.loads(command("check", "--json").stdout)
-    assert (found["versions"]["torch"], found["problems"]) == (torch.__version__, [])
+    assert (found["versions"]["torch"], found["problems"]) == (importlib.metadata.version("torch"), [])
     assert found["ports"] == {"loopback": True, "unix": True}
     assert "Cores: " in command("check").stdout

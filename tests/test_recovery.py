@@ -273,12 +273,13 @@ def test_a_large_tensor_through_a_throttled_proxy_is_no_death(rows, tmp_path):
                     threading.Thread(target=forward, args=ends, daemon=True).start()
 
     with ExitStack() as held:
-        door, carried = held.enter_context(socket.create_server(("127.0.0.1", 0))), []
+        proxy = f"{held.enter_context(tempfile.TemporaryDirectory(dir='/tmp'))}/proxy"
+        door, carried = held.enter_context(socket.create_server(proxy, family=socket.AF_UNIX)), []
         threading.Thread(target=accept, daemon=True).start()
         code = [
             "from pathlib import Path",
             "from paceline.cluster import roles",
-            f"note, proxy = Path({str(tmp_path / 'bound')!r}).write_text, 'tcp://127.0.0.1:{door.getsockname()[1]}'",
+            f"note, proxy = Path({str(tmp_path / 'bound')!r}).write_text, 'ipc://{proxy}'",
             "roles.advertised = lambda bound, _: note(bound) and proxy",
         ]
         settings, env = {"steps": 2, "exact": True}, planted(tmp_path, {("server", 0): code})
