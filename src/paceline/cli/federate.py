@@ -24,12 +24,13 @@ def federate() -> None:
 @federate.command(short_help="Wait for the sites, and run the rounds.")
 @click.option("--out", required=True, type=PATH, metavar="RUN", help="The run's folder: new, or empty.")
 @click.option("--resume", is_flag=True, help="Go on from the last round in --out.")
+@click.option("--auto-resume", is_flag=True, help="Resume if --out holds a run, and otherwise start it.")
 @click.option("--config", type=PATH, metavar="FILE.toml", help="Settings.")
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated.")
 @setting_flags([name for name, about in SETTINGS.items() if "federated" in about.jobs and name not in _SIMULATED])
 @json_option
 def coordinator(
-    out: Path, resume: bool, config: Path | None, assignments: list[str], as_json: bool, **flags: Any
+    out: Path, resume: bool, auto_resume: bool, config: Path | None, assignments: list[str], as_json: bool, **flags: Any
 ) -> None:
     """Wait for every site that has a key, or for --clients of them, and run the rounds.
 
@@ -37,8 +38,10 @@ def coordinator(
     """
     from paceline.cli.display import Display
     from paceline.runs import federate
+    from paceline.training.folder import RunFolder
 
     given = gather(given_flags(flags) | {"job": "federated"}, assignments, config)
+    resume = resume or (auto_resume and RunFolder(out).config.is_file())
     with Display() as display:
         _show(federate.federate(given, out, resume=resume, observe=display.observe, with_sites=True), as_json)
 
@@ -57,7 +60,7 @@ def coordinator(
 @click.option(
     "--patience", "start_timeout", metavar="SECONDS", help="How long to wait for the coordinator.  [default: 300]"
 )
-@setting_flags(["threads", "device"])
+@setting_flags(["classes", "threads", "device"])
 @json_option
 def site(address: str, key: Path, out: Path | None, as_json: bool, **flags: Any) -> None:
     """Connect to the coordinator, and train on DATA until the study ends. After a stop, run the same command again."""
@@ -111,12 +114,15 @@ def verify(run: Path, as_json: bool) -> int:
     from paceline.federated import ledger
 
     found = ledger.verify(run)
+    for text in found["warnings"]:
+        _say(f"Warning: {text}")
     if as_json:
         print_json(found)
     else:
         spent = "Epsilon {recomputed_epsilon:.4f} of {epsilon_budget:g}, at delta {delta:g}, for each {unit}, "
         spent += "after {rounds_spent} rounds."
-        echo("\n".join([spent.format(**found), *(found["problems"] or ["The record holds."]), *found["assumptions"]]))
+        holds = "The record's figures are right, but see the warning." if found["warnings"] else "The record holds."
+        echo("\n".join([spent.format(**found), *(found["problems"] or [holds]), *found["assumptions"]]))
     return 0 if found["verified"] else 1
 
 

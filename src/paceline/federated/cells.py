@@ -13,6 +13,7 @@ from paceline.data.labels import label_key, named_like_label
 from paceline.data.sparse import LARGEST_WEIGHT
 from paceline.data.tables import Columns, as_numbers, is_blank, read_text
 from paceline.errors import InputError
+from paceline.federated import public
 from paceline.settings.schema import Settings
 
 BUCKETS = 32  # A category is hashed to one of these, so that no site need list its values.
@@ -46,7 +47,11 @@ def read_cells(path: Path, settings: Settings, spool: Path, known: dict[str, Any
         found["groups"] = np.array(table.text[group].to_pylist(), str)
     if (weight := resolved_name(settings.weight or "", names)) in names:
         found["weights"] = _weights(table, weight)
-    return found | {"labels": _labels(table, label, needed=known is None)}
+    if (labels := _labels(table, label, needed=known is None)) is not None and known is None:
+        if settings.epsilon is not None:
+            public.check_header(table, columns, label, labels, settings)
+        public.check_labels(table, label, labels, settings)
+    return found | {"labels": labels}
 
 
 def _weights(table: Columns, name: str) -> Array:
@@ -80,7 +85,7 @@ def _column(table: Columns, name: str, kind: str | None, marks: str) -> tuple[st
         raise InputError(
             f"{table.place(row)}: {name} is {cells[row].as_py()!r:.60}, among numbers. Mend it, or leave it blank."
         )
-    return "number" if filled.any() else "empty", numbers
+    return kind or "empty", numbers
 
 
 def _buckets(cell: str, marks: str) -> int:

@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from paceline.arrays import Indices
 from paceline.compiled.keyed import key_for, permutation
 from paceline.errors import InputError
-from paceline.federated.local import Local, usual_loss
+from paceline.federated.local import Local, LoneRow, usual_loss
 from paceline.modules.tensors import moved
 from paceline.settings import kinds
 
@@ -67,6 +67,11 @@ class Client:
             )
         self._device = torch.device(given.get("device") or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.id, self._model, self._dataset = int(id), copy.deepcopy(model).to(self._device), dataset
+        # A part that was left in eval mode, such as a frozen backbone, stays so. A whole model does not.
+        in_eval = [each for each in self._model.modules() if model.training and not each.training]
+        self._model.train()
+        for each in in_eval:
+            each.training = False
         self._rows = np.arange(len(dataset) * id // count, len(dataset) * (id + 1) // count)
         self._loss, self._rounds = given.get("loss") or usual_loss, 0
         self.grad_norms: list[float] = []
@@ -92,7 +97,14 @@ class Client:
             *(options[name] for name in ("batch_size", "lr", "momentum", "proximal")),
         )
         orders = [self._rows[permutation(key, len(self._rows))] for key in keys]
-        epochs = local.epochs(orders, options["percentile"], self.grad_norms)
+        try:
+            epochs = local.epochs(orders, options["percentile"], self.grad_norms)
+        except LoneRow:
+            if len(self._rows) > 1:
+                raise
+            log.warning("Client %d has one row, which is too few for batch normalisation.", self.id)
+            self._model.load_state_dict(start | kept)
+            epochs = local.epochs([each[:0] for each in orders], None, self.grad_norms)
         for number, epoch in enumerate(epochs, 1):
             log.info(
                 "client %d, local epoch %d: mean norm %s, threshold %s",
@@ -108,10 +120,7 @@ class Client:
         trained = {
             name: each.to(start[name].device) for name, each in self._model.state_dict().items() if name not in kept
         }
-        update = {
-            name: each.long() - start[name].long() if each.dtype == torch.bool else each - start[name]
-            for name, each in trained.items()
-        }
+        update = {name: _difference(each, start[name]) for name, each in trained.items()}
         return Result(update, len(self._rows), epochs[-1]["threshold"], epochs)
 
     def state_dict(self) -> dict[str, Any]:
@@ -128,3 +137,10 @@ class Client:
 
     def _read(self, rows: Indices) -> Any:
         return moved(default_collate([self._dataset[row] for row in rows.tolist()]), self._device)
+
+
+def _difference(trained: Tensor, start: Tensor) -> Tensor:
+    """A mask's infinities have not moved, though their difference is NaN."""
+    if trained.dtype == torch.bool:
+        return trained.long() - start.long()
+    return torch.where(trained == start, 0, trained - start) if trained.layout == torch.strided else trained - start

@@ -14,6 +14,7 @@ from paceline.federated.participant import Participant
 from paceline.federated.rounds import Round
 from paceline.federated.rows import Rows, joined, read_each
 from paceline.federated.splits import split_rows
+from paceline.federated.stopping import Check, go_on
 from paceline.federated.study import Study
 from paceline.settings.schema import Settings
 from paceline.wire.message import Message
@@ -39,8 +40,9 @@ def cut_up(settings: Settings, spool: Path) -> dict[str, Holding]:
     return {f"client {number}": whole.take(own) for number, own in enumerate(shares)}
 
 
-def describe(holding: Holding, private: bool) -> dict[str, Any]:
-    return holding.describe(private) if isinstance(holding, Rows) else {"rows": len(holding), "units": len(holding)}
+def describe(holding: Holding, settings: Settings) -> dict[str, Any]:
+    """Return all that a client tells before the rounds."""
+    return holding.describe(settings) if isinstance(holding, Rows) else {"rows": len(holding), "units": len(holding)}
 
 
 def examples_of(holding: Holding, features: dict[str, Any]) -> Examples:
@@ -59,15 +61,15 @@ class Cohort:
         # A PyTorch model is shared, and draws from one generator.
         self._threads = study.settings.threads if Participant.is_fused(model, study.plan) else 1
 
-    def answers(self, task: Message, clients: list[int]) -> Iterator[Message]:
+    def answers(self, task: Message, clients: list[int], check: Check = go_on) -> Iterator[Message]:
         if self._threads == 1:
-            yield from (self._participants[client].answer(task) for client in clients)
+            yield from (self._participants[client].answer(task, check) for client in clients)
             return
         with ThreadPoolExecutor(self._threads, "client") as threads:
-            yield from threads.map(lambda client: self._participants[client].answer(task), clients)
+            yield from threads.map(lambda client: self._participants[client].answer(task, check), clients)
 
-    def collect(self, round: Round) -> None:
-        for update in self.answers(round.task, round.clients):
+    def collect(self, round: Round, check: Check) -> None:
+        for update in self.answers(round.task, round.clients, check):
             round.take(update.get("client", int), update)
 
 

@@ -10,28 +10,38 @@ from paceline.federated.cohort import Cohort, Holding, examples_of
 from paceline.federated.models import Examples, Model
 from paceline.federated.rounds import Global
 from paceline.federated.rows import Rows, joined
+from paceline.federated.stopping import Check
 from paceline.federated.study import Study
 
 
 def compared(
-    settled: Study, holdings: dict[str, Holding], held_out: dict[str, Examples], summary: dict[str, Any], scratch: Path
+    settled: Study,
+    holdings: dict[str, Holding],
+    held_out: dict[str, Examples],
+    summary: dict[str, Any],
+    scratch: Path,
+    check: Check,
 ) -> dict[str, Any]:
     split, every = list(held_out)[-1], list(holdings.values())
     files = [each for each in every if isinstance(each, Rows)]
     pooled = joined(files) if files else Examples(None, None, places=np.arange(sum(map(len, every))))
 
-    def alone(holding: Holding) -> dict[str, Any] | None:
-        return (
-            _trained_alone(settled, examples_of(holding, settled.features), held_out[split], scratch)
-            if len(holding)
-            else None
-        )
+    def alone(name: str, holding: Holding) -> dict[str, Any] | None:
+        study = replace(settled, features=settled.features | {"names": [f"{name} alone"]})
+        examples = examples_of(holding, settled.features)
+        return _trained_alone(study, examples, held_out[split], scratch, check) if len(holding) else None
 
-    sites = [{"name": name, "rows": len(each), "alone": alone(each)} for name, each in holdings.items()]
-    return {"on": split, "federated": summary[split], "pooled": alone(pooled), "sites": sites, "private": False}
+    sites = [{"name": name, "rows": len(each), "alone": alone(name, each)} for name, each in holdings.items()]
+    return {
+        "on": split,
+        "federated": summary[split],
+        "pooled": alone("the pooled rows", pooled),
+        "sites": sites,
+        "private": False,
+    }
 
 
-def _trained_alone(study: Study, examples: Examples, held_out: Examples, scratch: Path) -> dict[str, Any]:
+def _trained_alone(study: Study, examples: Examples, held_out: Examples, scratch: Path, check: Check) -> dict[str, Any]:
     """Return the figures of one client by itself, after as many passes as a client takes, with no clipping or noise."""
     rounds = max(1, round(study.settings.rounds * study.settings.per_round / study.settings.clients))
     plain = {
@@ -46,6 +56,6 @@ def _trained_alone(study: Study, examples: Examples, held_out: Examples, scratch
     model, cohort = Model(settings, study.features), Cohort(Study(settings, study.features, None), [examples], scratch)
     state = Global(settings, model.initial_values(), model.buffers, [len(examples)], None)
     for number in range(1, rounds + 1):
-        cohort.collect(taken := state.begin(number, number))
+        cohort.collect(taken := state.begin(number, number), check)
         state.finish(taken)
     return model.evaluate(state.values, held_out)

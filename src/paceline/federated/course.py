@@ -5,19 +5,18 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import numpy as np
-
 from paceline.errors import PacelineError, Stopped
+from paceline.federated import judging
 from paceline.federated.ledger import Ledger
 from paceline.federated.models import Examples, Model
 from paceline.federated.rounds import Global, Round
+from paceline.federated.stopping import Check
 from paceline.federated.strategies import Tensors
 from paceline.federated.study import Study
-from paceline.training import checkpoints, folder
+from paceline.training import checkpoints, folder, verdict
 from paceline.training.checkpoints import Checkpoint
 from paceline.training.driver import Observer
 from paceline.training.progress import Progress
-from paceline.training.scoring import check_finite
 from paceline.training.setup import Setup
 
 _MOST_BARREN_ROUNDS = 10
@@ -27,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Pool(Protocol):
-    def collect(self, round: Round) -> None:
+    def collect(self, round: Round, check: Check) -> None:
         """Give the round's clients its task, and the round whatever they answer in time."""
 
 
@@ -39,15 +38,19 @@ class Course:
         held_out: dict[str, Examples],
         ledger: Ledger | None,
         observe: Observer,
+        with_sites: bool,
     ) -> None:
         self._study, self._settings, self._folder, self._held_out = study, study.settings, run, held_out
         self._ledger, self._observe, self._model = ledger, observe, Model(study.settings, study.features)
         self._setup = Setup(study.settings, study.features, {}, str(run.path))
+        model, self._classes = self._model, self._model.scored_classes
         self._global = Global(
-            study.settings, self._model.initial_values(), self._model.buffers, study.features["rows"], study.plan
-        )
+            study.settings, model.initial_values(), model.buffers, study.features["rows"], study.plan, with_sites,
+            self._classes,
+        )  # fmt: skip
         self._progress, self._bytes, self._set_aside, self._barren = Progress(best_by="accuracy"), 0, 0, 0
-        self._missing: list[int] = []  # in the last round
+        self._lasting: set[tuple[int, str]] = set()  # The last round's faults that are told once, such as an outage.
+        self._were_finite, self._have_skipped = set[int](), set[int]()
 
     @property
     def values(self) -> Tensors:
@@ -59,7 +62,7 @@ class Course:
         """Where the unit is a client, who was drawn is part of the secret."""
         return self._study.plan is not None and self._study.plan.unit == "client"
 
-    def run(self, pool: Pool, last: Checkpoint | None, stopping: Callable[[], bool]) -> dict[str, Any]:
+    def run(self, pool: Pool, last: Checkpoint | None, stopping: Callable[[], bool], check: Check) -> dict[str, Any]:
         if last is not None:
             self._progress = last.progress
             for part in last.parts():
@@ -69,25 +72,23 @@ class Course:
         self._folder.forget_metrics_after(progress.step)
         self._folder.record_event("resume" if last else "start", step=progress.step)
         self._observe("start", {"step": progress.step, "last_step": self._settings.rounds})
-        while progress.step < self._settings.rounds:
+        while progress.step < self._settings.rounds and not verdict.is_not_a_number(progress.valid):
             if stopping():
                 raise Stopped(f"Interrupted after round {progress.step:,}, which is saved. Go on with --resume.")
             if self._ledger is not None and not self._ledger.has_room():
                 self._notify(f"The privacy budget is spent, so training stops after round {progress.step:,}.")
                 break
-            self._take_round(pool, began)
+            self._take_round(pool, began, check)
         return self._summary()
 
-    def _take_round(self, pool: Pool, began: float) -> None:
+    def _take_round(self, pool: Pool, began: float, check: Check) -> None:
         progress, attempt, started = self._progress, time.time_ns(), time.perf_counter()
         if self._ledger is not None:
             self._ledger.spend(attempt)
-        pool.collect(round := self._global.begin(progress.step + 1, attempt))
+        pool.collect(round := self._global.begin(progress.step + 1, attempt), check)
         said = self._global.finish(round)
         progress.step += 1
         self._account_for(round, said)
-        for value in self._global.values.values():
-            check_finite(value.astype(np.float32), progress.step)
         rows, hidden = self._study.features["rows"], self._hides_who
         progress.rows += (
             0 if hidden else said["applied"] * self._settings.local_epochs * sum(rows[each] for each in round.updates)
@@ -98,6 +99,7 @@ class Course:
             for split in list(self._held_out)[:1]
         }
         progress.valid, progress.seconds = scored.get("valid"), time.perf_counter() - began
+        self._note_fit(round)
         line: dict[str, Any] = {
             "step": progress.step,
             "round": progress.step,
@@ -119,15 +121,34 @@ class Course:
         self._folder.record_metrics(line)
         self._observe("metrics", line)
 
+    def _note_fit(self, round: Round) -> None:
+        progress, rows = self._progress, self._study.features["rows"]
+        if self._study.plan is None:
+            # A client whose updates were never finite has bad rows, which says nothing of the model.
+            failed = {client for client, why in round.set_aside if why == "not finite"} & self._were_finite
+            has_blown_up = round.mean_of("loss", rows) is None and bool(failed or round.updates)
+            judging.note_round(progress.fit, round, rows, has_blown_up)
+            self._were_finite |= round.updates.keys()
+        elif progress.valid and self._classes:
+            progress.fit = judging.of_held_out(self._held_out["valid"], progress.valid, self._classes)
+
     def _account_for(self, round: Round, said: dict[str, Any]) -> None:
         names, number = self._study.features["names"], self._progress.step
         self._bytes, self._set_aside = self._bytes + round.update_bytes, self._set_aside + len(round.set_aside)
         missing = [each for each in round.clients if each not in round.answered]
-        for client, why in [*round.set_aside, *((each, "missing") for each in missing)]:
+        faults = [*round.set_aside, *((each, "missing") for each in missing)]
+        for client, why in faults:
             self._folder.record_event("set aside", round=number, client=names[client], reason=why)
-            if why != "missing" or client not in self._missing:  # An outage is told once.
+            if (client, why) not in self._lasting:
                 self._notify(f"Warning: in round {number}, the update of {names[client]} is {why}, and is left out.")
-        self._missing = missing
+        self._lasting = {(client, why) for client, why in faults if why.startswith(("missing", "withheld"))}
+        for client in sorted(round.updates.keys() - self._have_skipped):
+            if skipped := round.figures.get(("skipped_steps", client)):
+                self._have_skipped.add(client)
+                self._notify(
+                    f"Warning: in round {number}, {names[client]} has skipped {skipped:,.0f} steps whose gradients "
+                    "were not finite. Look for NaN in its rows, or lower --lr."
+                )
         if not said["applied"]:
             self._folder.record_event("skip", round=number, updates=len(round.updates))
             self._notify(
@@ -136,15 +157,20 @@ class Course:
             )
         self._barren = 0 if said["applied"] else self._barren + bool(round.clients)
         if self._barren >= min(_MOST_BARREN_ROUNDS, self._settings.rounds):
+            last = "".join(f" In the last, the update of {names[client]} is {why}." for client, why in faults[:1])
             raise PacelineError(
-                f"{self._barren} rounds in a row have missed their quorum. If updates are not finite, lower --lr; "
-                "if sites are missing, start them, or raise --deadline. Then add --resume."
+                f"{self._barren} rounds in a row have missed their quorum.{last} If updates are not finite, lower "
+                "--lr; if sites are missing, start them, or raise --deadline. Then add --resume."
             )
 
     def _summary(self) -> dict[str, Any]:
         progress, plan, hidden = self._progress, self._study.plan, self._hides_who
+        judged = progress
+        if verdict.is_not_a_number(progress.valid):
+            self._judge(progress, None)
         if (final := progress.best_step() or progress.step) != progress.step:
-            for part in checkpoints.pick(self._folder.path).parts():
+            judged = (best := checkpoints.pick(self._folder.path)).progress
+            for part in best.parts():
                 self._global.load(part)
         clients = zip(self._study.features["names"], self._study.features["rows"], strict=True)
         summary: dict[str, Any] = {
@@ -167,7 +193,9 @@ class Course:
         }
         found = {split: self._model.evaluation(self._global.values, rows) for split, rows in self._held_out.items()}
         summary |= {split: found[split].figures if split in found else None for split in ("valid", "test")}
-        self._folder.record_curves({split: each.curves() for split, each in found.items()})
+        is_scored = {split: not verdict.is_not_a_number(summary[split]) for split in found}
+        self._folder.record_curves({split: each.curves() for split, each in found.items() if is_scored[split]})
+        self._judge(judged, summary["test"])
         if self._ledger is not None and plan is not None:
             summary |= {
                 "epsilon": self._ledger.epsilon,
@@ -176,6 +204,20 @@ class Course:
                 "outside_guarantee": _OUTSIDE,
             }
         return summary
+
+    def _judge(self, progress: Progress, test: dict[str, Any] | None) -> None:
+        found = judging.judged(progress, self._held_out.get("test"), test, self._classes)
+        if found.failure:
+            raise PacelineError(
+                f"Training has failed, as the model after round {progress.step:,} shows. {found.failure}"
+            )
+        for text in found.warnings + (verdict.of_labels(progress.fit, 1.0) if self._study.plan is None else []):
+            self._notify(f"Warning: {text}")
+        if self._study.plan is not None and not self._held_out:
+            self._notify(
+                "Warning: under privacy no training loss is known, so nothing shows whether this model has learned. "
+                "Score it with `paceline eval`, or give --valid rows."
+            )
 
     def _notify(self, text: str) -> None:
         log.info("%s", text)

@@ -10,24 +10,33 @@ from paceline.compiled.jit import compiled
 from paceline.compiled.tile import PLAIN, RELU
 from paceline.dense.panels import pack, pack_transposed
 from paceline.dense.products import multiply
+from paceline.federated.stopping import Check, go_on
 from paceline.federated.strategies import Tensors
 
 
 def train(
-    values: Tensors, inputs: Floats, labels: Indices, orders: list[Indices], batch: int, rate: float
+    values: Tensors,
+    inputs: Floats,
+    labels: Indices,
+    orders: list[Indices],
+    batch: int,
+    rate: float,
+    check: Check = go_on,
 ) -> tuple[Tensors, float]:
     """Return the weights after an epoch in each order, and the last epoch's mean loss."""
     names = [f"layers.{number}" for number in range(len(values) // 2)]
     panels = tuple(pack_transposed(values[f"{name}.weight"]) for name in names)
     biases = tuple(values[f"{name}.bias"].reshape(1, -1).copy() for name in names)
-    losses = [_epoch(panels, biases, inputs, labels, order, batch, np.float32(rate), (PLAIN, RELU)) for order in orders]
+    for order in orders:
+        check()
+        loss = _epoch(panels, biases, inputs, labels, order, batch, np.float32(rate), (PLAIN, RELU))
     trained: Tensors = {}
     for name, own, bias in zip(names, panels, biases, strict=True):
         trained |= {
             f"{name}.weight": own.transpose(0, 2, 1).reshape(-1, own.shape[1])[: bias.size],
             f"{name}.bias": bias[0],
         }
-    return trained, losses[-1] / len(labels)
+    return trained, loss / len(labels)
 
 
 @compiled

@@ -12,12 +12,14 @@ from paceline.errors import InputError
 from paceline.federated.keyring import Keyring
 from paceline.federated.rounds import Round
 from paceline.federated.rows import merged_columns, unlike_classes
+from paceline.federated.stopping import Check, at_once, go_on
 from paceline.federated.study import Study
 from paceline.settings.schema import Settings
 from paceline.training.folder import RunFolder
 from paceline.wire.message import BadMessage, Message
 from paceline.wire.sockets import Listener, Silent, refusal
 
+PROTOCOL = 2  # A site of the first release tells none.
 HOLD_SECONDS = 2.0  # Then a site that is waiting is told to ask again.
 
 _LOOK_SECONDS, _NOTICE_SECONDS, _FAREWELL_SECONDS = 0.1, 10.0, 5.0
@@ -53,22 +55,24 @@ class Hub:
         """
         self._reference = [("the coordinator", held_out)] if held_out else []
         came_at = said_at = time.monotonic()
-        while (known := len(self._described)) < count:
-            self._serve()
-            now = time.monotonic()
-            missing = ", ".join(name for name in self._keyring.names() if name not in self._described)
-            came_at = now if len(self._described) > known else came_at
-            if now - came_at > self._settings.start_timeout:
-                raise Silent(
-                    f"{known} of {count} sites have joined, and no other for {self._settings.start_timeout:g} "
-                    f"seconds. Start {missing}; or lower --clients, or allow more with --set start_timeout=SECONDS."
-                )
-            if now - said_at > _NOTICE_SECONDS:
-                said_at = now
-                self._notify(f"Waiting at {self._listener.address} for {missing}.")
+        with at_once("No round has begun. The same command starts again.") as check:
+            while (known := len(self._described)) < count:
+                check()
+                self._serve()
+                now = time.monotonic()
+                missing = ", ".join(name for name in self._keyring.names() if name not in self._described)
+                came_at = now if len(self._described) > known else came_at
+                if now - came_at > self._settings.start_timeout:
+                    raise Silent(
+                        f"{known} of {count} sites have joined, and no other for {self._settings.start_timeout:g} "
+                        f"seconds. Start {missing}; or lower --clients, or allow more with --set start_timeout=SECONDS."
+                    )
+                if now - said_at > _NOTICE_SECONDS:
+                    said_at = now
+                    self._notify(f"Waiting at {self._listener.address} for {missing}.")
         return dict(sorted(self._described.items()))
 
-    def collect(self, round: Round) -> None:
+    def collect(self, round: Round, check: Check) -> None:
         assert self.study is not None
         self._round, names, deadline = round, self.study.features["names"], time.monotonic() + self._settings.deadline
         while time.monotonic() < deadline:
@@ -77,15 +81,17 @@ class Hub:
             )
             if not owing or (owing <= self._absent and len(round.updates) >= self._settings.quorum):
                 break
+            check()
             self._serve()
         self._absent |= {names[each] for each in round.clients if each not in round.answered}
         self._round = None
 
-    def dismiss(self, ending: Message) -> None:
+    def dismiss(self, ending: Message, check: Check = go_on) -> None:
         """The ending's arrays, if it has any, are the final model."""
         handover_s = min(self._settings.deadline, _HANDOVER_SECONDS) if ending.arrays else 0
         self._ending, deadline = ending, time.monotonic() + _FAREWELL_SECONDS + handover_s
         while self._described.keys() - self._absent and time.monotonic() < deadline:
+            check()
             self._serve()
 
     def _serve(self) -> None:
@@ -135,6 +141,8 @@ class Hub:
         return None
 
     def _admit(self, name: str, told: dict[str, Any]) -> None:
+        if self._settings.epsilon is not None and told.get("protocol") != PROTOCOL:
+            raise InputError("its paceline is of another release, and privacy needs the same. Upgrade the older.")
         _check_description(told)
         for tensor in sorted((self._shapes or {}).keys() | (theirs := told.get("shapes") or {}).keys()):
             if (ours := (self._shapes or {}).get(tensor, "absent")) != theirs.get(tensor, "absent"):

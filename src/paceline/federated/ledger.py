@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError
+from paceline.federated import audit
 from paceline.federated.accounting import Plan
 from paceline.storage import check_format, json_checksum, sync_folder, write_json
 
@@ -28,9 +29,13 @@ ASSUMPTIONS = {
 
 
 class Ledger:
-    """What is spent is never given back, whichever checkpoint the run goes on from."""
+    """What is spent is never given back, whichever checkpoint the run goes on from.
 
-    def __init__(self, folder: Path, plan: Plan, spent: int = 0, last: int = 0) -> None:
+    `first_release_rounds` were spent by the first release, which had leaks and wrote no such key.
+    """
+
+    def __init__(self, folder: Path, plan: Plan, spent: int = 0, last: int = 0, first_release_rounds: int = 0) -> None:
+        self.first_release_rounds = first_release_rounds
         self._folder, self.plan, self.spent, self.last_attempt = folder, plan, spent, last
         self.epsilon = plan.epsilon_after(spent)
 
@@ -38,7 +43,13 @@ class Ledger:
     def open(cls, folder: Path) -> "Ledger":
         record = read(folder)
         plan = Plan(**{each.name: record[each.name] for each in fields(Plan)})
-        return cls(folder, plan, record["rounds_spent"], record["last_attempt"])
+        spent = record["rounds_spent"]
+        return cls(folder, plan, spent, record["last_attempt"], record.get("first_release_rounds", spent))
+
+    def leaks(self) -> tuple[list[str], list[str]]:
+        """Return those that are certain, and those that are possible."""
+        folder = self._folder.parent if self._folder.is_file() else self._folder
+        return audit.findings(folder, self.plan, self.spent) if self.first_release_rounds else ([], [])
 
     def has_room(self) -> bool:
         return self.spent < self.plan.rounds
@@ -52,6 +63,7 @@ class Ledger:
     def write(self) -> None:
         record = {"format": FORMAT, "epsilon": self.epsilon, "rounds_spent": self.spent, **asdict(self.plan)}
         record |= {"update_noise_multiplier": self.plan.update_multiplier, "last_attempt": self.last_attempt}
+        record |= {"first_release_rounds": self.first_release_rounds}
         record |= {"mechanism": _MECHANISM, "assumptions": ASSUMPTIONS[self.plan.unit]}
         write_json(self._folder / NAME, record | {"sha256": json_checksum(record)})
         sync_folder(self._folder)
@@ -92,5 +104,7 @@ def verify(folder: Path) -> dict[str, Any]:
             record["update_noise_multiplier"], ledger.plan.update_multiplier
         ),
     }
-    problems = [problem for problem, holds in checks.items() if not holds]
-    return record | {"recomputed_epsilon": ledger.epsilon, "verified": not problems, "problems": problems}
+    leaks, doubts = ledger.leaks()
+    problems = [problem for problem, holds in checks.items() if not holds] + leaks
+    found = {"recomputed_epsilon": ledger.epsilon, "verified": not problems, "problems": problems, "warnings": doubts}
+    return record | found

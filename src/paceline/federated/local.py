@@ -3,17 +3,22 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from paceline.arrays import Indices
+from paceline.errors import InputError
 from paceline.federated import noise
 from paceline.federated.accounting import Plan
 from paceline.federated.clipping import Bound, factor_for
+from paceline.federated.snapshot import Snapshot
+from paceline.federated.stopping import Check, go_on
 
 Loss = Callable[[torch.nn.Module, Any], Tensor]
 Read = Callable[[Indices], Any]  # returns those rows as a batch, on the model's device
@@ -23,8 +28,14 @@ _CHUNK_VALUES = 1 << 24  # of the rows' own gradients
 log = logging.getLogger(__name__)
 
 
+class LoneRow(InputError):
+    """Batch normalisation was given one value for each channel, which has no variance."""
+
+
 @dataclass(frozen=True)
 class Local:
+    """The module's parts must be in the modes that they train in."""
+
     module: torch.nn.Module
     loss: Loss
     read: Read
@@ -32,20 +43,27 @@ class Local:
     lr: float
     momentum: float = 0.0
     proximal: float = 0.0
+    mixes_rows: bool = False  # Whether `read` may let one row change another, as a collate that pads or mixes does.
+    check: Check = go_on
 
     def epochs(self, orders: list[Indices], percentile: float | None, history: list[float]) -> list[dict[str, Any]]:
         """Return each epoch's mean loss, mean norm and last threshold. Each step's norm joins the `history`."""
-        parameters, step = self._optimiser()
-        records = []
+        parameters = list[Tensor](self.module.parameters())  # Frozen ones too, since the loss may thaw them.
+        step, records = self._optimiser(parameters), []
         for order in orders:
-            total, norms, threshold, skipped = 0.0, [], None, 0
-            for rows in self._batches(order):
+            losses, sizes, norms, threshold, skipped, barren = [], [], [], None, 0, 0
+            for rows in (batches := self._batches(order)):
+                self.check()
                 self.module.zero_grad()
-                (loss := self.loss(self.module, self.read(rows))).backward()  # type: ignore[no-untyped-call]
+                with _refusing_a_lone_row(self.module) if len(rows) == 1 else ExitStack():
+                    loss = self.loss(self.module, self.read(rows))
+                if not loss.requires_grad:  # These rows may have used nothing that learns.
+                    if (barren := barren + 1) == len(batches):
+                        raise InputError("The loss has no gradient. Look for detach, item or no_grad on its way.")
+                else:
+                    loss.backward()  # type: ignore[no-untyped-call]
                 gradients = [each.grad for each in parameters if each.grad is not None]
-                if not math.isfinite(
-                    norm := math.hypot(*(float(each.norm(dtype=torch.float64)) for each in gradients))
-                ):
+                if not math.isfinite(norm := math.hypot(*map(_norm, gradients))):
                     skipped += 1  # It must reach neither the weights nor the history.
                     continue
                 norms.append(norm)
@@ -55,11 +73,13 @@ class Local:
                     for each in gradients:
                         each.mul_(factor_for(norm, threshold))
                 step()
-                total += loss.item() * len(rows)
+                losses.append(loss.item())
+                sizes.append(len(rows))
             mean_norm = math.fsum(norms) / len(norms) if norms else None
             records.append(
                 {
-                    "loss": total / max(1, len(order)),
+                    "loss": sum(loss * size for loss, size in zip(losses, sizes, strict=True)) / max(1, sum(sizes)),
+                    "first_loss": next(iter(losses), None),
                     "mean_norm": mean_norm,
                     "threshold": threshold,
                     "skipped_steps": skipped,
@@ -70,9 +90,11 @@ class Local:
     def private_steps(self, plan: Plan, bound: Bound, units: list[Indices]) -> float | None:
         """DP-SGD (Abadi et al., 2016), where a unit's gradient is the mean over its rows.
 
-        Return an adaptive bound's clipped share, with its noise.
+        Whatever the module writes as it runs is undone, so it changes by the noised steps alone, and no unit
+        reaches another's gradient. Return an adaptive bound's clipped share, with its noise.
         """
-        parameters, step = self._optimiser()
+        parameters = self._learned()
+        step = self._optimiser(parameters)
         expected, shares, broken = plan.sampling_rate * len(units), [], 0
         for _ in range(plan.steps_per_round):
             drawn = [units[each] for each in noise.poisson_sample(len(units), plan.sampling_rate)]
@@ -94,11 +116,24 @@ class Local:
             log.warning("%d %ss' gradients are not finite, and count as zero", broken, plan.unit)
         return math.fsum(shares) / len(shares) if shares else None
 
-    def _optimiser(self) -> tuple[list[Tensor], Callable[[], None]]:
+    def gradient(self, batch: Any) -> Tensor:
+        """Return it flat, over all that learns."""
+        parameters = self._learned()  # Before the loss runs, since it may replace or freeze some.
+        loss = self.loss(self.module, batch)
+        found = (
+            torch.autograd.grad(loss, parameters, materialize_grads=True)
+            if loss.requires_grad
+            else [*map(torch.zeros_like, parameters)]
+        )
+        return torch.cat([each.to_dense().reshape(-1) for each in found])
+
+    def _learned(self) -> list[Tensor]:
+        return [each for each in self.module.parameters() if each.requires_grad]
+
+    def _optimiser(self, parameters: list[Tensor]) -> Callable[[], None]:
         """Written out, since making a torch optimiser takes seconds of imports. Momentum starts anew in each round."""
-        self.module.train()
-        parameters: list[Tensor] = [each for each in self.module.parameters() if each.requires_grad]
-        anchors, velocities = [each.detach().clone() for each in parameters], dict[int, Tensor]()
+        anchors = [each.detach().clone() if self.proximal else each for each in parameters]
+        velocities: dict[int, Tensor] = {}
 
         def step() -> None:
             for number, (parameter, anchor) in enumerate(zip(parameters, anchors, strict=True)):
@@ -113,40 +148,43 @@ class Local:
                         velocities[number] = change
                     parameter.data.add_(change, alpha=-self.lr)
 
-        return parameters, step
+        return step
 
     def _batches(self, order: Indices) -> list[Indices]:
         """One row alone has no batch statistics, so where those are needed it joins the batch before it."""
-        spare = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in self.module.modules())
+        spare = bool(batch_norms(self.module))
         return np.split(order, range(self.batch, len(order) - spare, self.batch)) if len(order) else []
 
     def _units_gradients(self, parameters: list[Tensor], units: list[Indices]) -> Iterator[Tensor]:
         """Yield matrices with a row for each unit."""
-        size = max(1, _CHUNK_VALUES // sum(each.numel() for each in parameters))
+        kept, size = Snapshot(self.module), max(1, _CHUNK_VALUES // sum(each.numel() for each in parameters))
         for chunk in (units[start : start + size] for start in range(0, len(units), size)):
-            try:
-                rows = self._rows_gradients(np.concatenate(chunk))
-            except (RuntimeError, ValueError, TypeError):  # Not every model or batch can be vectorised.
+            self.check()
+            rows = None
+            if not self.mixes_rows:
+                with suppress(Exception):  # Not every model or batch can be vectorised. A real fault recurs below.
+                    rows = self._rows_gradients(np.concatenate(chunk))
+                kept.restore()
+            if rows is None:
                 for unit in chunk:
-                    found = torch.autograd.grad(
-                        self.loss(self.module, self.read(unit)), parameters, materialize_grads=True
-                    )
-                    yield torch.cat([each.to_dense().reshape(-1) for each in found])[None]
+                    self.check()
+                    found = self.gradient(self.read(unit))
+                    kept.restore()
+                    yield found[None]
+            elif len(rows) == len(chunk):
+                yield rows
             else:
-                yield (
-                    rows
-                    if len(rows) == len(chunk)
-                    else torch.stack([each.mean(0) for each in torch.split(rows, [*map(len, chunk)])])
-                )
+                yield torch.stack([each.mean(0) for each in torch.split(rows, [*map(len, chunk)])])
 
     def _rows_gradients(self, rows: Indices) -> Tensor:
         wrapped = _WithLoss(self.module, self.loss)
         learned = {name: each.detach() for name, each in wrapped.named_parameters() if each.requires_grad}
 
-        def loss_of(values: dict[str, Tensor], row: list[Tensor]) -> Tensor:
-            return torch.as_tensor(torch.func.functional_call(wrapped, values, ([each[None] for each in row],)))
+        def loss_of(values: dict[str, Tensor], row: Any) -> Tensor:
+            batch = _pytree.tree_map(lambda each: each[None], row)
+            return torch.as_tensor(torch.func.functional_call(wrapped, values, (batch,)))
 
-        found = torch.vmap(torch.func.grad(loss_of), (None, 0), randomness="different")(learned, list(self.read(rows)))
+        found = torch.vmap(torch.func.grad(loss_of), (None, 0), randomness="different")(learned, self.read(rows))
         return torch.cat([each.reshape(len(rows), -1) for each in found.values()], 1)
 
 
@@ -157,6 +195,33 @@ class _WithLoss(torch.nn.Module):
 
     def forward(self, batch: Any) -> Tensor:
         return self._loss(self.module, batch)
+
+
+def batch_norms(module: torch.nn.Module) -> list[str]:
+    """Return the layers that take statistics of the batch. One in eval mode uses those that it has stored."""
+    return [
+        name
+        for name, each in module.named_modules()
+        if isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and (each.training or each.running_mean is None)
+    ]
+
+
+@contextmanager
+def _refusing_a_lone_row(module: torch.nn.Module) -> Iterator[None]:
+    """One image has many values for each channel, so only the layer's input can tell."""
+
+    def look(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and inputs[0].ndim > 1 and inputs[0].numel() == inputs[0].shape[1]:
+            raise LoneRow("Batch normalisation needs two rows or more in a batch. Raise the batch size.")
+
+    with ExitStack() as hooks:
+        for name in batch_norms(module):
+            hooks.enter_context(module.get_submodule(name).register_forward_pre_hook(look))
+        yield
+
+
+def _norm(gradient: Tensor) -> float:
+    return float((gradient.coalesce().values() if gradient.is_sparse else gradient).norm(dtype=torch.float64))
 
 
 def usual_loss(module: torch.nn.Module, batch: Any) -> Tensor:

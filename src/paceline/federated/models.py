@@ -1,5 +1,6 @@
 """The model of a federated job, built in or the user's, and the examples that it is fed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,6 +41,10 @@ class Examples:
     def __len__(self) -> int:
         return len(next(each for each in (self.labels, self.places) if each is not None))
 
+    def label_weights(self, classes: int) -> list[float]:
+        assert self.labels is not None
+        return list(np.bincount(self.labels, self.weights, classes).astype(float).tolist())
+
 
 class Model:
     def __init__(self, settings: Settings, features: dict[str, Any]) -> None:
@@ -61,12 +66,21 @@ class Model:
         return mlp.shapes(width_of(self.features), hidden, len(self.features["classes"]))
 
     @property
+    def scored_classes(self) -> int:
+        """How many classes its loss is the log loss of. A user's own loss may be of anything."""
+        return 0 if self.settings.model.endswith(".py") else len(self.features["classes"])
+
+    @property
     def buffers(self) -> list[str]:
         return [] if self.is_layers else self.module.buffers
 
+    @property
+    def unshared(self) -> Tensors:
+        return {} if self.is_layers else self.module.unshared
+
     def initial_values(self) -> Tensors:
         if not self.is_layers:
-            return self.module.values()
+            return {name: each for name, each in self.module.values().items() if name not in self.unshared}
         values = mlp.initial_values(self.settings.seed, self.shapes)
         return {name: each * np.float32(self.settings.model == "mlp") for name, each in values.items()}
 
@@ -86,10 +100,18 @@ class Model:
     def evaluation(self, values: Tensors, examples: Examples) -> metrics.Evaluation:
         if examples.inputs is None or examples.labels is None:
             return self.module.evaluation(values, examples)
-        return metrics.Evaluation(
-            [
-                metrics.Scores(
-                    self.logits(values, examples.inputs), examples.labels.astype(np.float32), 0, examples.weights
-                )
-            ]
-        )
+        with np.errstate(invalid="ignore", over="ignore"):  # The verdict tells of a model that has blown up.
+            logits = self.logits(values, examples.inputs)
+            found = metrics.Evaluation(
+                [metrics.Scores(logits, examples.labels.astype(np.float32), 0, examples.weights)]
+            )
+        found.figures = {
+            name: each if each is None or math.isfinite(each) else None for name, each in found.figures.items()
+        }
+        return found
+
+
+def state_of(values: Tensors, features: dict[str, Any]) -> Tensors:
+    """Return the tensors as the model's state_dict has them, with a tied one under each of its names."""
+    names = features.get("state_dict") or {name: name for name in values}
+    return {name: values[holder] for name, holder in names.items()}

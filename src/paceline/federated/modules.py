@@ -1,21 +1,25 @@
 """A federated job's model as a PyTorch module."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline.arrays import Floats, Indices, on_host
-from paceline.errors import InputError
-from paceline.federated.local import Local, Read, usual_loss
+from paceline.arrays import Array, Floats, Indices, on_host
+from paceline.errors import InputError, PacelineError
+from paceline.federated.local import Local, Read, batch_norms, usual_loss
 from paceline.federated.models import Examples
+from paceline.federated.snapshot import Snapshot, overwrite
+from paceline.federated.stopping import Check, go_on
 from paceline.federated.strategies import Tensors
+from paceline.federated.updates import has_changed
 from paceline.modules.built import Built
 from paceline.modules.reading import ItemReader
 from paceline.modules.source import job_from, seed_all, user_code
-from paceline.modules.tensors import moved
+from paceline.modules.tensors import moved, to_array
 from paceline.settings.schema import Settings
 from paceline.training import metrics
 
@@ -49,6 +53,25 @@ def _weighted_loss(module: nn.Module, batch: list[Tensor]) -> Tensor:
     return (nn.functional.cross_entropy(module(inputs), labels, reduction="none") * weights).mean()
 
 
+def _freeze_what_is_not_optimised(built: Built) -> None:
+    """The job's optimiser is never stepped, so one that is only a placeholder leaves everything to learn."""
+    with suppress(PacelineError):
+        groups = built.make_optimiser(0)[0].param_groups
+        stepped = {id(each) for group in groups for each in group["params"]}
+        if any(id(each) in stepped for each in built.module.parameters()):
+            for each in built.module.parameters():
+                each.requires_grad = each.requires_grad and id(each) in stepped
+
+
+def _flags_of(module: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in vars(module).items() if isinstance(each, int | None) and name != "training"}
+
+
+def _as_array(tensor: Tensor) -> Array:
+    """numpy has no bfloat16, and float32 holds its every value."""
+    return np.array(to_array(tensor.float() if tensor.dtype == torch.bfloat16 else tensor))
+
+
 class Module:
     def __init__(self, settings: Settings, features: dict[str, Any], shapes: dict[str, tuple[int, ...]] | None) -> None:
         torch.set_num_threads(1 if settings.exact else settings.threads)
@@ -60,31 +83,78 @@ class Module:
             if self._built.tables:
                 raise InputError("A federated model cannot have paceline's tables. Use torch.nn.Embedding.")
             self.net = self._built.module
+            _freeze_what_is_not_optimised(self._built)
         else:
             self.net = (_Layers(shapes) if shapes else _cnn(features["shape"], len(features["classes"]))).to(
                 self._device
             )
+        # Tied tensors appear once. `names` has all that the state_dict calls them.
+        tensors, state = dict(self.net.named_parameters()) | dict(self.net.named_buffers()), self._state()
+        holders = {id(each): name for name, each in tensors.items()}
+        self.names = {name: holders[id(each)] for name, each in state.items() if id(each) in holders}
         learned = {name for name, each in self.net.named_parameters() if each.requires_grad}
+        self._shared = learned | set(self.names.values())
         # What does not learn is averaged as it is, so that no optimiser or noise moves it.
-        self.buffers = [name for name in self._tensors() if name not in learned]
+        self.buffers = [name for name in tensors if name in self._shared and name not in learned]
+        self._shapes = {
+            name: each.shape for name, each in tensors.items() if name in self._shared or not each.is_complex()
+        }
+        # The first values of the buffers that are not persistent. Each client has its own, and never sends them.
+        self.unshared = {name: _as_array(tensors[name]) for name in self._shapes.keys() - self._shared}
+        self._flags = {name: _flags_of(self._owner(name)) for name in self.unshared}
+        # Simulated clients share this module, and under privacy none may leave a trace in it.
+        self._as_built = Snapshot(self.net) if self._built and settings.epsilon is not None else None
+
+    def survey(self) -> list[str]:
+        """Refuse what cannot be trained or saved. Return notices."""
+        for name in [name for name in self._state() if name not in self.names][:1]:
+            raise InputError(f"The state_dict's {name} is neither a parameter nor a buffer. Register it as one.")
+        learned = {name: each for name, each in self.net.named_parameters() if each.requires_grad}
+        if not learned:
+            raise InputError("The job's model has no parameter that requires a gradient, so nothing would learn.")
+        for name in [name for name, each in learned.items() if each.is_complex()][:1]:
+            raise InputError(f"The parameter {name} is complex. Hold it as real numbers, with torch.view_as_real.")
+        for name in [name for name, each in learned.items() if not each.isfinite().all()][:1]:
+            raise InputError(f"The parameter {name} is not finite. If it is a mask, register it as a buffer.")
+        parts = {name: each for name, each in self.net.named_modules() if not each.training}
+        outermost = [name for name in parts if name.rpartition(".")[0] not in parts]
+        learns = any(each.requires_grad for name in outermost for each in parts[name].parameters())
+        return [
+            f"{'Warning: these' if learns else 'These'} parts of the model stay in eval mode, with no dropout and with "
+            f"their stored batch statistics: {', '.join(outermost[:8])}. To change that, call .train() on them."
+        ] * bool(outermost)
 
     def batch_norms(self) -> list[str]:
-        return [name for name, each in self.net.named_modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+        return batch_norms(self.net)
 
     def values(self) -> Tensors:
-        return {name: on_host(each).copy() for name, each in self._tensors().items()}
+        """It runs none of the user's code."""
+        return {name: _as_array(each) for name, each in self._tensors().items()}
 
     def load(self, values: Tensors) -> None:
+        if self._as_built is not None:
+            self._as_built.restore()
         for name, each in self._tensors().items():
-            each.data.copy_(torch.from_numpy(np.array(values[name])))
+            array = values[name] if name in self._shared else values.get(name, self.unshared[name])
+            if name in self.unshared and has_changed(_as_array(each), array):
+                vars(self._owner(name)).update(self._flags[name])  # If it is a cache, it must be filled again.
+            value = torch.from_numpy(np.array(array)).to(each.dtype)
+            overwrite(each, value if each.layout == torch.strided else value.to_sparse(layout=each.layout))
 
-    def local(self, examples: Examples, epoch: int) -> Local:
+    def local(self, examples: Examples, epoch: int, check: Check = go_on) -> Local:
         settings, built = self._settings, self._built
-        loss = usual_loss if built is None else lambda module, batch: built.job.loss(module, batch)
-        loss = loss if examples.weights is None else _weighted_loss
-        proximal = settings.proximal if settings.strategy == "fedprox" else 0.0
+        self.net.train() if built is None else built.set_training(True)
+        loss = usual_loss if built is None else lambda _, batch: built.loss(batch)
         return Local(
-            self.net, loss, self._reader(examples, epoch), settings.batch, settings.lr, settings.momentum, proximal
+            self.net,
+            loss if examples.weights is None else _weighted_loss,
+            self._reader(examples, epoch),
+            settings.batch,
+            settings.lr,
+            settings.momentum,
+            settings.proximal if settings.strategy == "fedprox" else 0.0,
+            mixes_rows=built is not None and examples.inputs is None and built.job.collate is not None,
+            check=check,
         )
 
     def scorer(self, values: Tensors) -> Callable[[Floats], Floats]:
@@ -112,12 +182,22 @@ class Module:
             )
         return metrics.Evaluation(parts)
 
+    def _owner(self, name: str) -> nn.Module:
+        return self.net.get_submodule(name.rpartition(".")[0])
+
+    def _state(self) -> dict[str, Any]:
+        with user_code():
+            return self.net.state_dict(keep_vars=True)
+
     def _tensors(self) -> dict[str, Tensor]:
-        """Tied tensors appear once."""
-        stored = self.net.state_dict().keys()
-        return {
-            name: each for name, each in (*self.net.named_parameters(), *self.net.named_buffers()) if name in stored
-        }
+        """They are looked up anew, since a module may replace them. A cache that has grown is left to its owner."""
+        now = dict(self.net.named_parameters(remove_duplicate=False)) | dict(
+            self.net.named_buffers(remove_duplicate=False)
+        )
+        same = {name: now[name] for name, shape in self._shapes.items() if name in now and now[name].shape == shape}
+        for name in sorted(self._shared - same.keys())[:1]:
+            raise InputError(f"The buffer {name} changes its shape. Give it its final shape when the model is made.")
+        return same
 
     def _shaped(self, inputs: Floats) -> Tensor:
         tensor = torch.from_numpy(inputs).to(self._device)

@@ -19,6 +19,7 @@ from paceline.data.files import expand, unpacked
 from paceline.data.labels import UnclearLabels, describe_labels
 from paceline.data.tables import read_table
 from paceline.errors import InputError
+from paceline.federated import public
 from paceline.federated.cells import BUCKETS, read_cells
 from paceline.settings.schema import Settings
 
@@ -45,7 +46,7 @@ class Rows:
     def take(self, places: Indices) -> "Rows":
         return replace(self, **{name: each[places] for name in _BY_ROW if (each := getattr(self, name)) is not None})
 
-    def describe(self, private: bool) -> dict[str, Any]:
+    def describe(self, settings: Settings) -> dict[str, Any]:
         """Under privacy, it holds no statistic of the values."""
         assert self.labels is not None
         told: dict[str, Any] = {
@@ -54,9 +55,9 @@ class Rows:
             "shape": list(self.inputs.shape[1:]),
             "label": self.label,
         }
-        told |= {"classes": np.unique(self.labels).tolist()[: _MOST_CLASSES + 1]}
-        told["units"] = len(self if self.groups is None else np.unique(self.groups))
-        if self.columns and not private:
+        told["classes"] = public.classes_to_tell(np.unique(self.labels).tolist(), settings)[: _MOST_CLASSES + 1]
+        told["units"] = len(self if self.groups is None or settings.privacy_unit != "group" else np.unique(self.groups))
+        if self.columns and settings.epsilon is None:
             known = [column[~np.isnan(column)] for column in self.inputs.T]
             moments = (
                 [len(each), float(each.mean()), float(each.var())] if len(each) else [0, 0.0, 0.0] for each in known

@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,16 @@ from paceline.data.files import expand
 from paceline.errors import InputError, PacelineError
 from paceline.federated import ledger
 from paceline.federated.cohort import Holding, describe, examples_of
-from paceline.federated.hub import HOLD_SECONDS
+from paceline.federated.hub import HOLD_SECONDS, PROTOCOL
 from paceline.federated.keyring import SiteKey
 from paceline.federated.ledger import Ledger
-from paceline.federated.models import Examples, Model
+from paceline.federated.models import Examples, Model, state_of
 from paceline.federated.participant import Participant
 from paceline.federated.rows import joined, read_each
+from paceline.federated.stopping import Check, at_once
 from paceline.federated.strategies import Tensors
 from paceline.federated.study import Notify, Study, on_machine, plan_text
+from paceline.federated.trying import try_model
 from paceline.settings.schema import Settings
 from paceline.settings.sources import Given, build, read_values
 from paceline.storage import replacing, write_json
@@ -57,15 +60,18 @@ class Site:
         settings = self._here(build(read_values(self._ask(Message("hello")).get("settings", dict))))
         holding = self._holding(settings)
         tests = expand(self._own["test"]) if "test" in self._own else []
-        told = describe(holding, settings.epsilon is not None) | {"shapes": shapes_of(settings)}
+        told = describe(holding, settings) | {"shapes": shapes_of(settings), "protocol": PROTOCOL}
         if (reply := self._ask(Message("describe", {"told": told}))).kind != "study":
             return reply
         study = Study.from_description(dict(reply.fields))
         study = replace(study, settings=self._here(study.settings))
+        if (study.settings.privacy_unit, study.settings.group) != (settings.privacy_unit, settings.group):
+            return Message("again")  # Its rows were read for another study.
         account, examples = self._account(study), examples_of(holding, study.features)
         model, test = Model(study.settings, study.features), self._test_examples(tests, study)
+        try_model(study, holding, self._notify)
         participant = Participant(model, reply.get("index", int), lambda: examples, study.plan, self._folder)
-        groups = f" in {told['units']:,} groups by {settings.group!r}" * bool(settings.group)
+        groups = "" if examples.groups is None else f" in {len(set(examples.groups)):,} groups by {settings.group!r}"
         self._notify(f"Joined as {self._key.name}, with {len(examples):,} rows{groups}.")
         answer = Message("next")
         while (task := self._ask(answer)).kind == "task":
@@ -76,6 +82,8 @@ class Site:
             if account is not None:
                 account.spend(task.get("attempt", int))
             answer = participant.answer(task)
+            if answer.kind == "withheld":
+                self._notify(f"Warning: this site sends no update, as {answer.fields['reason']}.")
             self._notify(
                 f"Round {task.get('round', int)} is done" + (f"; epsilon {account.epsilon:.3f}." if account else ".")
             )
@@ -87,7 +95,8 @@ class Site:
 
     def _keep(self, model: Model, values: Tensors, test: Examples | None) -> None:
         with replacing(path := self._folder / "model.safetensors") as file:
-            file.write(safetensors.numpy.save(values, {"format": "1", "features": json.dumps(model.features)}))
+            about = {"format": "1", "features": json.dumps(model.features)}
+            file.write(safetensors.numpy.save(state_of(values, model.features), about))
         self._notify(f"The final model is in {path}.")
         self._figures = model.evaluate(values, test) if test else None
 
@@ -124,6 +133,7 @@ class Site:
         if most is None and "delta" in self._own:
             raise InputError("--delta limits nothing without --epsilon. Give both.")
         own = {name: self._own[name] for name in ("data", "model") if name in self._own}
+        settings = replace(settings, classes=settings.classes or self._own.get("classes", ()))
         return on_machine(replace(settings, device=self._own.get("device", "auto"), workers=0, **own), self._own)
 
     def _holding(self, settings: Settings) -> Holding:
@@ -152,14 +162,21 @@ class Site:
                 f"{self._folder} holds the ledger of another study. Name a new --out; the two budgets add up."
             )
         self._notify(plan_text(plan))
+        for text in chain(*account.leaks()):
+            self._notify(f"Warning: {text}")
         return account
 
     def _ask(self, question: Message) -> Message:
+        with at_once("The same command goes on.") as check:
+            return self._answer_to(question, check)
+
+    def _answer_to(self, question: Message, check: Check) -> Message:
         """Ask until there is an answer, through any restart or broken connection."""
         patience_s, said_at = self._own.get("start_timeout", Settings.start_timeout), time.monotonic()
         deadline = time.monotonic() + patience_s
         connected = self._link is not None
         while True:
+            check()
             self._link = link = self._link or Link(self._network, self._address, "the coordinator", watched=True)
             link.send(
                 Message(
@@ -172,6 +189,7 @@ class Site:
                 not (ready := zmq.select([link.socket, link.events], [], [], HOLD_SECONDS)[0])
                 or link.socket not in ready
             ):
+                check()
                 if ready and not (
                     connected := recv_monitor_message(link.events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
                 ):

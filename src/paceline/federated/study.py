@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError
-from paceline.federated import accounting
+from paceline.federated import accounting, public
 from paceline.federated.accounting import Plan
 from paceline.federated.models import Model
 from paceline.federated.rows import features_of, read_scaling, unlike_classes
@@ -46,6 +46,8 @@ def on_machine(settings: Settings, given: Given) -> Settings:
 
 
 def check_privacy(settings: Settings, given: Given) -> None:
+    if settings.classes and len(public.declared(settings)) < 2:
+        raise InputError("--classes needs two classes or more, with commas between, such as --classes ill,well.")
     if settings.epsilon is None:
         return
     if settings.delta is None or settings.privacy_unit is None:
@@ -102,12 +104,18 @@ def settle(
         raise InputError(f"--model is {settings.model!r}, but federated takes linear, mlp, cnn or a JOB.py.")
     if settings.weight and (settings.model.endswith(".py") or not features.get("columns")):
         raise InputError("--weight needs a table, and a built-in model, whose loss it changes. Leave it out.")
+    if settings.classes and "columns" not in features:
+        raise InputError("--classes needs DATA. The job's own data has no column of labels. Leave it out.")
     if not settings.quorum <= settings.per_round <= settings.clients:
         raise InputError(
             f"--quorum {settings.quorum} must be at most --per-round {settings.per_round}, and that at most the "
             f"{settings.clients} clients."
         )
     model = Model(settings, features)
+    if settings.model.endswith(".py"):
+        for text in model.module.survey():
+            notify(text)
+        features["state_dict"] = model.module.names
     if private and not by_client and not model.is_layers and (layers := model.module.batch_norms()):
         raise InputError(
             f"The layer {layers[0]} normalises over the batch, so one {settings.privacy_unit}'s rows reach the others' "

@@ -12,6 +12,7 @@ from paceline.cluster.private import PrivateFolder
 from paceline.errors import PacelineError
 from paceline.federated.cohort import Cohort, cut_up
 from paceline.federated.rounds import Round
+from paceline.federated.stopping import Check
 from paceline.federated.study import Study
 from paceline.modules import given
 from paceline.training.driver import Observer
@@ -36,10 +37,11 @@ class Workers:
         self._peers: dict[int, bytes] = {}
         self._start(range(study.settings.workers))
 
-    def collect(self, round: Round) -> None:
+    def collect(self, round: Round, check: Check) -> None:
         settings, asked = self._study.settings, set[bytes]()
         deadline = time.monotonic() + settings.deadline
         while owed := [each for each in round.clients if each not in round.answered]:
+            check()
             for worker, peer in self._peers.items():
                 if peer not in asked:
                     own = [each for each in owed if each % settings.workers == worker]
@@ -131,14 +133,17 @@ class _OnRay:
         )
         self.actors = [make.remote(told, index) for index in range(study.settings.workers)]
 
-    def collect(self, round: Round) -> None:
+    def collect(self, round: Round, check: Check) -> None:
         task, count = self._ray.put(round.task), len(self.actors)
         calls = [
             actor.answers.remote(task, [each for each in round.clients if each % count == n])
             for n, actor in enumerate(self.actors)
         ]
+        deadline = time.monotonic() + self._deadline_s
         try:
-            answers = self._ray.get(calls, timeout=self._deadline_s)
+            while self._ray.wait(calls, num_returns=count, timeout=_LOOK_SECONDS)[1] and time.monotonic() < deadline:
+                check()
+            answers = self._ray.get(calls, timeout=max(_LOOK_SECONDS, deadline - time.monotonic()))
         except self._ray.exceptions.RayError as error:
             raise PacelineError(
                 f"Ray has lost a worker, or it is past the deadline: {error} Add --resume to go on."

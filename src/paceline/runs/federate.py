@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,19 @@ from paceline.cluster.child import described
 from paceline.cluster.private import PrivateFolder
 from paceline.data.files import expand
 from paceline.errors import InputError, Stopped
-from paceline.federated import ledger, study
+from paceline.federated import ledger, public, study
 from paceline.federated.cohort import Cohort, cut_up, describe
 from paceline.federated.comparison import compared
 from paceline.federated.course import Course, Pool
 from paceline.federated.hub import Hub
 from paceline.federated.keyring import Keyring, SiteKey
 from paceline.federated.ledger import Ledger
-from paceline.federated.models import Examples
+from paceline.federated.models import Examples, Model
 from paceline.federated.rows import has_test_images, joined, read_each, width_of
 from paceline.federated.site import Site, shapes_of
+from paceline.federated.stopping import Check, after_grace, go_on
 from paceline.federated.study import Notify, Study
+from paceline.federated.trying import try_model
 from paceline.federated.workers import Workers, on_ray
 from paceline.machine import asked_to_stop
 from paceline.modules import given as given_job
@@ -56,13 +59,16 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
     with ExitStack() as held:
         held.enter_context(given_job.running(None))
         private = held.enter_context(PrivateFolder.create())
-        if resume and not folder.config.is_file():
+        # A coordinator that was stopped while its sites were joining has left only the record of that.
+        was_gathering = with_sites and [each.name for each in folder.path.glob("*")] == ["events.jsonl"]
+        if resume and not folder.config.is_file() and not was_gathering:
             raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
-        if not resume:
+        if not resume and not was_gathering:
             folder.check_unused()
         held.enter_context(folder.claimed())
-        if resume:
+        if resume and not was_gathering:
             given, last = inherit.resumed(given, folder, notify)
+            given = _with_classes(given, last)
         settings = build(given)
         settings = study.on_machine(replace(settings, workers=settings.workers or int(settings.on == "ray")), given)
         study.check_privacy(settings, given)
@@ -72,15 +78,18 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
         else:
             settings = replace(settings, split=_split(settings, given))
             holdings = cut_up(settings, private.path)
-            told = {name: describe(each, settings.epsilon is not None) for name, each in holdings.items()}
+            told = {name: describe(each, settings) for name, each in holdings.items()}
+        check: Check = go_on
         try:
             settled = _settled(settings, given, told, last, private.path, notify)
+            if last is None or last.progress.step < settings.rounds:
+                try_model(settled, max(holdings.values(), key=len, default=None), notify)
             held_out = _held_out(settled, private.path)
             if settings.compare and not held_out:
                 raise InputError("--compare needs rows to compare on. Add --test DATA.")
             account = _ledger(settled, folder, last is not None, notify)
             settled = replace(settled, plan=account.plan if account else None)
-            course = Course(settled, folder, held_out, account, recording.observe)
+            course = Course(settled, folder, held_out, account, recording.observe, with_sites)
             write_config(folder.config, settled.settings)
             folder.lay_out()
             held.enter_context(folder.logging_as("coordinator", 0))
@@ -98,15 +107,16 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
                     else Cohort(settled, [*holdings.values()], folder.path)
                 )
             gauges = held.enter_context(closing(Gauges(folder, settings.device)))
+            check = after_grace(stopping := held.enter_context(asked_to_stop()))
 
             def run() -> dict[str, Any]:
                 gauges.start()
-                summary = course.run(pool, last, held.enter_context(asked_to_stop()))
+                summary = course.run(pool, last, stopping, check)
                 summary["peak_memory_bytes"] = gauges.peak_memory()
                 gauges.close()
                 if settings.compare:
                     notify("Training on the pooled rows, and on each site's alone.")
-                    summary["compare"] = compared(settled, holdings, held_out, summary, private.path)
+                    summary["compare"] = compared(settled, holdings, held_out, summary, private.path, check)
                 write_json(folder.summary, summary)
                 folder.record_event("finish", step=summary["rounds"])
                 return summary
@@ -114,10 +124,14 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
             summary = recording.of(run)
         except Exception as error:
             if hub is not None and not isinstance(error, Stopped):  # After a stop, sites wait for it to be resumed.
-                hub.dismiss(Message("error", described(error)))
+                # An error may quote a cell of the coordinator's own rows.
+                cause = described(error) if settings.epsilon is None else {"message": "its own output tells why."}
+                with suppress(Stopped):
+                    hub.dismiss(Message("error", cause), check)
             raise
         if hub is not None:
-            hub.dismiss(Message("done", summary, course.values))
+            with suppress(Stopped):  # The run has finished all the same.
+                hub.dismiss(Message("done", summary, course.values), check)
         return summary
 
 
@@ -133,6 +147,13 @@ def take_part(address: str, key_file: Path, own: Given, out: Path | None, notify
         key.network(Settings.timeout) as network,
     ):
         return Site(endpoint, key, network, own, folder.path, spool, notify).run()
+
+
+def _with_classes(given: Given, last: Checkpoint | None) -> Given:
+    """The first release had no --classes. Those of its private runs have been released already."""
+    if last is None or "epsilon" not in given or "classes" in given or not last.features.get("columns"):
+        return given
+    return given if public.USUAL.issuperset(classes := last.features["classes"]) else given | {"classes": (*classes,)}
 
 
 def _split(settings: Settings, given: Given) -> str:
@@ -174,7 +195,7 @@ def _own_columns(settings: Settings, spool: Path) -> dict[str, Any] | None:
     ungrouped = replace(
         settings, group=None, weight=None, ignore=(*settings.ignore, settings.group or "", settings.weight or "")
     )
-    rows = joined(read_each(patterns, ungrouped, spool, test=True))
+    rows = joined(read_each(patterns, replace(ungrouped, epsilon=None), spool, test=True))  # They are sent nowhere.
     return {"columns": dict.fromkeys(rows.columns, "empty"), "shape": rows.inputs.shape[1:]}
 
 
@@ -189,8 +210,12 @@ def _settled(
         raise InputError(
             f"The run is already at round {last.progress.step}, past the {settings.rounds} asked for. Raise --rounds."
         )
-    notify(f"Resuming after round {last.progress.step}.")
-    return Study(settings, last.features, None)
+    done, features = last.progress.step, last.features
+    finished = f"The run has taken all its {done} rounds already."
+    notify(finished if done == settings.rounds else f"Resuming after round {done}.")
+    if settings.model.endswith(".py") and "state_dict" not in features:  # It is from the first release.
+        features = features | {"state_dict": Model(settings, features).module.names}
+    return Study(settings, features, None)
 
 
 def _held_out(settled: Study, spool: Path) -> dict[str, Examples]:
@@ -228,6 +253,8 @@ def _ledger(settled: Study, folder: RunFolder, has_released: bool, notify: Notif
         units = [each for each in settled.features["units"] if each]
         (account := Ledger(folder.path, study.planned(settled.settings, sum(units) / len(units), notify))).write()
     notify(study.plan_text(account.plan))
+    for text in chain(*account.leaks()):
+        notify(f"Warning: {text}")
     return account
 
 

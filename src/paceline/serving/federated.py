@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.errors import InputError
-from paceline.federated.models import Examples, Model
+from paceline.federated.models import Examples, Model, state_of
 from paceline.federated.rows import Rows, inputs_of, joined, read_each
 from paceline.serving.scorer import Data, Scorer, paths_of
 from paceline.temporary import scratch_folder
@@ -15,6 +15,9 @@ from paceline.training import metrics
 
 
 class FederatedScorer(Scorer):
+    def arrays(self) -> dict[str, Array]:
+        return {name: each.copy() for name, each in sorted(state_of(self._tensors, self.features).items())}
+
     def state_dict(self) -> dict[str, Any]:
         import torch
 

@@ -217,6 +217,10 @@ class Settings:
     positive: str | None = _setting(
         None, kinds.label_value, MODEL, "The label that counts as a click, where that is not clear.", flag="VALUE",
         jobs=ROW_JOBS)
+    classes: tuple[str, ...] = _setting(
+        (), list_of(kinds.label_value), MODEL,
+        "All the label's classes, which this declares public. Privacy needs it, unless they are the usual ones.",
+        flag="A,B,...", jobs=_FEDERATED)
     weight: str | None = _setting(
         None, kinds.text, MODEL, "The column that holds each row's weight.", flag="COLUMN", jobs=_TABULAR)
     group: str | None = _setting(

@@ -1,0 +1,115 @@
+"""Trying a user's model on a few rows before a private run. The findings stay on the machine that has those rows.
+
+Row privacy takes each row's gradient alone, from a model that no other row has touched. The probe finds the
+losses and models for which that is not the training that their author had in mind.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.arrays import Indices
+from paceline.errors import InputError, UserCodeError
+from paceline.federated.local import Local
+from paceline.federated.snapshot import Snapshot
+from paceline.modules.source import seed_all, user_code
+
+_ROWS, _SAMPLES, _MOST_VALUES = 16, 32, 1 << 20
+_SAME, _NEAR, _FAR = 1e-3, 0.05, 0.5  # as shares of the norm of a batch's gradient
+_REMEDY = "Write a loss for each row and return their mean, or protect whole sites with --privacy-unit client."
+
+
+def probe(local: Local, count: int, unit: str) -> list[str]:
+    """Return warnings, or raise. `count` is that of the rows. The model is left as it was."""
+    if count < 2:
+        return []
+    kept, order = Snapshot(local.module), np.random.default_rng(0).permutation(count)
+    samples = np.array_split(order[: _ROWS * _SAMPLES], min(_SAMPLES, -(-count // _ROWS)))
+    try:
+        with suppress(UserCodeError), user_code():  # Only its writes matter here. A fault recurs, and is told then.
+            local.gradient(local.read(samples[0][: local.batch]))
+        written = kept.changed_numbers() + (kept.changed_tensors() if unit != "client" else [])
+        kept.restore()
+        warnings = [] if unit == "client" else _of_loss(local, samples, unit)
+    finally:
+        kept.restore()
+    when = "each round" if unit == "client" else f"each {unit}'s gradient"
+    return warnings + [
+        f"the model writes to {', '.join(written[:5])} as it runs. No noise covers that, so it is undone after {when}."
+    ] * bool(written)
+
+
+def _of_loss(local: Local, samples: list[Indices], unit: str) -> list[str]:
+    gradient = _taker(local)
+    if not _is_same(_each_alone(gradient, samples[0], unit), _each_alone(gradient, samples[0], unit)):
+        raise InputError(
+            "The model or its loss gives the same rows another gradient once it has seen other rows. It keeps state "
+            f"in a global or an object, or has a random generator of its own, so one {unit} could change the others' "
+            "gradients. Keep such state in a buffer, and draw from PyTorch's generator."
+        )
+    try:
+        for rows in samples:  # Where events are rare, most batches of a Cox loss have no gradient.
+            if (whole := gradient(rows, 0)).isfinite().all() and whole.any():
+                break
+        else:
+            return ["the job's loss has no finite gradient but zero on the rows tried, so only noise may be learned."]
+    except UserCodeError:  # It was written for one row at a time, and so compares none.
+        return []
+    alone = _each_alone(gradient, rows, unit)
+    if is_random := not _is_same(gradient(rows, 1), whole):
+        local.module.eval()  # Without dropout, if that is all.
+        gradient = _taker(local)
+        whole, alone = gradient(rows, 0), _each_alone(gradient, rows, unit)
+        is_random = not _is_same(gradient(rows, 1), whole)
+    miss = _unexplained(whole, alone.mean(0, keepdim=True))  # A sum over the rows will do as well as their mean.
+    rows_are_alike = (alone - alone.mean(0)).norm() <= _SAME * whole.norm()
+    if miss > _SAME and (rows_are_alike or (not is_random and _unexplained(whole, alone) > _FAR)):
+        raise InputError(
+            f"The job's loss compares the rows of a batch with each other, as a Cox or a contrastive loss does. Under "
+            f"--privacy-unit {unit} each gradient is taken alone, so the model would not learn from that. {_REMEDY}"
+        )
+    return [
+        f"the job's loss is not a mean over rows: its gradient on {len(rows)} rows is {miss:.0%} off the mean of "
+        f"theirs. Under --privacy-unit {unit} each row is taken alone, so class weights and terms between rows have "
+        f"no effect. {_REMEDY}"
+    ] * (miss > _NEAR and not is_random)
+
+
+def _taker(local: Local) -> Callable[[Indices, int], Tensor]:
+    """Return a function from rows and a seed to their gradient, or an even sample of a large one."""
+    kept = Snapshot(local.module)
+
+    def gradient(rows: Indices, seed: int) -> Tensor:
+        with user_code():
+            batch = local.read(rows)
+            seed_all(seed)
+            if (first := next(local.module.parameters())).is_cuda:
+                torch.cuda.default_generators[first.device.index].manual_seed(seed)
+            found = local.gradient(batch)
+        kept.restore()
+        return found[:: -(-len(found) // _MOST_VALUES)].cpu().double()
+
+    return gradient
+
+
+def _each_alone(gradient: Callable[[Indices, int], Tensor], rows: Indices, unit: str) -> Tensor:
+    try:
+        found = torch.stack([gradient(each, 0) for each in rows[:, None]])
+    except UserCodeError as error:
+        raise UserCodeError(
+            f"Under --privacy-unit {unit} the job's loss must work on a batch of one row, and it fails:\n{error}"
+        ) from None
+    return torch.where(found.isfinite().all(1, keepdim=True), found, 0)
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    return bool((one - other).norm() <= (_SAME / 10) * other.norm())
+
+
+def _unexplained(whole: Tensor, parts: Tensor) -> float:
+    """Return the share of `whole` that no weighted sum of the `parts` gives."""
+    weights = torch.linalg.pinv(parts @ parts.T, hermitian=True, rtol=1e-10) @ (parts @ whole)
+    return float((whole - weights @ parts).norm() / whole.norm())
