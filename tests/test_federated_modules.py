@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from support import arrays, assert_same_bits, json_lines, write
-from torch import nn
 from torch.utils.data import TensorDataset
 
 import paceline
@@ -37,6 +36,7 @@ class Zoo(nn.Module):
         self.register_buffer("kept", torch.tensor([True, False]))
         self.register_buffer("narrow", torch.tensor([0.1]).bfloat16())
         self.register_buffer("halved", torch.tensor([0.1]).half())
+        self.register_buffer("links", torch.eye(2).to_sparse())
         self.register_buffer("turns", torch.ones(2, dtype=torch.complex64), persistent=False)
         self.register_buffer("places", torch.arange(4).expand(1, -1), persistent=False)
         self.register_buffer("calls", torch.zeros(()), persistent=False)
@@ -88,7 +88,7 @@ def test_full_batch_rounds_give_what_train_gives(tmp_path, model, dtype, clients
     file = job_file(tmp_path, model, dtype=dtype)
     paceline.train(file, out=tmp_path / "train", epochs=2, batch=24, threads=1)
     found, expected = federate(file, tmp_path / "run", clients=clients), paceline.load(tmp_path / "train").state_dict()
-    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, equal_nan=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, equal_nan=True, check_layout=False)
 
 
 def test_the_state_loads_strictly_and_what_training_does_not_touch_keeps_its_bits(tmp_path, capsys):
@@ -96,7 +96,7 @@ def test_the_state_loads_strictly_and_what_training_does_not_touch_keeps_its_bit
     before = copy.deepcopy(model.state_dict())
     model.load_state_dict(federate(file, tmp_path / "run", rounds=3, **settings))
     for name, each in model.state_dict().items():
-        is_same = torch.equal(*(one.reshape(-1).view(torch.uint8) for one in (each, before[name])))
+        is_same = torch.equal(*(one.to_dense().reshape(-1).view(torch.uint8) for one in (each, before[name])))
         assert is_same != name.startswith(TRAINED), name
     assert -5 < model.observer.min_val < -1 < model.observer.max_val < 5
     assert model.norm.num_batches_tracked == 3
@@ -128,7 +128,7 @@ def test_a_client_of_one_row_is_left_out_of_batch_normalisation_by_name(tmp_path
 def test_your_own_client_keeps_eval_mode_and_masks_and_outlives_a_lone_row(tmp_path):
     model, rows = built(job_file(tmp_path)), TensorDataset(torch.randn(3, 4), torch.tensor([0, 1, 0]))
     lone, other = (Client({"no_models": 2}, model, rows, id).local_train(model).update for id in range(2))
-    assert not any(each.nan_to_num().any() for each in lone.values())
+    assert not any(each.to_dense().nan_to_num().any() for each in lone.values())
     assert [other[name].any() for name in ("backbone.1.running_mean", "mask", "norm.running_mean")] == [0, 0, 1]
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -97,7 +98,8 @@ def test_each_unit_is_clipped_by_itself_and_the_sum_is_noised(size, vectorised):
     assert np.std(stepped(2) - expected) == pytest.approx(2 * 0.5, rel=0.05)
 
 
-def test_a_restart_refunds_nothing_and_the_seed_repeats_no_noise(sites, tmp_path):
+def test_a_restart_refunds_nothing_and_the_seed_repeats_no_noise(sites, tmp_path, monkeypatch):
+    monkeypatch.setattr(accounting, "plan", cache(accounting.plan))  # Both runs have one plan, which takes seconds.
     whole, again = (paceline.train("federated", sites, out=tmp_path / name, per_round=2, **PRIVATE) for name in "ab")
     assert whole["epsilon"] == again["epsilon"] == pytest.approx(4, rel=0.01)
     assert not np.isin(arrays(tmp_path / "a")["layers.0.weight"], arrays(tmp_path / "b")["layers.0.weight"]).any()

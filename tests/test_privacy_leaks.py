@@ -18,9 +18,13 @@ from paceline.errors import InputError, PacelineError, Stopped
 from paceline.federated import ledger, noise, stopping
 from paceline.federated.accounting import Plan
 from paceline.federated.cohort import cut_up, describe
+from paceline.federated.hub import Hub
 from paceline.federated.keyring import Keyring
 from paceline.federated.participant import Participant
 from paceline.federated.rounds import Global
+from paceline.federated.study import Study
+from paceline.federated.trying import try_model
+from paceline.modules.given import running
 from paceline.runs.federate import federate, take_part
 from paceline.settings.schema import Settings
 from paceline.settings.sources import build, gather
@@ -236,6 +240,20 @@ def test_a_private_coordinators_error_is_not_passed_on(sites):
         sites.coordinate(test=write(sites.folder / "test.csv", ["name,age,ill", "a,1,Person 7"]), **PRIVATE)
     with pytest.raises(PacelineError, match="The coordinator has stopped: its own output tells why"):
         site.result(DEADLINE_S)
+
+
+def test_a_private_study_admits_no_site_of_the_first_release():
+    hub = Hub(None, None, Settings(**PRIVATE), None, None, print)
+    with pytest.raises(InputError, match="its paceline is of another release"):
+        hub._admit("a", {"rows": 2, "units": 2})
+
+
+def test_a_coordinator_refuses_a_coupled_loss_on_rows_that_it_makes_up(tmp_path):
+    file = write(tmp_path / "job.py", [JOB.format(model="nn.Linear(3, 2)", loss="contrastive", collate=None)])
+    settings = Settings(job="federated", model=str(file), batch=4, device="cpu", **PRIVATE)
+    features = {"columns": dict.fromkeys("abc", "number"), "classes": ["0", "1"]}
+    with running(None), pytest.raises(InputError, match="compares the rows"):
+        try_model(Study(settings, features, None), None, print)
 
 
 def test_sigterm_ends_a_coordinator_that_waits_for_sites_to_join_or_for_a_dead_one(sites, monkeypatch):

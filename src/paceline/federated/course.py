@@ -214,10 +214,7 @@ class Course:
         for text in found.warnings + (verdict.of_labels(progress.fit, 1.0) if self._study.plan is None else []):
             self._notify(f"Warning: {text}")
         if self._study.plan is not None and not self._held_out:
-            self._notify(
-                "Warning: under privacy no training loss is known, so nothing shows whether this model has learned. "
-                "Score it with `paceline eval`, or give --valid rows."
-            )
+            self._notify("Under privacy no training loss is known. Only valid or test rows can show what was learned.")
 
     def _notify(self, text: str) -> None:
         log.info("%s", text)

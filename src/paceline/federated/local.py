@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -162,7 +163,9 @@ class Local:
             self.check()
             rows = None
             if not self.mixes_rows:
-                with suppress(Exception):  # Not every model or batch can be vectorised. A real fault recurs below.
+                # Not every model or batch can be vectorised. A real fault recurs below.
+                with suppress(Exception), warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
                     rows = self._rows_gradients(np.concatenate(chunk))
                 kept.restore()
             if rows is None:

@@ -68,8 +68,8 @@ def _flags_of(module: nn.Module) -> dict[str, Any]:
 
 
 def _as_array(tensor: Tensor) -> Array:
-    """numpy has no bfloat16, and float32 holds its every value."""
-    return np.array(to_array(tensor.float() if tensor.dtype == torch.bfloat16 else tensor))
+    """Of a copy, since a tensor that numpy has seen cannot be resized. float32 holds every value of a bfloat16."""
+    return to_array(tensor.detach().to(torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype, copy=True))
 
 
 class Module:
@@ -88,12 +88,12 @@ class Module:
             self.net = (_Layers(shapes) if shapes else _cnn(features["shape"], len(features["classes"]))).to(
                 self._device
             )
-        # Tied tensors appear once. `names` has all that the state_dict calls them.
+        # Tied tensors appear once. `_names` has all that the state_dict calls them.
         tensors, state = dict(self.net.named_parameters()) | dict(self.net.named_buffers()), self._state()
         holders = {id(each): name for name, each in tensors.items()}
-        self.names = {name: holders[id(each)] for name, each in state.items() if id(each) in holders}
+        self._names = {name: holders[id(each)] for name, each in state.items() if id(each) in holders}
         learned = {name for name, each in self.net.named_parameters() if each.requires_grad}
-        self._shared = learned | set(self.names.values())
+        self._shared = learned | set(self._names.values())
         # What does not learn is averaged as it is, so that no optimiser or noise moves it.
         self.buffers = [name for name in tensors if name in self._shared and name not in learned]
         self._shapes = {
@@ -105,9 +105,15 @@ class Module:
         # Simulated clients share this module, and under privacy none may leave a trace in it.
         self._as_built = Snapshot(self.net) if self._built and settings.epsilon is not None else None
 
+    def stored_form(self) -> dict[str, Any]:
+        """Return the features from which a state_dict is made without the user's code."""
+        layouts = {name: str(each.layout).removeprefix("torch.") for name, each in self._tensors().items()}
+        sparse = {name: layouts[holder] for name, holder in self._names.items() if layouts[holder] != "strided"}
+        return {"state_dict": self._names} | ({"sparse": sparse} if sparse else {})
+
     def survey(self) -> list[str]:
         """Refuse what cannot be trained or saved. Return notices."""
-        for name in [name for name in self._state() if name not in self.names][:1]:
+        for name in [name for name in self._state() if name not in self._names][:1]:
             raise InputError(f"The state_dict's {name} is neither a parameter nor a buffer. Register it as one.")
         learned = {name: each for name, each in self.net.named_parameters() if each.requires_grad}
         if not learned:

@@ -31,7 +31,7 @@ def probe(local: Local, count: int, unit: str) -> list[str]:
     try:
         with suppress(UserCodeError), user_code():  # Only its writes matter here. A fault recurs, and is told then.
             local.gradient(local.read(samples[0][: local.batch]))
-        written = kept.changed_numbers() + (kept.changed_tensors() if unit != "client" else [])
+        written = kept.changed_flags() + (kept.changed_tensors() if unit != "client" else [])
         kept.restore()
         warnings = [] if unit == "client" else _of_loss(local, samples, unit)
     finally:

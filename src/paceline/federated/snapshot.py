@@ -16,16 +16,17 @@ class Snapshot:
         self._containers = [(each, each.copy()) for each in held if isinstance(each, dict | list)]
         named = dict(module.named_parameters()) | dict(module.named_buffers()) | self._attributes
         self._tensors = {name: (each, each.detach().clone()) for name, each in named.items() if torch.is_tensor(each)}
-        self._learns = [(each, each.requires_grad) for each in module.parameters()]
+        self._learns = {name: (each, each.requires_grad) for name, each in module.named_parameters()}
 
     def restore(self) -> None:
-        """Everything is written back, since a write through `.data` leaves no trace."""
+        """Values are compared, since a write through `.data` leaves no trace."""
         for container, contents in self._containers:
             container.clear()
             container.update(contents) if isinstance(container, dict) else container.extend(contents)
         for tensor, was in self._tensors.values():
-            overwrite(tensor, was)
-        for parameter, learns in self._learns:
+            if tensor.layout != torch.strided or not torch.equal(tensor, was):
+                overwrite(tensor, was)
+        for parameter, learns in self._learns.values():
             parameter.requires_grad = learns
 
     def changed_tensors(self) -> list[str]:
@@ -33,10 +34,11 @@ class Snapshot:
         now = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
         return [name for name in now if name in self._tensors and not _is_same(now[name], self._tensors[name][1])]
 
-    def changed_numbers(self) -> list[str]:
-        """Return the names of attributes such as counters and flags."""
+    def changed_flags(self) -> list[str]:
+        """Return the names of plain numbers, such as counters, and of the parameters that were frozen or thawed."""
         now = _attributes(self._module)
-        return [
+        thawed = [f"{name}.requires_grad" for name, (each, was) in self._learns.items() if each.requires_grad != was]
+        return thawed + [
             name
             for name, was in self._attributes.items()
             if type(was) in (bool, int, float) and repr(now.get(name)) != repr(was)

@@ -115,7 +115,7 @@ def settle(
     if settings.model.endswith(".py"):
         for text in model.module.survey():
             notify(text)
-        features["state_dict"] = model.module.names
+        features |= model.module.stored_form()
     if private and not by_client and not model.is_layers and (layers := model.module.batch_norms()):
         raise InputError(
             f"The layer {layers[0]} normalises over the batch, so one {settings.privacy_unit}'s rows reach the others' "

@@ -214,7 +214,7 @@ def _settled(
     finished = f"The run has taken all its {done} rounds already."
     notify(finished if done == settings.rounds else f"Resuming after round {done}.")
     if settings.model.endswith(".py") and "state_dict" not in features:  # It is from the first release.
-        features = features | {"state_dict": Model(settings, features).module.names}
+        features = features | Model(settings, features).module.stored_form()
     return Study(settings, features, None)
 
 

@@ -21,7 +21,9 @@ class FederatedScorer(Scorer):
     def state_dict(self) -> dict[str, Any]:
         import torch
 
-        return {name: torch.from_numpy(each) for name, each in self.arrays().items()}
+        state = {name: torch.from_numpy(each) for name, each in self.arrays().items()}
+        sparse = self.features.get("sparse", {})
+        return state | {name: state[name].to_sparse(layout=getattr(torch, layout)) for name, layout in sparse.items()}
 
     def inputs(self, data: Data) -> Array:
         if "columns" not in self.features:
