@@ -79,7 +79,7 @@ def mixing(items):
 SEEN = []
 job = paceline.Job(
     model=lambda: {model},
-    data=torch.utils.data.TensorDataset(torch.arange(12), torch.arange(12) % 2),
+    data=torch.utils.data.TensorDataset({data}),
     loss={loss},
     optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1),
     collate={collate},
@@ -87,8 +87,10 @@ job = paceline.Job(
 """
 
 
-def private_run(folder, loss="usual", model="Net()", collate=None, **settings):
-    file = write(folder / "job.py", [JOB.format(model=model, loss=loss, collate=collate)])
+def private_run(
+    folder, loss="usual", model="Net()", collate=None, data="torch.arange(12), torch.arange(12) % 2", **settings
+):
+    file = write(folder / "job.py", [JOB.format(model=model, loss=loss, collate=collate, data=data)])
     paceline.train("federated", model=file, out=folder / "run", **{"clients": 1} | PRIVATE | settings)
     return arrays(folder / "run")
 
@@ -136,7 +138,8 @@ def test_a_loss_that_couples_rows_is_refused_before_anything_is_spent(tmp_path, 
     ("options", "warns"), [("weight=torch.tensor([1.0, 9.0])", True), ("reduction='sum'", False)], ids=str
 )
 def test_class_weights_which_cancel_in_one_row_are_warned_of(tmp_path, capsys, options, warns):
-    private_run(tmp_path, f"lambda model, batch: cross_entropy(model(batch[0]), batch[1], {options})")
+    rare = "torch.arange(100) % 24, (torch.arange(100) == 70).long()"
+    private_run(tmp_path, f"lambda model, batch: cross_entropy(model(batch[0]), batch[1], {options})", data=rare)
     assert ("Warning: the job's loss is not a mean over rows" in capsys.readouterr().err) == warns
 
 
@@ -249,7 +252,7 @@ def test_a_private_study_admits_no_site_of_the_first_release():
 
 
 def test_a_coordinator_refuses_a_coupled_loss_on_rows_that_it_makes_up(tmp_path):
-    file = write(tmp_path / "job.py", [JOB.format(model="nn.Linear(3, 2)", loss="contrastive", collate=None)])
+    file = write(tmp_path / "job.py", [JOB.format(model="nn.Linear(3, 2)", loss="contrastive", collate=None, data="")])
     settings = Settings(job="federated", model=str(file), batch=4, device="cpu", **PRIVATE)
     features = {"columns": dict.fromkeys("abc", "number"), "classes": ["0", "1"]}
     with running(None), pytest.raises(InputError, match="compares the rows"):

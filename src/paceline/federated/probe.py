@@ -4,8 +4,9 @@ Row privacy takes each row's gradient alone, from a model that no other row has 
 losses and models for which that is not the training that their author had in mind.
 """
 
-from collections.abc import Callable
+import copy
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,66 +44,83 @@ def probe(local: Local, count: int, unit: str) -> list[str]:
 
 
 def _of_loss(local: Local, samples: list[Indices], unit: str) -> list[str]:
-    gradient = _taker(local)
-    if not _is_same(_each_alone(gradient, samples[0], unit), _each_alone(gradient, samples[0], unit)):
-        raise InputError(
-            "The model or its loss gives the same rows another gradient once it has seen other rows. It keeps state "
-            f"in a global or an object, or has a random generator of its own, so one {unit} could change the others' "
-            "gradients. Keep such state in a buffer, and draw from PyTorch's generator."
-        )
-    try:
-        for rows in samples:  # Where events are rare, most batches of a Cox loss have no gradient.
-            if (whole := gradient(rows, 0)).isfinite().all() and whole.any():
-                break
-        else:
-            return ["the job's loss has no finite gradient but zero on the rows tried, so only noise may be learned."]
-    except UserCodeError:  # It was written for one row at a time, and so compares none.
-        return []
-    alone = _each_alone(gradient, rows, unit)
-    if is_random := not _is_same(gradient(rows, 1), whole):
-        local.module.eval()  # Without dropout, if that is all.
-        gradient = _taker(local)
-        whole, alone = gradient(rows, 0), _each_alone(gradient, rows, unit)
-        is_random = not _is_same(gradient(rows, 1), whole)
+    trial = _Trial(local, unit)
+    trial.refuse_memory(samples[0])
+    has_gradient, is_random = False, False
+    for rows in samples:  # Where a class or an event is rare, few samples show what the loss does with it.
+        try:
+            whole = trial.gradient(trial.read(rows))
+        except UserCodeError:  # It was written for one row at a time, and so compares none.
+            return []
+        if not whole.isfinite().all() or not whole.any():
+            continue
+        if not has_gradient and trial.is_random(rows):
+            local.module.eval()  # Without dropout, if that is all.
+            trial = _Trial(local, unit)
+            whole, is_random = trial.gradient(trial.read(rows)), trial.is_random(rows)
+        has_gradient = True
+        if warnings := _compared(whole, trial.each_alone([*map(trial.read, rows[:, None])]), is_random, unit):
+            return warnings
+        if is_random:
+            break
+    return ["the job's loss has no gradient on the rows tried, so only noise may be learned."] * (not has_gradient)
+
+
+def _compared(whole: Tensor, alone: Tensor, is_random: bool, unit: str) -> list[str]:
+    """Hold a batch's gradient against those of its rows. If they are random, only a plain fault shows."""
     miss = _unexplained(whole, alone.mean(0, keepdim=True))  # A sum over the rows will do as well as their mean.
     rows_are_alike = (alone - alone.mean(0)).norm() <= _SAME * whole.norm()
     if miss > _SAME and (rows_are_alike or (not is_random and _unexplained(whole, alone) > _FAR)):
         raise InputError(
-            f"The job's loss compares the rows of a batch with each other, as a Cox or a contrastive loss does. Under "
+            "The job's loss compares the rows of a batch with each other, as a Cox or a contrastive loss does. Under "
             f"--privacy-unit {unit} each gradient is taken alone, so the model would not learn from that. {_REMEDY}"
         )
     return [
-        f"the job's loss is not a mean over rows: its gradient on {len(rows)} rows is {miss:.0%} off the mean of "
+        f"the job's loss is not a mean over rows: its gradient on {len(alone)} rows is {miss:.0%} off the mean of "
         f"theirs. Under --privacy-unit {unit} each row is taken alone, so class weights and terms between rows have "
         f"no effect. {_REMEDY}"
     ] * (miss > _NEAR and not is_random)
 
 
-def _taker(local: Local) -> Callable[[Indices, int], Tensor]:
-    """Return a function from rows and a seed to their gradient, or an even sample of a large one."""
-    kept = Snapshot(local.module)
+class _Trial:
+    """Takes gradients, each from the model as it is now. Of a large one, it keeps an even sample."""
 
-    def gradient(rows: Indices, seed: int) -> Tensor:
+    def __init__(self, local: Local, unit: str) -> None:
+        self._local, self._unit, self._kept = local, unit, Snapshot(local.module)
+
+    def read(self, rows: Indices) -> Any:
         with user_code():
-            batch = local.read(rows)
-            seed_all(seed)
-            if (first := next(local.module.parameters())).is_cuda:
-                torch.cuda.default_generators[first.device.index].manual_seed(seed)
-            found = local.gradient(batch)
-        kept.restore()
+            return self._local.read(rows)
+
+    def gradient(self, batch: Any, seed: int = 0) -> Tensor:
+        seed_all(seed)
+        if (first := next(self._local.module.parameters())).is_cuda:
+            torch.cuda.default_generators[first.device.index].manual_seed(seed)
+        with user_code():
+            found = self._local.gradient(batch)
+        self._kept.restore()
         return found[:: -(-len(found) // _MOST_VALUES)].cpu().double()
 
-    return gradient
+    def each_alone(self, batches: list[Any]) -> Tensor:
+        try:
+            found = torch.stack([*map(self.gradient, batches)])
+        except UserCodeError as error:
+            raise UserCodeError(
+                f"Under --privacy-unit {self._unit} the job's loss must work on one row, and it fails:\n{error}"
+            ) from None
+        return torch.where(found.isfinite().all(1, keepdim=True), found, 0)
 
+    def is_random(self, rows: Indices) -> bool:
+        return not _is_same(self.gradient(self.read(rows), 1), self.gradient(self.read(rows)))
 
-def _each_alone(gradient: Callable[[Indices, int], Tensor], rows: Indices, unit: str) -> Tensor:
-    try:
-        found = torch.stack([gradient(each, 0) for each in rows[:, None]])
-    except UserCodeError as error:
-        raise UserCodeError(
-            f"Under --privacy-unit {unit} the job's loss must work on a batch of one row, and it fails:\n{error}"
-        ) from None
-    return torch.where(found.isfinite().all(1, keepdim=True), found, 0)
+    def refuse_memory(self, rows: Indices) -> None:
+        batches = [*map(self.read, rows[:, None])]  # Read once, since the data set may draw as it likes.
+        if not _is_same(self.each_alone(copy.deepcopy(batches)), self.each_alone(batches)):
+            raise InputError(
+                "The model or its loss gives the same rows another gradient once it has seen other rows. It keeps "
+                f"state in a global or an object, or has a random generator of its own, so one {self._unit} could "
+                "change the others' gradients. Keep such state in a buffer, and draw from PyTorch's generator."
+            )
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
