@@ -46,6 +46,7 @@ class Zoo(nn.Module):
     def forward(self, rows):
         if not self.is_cached:
             self.cache, self.is_cached = torch.ones(4), True
+        assert self.cache.all()
         self.calls += 1
         values = self.left_out(self.backbone(self.observer(rows))) @ self.mask.softmax(1) * self.cache
         values = self.second(self.first(values + self.codes((rows[:, 0] > 0).long())).tanh())

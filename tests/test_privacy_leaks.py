@@ -139,7 +139,9 @@ def test_a_loss_that_couples_rows_is_refused_before_anything_is_spent(tmp_path, 
 )
 def test_class_weights_which_cancel_in_one_row_are_warned_of(tmp_path, capsys, options, warns):
     rare = "torch.arange(100) % 24, (torch.arange(100) == 70).long()"
-    private_run(tmp_path, f"lambda model, batch: cross_entropy(model(batch[0]), batch[1], {options})", data=rare)
+    private_run(
+        tmp_path, f"lambda model, batch: cross_entropy(model(batch[0]), batch[1], {options})", data=rare, batch=100
+    )
     assert ("Warning: the job's loss is not a mean over rows" in capsys.readouterr().err) == warns
 
 
