@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from paceline.errors import Stopped
-from paceline.machine import asked_to_stop
+from paceline.signals import asked_to_stop
 
 Check = Callable[[], None]  # raises Stopped
 

@@ -107,7 +107,7 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
                     else Cohort(settled, [*holdings.values()], folder.path)
                 )
             gauges = held.enter_context(closing(Gauges(folder, settings.device)))
-            check = after_grace(stopping := held.enter_context(asked_to_stop()))
+            check = after_grace(stopping := held.enter_context(asked_to_stop(settings.stop_timeout)))
 
             def run() -> dict[str, Any]:
                 gauges.start()
