@@ -14,17 +14,19 @@ from paceline.errors import InputError
 from paceline.jobs.devices import resolved_devices
 from paceline.modules import diagnosis
 from paceline.modules.built import Built
+from paceline.modules.contents import Contents
 from paceline.modules.features import spec_of
 from paceline.modules.learner import ModuleLearner
 from paceline.modules.optimiser import ModuleOptimiser
-from paceline.modules.reading import ItemReader
-from paceline.modules.source import job_from, user_code
+from paceline.modules.reading import SAMPLED_ITEMS, ItemReader
+from paceline.modules.source import job_from, listed, user_code
 from paceline.modules.survey import acting_on_slices, survey
 from paceline.modules.tensors import to_array
 from paceline.ps.layout import CONSTANT, VALUE, Layout, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.strides import TakeStride
 from paceline.settings.schema import Settings
+from paceline.tables.table import PAGE_BYTES
 from paceline.training.items import ItemPlan, Items
 from paceline.training.plan import cut_for_holdout
 from paceline.training.setup import Setup
@@ -51,10 +53,18 @@ def open_datasets(settings: Settings, spool: Path, notify: Callable[[str], None]
         count = spans["train"][2]
         cut = cut_for_holdout(count, settings.holdout)
         spans |= {"train": ("data", 0, cut), "valid": ("data", cut, count)}
-    return {
-        split: Items(source, first, stop, ItemReader(job, source, settings.seed).digest(first, stop))
-        for split, (source, first, stop) in spans.items()
-    }
+    if not settings.check_data:
+        return {split: Items(*span, "") for split, span in spans.items()}
+    samples = {split: ItemReader(job, span[0], settings.seed).digest(*span[1:]) for split, span in spans.items()}
+    with user_code():
+        held = {source: Contents(getattr(job, source)) for source in {span[0] for span in spans.values()}}
+    if not held["data"].is_whole:
+        also = f", and by its {listed(names)}" if (names := held["data"].attributes) else ""
+        notify(
+            f"The data is identified by its length and {SAMPLED_ITEMS} of its items{also}. "
+            "Workers and --resume will not notice a change elsewhere."
+        )
+    return {split: Items(*span, samples[split], held[span[0]].digest) for split, span in spans.items()}
 
 
 def defaults(settings: Settings, train: Items, rows: int, features: dict[str, Any] | None) -> dict[str, Any]:
@@ -138,7 +148,12 @@ class ModuleTraining:
 
     def initial_parts(self) -> Iterator[Part]:
         slots = dict.fromkeys(self.spec.dense, VALUE) | dict.fromkeys(self.spec.constants, CONSTANT)
-        return Part.bounded({(name, slot): to_array(self._built.tensor(name)) for name, slot in slots.items()})
+        yield from Part.bounded({(name, slot): to_array(self._built.tensor(name)) for name, slot in slots.items()})
+        for name, table in self._built.tables.items():
+            ids, rows = table._loaded()
+            count = max(1, PAGE_BYTES // (4 * table.dim))
+            for first in range(0, len(ids), count):
+                yield Part({}, {name: (ids[first : first + count], rows[first : first + count, None])})
 
     def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> ModuleOptimiser:
         if not in_worker:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.arrays import Ids
+from paceline.arrays import Floats, Ids
+from paceline.errors import InputError
 from paceline.tables.index import distinct
 from paceline.tables.rules import RULES, Rule
 from paceline.tables.table import Table, TableSpec
@@ -40,6 +41,12 @@ class _TableModule(torch.nn.Module):
 
     def _looked_up(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """Return each id's place, the rows of the distinct ids, and the place of the padding if it is there."""
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise RuntimeError(
+                f"A paceline.nn.{type(self).__name__} cannot be traced: the trace would hold the example's ids for "
+                "good. Trace the layers after it, or copy its `rows` into a torch.nn.Embedding, whose index is an "
+                "id's place in its `ids`."
+            )
         if ids.is_floating_point() or ids.is_complex():
             raise TypeError(f"ids must be integers, not {ids.dtype}: floats cannot tell large neighbours apart.")
         words = ids.cpu().view(torch.int64) if ids.dtype == torch.uint64 else ids.to("cpu", torch.int64)
@@ -56,6 +63,16 @@ class _TableModule(torch.nn.Module):
             warnings.warn("Outside paceline's training, an id that the table lacks cannot learn.", stacklevel=2)
         return rows.index_copy(0, torch.from_numpy(found).to(rows.device), self.rows[torch.from_numpy(places[found])])
 
+    def _loaded(self) -> tuple[Ids, Floats]:
+        """Return the rows that the module itself holds, from which training starts."""
+        ids = np.ascontiguousarray(self.ids.cpu().numpy()).astype(np.uint64, copy=False)
+        if self.rows.shape != (len(ids), self.dim) or len(np.unique(ids)) < len(ids):
+            raise InputError(
+                f"A table has rows of shape {list(self.rows.shape)} for {len(np.unique(ids))} distinct ids. Give it "
+                f'one row for each: table.load_state_dict({{"ids": ids, "rows": rows}}), with rows of [n, {self.dim}].'
+            )
+        return ids, self.rows.detach().float().cpu().numpy()
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         getattr(destination, "_metadata", {}).get(prefix[:-1], {})["key"] = self._spec.key
@@ -65,6 +82,13 @@ class _TableModule(torch.nn.Module):
         if isinstance(ids, Tensor) and isinstance(rows, Tensor) and rows.shape == (len(ids), self.dim):
             self.ids, self.rows.data = self.ids.new_empty(len(ids)), self.rows.new_empty(rows.shape)
             self._spec = replace(self._spec, key=metadata.get("key", self._spec.key))
+            if ids.is_floating_point():
+                raise TypeError(f"{prefix}ids must be integers, not {ids.dtype}.")
+            words = ids.cpu().numpy().astype(np.uint64)
+            if (words[1:] < words[:-1]).any():  # A look-up searches them in order.
+                order = words.argsort()
+                words, rows = words[order], rows[torch.from_numpy(order)]
+            state = {**state, f"{prefix}ids": torch.from_numpy(words).to(ids.device), f"{prefix}rows": rows}
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 

@@ -12,7 +12,7 @@ from paceline.modules.job import Job
 from paceline.modules.source import seed_all, seed_for, user_code
 from paceline.modules.tensors import arrays_in
 
-_SAMPLED_ITEMS = 32
+SAMPLED_ITEMS = 32
 
 
 class ItemReader:
@@ -21,7 +21,8 @@ class ItemReader:
         self._is_tensors = type(self._dataset) is TensorDataset and job.collate is None
         self._draws = False
 
-    def read(self, indices: Indices, epoch: int) -> Any:
+    def read(self, indices: Indices, epoch: int, redraw: bool = False) -> Any:
+        """With `redraw`, the items are the same, but whatever `collate` draws is not."""
         with user_code():
             if self._is_tensors:
                 return [
@@ -30,12 +31,12 @@ class ItemReader:
                 ]
             items = self._items(indices.tolist(), epoch)
             if self._collate is not default_collate:
-                seed_all(seed_for(self._seed, "collate", epoch, int(indices[0])))
+                seed_all(seed_for(self._seed, "collate", epoch, int(indices[0])) + redraw)
             return self._collate(items)
 
     def digest(self, first: int, stop: int) -> str:
         """Identify the data by its length and a sample."""
-        chosen = np.unique(np.linspace(first, stop - 1, _SAMPLED_ITEMS).astype(np.int64))
+        chosen = np.unique(np.linspace(first, stop - 1, SAMPLED_ITEMS).astype(np.int64))
         return digest(arrays_in([stop - first, self.read(chosen, 0)]))
 
     def _items(self, indices: list[int], epoch: int) -> list[Any]:

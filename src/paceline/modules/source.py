@@ -4,7 +4,7 @@ import importlib.util
 import random
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,6 +31,11 @@ def user_code() -> Iterator[None]:
         skipped = (_OURS, "<frozen importlib", str(Path(contextmanager.__code__.co_filename)))
         account.stack[:] = [frame for frame in account.stack if not frame.filename.startswith(skipped)]
         raise UserCodeError("".join(account.format()).rstrip()) from error
+
+
+def listed(names: Sequence[str]) -> str:
+    """Name a few of a model's parts, for a message."""
+    return ", ".join(name or "the model" for name in names[:4]) + ", ..." * (len(names) > 4)
 
 
 def seed_all(seed: int) -> None:

@@ -26,6 +26,8 @@ def survey(built: Built, example: Callable[[], Any]) -> dict[str, Any]:
             f"The model learns in {' and '.join(sorted(map(str, types)))}, but must learn all in float32 or all in "
             "float64. For lower precision, keep float32 parameters and use torch.autocast in the loss."
         )
+    for table in built.tables.values():
+        table._loaded()
     rules = {name: table_rule(name, table, optimiser) for name, table in built.tables.items()}
     if not learned and not any(rules.values()):
         raise InputError("The job's optimizer holds no parameter that requires a gradient, so nothing would learn.")

@@ -11,7 +11,7 @@ from paceline.storage import refuse_newer
 from paceline.training import checkpoints
 from paceline.training.checkpoints import Checkpoint
 from paceline.training.folder import FORMAT, RunFolder
-from paceline.training.items import Items
+from paceline.training.items import UNCHECKED_DATA, Items
 from paceline.training.plan import Dataset
 from paceline.training.setup import Setup
 
@@ -51,13 +51,17 @@ def continued(given: Given) -> tuple[Given, Checkpoint]:
 
 def check_same_rows(datasets: Mapping[str, Dataset | Items], last: Checkpoint, folder: Path) -> None:
     for split, rows in (("train", "training"), ("valid", "validation")):
-        if ((data := datasets.get(split)) and data.fingerprint) != last.fingerprints.get(split):
+        data, stored = datasets.get(split), last.fingerprints.get(split)
+        is_own = last.settings.job == "module"
+        if is_own and isinstance(data, Items) and stored and data.matches(stored):
+            continue
+        if (data and data.fingerprint) != stored:
             names = [file.name for file in data.records.files] if isinstance(data, Dataset) else []
             where = f" in {', '.join(names[:3])}{' and others' * (len(names) > 3)}" if names else ""
             raise InputError(
                 f"The data has changed: the {rows} rows are not those that {folder} was started with, so --resume "
                 f"cannot find its place{where}. Give the same rows, or go on with new ones in a new run: "
-                f"--from {folder}."
+                f"--from {folder}." + f" {UNCHECKED_DATA}" * is_own
             )
 
 

@@ -115,6 +115,9 @@ class Settings:
         "auto", kinds.format_name(FORMATS), MODEL,
         f"How rows are written: table (CSV, TSV or Parquet), criteo, {_either(*_SPARSE_FORMATS)}.",
         flag="NAME", jobs=ROW_JOBS)
+    check_data: bool = _setting(
+        True, switch, LAUNCH, "Refuse a worker, or --resume, whose data differs. If off, only lengths are compared.",
+        jobs=("module",))
     bad_rows: str = _setting(
         "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip",
         jobs=ROW_JOBS)

@@ -9,6 +9,8 @@ from paceline.compiled.keyed import key_for, permutation
 from paceline.ps.ledger import Slice
 from paceline.training.plan import Batches, kept_rows
 
+UNCHECKED_DATA = "If the items are meant to differ from one reading to the next, add --set check_data=false."
+
 
 @dataclass(frozen=True)
 class Items:
@@ -17,14 +19,20 @@ class Items:
     source: str
     first: int
     stop: int
-    digest: str  # of a sample of them
+    digest: str  # of a sample of them, or "" if the data is not to be checked
+    contents: str = ""  # the digest of what the data set holds in memory, if there is any
 
     def __len__(self) -> int:
         return self.stop - self.first
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.digest}:{self.first}:{self.stop}"
+        return f"{self.digest}:{self.first}:{self.stop}:{self.contents}".removesuffix(":")
+
+    def matches(self, fingerprint: str) -> bool:
+        """Compare what both sides know. The first release stored no digest of the contents."""
+        pairs = zip(self.fingerprint.split(":"), fingerprint.split(":"), strict=False)
+        return all(ours == theirs for ours, theirs in pairs if ours and theirs)
 
 
 class ItemPlan(Batches):
