@@ -16,6 +16,7 @@ from paceline.machine import usable_cores
 from paceline.settings.schema import Settings
 from paceline.settings.sources import read_values
 from paceline.training.driver import Observer
+from paceline.training.items import UNCHECKED_DATA
 from paceline.training.setup import Setup
 from paceline.wire.message import Message
 from paceline.wire.sockets import Link, Silent
@@ -81,7 +82,7 @@ def on_this_machine(setup: Setup, place: Place, briefing: Briefing) -> tuple[Set
                 raise InputError(
                     f"Its {split} data differs from the coordinator's: {len(ours or ()):,} rows here and "
                     f"{len(theirs or ()):,} there, compared by content. Every worker needs all of the same rows; "
-                    "if the job's code makes them, seed it."
+                    "if the job's code makes them, seed it." + f" {UNCHECKED_DATA}" * (settings.job == "module")
                 )
         setup = replace(setup, datasets=datasets if not setup.checking or settings.job != "module" else setup.datasets)
     return replace(setup, settings=settings), numbered(device, briefing.local_rank)
