@@ -15,7 +15,8 @@ from paceline.temporary import scratch_folder
 def check(config: Path | None, assignments: list[str], as_json: bool, out: str | None, **flags: Any) -> int:
     """Run a job in one process and on the cluster, and compare them step by step. Takes what train takes.
 
-    By default it takes 10 steps, on 2 workers and 2 servers. With no job, it checks this machine.
+    Your own model is also run in a plain PyTorch loop. By default it takes 10 steps, on 2 workers and 2 servers.
+    With no job, it checks this machine.
     """
     if config is None and not assignments and all(value in (None, ()) for value in flags.values()):
         return _check_machine(as_json)

@@ -10,17 +10,20 @@ import numpy as np
 import torch
 
 from paceline.arrays import digest
+from paceline.compiled.keyed import key_for, permutation
 from paceline.errors import InputError
 from paceline.jobs.devices import resolved_devices
 from paceline.modules import diagnosis
 from paceline.modules.built import Built
+from paceline.modules.cautions import cautions, try_out
 from paceline.modules.contents import Contents
 from paceline.modules.features import spec_of
 from paceline.modules.learner import ModuleLearner
 from paceline.modules.optimiser import ModuleOptimiser
+from paceline.modules.plain import PlainLoop
 from paceline.modules.reading import SAMPLED_ITEMS, ItemReader
-from paceline.modules.source import job_from, listed, user_code
-from paceline.modules.survey import acting_on_slices, survey
+from paceline.modules.source import job_anew, job_from, listed, user_code
+from paceline.modules.survey import survey
 from paceline.modules.tensors import to_array
 from paceline.ps.layout import CONSTANT, VALUE, Layout, Part
 from paceline.ps.ledger import Slice
@@ -31,7 +34,7 @@ from paceline.training.items import ItemPlan, Items
 from paceline.training.plan import cut_for_holdout
 from paceline.training.setup import Setup
 
-_BATCH, _EXAMPLE_ROWS = 64, 8
+_BATCH, _EXAMPLE_ROWS, _TRIAL_ROWS = 64, 8, 16
 
 
 def on_machine(settings: Settings, notify: Callable[[str], None]) -> Settings:
@@ -78,7 +81,7 @@ def settle(
         Built(job_from(settings.source), settings.seed),
         np.arange(min(_EXAMPLE_ROWS, len(datasets["train"]))),
     )
-    features = survey(built, lambda: ItemReader(built.job, "data", settings.seed).read(example, 0))
+    features = survey(built, lambda: ItemReader(built.job, "data", settings.seed).read(example, 0), settings.batch)
     # Tried now, so that a slip in them does not wait for an epoch's end.
     if built.job.metrics and (held_out := datasets.get("valid") or datasets.get("test")):
         built.set_training(False)
@@ -90,11 +93,16 @@ def settle(
     if stored is not None:
         _check_same_model(features, stored)
         features["tables"] = stored["tables"]
-    if settings.workers > 1 and not settings.exact and (layers := acting_on_slices(built)):
-        notify(
-            f"Warning: the model's {' and '.join(layers)} will act on each worker's slice, so the result will not be "
-            "that of one process. --exact gives one result on every cluster."
-        )
+        if features["custom_optimizer"] and "custom_optimizer" not in stored:
+            notify(
+                f"Warning: the release that saved this run kept only what {features['optimizer']} holds for each "
+                "parameter. Any state in its groups or attributes starts afresh."
+            )
+    # From all over the data, which may be sorted by label or by length.
+    spread = permutation(key_for(settings.seed, "trial"), len(datasets["train"]))
+    try_out(built, settings, features, spread[: min(_TRIAL_ROWS, settings.batch)], notify)
+    for line in cautions(built, settings, features):
+        notify(line)
     return features
 
 
@@ -128,7 +136,7 @@ class ModuleTraining:
     take_stride: TakeStride | None = None
 
     def __init__(self, setup: Setup, device: str) -> None:
-        self._setup, self._device = setup, device
+        self._setup, self._device, self._has_made_optimiser = setup, device, False
         self.spec = spec_of(setup.settings, setup.features)
         if setup.settings.exact and device != "cpu":
             torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
@@ -147,7 +155,10 @@ class ModuleTraining:
         return built
 
     def initial_parts(self) -> Iterator[Part]:
-        slots = dict.fromkeys(self.spec.dense, VALUE) | dict.fromkeys(self.spec.constants, CONSTANT)
+        if not self._has_made_optimiser:  # Making one may write to the model, and in one process it has.
+            self._built.make_optimiser(0)
+            self._has_made_optimiser = True
+        slots = {name: CONSTANT if name in self.spec.constants else VALUE for name in self._setup.features["tensors"]}
         yield from Part.bounded({(name, slot): to_array(self._built.tensor(name)) for name, slot in slots.items()})
         for name, table in self._built.tables.items():
             ids, rows = table._loaded()
@@ -158,7 +169,8 @@ class ModuleTraining:
     def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> ModuleOptimiser:
         if not in_worker:
             torch.set_num_threads(1)
-        return ModuleOptimiser(self._built, layout, index, step, in_worker)
+        self._has_made_optimiser = True
+        return ModuleOptimiser(self._built, self._setup.features, self.spec, layout, index, step, in_worker)
 
     def learner(self, alone: bool) -> ModuleLearner:
         return ModuleLearner(self._setup, self._built, self.spec, alone)
@@ -171,7 +183,18 @@ class ModuleTraining:
     def diagnose(self, piece: Slice) -> list[str]:
         plan, reader = self._setup.plan(), ItemReader(self._built.job, "data", self._setup.settings.seed)
         assert isinstance(plan, ItemPlan)
-        return diagnosis.diagnose(self._built, reader, plan.indices(piece))
+        return diagnosis.diagnose(self._twin, reader, plan.indices(piece))
+
+    def reference(self, origin: list[Part], age: int) -> PlainLoop:
+        return PlainLoop(self._setup, self._twin, origin, age)
+
+    @cached_property
+    def _twin(self) -> Built:
+        """A second model for `check`, which shares nothing with the one that is trained."""
+        built = Built(job_anew(self._setup.settings.source), self._setup.settings.seed, self._device)
+        for name, table in built.tables.items():
+            table._spec = self.spec.tables[name]
+        return built
 
 
 training = ModuleTraining

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.arrays import Array
 from paceline.errors import InputError
 from paceline.modules.embedding import _TableModule
 from paceline.modules.job import Job
-from paceline.modules.source import seed_all, user_code
+from paceline.modules.source import seed_all, seed_for, user_code
+from paceline.modules.tensors import to_tensor
 from paceline.modules.uncompiled import making_optimisers
 
 
@@ -23,7 +25,7 @@ class Parameters(list[torch.nn.Parameter]):
 
 class Built:
     def __init__(self, job: Job, seed: int, device: str = "cpu") -> None:
-        self.job, self.device = job, torch.device(device)
+        self.job, self.device, self._seed = job, torch.device(device), seed
         seed_all(seed)
         with user_code():
             module = job.model()
@@ -39,6 +41,13 @@ class Built:
         # A part that the user left in eval mode, such as a frozen backbone, stays so. A whole model does not.
         self._modes = [(each, each.training or not module.training) for each in named.values()]
         self.set_training(True)
+        self._learning = [(each, each.requires_grad) for each in module.parameters()]
+
+    def seed(self, *purpose: int | str) -> None:
+        """Seed the global generators for one use of the user's code."""
+        seed_all(seed := seed_for(self._seed, *purpose))
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
 
     def set_training(self, training: bool) -> None:
         self.module.train(training)
@@ -60,12 +69,20 @@ class Built:
         """A buffer is looked up anew each time, since a module may replace it."""
         return self.parameters[name] if name in self.parameters else self.module.get_buffer(name)
 
+    def assign(self, name: str, array: Array) -> None:
+        tensor = self.tensor(name)
+        value = to_tensor(array, tensor.dtype)
+        with torch.no_grad():
+            tensor.copy_(value if tensor.layout == torch.strided else value.to_sparse(layout=tensor.layout))
+
     def versions(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
         """Return what changes when these tensors are replaced or written to."""
         return {name: (id(tensor := self.tensor(name)), tensor._version) for name in names}
 
     def make_optimiser(self, step: int) -> tuple[torch.optim.Optimizer, Any]:
         """Return the user's optimiser and their scheduler, which has been brought to `step`."""
+        for parameter, learns in self._learning:  # A rollback may go back to before a layer was thawed.
+            parameter.requires_grad_(learns)
         parameters = Parameters(self.module.parameters())
         parameters.module = self.module
         with user_code(), warnings.catch_warnings(), making_optimisers():

@@ -1,16 +1,17 @@
 """Experiments on a user's model that tell why slices of a batch do not add up to the whole."""
 
-import math
 from typing import Any
 
 import torch
 
 from paceline.arrays import Indices, digest
 from paceline.modules.built import Built
+from paceline.modules.cautions import NOT_A_MEAN
 from paceline.modules.reading import ItemReader
-from paceline.modules.source import seed_all
+from paceline.modules.source import listed, seed_all
 from paceline.modules.survey import acting_on_slices
 from paceline.modules.tensors import arrays_in, moved
+from paceline.modules.trials import Cut, form_of_loss
 
 _EXACT = "or pass --exact, under which it acts on fixed grains and every cluster gives the same bits"
 
@@ -48,18 +49,18 @@ def diagnose(built: Built, reader: ItemReader, indices: Indices) -> list[str]:
     changed = [name for name, found in attribute_digests(built).items() if found != attributes.get(name)]
     if names := layers.get("batch normalisation"):
         causes.append(
-            f"Batch normalisation ({_listed(names)}) takes its statistics from each worker's slice, not from the "
+            f"Batch normalisation ({listed(names)}) takes its statistics from each worker's slice, not from the "
             f"whole batch. Use GroupNorm or LayerNorm, {_EXACT}."
         )
     if own := sorted(name for name in written if name.rpartition(".")[0] not in layers.get("batch normalisation", ())):
         causes.append(
-            f"Hidden state: the buffer {_listed(own)} is updated from each worker's slice, and the changes are "
+            f"Hidden state: the buffer {listed(own)} is updated from each worker's slice, and the changes are "
             f"averaged, which suits neither a count nor a value that the same pass reads. "
             f"Keep only a running mean, {_EXACT}."
         )
     if changed:
         causes.append(
-            f"Hidden state: {_listed(changed)} changes as the model runs, but is neither a parameter nor a buffer, so "
+            f"Hidden state: {listed(changed)} changes as the model runs, but is neither a parameter nor a buffer, so "
             "each process has its own and no checkpoint holds it. Do without it, or make it a buffer."
         )
     elif first != again:
@@ -68,35 +69,10 @@ def diagnose(built: Built, reader: ItemReader, indices: Indices) -> list[str]:
             "a counter or a generator of the job's own. Keep state in buffers, and draw from torch's generator."
         )
     if "dropout" in layers or (first == again != reseeded):
-        where = f" ({_listed(layers['dropout'])})" if "dropout" in layers else ""
+        where = f" ({listed(layers['dropout'])})" if "dropout" in layers else ""
         causes.append(
             f"Dropout or other randomness{where} draws anew for each worker's slice. The model is as good, but not "
             f"the same. Accept that, {_EXACT}."
         )
-    built.set_training(False)  # Without dropout and batch statistics, only the loss's own form is left.
-    try:
-        if (cause := _not_a_mean(loss, reader, indices, whole)) or causes:
-            return causes + cause
-    finally:
-        built.set_training(True)
-    return _not_a_mean(loss, reader, indices, whole)
-
-
-def _not_a_mean(loss: Any, reader: ItemReader, indices: Indices, whole: Any) -> list[str]:
-    cut, total = max(1, len(indices) // 3), loss(whole)
-    if len(indices) < 2 or total != loss(whole) or total != loss(whole, 1):
-        return []
-    first, second = loss(reader.read(indices[:cut], 0)), loss(reader.read(indices[cut:], 0))
-    if math.isclose(total, (cut * first + (len(indices) - cut) * second) / len(indices), rel_tol=2e-5, abs_tol=1e-7):
-        return []
-    if math.isclose(total, first + second, rel_tol=1e-4):
-        return ["The loss is a sum over the rows, so a slice's is on another scale. Return the mean: reduction='mean'."]
-    return [
-        "The loss is not a mean over rows: its rows depend on each other, as with a root or a maximum over the batch, "
-        "class weights or ignored targets, in-batch negatives, or statistics of the batch. Compute a loss for each row "
-        "alone (reduction='none'), and return its mean."
-    ]
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(name or "the model" for name in names[:4]) + ", ..." * (len(names) > 4)
+    form = form_of_loss(built, Cut.of(reader, indices))
+    return [*causes, f"The loss {NOT_A_MEAN[form]}"] if form in NOT_A_MEAN else causes

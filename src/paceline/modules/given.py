@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cloudpickle
 
@@ -39,6 +39,11 @@ def wrap(job: Job) -> bytes:
         raise InputError(
             f"The job cannot be sent to the workers ({error}). Put it in a file, and train that."
         ) from None
+
+
+def copied(job: Job) -> Job:
+    """Return the job with its own copy of whatever its functions remember, and with the same data."""
+    return replace(unwrap(wrap(replace(job, data=[], valid=None, test=None))), data=job.data)
 
 
 def unwrap(parcel: bytes) -> Job:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,6 +14,9 @@ from torch import Tensor
 from paceline.arrays import Array, Ids
 from paceline.errors import InputError, PacelineError
 from paceline.modules.built import Built
+from paceline.modules.changes import Changes
+from paceline.modules.features import having, learning_at_start, steps_on_servers
+from paceline.modules.guards import Guards, thawed
 from paceline.modules.reading import ItemReader
 from paceline.modules.source import seed_all, seed_for, user_code
 from paceline.modules.tensors import arrays_in, moved, to_array, to_tensor
@@ -46,23 +49,30 @@ class ModuleLearner:
         plan = setup.plan()
         assert isinstance(plan, ItemPlan)
         self._plan, self._reader = plan, ItemReader(built.job, "data", setup.settings.seed)
-        # With the only slice, in floats, the buffers that the forward pass leaves are the next step's.
-        self._averaged = () if alone and not self._settings.exact else spec.buffers
-        self._learned = {name: built.parameters[name] for name in spec.dense if name not in spec.buffers}
-        self._idle = [each for name, each in built.parameters.items() if name in spec.constants and each.requires_grad]
-        self._watched = [name for name in built.buffer_names if name in spec.constants and not alone]
+        features, on_servers = setup.features, steps_on_servers(setup.settings)
+        self._changes = Changes(built, features, spec)
+        self._guards = Guards(built, setup.settings, features, spec, alone)
+        # With the only slice, in floats, the values that the forward pass leaves are the next step's.
+        self._averaged = () if alone and not self._settings.exact else self._changes.names
+        # The job's optimizer may freeze or thaw as it is made, which with servers it is not here.
+        for name, learns in learning_at_start(features).items():
+            built.parameters[name].requires_grad_(learns)
+        learned = [*reversed(having(features, "learned")), *([] if on_servers else having(features, "thawable"))]
+        self._learned = {name: built.parameters[name] for name in learned}
+        self._idle = [built.parameters[name] for name in having(features, "left_out") if name in built.parameters]
+        self._scored = list(dict.fromkeys([*self._changes.names, *having(features, "learned") * (not on_servers)]))
         self._barren = 0
         self._schedule = setup.schedule()
         self._store: Store | None = None
         self._looked_up: list[tuple[str, Ids, Tensor]] = []
         self._handed_over: set[str] = set()
         for name, table in built.tables.items():
-            table._source = partial(self._rows, name, name not in setup.features["frozen_tables"])
+            table._source = partial(self._rows, name, name not in features["frozen_tables"], table.rows.requires_grad)
         # Each gradient leaves the moment that it is complete, while the rest of the backward pass goes on.
         self._hooks = [
             each.register_post_accumulate_grad_hook(partial(self._hand_over, name))  # type: ignore[no-untyped-call]
             for name, each in self._learned.items()
-            if not alone and not self._settings.exact
+            if not alone and not self._settings.exact and each.requires_grad
         ]
         self._threads = torch.get_num_threads()
         torch.set_num_threads(1 if self._settings.exact else self._settings.threads)
@@ -90,7 +100,7 @@ class ModuleLearner:
 
     def learn(self, store: Store, piece: Slice, batch: ModuleBatch) -> Scores:
         self._take_values(store)
-        before = {name: self._built.tensor(name).clone() for name in self._averaged}
+        before = {name: self._built.tensor(name).detach().clone() for name in self._averaged}
         try:
             return self._learn(store, piece, batch, before)
         except Interrupted:  # The slice will be computed again, and must find the model as it was.
@@ -102,6 +112,7 @@ class ModuleLearner:
     def _learn(self, store: Store, piece: Slice, batch: ModuleBatch, before: dict[str, Tensor]) -> Scores:
         bits, loss = self._spec.fixed_point_bits, 0.0
         dense: dict[str, Sum] = {}
+        extremes: dict[str, Array] = {}
         tables: dict[str, list[tuple[Ids, Array]]] = defaultdict(list)
 
         def add(name: str, gradient: Tensor) -> None:
@@ -112,13 +123,18 @@ class ModuleLearner:
 
         for grain, rows in batch.pieces:
             # Fixed point adds sums over rows, which the shard divides. Floats add shares of the batch's mean.
-            loss += len(grain) * self._backward(grain, rows, len(grain) / (1 if bits else piece.size), before, add)
+            weight = len(grain) / (1 if bits else piece.size)
+            loss += len(grain) * self._backward(grain, rows, weight, add)
+            for name, change in self._changes.take(before, grain, weight, extremes):
+                add(name, change)
             for name, ids, found in self._looked_up:
                 if found.grad is not None:
                     (total := Sum(name, bits, None)).add(found.grad.numpy())
                     tables[name].append((ids, total.total))
         for name, total in dense.items():
             store.push(name, total.total)
+        for name, values in extremes.items():
+            store.push(name, values.reshape(-1))
         for name, gradients in tables.items():
             ids, sums = summed_by_id(gradients)
             store.push(name, sums.astype(self._spec.gradient_dtype, copy=False), ids)
@@ -131,6 +147,8 @@ class ModuleLearner:
         plan, reader = ItemPlan(items, self._settings.batch), ItemReader(built.job, items.source, seed)
         store.request(Slice(step, 0, 0, 0), {})
         self._take_values(store)
+        # Some passes write even in eval mode, and each worker scores other rows.
+        before = {name: built.tensor(name).detach().to("cpu", copy=True) for name in self._scored}
         built.set_training(False)
         try:
             for number in range(worker, plan.steps_per_epoch, workers):
@@ -142,6 +160,8 @@ class ModuleLearner:
                 yield Scores.of_totals({name: mean * size for name, mean in means.items()} | {"rows": size})
         finally:
             built.set_training(True)
+            for name, was in before.items():
+                built.tensor(name).data.copy_(was)
 
     def _take_values(self, store: Store) -> None:
         self._store, self._handed_over = store, set()
@@ -149,23 +169,19 @@ class ModuleLearner:
             tensor = self._built.tensor(name)
             tensor.data.copy_(to_tensor(array, tensor.dtype))
 
-    def _backward(
-        self, grain: Slice, rows: Any, weight: float, before: dict[str, Tensor], add: Callable[[str, Tensor], None]
-    ) -> float:
+    def _backward(self, grain: Slice, rows: Any, weight: float, add: Callable[[str, Tensor], None]) -> float:
         built, self._looked_up = self._built, []
-        constants = built.versions(self._watched)
-        seed_all(seed := seed_for(self._settings.seed, "step", grain.step, grain.start))
-        if built.device.type == "cuda":
-            torch.cuda.manual_seed_all(seed)
-        loss = built.loss(moved(rows, built.device))
+        built.seed("step", grain.step, grain.start)
+        with self._guards.watching(grain.step):
+            loss = built.loss(moved(rows, built.device))
+            if loss.requires_grad:
+                with user_code():
+                    # Handing the weight to `backward` would give the same bits, but import sympy.
+                    (loss * weight).backward()  # type: ignore[no-untyped-call]
         # A slice's rows may have used nothing that learns, but not a whole batch's, nor slice after slice.
         self._barren = 0 if loss.requires_grad else self._barren + (_MOST_BARREN if len(grain) == grain.size else 1)
         if self._barren >= _MOST_BARREN:
             raise InputError("The job's loss has no gradient. Look for detach, item or no_grad on its way.")
-        if loss.requires_grad:
-            with user_code():
-                # Handing the weight to `backward` would give the same bits, but import sympy.
-                (loss * weight).backward()  # type: ignore[no-untyped-call]
         if not math.isfinite(value := loss.item()):
             raise PacelineError(
                 f"Training has diverged: the loss of step {grain.step + 1} is {value}. "
@@ -176,12 +192,6 @@ class ModuleLearner:
                 add(name, _taken(parameter))
         for parameter in self._idle:
             parameter.grad = None
-        for name, was in before.items():
-            now = built.tensor(name)
-            change = torch.where(now == was, 0, now.double() - was.double()) * weight
-            now.data.copy_(was)
-            add(name, change.to(torch.float64 if self._spec.double else torch.float32))
-        self._check_constants(constants)
         return value
 
     def _hand_over(self, name: str, parameter: Tensor) -> None:
@@ -194,22 +204,17 @@ class ModuleLearner:
         self._handed_over.add(name)
         self._store.push(name, _taken(parameter))  # type: ignore[arg-type]
 
-    def _rows(self, name: str, learns: bool, ids: Ids) -> Tensor:
+    def _rows(self, name: str, learns: bool, could_learn: bool, ids: Ids) -> Tensor:
         assert self._store is not None
+        can_learn = self._built.tables[name].rows.requires_grad
+        if can_learn and not (learns or could_learn):
+            raise thawed(name or "The model", on_servers=False)
         rows = torch.from_numpy(
             self._store.look_up(name, ids) if len(ids) else np.zeros((0, self._spec.tables[name].dim), np.float32)
         )
-        if learns and torch.is_grad_enabled():
+        if learns and can_learn and torch.is_grad_enabled():
             self._looked_up.append((name, ids, rows.requires_grad_()))
         return rows
-
-    def _check_constants(self, before: Mapping[str, tuple[int, int]]) -> None:
-        for name, version in self._built.versions(self._watched).items():
-            if version != before[name]:
-                raise InputError(
-                    f"The buffer {name} stayed as it was on the first batch, but is written now, so the workers' "
-                    "copies would drift apart. Change it in every training step, or in none."
-                )
 
 
 def _taken(parameter: Tensor) -> Tensor:

@@ -8,49 +8,84 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.arrays import Array, Floats, Indices
+from paceline.arrays import Array, Floats, Indices, digest
 from paceline.errors import InputError
 from paceline.modules.built import Built
+from paceline.modules.changes import Changes
+from paceline.modules.features import having, learning_at_start
+from paceline.modules.guards import USE_ALLREDUCE, thawed
+from paceline.modules.optimiser_state import OptimiserState
 from paceline.modules.source import user_code
 from paceline.modules.table_rules import table_rule
-from paceline.modules.tensors import to_array, to_tensor
+from paceline.modules.tensors import to_array
 from paceline.modules.uncompiled import step_of
-from paceline.ps.layout import CONSTANT, VALUE, Layout, Part
-
-_STATE, _NUMBER = "state.", "number."
+from paceline.ps.layout import CONSTANT, OPTIMISER, VALUE, Layout, ModelSpec, Part
 
 
 class ModuleOptimiser:
-    """An `Optimiser`. It is built over the whole model, and only this shard's tensors ever get a gradient."""
+    """An `Optimiser`. It is built over the whole model, and only this shard's tensors ever get a gradient.
 
-    def __init__(self, built: Built, layout: Layout, index: int, step: int, in_worker: bool) -> None:
-        self._built, self._in_worker, self._buffers = built, in_worker, layout.spec.buffers
-        self._names, self._constants = list(layout.stretches[index]), layout.spec.constants
+    `spec` is the whole model's, of which `layout` may hold only the tables, or only the constants.
+    """
+
+    def __init__(
+        self,
+        built: Built,
+        features: dict[str, Any],
+        spec: ModelSpec,
+        layout: Layout,
+        index: int,
+        step: int,
+        in_worker: bool,
+    ) -> None:
+        self._built, self._in_worker, self._buffers = built, in_worker, set(layout.spec.buffers)
+        self._names = [name for name in layout.stretches[index] if name not in spec.carriers]
+        self._constants, self._infinite = layout.spec.constants, set(having(features, "infinite"))
+        self._saved = {holder for kind, holder in features["state_dict"].values() if kind == "tensor"}
+        self._changes, self._learning = Changes(built, features, spec), learning_at_start(features)
+        self._is_custom, self._is_resumed = features["custom_optimizer"], step > 0
+        self._is_untried = self._is_custom
+        self._saves_rest = index == 0 and bool(layout.spec.dense) == bool(spec.dense)
         # Making one can take seconds of imports, which a worker that holds only constants is spared.
         self._optimiser: Any = None
         self._scheduler: Any = None
         if self._names or layout.spec.tables:
             self._optimiser, self._scheduler = built.make_optimiser(step)
-            self._step = step_of(self._optimiser)
+            self._step, self._groups = step_of(self._optimiser), len(self._optimiser.param_groups)
+            self._state = OptimiserState(built, self._optimiser, self._learning)
         self._sparse = isinstance(self._optimiser, torch.optim.SparseAdam)
+        # On a server, whatever a step does to the rest of the model reaches no worker and no checkpoint.
+        self._is_remote = not in_worker and bool(self._names)
+        elsewhere = spec.constants if self._is_remote and self._is_custom else ()
+        self._versions, self._digests = built.versions(elsewhere), {name: self._digest(name) for name in elsewhere}
 
     @property
     def nbytes(self) -> int:
         held = [self._built.tensor(name) for name in self._names]
-        states = [each for tensor in held for each in self._optimiser.state.get(tensor, {}).values()]
-        return sum(each.nbytes for each in held + states if isinstance(each, Tensor))
+        states = [self._optimiser.state.get(tensor) for tensor in held]
+        held += [each for state in states if isinstance(state, dict) for each in state.values()]
+        return sum(each.nbytes for each in held if isinstance(each, Tensor))
 
     def values(self) -> dict[str, Array]:
         """A worker's own module is the one being stepped, and so needs nothing."""
         return {name: to_array(self._built.tensor(name)).reshape(-1) for name in self._names if not self._in_worker}
+
+    def sketch(self) -> dict[str, Array]:
+        found = {}
+        for name in self._saved.intersection([*self._names, *self._constants]):
+            tensor = self._built.tensor(name).detach()
+            if tensor.layout == torch.strided and not tensor.is_complex():
+                values = tensor.double().nan_to_num(0, 0, 0)
+                found[name] = np.array([values.sum().item(), values.abs().sum().item()])
+        return found
 
     def states(self, table: str) -> int:
         found = table_rule(table, self._built.tables[table], self._optimiser)
         return 0 if found is None else found.rule.states
 
     def step_table(self, table: str, rows: Floats, slots: Indices, sums: Array, scale: float, step: int) -> None:
-        found = table_rule(table, self._built.tables[table], self._optimiser)
-        assert found is not None
+        if (found := table_rule(table, self._built.tables[table], self._optimiser)) is None:
+            return  # The schedule has frozen it.
         if found.rule.states >= rows.shape[1]:
             raise InputError(f"The schedule turns momentum on for the table {table}. Start it above 0.")
         if found.decay:
@@ -64,50 +99,81 @@ class ModuleOptimiser:
             return
         stepped = []
         for name, total in sums.items():
-            tensor, change = self._built.tensor(name), torch.as_tensor(total)
             if name in self._buffers:
-                moved = tensor.double() + (change.double() * scale).view(tensor.shape).to(tensor.device)
-                tensor.data.copy_(moved if tensor.is_floating_point() else moved.round())
+                self._changes.apply(name, total, scale)
                 continue
+            tensor, change = self._built.tensor(name), torch.as_tensor(total)
             if (factor := scale * clipped) != 1 or not change.is_floating_point():
                 change = (change if change.is_floating_point() else change.double()) * factor
             change = change.to(tensor).view(tensor.shape)
             tensor.grad = change.to_sparse(1) if self._sparse else change
             stepped.append(tensor)
         with user_code():
-            self._step()
+            if self._is_custom:
+                self._built.seed("optimiser", step)  # If it draws, then alike in every process.
+                self._state.watching(self._step)
+            else:
+                self._step()
             if self._scheduler:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", UserWarning)
                     self._scheduler.step()
         for tensor in stepped:
             tensor.grad = None
+        self._check_step()
 
     def parts(self) -> Iterator[Part]:
+        self._refuse_lost([name for name, was in self._digests.items() if self._digest(name) != was])
         whole = {(name, CONSTANT): to_array(self._built.tensor(name)) for name in self._constants}
         for name in self._names:
-            tensor = self._built.tensor(name)
-            whole[name, VALUE] = to_array(tensor)
-            for key, state in self._optimiser.state.get(tensor, {}).items():
-                if isinstance(state, Tensor):
-                    whole[name, _STATE + key] = to_array(state)
-                elif isinstance(state, int | float):
-                    whole[name, _NUMBER + key] = np.array(state)
-                elif state is not None:
-                    raise InputError(f"The optimiser keeps {key} as a {type(state).__name__}, which cannot be saved.")
+            # A checkpoint is refused if any VALUE is not finite.
+            whole[name, CONSTANT if name in self._infinite else VALUE] = to_array(self._built.tensor(name))
+            whole |= self._state.of_parameter(name)
+        if self._saves_rest and self._optimiser is not None:
+            whole |= self._state.rest(set(self._names))
         return Part.bounded(whole)
 
     def load(self, part: Part) -> None:
         for (name, slot), array in part.whole.items():
-            tensor = self._built.tensor(name)
-            if slot in (VALUE, CONSTANT):
-                value = to_tensor(array, tensor.dtype)
-                with torch.no_grad():
-                    tensor.copy_(value if tensor.layout == torch.strided else value.to_sparse(layout=tensor.layout))
-                continue
-            key = slot.partition(".")[2]
-            state: Any = array.item() if slot.startswith(_NUMBER) else torch.tensor(array)
-            # As in load_state_dict, a count of steps stays on the CPU unless the optimiser is fused.
-            fused = any(group.get("fused") or group.get("capturable") for group in self._optimiser.param_groups)
-            follows = isinstance(state, Tensor) and (key != "step" or fused)
-            self._optimiser.state[tensor][key] = state.to(tensor.device) if follows else state
+            if name != OPTIMISER and slot in (VALUE, CONSTANT):
+                self._built.assign(name, array)
+            elif self._optimiser is not None:
+                learning = self._state.load(name, slot, array)
+                self._take_up(learning if self._is_resumed else {})  # Under --from, the job's course starts anew.
+
+    def _take_up(self, learning: dict[str, bool]) -> None:
+        for name in learning.keys() & self._learning.keys():
+            if self._in_worker:
+                self._built.tensor(name).requires_grad_(learning[name])
+            elif self._is_remote and learning[name] and not self._learning[name]:
+                raise thawed(name, on_servers=True)
+
+    def _check_step(self) -> None:
+        if len(self._optimiser.param_groups) != self._groups:
+            raise InputError(
+                "The optimiser has gained or lost a group during training, which no checkpoint could hold. Give it "
+                "every parameter at the start: it leaves a frozen one alone until that is thawed."
+            )
+        if self._is_untried:  # State that cannot be saved must not wait for the first checkpoint to show.
+            self._state.rest(set(self._names))
+            self._is_untried = False
+        if not self._is_remote:
+            return
+        parameters = self._built.parameters
+        if changed := [name for name, was in self._learning.items() if parameters[name].requires_grad != was]:
+            raise InputError(
+                f"The optimiser or its schedule freezes or thaws {changed[0]}, but it runs on a server, where the "
+                f"workers cannot see that. Add --resume, and {USE_ALLREDUCE}."
+            )
+        versions = self._built.versions(self._versions)
+        self._refuse_lost([name for name, was in self._versions.items() if versions[name] != was])
+
+    def _refuse_lost(self, written: list[str]) -> None:
+        if written:
+            raise InputError(
+                f"The optimiser's step writes to {written[0]}, but did not in a trial, so the servers do not hold "
+                f"that tensor and the write would be lost. Write to it from the first step on, or {USE_ALLREDUCE}."
+            )
+
+    def _digest(self, name: str) -> str:
+        return digest([to_array(self._built.tensor(name))])

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 
 from paceline.compiled.keyed import key_for
 from paceline.errors import InputError, PacelineError, UserCodeError
-from paceline.modules.given import GIVEN
+from paceline.modules.given import GIVEN, copied
 from paceline.modules.job import Job
 
 _OURS = str(Path(__file__).parent.parent)
@@ -56,6 +57,15 @@ def job_from(path: str | None) -> Job:
             raise InputError("This run's job was an object, not a file. Pass it to paceline.train again.")
         given.job = _imported(Path(path))
     return given.job
+
+
+def job_anew(path: str | None) -> Job:
+    """Return a second copy of the job, as another process would have it, but with the same data."""
+    job = job_from(path)
+    try:
+        return copied(job) if path is None else replace(_imported(Path(path)), data=job.data, valid=None, test=None)
+    except UserCodeError:  # Such as a file that registers an operator, which can be done only once.
+        return job
 
 
 def _imported(path: Path) -> Job:

@@ -6,16 +6,19 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paceline.errors import InputError
 from paceline.modules.built import Built
 from paceline.modules.table_rules import table_rule
 from paceline.modules.tensors import to_array
+from paceline.modules.uncompiled import is_standard
+
+_MOST_EXTREMES = 1 << 22  # values in one buffer, times the rows of a batch
 
 
-def survey(built: Built, example: Callable[[], Any]) -> dict[str, Any]:
-    """Return the features. `example` gives a batch, on which buffers show whether they move."""
+def survey(built: Built, example: Callable[[], Any], batch: int) -> dict[str, Any]:
+    """Return the features. `example` gives some rows, on which buffers show whether they move."""
     optimiser, scheduler = built.make_optimiser(0)
     _refuse_what_cannot_work(built, optimiser, scheduler)
     stepped = {id(each) for group in optimiser.param_groups for each in group["params"]}
@@ -31,15 +34,14 @@ def survey(built: Built, example: Callable[[], Any]) -> dict[str, Any]:
     rules = {name: table_rule(name, table, optimiser) for name, table in built.tables.items()}
     if not learned and not any(rules.values()):
         raise InputError("The job's optimizer holds no parameter that requires a gradient, so nothing would learn.")
-    moving = _moving_buffers(built, example)
-    roles = dict.fromkeys([*built.parameters, *built.buffer_names], "constant")
-    roles |= dict.fromkeys(learned, "learned") | dict.fromkeys(moving, "moving")
+    tensors = {
+        name: _described(built.tensor(name), id(built.tensor(name)) in stepped, types)
+        for name in [*built.parameters, *built.buffer_names]
+    }
+    for name, traits in _moving_buffers(built, example, batch).items():
+        tensors[name] |= {"role": "moving", "left_out": False} | dict.fromkeys(traits, True)
     return {
-        "tensors": {
-            name: {"role": role, "shape": list(built.tensor(name).shape), "dtype": str(built.tensor(name).dtype)[6:]}
-            | {"left_out": role == "constant" and built.tensor(name).requires_grad}
-            for name, role in roles.items()
-        },
+        "tensors": tensors,
         "tables": {name: asdict(table._spec) for name, table in built.tables.items()},
         "normalises_batches": "batch normalisation" in acting_on_slices(built),
         "frozen_tables": [name for name, rule in rules.items() if rule is None],
@@ -47,6 +49,8 @@ def survey(built: Built, example: Callable[[], Any]) -> dict[str, Any]:
         "double": types == {torch.float64},
         "clip_norm": None if built.job.clip_norm is None else float(built.job.clip_norm),
         "optimizer": type(optimiser).__name__,
+        "custom_optimizer": not is_standard(optimiser),
+        "optimizer_has_eval": callable(getattr(optimiser, "eval", None)),
     }
 
 
@@ -92,21 +96,41 @@ def _needs_an_argument(step: Callable[..., Any]) -> bool:
     )
 
 
-def _moving_buffers(built: Built, example: Callable[[], Any]) -> list[str]:
+def _described(tensor: Tensor, is_held: bool, types: set[torch.dtype]) -> dict[str, Any]:
+    """See `features.having`. Traits that a tensor lacks are left out, since every manifest lists them."""
+    frozen = is_held and not tensor.requires_grad
+    traits = {"frozen": frozen, "thawable": frozen and tensor.dtype in types and tensor.layout == torch.strided}
+    traits["infinite"] = _is_infinite(tensor)
+    return {
+        "role": "learned" if is_held and tensor.requires_grad else "constant",
+        "shape": list(tensor.shape),
+        "dtype": str(tensor.dtype)[6:],
+        "left_out": tensor.requires_grad and not is_held,
+    } | {trait: True for trait, has in traits.items() if has}
+
+
+def _is_infinite(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.isfinite().all()
+
+
+def _moving_buffers(built: Built, example: Callable[[], Any], batch: int) -> dict[str, list[str]]:
+    """Return the traits of each."""
     before = {name: built.tensor(name).clone() for name in built.buffer_names}
     if not before:
-        return []
+        return {}
     versions = built.versions(before)
     with torch.no_grad():
         built.loss(example())
-        moving, written = [], built.versions(before)
+        moving, written = {}, built.versions(before)
         for name, was in before.items():
             if (now := built.tensor(name)).shape != was.shape:
                 raise InputError(
                     f"The buffer {name} changes its shape. Give it its final shape when the model is made."
                 )
             if written[name] != versions[name] or to_array(now).tobytes() != to_array(was).tobytes():
-                moving.append(name)
+                moving[name] = ["infinite"] * _is_infinite(now)
+                if _is_infinite(was) and was.numel() * batch <= _MOST_EXTREMES:
+                    moving[name] += ["lowest"] * bool(was.isposinf().all()) + ["highest"] * bool(was.isneginf().all())
                 now.copy_(was)
     return moving
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
 def _inside(function: Any, wrapper: str) -> Any:
@@ -27,6 +28,14 @@ def making_optimisers() -> Iterator[None]:
         yield
     finally:
         Optimizer.add_param_group = guarded  # type: ignore[method-assign]
+
+
+def is_standard(optimiser: Optimizer) -> bool:
+    """Return whether this is PyTorch's own, with nothing added: it steps each tensor alone, and draws nothing."""
+    hooks = [getattr(optimiser, f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post")]
+    hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    step = _inside(getattr(optimiser.step, "__func__", optimiser.step), "LRScheduler.__init__")
+    return type(optimiser).__module__.startswith("torch.optim.") and step is type(optimiser).step and not any(hooks)
 
 
 def step_of(optimiser: Optimizer) -> Callable[[], Any]:

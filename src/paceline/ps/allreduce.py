@@ -39,12 +39,14 @@ class AllReduceStore(Store):
         self._bucket_of = {name: bucket for bucket in self._buckets for name in bucket.places}
         self._piece = Slice(0, 0, 0, 0)
         self._pushed: set[str] = set()
+        self._seldom: dict[str, Array] = {}  # They wait until the counts have said who else has any.
         self._travelling: list[Callable[[], None]] = []
         self._tables_are_committed = False
         self.costs = tables.costs
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         self._piece, self._pushed, self._travelling = piece, set(), []
+        self._seldom = {}
         self._tables_are_committed = False
         self._local.request(piece, {})
         self._tables.request(piece, ids)
@@ -65,9 +67,12 @@ class AllReduceStore(Store):
         if name in self._spec.tables:
             self._tables.push(name, sums, ids)
             return
+        self._pushed.add(name)
+        if name not in self._bucket_of:
+            self._seldom[name] = sums
+            return
         start, bucket = time.perf_counter(), self._bucket_of[name]
         self._collective.put(bucket.values[bucket.places[name]], sums)
-        self._pushed.add(name)
         # In one order on every worker, whichever tensors its own rows happened to use.
         for ready in self._buckets[len(self._travelling) : -1]:
             if not self._pushed.issuperset(ready.places):
@@ -100,8 +105,25 @@ class AllReduceStore(Store):
         self.costs["wait_seconds"] += time.perf_counter() - sent
         thousands, ones, *uses = map(int, counts.tolist())
         used = [name for name, count in zip(names, uses, strict=True) if count]
-        sums = {name: self._bucket_of[name].values[self._bucket_of[name].places[name]] for name in used}
+        buckets = [*self._buckets, *self._sum_seldom([name for name in used if name not in self._bucket_of])]
+        views = {name: bucket.values[place] for bucket in buckets for name, place in bucket.places.items()}
+        sums = {name: views[name] for name in used}
         self._apply(self._local.shard, Contribution(1024 * thousands + ones, sums), applied)
+
+    def _sum_seldom(self, names: list[str]) -> list[_Bucket]:
+        """Sum, in a second round, the tensors that have no place in a bucket."""
+        if not names:
+            return []
+        start, places, size = time.perf_counter(), {}, 0
+        for name in names:
+            places[name] = slice(size, size := size + math.prod(self._spec.dense[name]))
+        bucket = _Bucket(places, self._collective.buffer(size, self._spec.gradient_dtype))
+        for name, sums in self._seldom.items():
+            self._collective.put(bucket.values[places[name]], sums)
+        self._send(bucket)
+        self._travelling[-1]()
+        self.costs["wait_seconds"] += time.perf_counter() - start
+        return [bucket]
 
     def _apply(self, shard: Shard, total: Contribution, applied: Callable[[], object] | None) -> None:
         """A worker steps only after the servers have. It could not compute the step again for one that missed it."""
@@ -128,6 +150,8 @@ def _cut(spec: ModelSpec, collective: Collective) -> list[_Bucket]:
     groups: list[dict[str, slice]] = [{}]
     sizes = [0]
     for name, shape in spec.dense.items():
+        if name in spec.seldom:
+            continue
         if sizes[-1] >= _BUCKET_VALUES[min(len(sizes), len(_BUCKET_VALUES)) - 1]:
             groups, sizes = [*groups, {}], [*sizes, 0]
         groups[-1][name] = slice(sizes[-1], sizes[-1] + math.prod(shape))

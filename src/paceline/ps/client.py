@@ -220,6 +220,8 @@ class RemoteStore(Store):
             start = time.perf_counter()
             self.costs["pull_bytes"] += sum(array.nbytes for array in reply.arrays.values())
             for name, stretch in self.layout.stretches[server].items() if dense else ():
+                if name in spec.carriers:
+                    continue
                 dtype = np.float32 if spec.rule else getattr(reply.arrays.get(name), "dtype", np.float32)
                 flat = _pulled(reply, name, dtype, stretch.stop - stretch.start)
                 if flat.size == math.prod(spec.dense[name]):

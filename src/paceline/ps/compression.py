@@ -21,7 +21,7 @@ class Compression:
         self.places: dict[str, slice] = {}
         size = 0
         for tensor, shape in spec.dense.items() if self._codec else ():
-            if tensor not in spec.buffers:
+            if tensor not in spec.buffers and tensor not in spec.seldom:
                 self.places[tensor] = slice(size, size := size + math.prod(shape))
         self._residual = np.zeros(size, np.float32)
 

@@ -20,6 +20,7 @@ from paceline.tables.table import PAGE_BYTES, Page, TableSpec
 _CHUNK_VALUES = 4096
 
 VALUE, CONSTANT = "value", "constant"
+OPTIMISER = ""  # In a tensor's place, it names the state of a user's optimiser that belongs to no one tensor.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class ModelSpec:
     double: bool = False
     decays: dict[str, float] = field(default_factory=dict)  # This times a dense tensor is added to its gradient.
     limits: Limits | None = None  # on each table's ids
+    seldom: tuple[str, ...] = ()  # Among `dense`. Most steps push nothing for them, so no room is kept.
+    # Among `buffers`. Each holds nothing, and is only a name under which to push what a pass wrote to that tensor.
+    carriers: dict[str, str] = field(default_factory=dict)
+    undivided: bool = False  # Whether the optimiser must have all dense tensors in one place.
 
     @property
     def counts_sightings(self) -> bool:
@@ -50,7 +55,7 @@ class ModelSpec:
 
     def divided(self, allreduce: bool) -> tuple["ModelSpec", "ModelSpec"]:
         """Return what each worker holds, and what the servers hold."""
-        no_dense = replace(self, dense={}, buffers=())
+        no_dense = replace(self, dense={}, buffers=(), seldom=(), carriers={})
         return replace(self if allreduce else no_dense, tables={}), replace(
             no_dense if allreduce else self, constants=()
         )
@@ -152,9 +157,13 @@ class Layout:
     def _place_whole(self) -> None:
         loads = [0] * self.servers
         for name, shape in sorted(self.spec.dense.items(), key=lambda item: -math.prod(item[1])):
-            lightest = loads.index(min(loads))
-            self.stretches[lightest][name] = slice(0, math.prod(shape))
-            loads[lightest] += math.prod(shape)
+            if name not in self.spec.carriers:
+                lightest = 0 if self.spec.undivided else loads.index(min(loads))
+                self.stretches[lightest][name] = slice(0, math.prod(shape))
+                loads[lightest] += math.prod(shape)
+        for carrier, name in self.spec.carriers.items():
+            holder = next(stretches for stretches in self.stretches if name in stretches)
+            holder[carrier] = slice(0, math.prod(self.spec.dense[carrier]))
 
     def _place_in_chunks(self) -> None:
         servers = self.servers
@@ -200,7 +209,8 @@ class Layout:
                 share.counters[name] = part.counters[name][places]
         for (name, slot), array in part.whole.items():
             for share, stretches in zip(shares, self.stretches, strict=True):
-                if name in stretches or (name in self.spec.constants and slot in (VALUE, CONSTANT)):
+                is_constant = name in self.spec.constants and slot in (VALUE, CONSTANT)
+                if name in stretches or is_constant or (name == OPTIMISER and (stretches or self.spec.tables)):
                     share.whole[name, slot] = array
         return shares
 

@@ -181,6 +181,8 @@ class Server:
             return Message("claimed", {"step": claimed})
         if message.kind == "usage":
             return Message("usage", shard.usage() | {"rows": shard.rows})
+        if message.kind == "sketch":
+            return Message("sketch", arrays=shard.optimiser.sketch())
         if message.kind == "dump":
             if message.get("number", int) == 0:
                 self._dumping = iter([shard.gradient()]) if message.fields.get("gradient") else shard.parts()

@@ -20,6 +20,9 @@ class Optimiser(Protocol):
     def values(self) -> dict[str, Array]:
         """Return flat views of what a worker needs for a step. The next step changes them."""
 
+    def sketch(self) -> dict[str, Array]:
+        """Return the sum and the absolute sum of each tensor that a user's code might change in one worker alone."""
+
     def states(self, table: str) -> int: ...
 
     def step_table(self, table: str, rows: Floats, slots: Indices, sums: Array, scale: float, step: int) -> None: ...
@@ -51,6 +54,9 @@ class RuleOptimiser:
 
     def values(self) -> dict[str, Array]:
         return {name: block[0, 0] for name, block in self.blocks.items()}
+
+    def sketch(self) -> dict[str, Array]:
+        return {}
 
     def states(self, table: str) -> int:
         return self._states

@@ -1,7 +1,9 @@
-"""One process against the cluster, step by step. Both start each step from one state, so rounding cannot pile up."""
+"""One process against the cluster and against a plain loop, step by step.
+
+All start each step from the values that the one process saved, so rounding cannot pile up.
+"""
 
 import math
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,11 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Array, digest
-from paceline.ps.layout import VALUE, Part
+from paceline.arrays import digest
+from paceline.ps.layout import Part
 from paceline.training.checkpoints import Checkpoint
+from paceline.training.differences import (
+    Tensors,
+    agreement,
+    gathered,
+    gradient_differences,
+    unsaved,
+    update_differences,
+)
 from paceline.training.driver import Observer
-from paceline.training.learning import Training
+from paceline.training.learning import Reference, Referenced, Training
 from paceline.training.setup import Setup
 from paceline.training.team import LocalTeam, Position, Team
 from paceline.training.worker import Report
@@ -24,8 +34,6 @@ _ROUNDING, _RECURRING, _LARGE = 2e-5, 1e-3, 0.05
 _COARSE = 300  # times as much, for bfloat16 and GPUs
 _RECURRENCES = 3
 
-_Tensors = dict[str, Array]
-
 
 @dataclass(frozen=True)
 class _Step:
@@ -35,6 +43,15 @@ class _Step:
     gradients: dict[str, float]  # each one's relative difference
     updates: dict[str, float]  # likewise, where the gradients agree
     largest: float
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What one side made of a step."""
+
+    loss: float
+    gradients: Tensors
+    values: Tensors
 
 
 class Checker:
@@ -53,23 +70,33 @@ class Checker:
         )
         self._with_gradient: set[str] = set()
         self._moved: set[str] = set()
+        self._always_agreed: Tensors = {}  # The plain loop keeps its optimiser's state, and with it any disagreement.
 
     def run(self) -> dict[str, Any]:
         steps: list[_Step] = []
+        plain_steps: list[_Step] = []
         self._cluster.regroup()
         with closing(LocalTeam(self._alone, self._training)) as local:
             origin = self._setup.origin and Checkpoint.open(Path(self._setup.origin))
             age = origin.progress.age + origin.progress.step if origin else 0
             parts = [part.copy() for part in (origin.parts() if origin else self._training.initial_parts())]
-            while len(steps) < self._setup.last_step() and not self._first_fault(steps):
-                step, parts = self._compare(local, len(steps), age, parts)
+            plain = self._training.reference(parts, age) if isinstance(self._training, Referenced) else None
+            fault = None
+            while len(steps) < self._setup.last_step() and fault is None:
+                step, ours, saved = self._compare(local, len(steps), age, parts)
                 steps.append(step)
-                alone, together = step.losses
-                self._observe(
-                    "notice", {"text": f"step {step.number}: loss {alone:.6g} alone, {together:.6g} on the cluster"}
-                )
-            fault = self._first_fault(steps)
-            causes = self._causes(fault) if fault else self._remarks(len(steps))
+                said = f"step {step.number}: loss {step.losses[0]:.6g} alone, {step.losses[1]:.6g} on the cluster"
+                if plain is not None:
+                    plain_steps.append(self._compare_with(plain, step.number - 1, parts, ours))
+                    said += f", {plain_steps[-1].losses[1]:.6g} in a plain loop"
+                self._observe("notice", {"text": said})
+                parts, fault = saved, self._first_fault(steps) or self._first_fault(plain_steps)
+            if fault is None:
+                causes = self._remarks(len(steps))
+            elif self._first_fault(steps):
+                causes = self._causes(fault)
+            else:
+                causes, steps = self._causes_in_one_process(fault), plain_steps
         worst = (
             {}
             if fault is None
@@ -85,17 +112,18 @@ class Checker:
             "steps": len(steps),
         }
 
-    def _compare(self, local: LocalTeam, step: int, age: int, start: list[Part]) -> tuple[_Step, list[Part]]:
-        """Take a step on both sides. Return how they compare, and the one process's state."""
-        reports, gradients, states = [], [], []
+    def _compare(self, local: LocalTeam, step: int, age: int, start: list[Part]) -> tuple[_Step, _Outcome, list[Part]]:
+        """Take a step on both sides. Return how they compare, and the one process's outcome and state."""
+        reports, gradients, states, carriers = [], [], [], self._training.spec.carriers
         for team, setup in ((local, self._alone), (self._cluster, self._setup)):
             team.reset(Position(step, 0), age)
             for part in start:
                 team.load(part)
             reports.append([each for each in team.train(step, step + 1, setup.schedule()) if isinstance(each, Report)])
-            gradients.append(_gathered(team.dump(step + 1, gradient=True)))
+            pushed = gathered(team.dump(step + 1, gradient=True))
+            gradients.append({name: each for name, each in pushed.items() if name not in carriers})
             states.append([part.copy() for part in team.dump(step + 1)])
-        before, ours, theirs = map(_gathered, (start, *states))
+        before, ours, theirs = map(gathered, (start, *states))
         self._with_gradient |= {name for name, each in gradients[0].items() if each.any()}
         self._moved |= {name for name, each in ours.items() if not np.array_equal(each, before.get(name, ()))}
         learner = local.learner
@@ -104,10 +132,22 @@ class Checker:
             for each in reports[1]
             if each.inputs != digest(learner.inputs(learner.parse(learner.read(each.piece))))
         ]
-        relative, largest = _gradient_differences(*gradients)
-        updates, also = _update_differences(before, (ours, theirs), gradients)
+        relative, largest = gradient_differences(*gradients)
+        updates, also = update_differences(before, ours, theirs, agreement((gradients[0], gradients[1]), ours))
+        updates |= dict.fromkeys(unsaved(*states), math.inf)
         losses = _mean_loss(reports[0]), _mean_loss(reports[1])
-        return _Step(step + 1, sorted(others), losses, relative, updates, max(largest, also)), states[0]
+        compared = _Step(step + 1, sorted(others), losses, relative, updates, max(largest, also))
+        return compared, _Outcome(losses[0], gradients[0], ours), states[0]
+
+    def _compare_with(self, plain: Reference, step: int, start: list[Part], ours: _Outcome) -> _Step:
+        loss, gradient, values = plain.step(self._setup.plan().whole(step), start)
+        theirs, buffers = _Outcome(loss, gathered([gradient]), gathered([values])), self._training.spec.buffers
+        gradients = {name: each for name, each in ours.gradients.items() if name not in buffers}
+        relative, largest = gradient_differences(gradients, theirs.gradients)
+        for name, agreed in agreement((gradients, theirs.gradients), theirs.values).items():
+            self._always_agreed[name] = agreed & self._always_agreed.get(name, True)
+        updates, also = update_differences(gathered(start), theirs.values, ours.values, self._always_agreed)
+        return _Step(step + 1, [], (ours.loss, loss), relative, updates, max(largest, also))
 
     def _first_fault(self, steps: list[_Step]) -> _Step | None:
         recurring = []
@@ -142,19 +182,30 @@ class Checker:
         causes += self._training.diagnose(self._setup.plan().whole(fault.number - 1))
         if not causes and max(fault.gradients.values(), default=0.0) <= _RECURRING:
             causes.append(
-                "The gradients agree and the update does not. The optimiser or its schedule has hidden state, draws at "
-                "random, or couples tensors that lie on different servers. Try one server, or all-reduce."
+                "The gradients agree, and what is saved after the step does not. The optimiser, its hooks or its "
+                "schedule have hidden state, or use tensors that the servers do not hold. Try all-reduce."
             )
         return causes or [
             "No known cause fits. Look for a hook or a custom backward that acts on a whole slice's gradient (clip "
             "with the job's clip_norm instead), or for hidden state or initial values that differ between processes."
         ]
 
+    def _causes_in_one_process(self, fault: _Step) -> list[str]:
+        opening = "The cluster agrees with one process, but neither agrees with a plain PyTorch loop."
+        is_same_loss = math.isclose(*fault.losses, rel_tol=_ROUNDING * self._slack, abs_tol=1e-7)
+        if is_same_loss and max(fault.gradients.values(), default=0.0) <= _RECURRING:
+            return [
+                f"{opening} The gradients agree, and what is saved after the step does not. The optimiser, its hooks "
+                "or its schedule keep state that no checkpoint holds, so --resume or a lost process would change the "
+                "model. Keep it in the optimiser's state, or in a buffer."
+            ]
+        return [opening, *self._training.diagnose(self._setup.plan().whole(fault.number - 1))]
+
     def _remarks(self, steps: int) -> list[str]:
         """Return what is worth knowing about a job whose runs agree."""
         spec, remarks = self._training.spec, []
         learning = spec.tables.keys() - set(self._setup.features.get("frozen_tables", ()))
-        for name in [*spec.dense, *sorted(learning)] if steps else ():
+        for name in [*(name for name in spec.dense if name not in spec.seldom), *sorted(learning)] if steps else ():
             if name not in self._with_gradient and name not in spec.buffers:
                 remarks.append(
                     f"{name} gets no gradient in {steps} steps. Check that the loss uses it, and none detaches it."
@@ -171,65 +222,6 @@ class Checker:
                 "torch's global generator."
             )
         return remarks
-
-
-def _gathered(parts: Iterable[Part]) -> _Tensors:
-    """Return each parameter's values as a flat array. A table's follow its sorted ids, which are "<name> ids"."""
-    dense: dict[tuple[str, int], Array] = {}
-    tables: dict[str, list[tuple[Array, Array]]] = {}
-    found: _Tensors = {}
-    for part in parts:
-        dense |= {key: block[0] for key, block in part.dense.items()}
-        found |= {
-            name: array.astype(np.float64).reshape(-1) for (name, slot), array in part.whole.items() if slot == VALUE
-        }
-        for name, (ids, rows) in part.tables.items():
-            tables.setdefault(name, []).append((ids, rows[:, 0]))
-    for name in dict.fromkeys(name for name, _ in dense):
-        found[name] = np.concatenate([dense[key] for key in sorted(dense) if key[0] == name], dtype=np.float64)
-    for name, pages in tables.items():
-        ids, rows = map(np.concatenate, zip(*pages, strict=True))
-        found |= {f"{name} ids": np.sort(ids), name: rows[ids.argsort()].astype(np.float64)}
-    return found
-
-
-def _aligned(tensors: _Tensors, name: str, like: _Tensors) -> Array:
-    """Return a parameter in the shape that it has in `like`, with zeros for what is missing."""
-    values = np.zeros_like(like[name])
-    if f"{name} ids" not in like:
-        return tensors.get(name, values)
-    if name in tensors:
-        _, there, here = np.intersect1d(like[f"{name} ids"], tensors[f"{name} ids"], True, return_indices=True)
-        values[there] = tensors[name][here]
-    return values
-
-
-def _gradient_differences(ours: _Tensors, theirs: _Tensors) -> tuple[dict[str, float], float]:
-    both = {name: each for name, each in (theirs | ours).items() if not name.endswith(" ids")}
-    # A gradient that is zero but for rounding is measured against the others.
-    floor = 1e-3 * math.hypot(*(np.linalg.norm(each) for each in both.values())) + 1e-30
-    relative, largest = {}, 0.0
-    for name in both:
-        like = ours if name in ours else theirs
-        difference = np.nan_to_num(_aligned(ours, name, like) - _aligned(theirs, name, like), nan=np.inf)
-        relative[name] = float(np.linalg.norm(difference) / max(float(np.linalg.norm(like[name])), floor))
-        largest = max(largest, float(np.abs(difference).max(initial=0)))
-    return relative, largest
-
-
-def _update_differences(
-    before: _Tensors, after: tuple[_Tensors, _Tensors], gradients: list[_Tensors]
-) -> tuple[dict[str, float], float]:
-    """Compare only where the gradients agree: Adam makes a whole step of a gradient that is all rounding."""
-    ours, relative, largest = after[0], {}, 0.0
-    for name in (name for name in ours if not name.endswith(" ids")):
-        one, other = (_aligned(each, name, ours) for each in gradients)
-        agreed = np.abs(one - other) <= 1e-3 * np.abs(one)
-        difference = np.abs(ours[name] - _aligned(after[1], name, ours))[agreed].max(initial=0)
-        moved = np.abs(ours[name] - _aligned(before, name, ours)).max(initial=0)
-        relative[name] = float(difference / (moved + 1e-5 * np.abs(ours[name]).max(initial=0) + 1e-30))
-        largest = max(largest, float(difference))
-    return relative, largest
 
 
 def _mean_loss(reports: list[Report]) -> float:

@@ -74,6 +74,21 @@ class Training(Protocol):
         """Return the reasons why slices of this batch might not add up to the whole, each with its remedy."""
 
 
+class Reference(Protocol):
+    """A plain loop over a job's batches."""
+
+    def step(self, batch: Slice, start: list[Part]) -> tuple[float, Part, Part]:
+        """Take a step from these values. Return the loss, the gradient before clipping, and the new values."""
+
+
+@runtime_checkable
+class Referenced(Protocol):
+    """A `Training` that its user could also have written as a plain loop."""
+
+    def reference(self, origin: list[Part], age: int) -> Reference:
+        """`origin` is the state that the run starts from, after `age` earlier steps."""
+
+
 @runtime_checkable
 class Partitioned(Protocol):
     """A `Training` whose workers each hold a part of the data, and fetch the rest from each other."""

@@ -1,0 +1,63 @@
+"""Running a trial in a copy of this process, so that nothing that the user's code changes there can last."""
+
+import json
+import os
+import select
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+_SECONDS = 30.0
+
+
+class TrialFailed(Exception):
+    """The message says why, in words that can follow "since"."""
+
+
+def in_a_copy(trial: Callable[[], Any]) -> Any:
+    """Return the result, which must be fit for JSON. The copy shares open files, so it must not read the data set."""
+    reading, writing = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Of threads. The deadline covers a lock that one holds.
+        if not (child := os.fork()):
+            _run(trial, writing)
+    os.close(writing)
+    try:
+        said, deadline = b"", time.monotonic() + _SECONDS
+        (poll := select.poll()).register(reading, select.POLLIN)
+        while not said.endswith(b"\n"):
+            if not poll.poll(1000 * max(0, deadline - time.monotonic())):
+                raise TrialFailed(f"it took over {_SECONDS:g} seconds on one core")
+            if not (more := os.read(reading, 1 << 16)):
+                raise TrialFailed("its process died")
+            said += more
+    finally:
+        os.close(reading)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    if "error" in (answer := json.loads(said)):
+        raise TrialFailed(f"it raised {answer['error']}")
+    return answer["result"]
+
+
+def _run(trial: Callable[[], Any], writing: int) -> NoReturn:
+    try:
+        torch.set_num_threads(1)  # A fork has none of the pool's threads, and would wait for them.
+        with open(os.devnull, "w") as sys.stdout, open(writing, "w") as pipe:
+            sys.stderr = sys.stdout
+            for stream in (1, 2):
+                os.dup2(sys.stdout.fileno(), stream)
+            warnings.simplefilter("ignore")
+            try:
+                answer = {"result": trial()}
+            except Exception as error:
+                cause = error.__cause__ or error
+                answer = {"error": f"{type(cause).__name__}: {cause}".splitlines()[0][:200].rstrip(".")}
+            pipe.write(json.dumps(answer) + "\n")
+    finally:
+        os._exit(0)
