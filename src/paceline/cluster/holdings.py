@@ -11,6 +11,7 @@ from paceline.cluster.loading import Copy, Loading
 from paceline.cluster.roster import Peer
 from paceline.cluster.writing import ClusterSnapshot
 from paceline.ps.compression import RESIDUAL
+from paceline.ps.drift import check_alike
 from paceline.ps.layout import ModelSpec, Part
 from paceline.ps.placement import Placement
 from paceline.ps.saved import WrittenPart
@@ -64,6 +65,8 @@ class Holdings:
 
     def freeze(self, step: int) -> WriteParts:
         """Replicas are frozen too, so that a save outlives the loss of the server that writes a portion."""
+        if self._spec.rule is None and self.workers_hold and len(self.workers) > 1:
+            check_alike([each.arrays for each in self._asker.ask_all(self.workers, self._asker.order("sketch"))], step)
         held, copies = [part.copy() for part in self._workers_parts(False)], self.placement.copies()
         self.ask_copies(copies, self._asker.order("reach", step))
         frozen = zip(copies, self.ask_copies(copies, self._asker.order("freeze", step)), strict=True)
