@@ -5,6 +5,7 @@ import functools
 
 import torch
 from torch import nn
+from torch.ao.quantization import MinMaxObserver, MovingAverageMinMaxObserver
 from torch.nn import functional
 from torch.utils.data import TensorDataset, default_collate
 
@@ -132,3 +133,55 @@ def comparable(arrays):
     for name in (name for name in arrays if name.endswith("items.rows")):
         arrays[name][3] = 0
     return arrays
+
+
+class Coupled(torch.optim.Optimizer):
+    """Like Prodigy, it sets one rate from all gradients, and keeps it in its groups. It has other state too."""
+
+    def __init__(self, parameters, lr=0.05):
+        super().__init__(parameters, {"lr": lr, "d": 0.1})
+        self.steps, self.inner = 0, torch.optim.SGD(self.param_groups[0]["params"], lr=0.01, momentum=0.9)
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        self.steps += 1
+        group = self.param_groups[0]
+        learning = [each for each in group["params"] if each.grad is not None]
+        group["d"] += sum(each.grad.abs().sum().item() for each in learning) / 10 / self.steps
+        self.state["rates"] = [*self.state.get("rates", [])[-2:], group["d"]]
+        for each in learning:
+            last = self.state[each].setdefault("last", [])
+            last[:] = [*last[-1:], each.grad.clone()]
+            each.sub_(group["lr"] * self.state["rates"][0] * sum(last))
+
+
+class Eventful(Cnn):
+    """It thaws a layer, clamps a weight, observes a range, and has room for an average of the weights."""
+
+    def __init__(self, thaw_at=5):
+        super().__init__(lambda: nn.Sequential(MinMaxObserver(), MovingAverageMinMaxObserver(averaging_constant=0.2)))
+        self.thaw_at, self.idle = thaw_at, MinMaxObserver()
+        self.layers[0].requires_grad_(thaw_at is None)
+        self.average = nn.Parameter(self.layers[5].weight.detach().clone(), requires_grad=False)
+        self.register_buffer("steps", torch.tensor(0))
+        self.register_buffer("mask", torch.tensor([-0.0, -torch.inf]))
+        self.register_buffer("large", torch.tensor(2**60 + 1))
+
+    def forward(self, pixels, ids):
+        self.steps += 1
+        self.mask, self.large = self.mask.clone(), self.large.clone()
+        if self.steps == self.thaw_at:
+            self.layers[0].requires_grad_(True)
+        self.layers[5].weight.data.clamp_(-0.25, 0.25)  # At the first values, it changes nothing.
+        return super().forward(pixels, ids)
+
+
+def averaging(parameters, kind=Coupled):
+    optimiser, model = kind(parameters), parameters.module
+    optimiser.register_step_post_hook(lambda *_: model.average.data.lerp_(model.layers[5].weight.data, 0.2))
+    return optimiser
+
+
+def eventful(thaw_at=5, **changes):
+    return job(functools.partial(Eventful, thaw_at), **{"optimizer": averaging} | changes)

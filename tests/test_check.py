@@ -3,21 +3,32 @@
 import itertools
 import json
 import os
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import own_jobs
 import pytest
 import torch
-from own_jobs import All, Cnn, job
+from own_jobs import All, Cnn, Coupled, job
 from support import command
 from torch import nn
 from torch.nn import functional
 
 import paceline
+from paceline.jobs.module import ModuleTraining
+from paceline.modules import learner
 from paceline.modules.built import Built
+from paceline.modules.changes import Changes
 from paceline.modules.diagnosis import diagnose
+from paceline.modules.given import running
+from paceline.modules.optimiser_state import OptimiserState
 from paceline.modules.reading import ItemReader
+from paceline.runs.prepare import prepare
+from paceline.settings.sources import gather
+from paceline.training.check import Checker
+from paceline.training.team import LocalTeam
 
 check = partial(paceline.check, batch=20, device="cpu", threads=1, workers=2, collective="ring", quiet=True)
 
@@ -68,9 +79,95 @@ def counting(calls=itertools.count(1)):  # noqa: B008
         (job(All), None),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Outside paceline")
 def test_each_cause_is_told_from_the_others(own, cause):
     found = diagnose(Built(own, 0), ItemReader(own, "data", 0), np.arange(20))
     assert [cause in each for each in found] == [True] * bool(cause)
+
+
+def check_here(own, tmp_path, theirs=None, **settings):
+    """A second team in this process stands for the cluster. It runs `theirs`, if that is given."""
+    given = gather({"job": "module", "batch": 20, "steps": 8, "device": "cpu", "threads": 1} | settings)
+    with running(own):
+        setup = replace(prepare(given, tmp_path, tmp_path, None, False, lambda _: None), checking=True)
+    with running(theirs or own):
+        cluster = LocalTeam(setup, ModuleTraining(setup, "cpu"))
+    with running(own), closing(cluster):
+        return Checker(setup, ModuleTraining(setup, "cpu"), cluster, [], lambda *_: None).run()
+
+
+class Attends(nn.Module):
+    """The keys' bias has a gradient that is all rounding, of which Adam makes whole steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(6))
+
+    def forward(self, pixels, ids):
+        return self.layer(pixels[:, 0], self.mask)[:, -1, :2]
+
+
+@pytest.mark.parametrize(
+    ("own", "settings"),
+    [
+        (own_jobs.eventful(clip_norm=0.3), {}),
+        (own_jobs.eventful(), {"exact": True}),
+        (job(Attends, optimizer=torch.optim.Adam, clip_norm=0.1), {}),
+        (job(Attends, optimizer=torch.optim.Adam), {"exact": True}),
+        (own_jobs.elaborate(), {}),
+    ],
+)
+def test_a_sound_job_agrees_with_a_plain_loop(tmp_path, own, settings):
+    assert check_here(own, tmp_path, **settings)["same"]
+
+
+def accumulating(parameter):
+    parameter.total = getattr(parameter, "total", 0) + parameter.grad
+    return parameter.total.clone()
+
+
+@pytest.mark.parametrize(
+    ("planted", "first_step", "cause"),
+    [
+        ((learner, "_taken", accumulating), 2, "neither agrees with a plain PyTorch loop"),
+        ((OptimiserState, "rest", lambda *_: {}), 2, "keep state that no checkpoint holds"),
+        ((Changes, "apply", lambda *_: None), 1, "what is saved after the step does not"),
+    ],
+    ids=["gradients are never zeroed", "the groups' state is not saved", "what the loss writes is lost"],
+)
+def test_a_fault_that_one_process_shares_with_the_cluster_is_found(tmp_path, monkeypatch, planted, first_step, cause):
+    monkeypatch.setattr(*planted)
+    found = check_here(own_jobs.eventful(), tmp_path)
+    assert (found["same"], found["first_step"]) == (False, first_step)
+    assert cause in found["causes"][0]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "parameter"),
+    [(Coupled, "average"), (partial(own_jobs.averaging, kind=lambda each: Coupled(each[-2:])), "layers.0")],
+    ids=["an average is saved at its first values", "an optimiser sees only some tensors"],
+)
+def test_what_the_cluster_alone_saves_wrongly_is_found(tmp_path, optimizer, parameter):
+    found = check_here(own_jobs.eventful(), tmp_path, own_jobs.eventful(optimizer=optimizer))
+    assert (found["same"], found["parameter"][: len(parameter)]) == (False, parameter)
+
+
+def test_state_in_a_hooks_closure_is_found_since_no_checkpoint_holds_it(tmp_path):
+    def warming_up(parameters):
+        optimiser, steps = own_jobs.sgd(parameters), itertools.count(1)
+        optimiser.register_step_pre_hook(lambda *_: optimiser.param_groups[0].update(lr=0.01 * next(steps)))
+        return optimiser
+
+    found = check_here(job(Cnn, optimizer=warming_up), tmp_path)
+    assert (found["same"], found["first_step"]) == (False, 2)
+    assert "no checkpoint holds" in found["causes"][0]
+
+
+def test_exact_does_not_excuse_a_loss_that_is_not_a_mean(tmp_path):
+    found = check_here(job(Cnn, loss=lambda *given: losses(*given).max()), tmp_path, exact=True)
+    assert (found["same"], found["first_step"]) == (False, 1)
+    assert "not a mean" in found["causes"][1]
 
 
 def test_a_fault_is_found_at_its_first_step():

@@ -23,7 +23,7 @@ from paceline.modules.optimiser import ModuleOptimiser
 from paceline.modules.plain import PlainLoop
 from paceline.modules.reading import SAMPLED_ITEMS, ItemReader
 from paceline.modules.source import job_anew, job_from, listed, user_code
-from paceline.modules.survey import survey
+from paceline.modules.survey import attribute_digests, survey
 from paceline.modules.tensors import to_array
 from paceline.ps.layout import CONSTANT, VALUE, Layout, Part
 from paceline.ps.ledger import Slice
@@ -178,7 +178,7 @@ class ModuleTraining:
     def digests(self) -> dict[str, str]:
         built = self._built
         found = {f"tensor {name}": digest([to_array(built.tensor(name))]) for name in self._setup.features["tensors"]}
-        return found | {f"attribute {name}": each for name, each in diagnosis.attribute_digests(built).items()}
+        return found | {f"attribute {name}": each for name, each in attribute_digests(built).items()}
 
     def diagnose(self, piece: Slice) -> list[str]:
         plan, reader = self._setup.plan(), ItemReader(self._built.job, "data", self._setup.settings.seed)

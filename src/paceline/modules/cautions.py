@@ -37,13 +37,20 @@ def try_out(
             notify(f"Warning: a trial could not tell {what}, since {error}. Run `paceline check` on this job.")
             return ()
 
-    writes = partial(trials.written_by_loss, built, cut.slices[0][1] if len(indices) > 9 else cut.whole)
+    writes = partial(trials.written_by_loss, built, cut.whole)
     for name in found(writes, "whether the loss writes to a parameter"):
         tensors[name]["rewritten"] = True
-    if features["custom_optimizer"] and not settings.allreduce and (settings.servers or settings.slack != 0):
+    is_custom = features["custom_optimizer"] or features["custom_schedule"]
+    if is_custom and not settings.allreduce and (settings.servers or settings.slack != 0):
         steps = partial(trials.written_by_optimiser, built, having(features, "learned"), having(features, "constant"))
         for name in found(steps, "which tensors the optimiser writes to"):
-            tensors[name]["stepped"] = True
+            if name in tensors:
+                tensors[name]["stepped"] = True
+            else:
+                notify(
+                    f"Warning: the optimiser or its schedule sets the model's {name}. They run on a server, so the "
+                    "workers and the checkpoints will not see that. Register it as a buffer."
+                )
     if _rows_together(settings) < settings.batch and len(indices) > 1:
         form = found(partial(trials.form_of_loss, built, cut), "whether the loss is a mean over rows")
         features["loss"] = form or None

@@ -45,7 +45,8 @@ class Changes:
                 continue
             change = torch.where(same, 0, now.double() - was.double()) * weight
             now.copy_(was)
-            if name in self._infinite and not change.isfinite().all():
+            # Floats can add an infinity, but nothing can take one away.
+            if name in self._infinite and not (change if self._spec.fixed_point_bits else was[~same]).isfinite().all():
                 raise InputError(
                     f"{name} changes to or from a value that is not finite, so its changes on the slices of a batch "
                     "cannot be averaged. Give it its final infinities when the model is made, or finite values."

@@ -6,6 +6,7 @@ import json
 import mmap
 import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,9 @@ class Contents:
                 self._add_plain(list(value[first : first + _CHUNK_ITEMS]), depth)
         elif isinstance(value, range | bytes | np.generic):
             self._hashed.update(ascii(value.item() if isinstance(value, np.generic) else value).encode())
+        elif isinstance(value, PurePath):
+            self._hashed.update(ascii(value.name).encode())
+            self.is_whole = False
         elif type(value) is dict:
             self._add_plain(value, depth)
         elif dataclasses.is_dataclass(value) and not hasattr(value, "__getitem__") and depth < _MOST_NESTED:

@@ -9,23 +9,11 @@ from paceline.modules.built import Built
 from paceline.modules.cautions import NOT_A_MEAN
 from paceline.modules.reading import ItemReader
 from paceline.modules.source import listed, seed_all
-from paceline.modules.survey import acting_on_slices
+from paceline.modules.survey import acting_on_slices, attribute_digests
 from paceline.modules.tensors import arrays_in, moved
 from paceline.modules.trials import Cut, form_of_loss
 
 _EXACT = "or pass --exact, under which it acts on fixed grains and every cluster gives the same bits"
-
-
-def attribute_digests(built: Built) -> dict[str, str]:
-    """Identify what the modules hold beside their parameters and buffers."""
-    standard = vars(torch.nn.Module()).keys() | {"_spec", "_flat_weights", "_flat_weight_refs"}
-    derived = ("weight", "_orig")  # Recomputed from parameters by weight_norm and its kin.
-    return {
-        f"{name}.{key}".lstrip("."): digest(arrays_in(value))
-        for name, module in built.module.named_modules()
-        for key, value in vars(module).items()
-        if key not in standard and not (key.endswith(derived) and module._forward_pre_hooks)
-    }
 
 
 def diagnose(built: Built, reader: ItemReader, indices: Indices) -> list[str]:

@@ -24,9 +24,14 @@ def in_a_copy(trial: Callable[[], Any]) -> Any:
     reading, writing = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Of threads. The deadline covers a lock that one holds.
-        if not (child := os.fork()):
-            _run(trial, writing)
-    os.close(writing)
+        try:
+            if not (child := os.fork()):
+                _run(trial, writing)
+        except OSError as error:
+            os.close(reading)
+            raise TrialFailed(f"its process could not start ({error.strerror})") from None
+        finally:
+            os.close(writing)
     try:
         said, deadline = b"", time.monotonic() + _SECONDS
         (poll := select.poll()).register(reading, select.POLLIN)
@@ -47,6 +52,8 @@ def in_a_copy(trial: Callable[[], Any]) -> Any:
 
 def _run(trial: Callable[[], Any], writing: int) -> NoReturn:
     try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(2 * round(_SECONDS))  # It must end even if its parent is killed.
         torch.set_num_threads(1)  # A fork has none of the pool's threads, and would wait for them.
         with open(os.devnull, "w") as sys.stdout, open(writing, "w") as pipe:
             sys.stderr = sys.stdout

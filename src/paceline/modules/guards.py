@@ -12,7 +12,9 @@ from paceline.modules.features import having, steps_on_servers
 from paceline.ps.layout import ModelSpec
 from paceline.settings.schema import Settings
 
-USE_ALLREDUCE = "use all-reduce: --workers with no --servers, or --set allreduce=true"
+USE_ALLREDUCE = (
+    "Use all-reduce, in which the optimiser runs in each worker: give --workers without --servers or --sync."
+)
 
 # A write through `.data` shows only in the values, which take time to compare. The period is a prime, so that
 # it meets any period of the user's.
@@ -61,8 +63,7 @@ class Guards:
 def thawed(name: str, on_servers: bool) -> InputError:
     if on_servers:
         return InputError(
-            f"{name} was frozen at the start and is thawed now, but the servers do not hold it. "
-            f"Add --resume, and {USE_ALLREDUCE}."
+            f"{name} was frozen at the start and is thawed now, but the servers do not hold it. {USE_ALLREDUCE}"
         )
     return InputError(
         f"{name} was frozen at the start and is thawed now, but it is a table or has another type than the learned "

@@ -21,6 +21,8 @@ from paceline.modules.tensors import to_array
 from paceline.modules.uncompiled import step_of
 from paceline.ps.layout import CONSTANT, OPTIMISER, VALUE, Layout, ModelSpec, Part
 
+_CHUNK_VALUES = 1 << 18
+
 
 class ModuleOptimiser:
     """An `Optimiser`. It is built over the whole model, and only this shard's tensors ever get a gradient.
@@ -56,7 +58,7 @@ class ModuleOptimiser:
         self._sparse = isinstance(self._optimiser, torch.optim.SparseAdam)
         # On a server, whatever a step does to the rest of the model reaches no worker and no checkpoint.
         self._is_remote = not in_worker and bool(self._names)
-        elsewhere = spec.constants if self._is_remote and self._is_custom else ()
+        elsewhere = spec.constants if self._is_remote and (self._is_custom or features["custom_schedule"]) else ()
         self._versions, self._digests = built.versions(elsewhere), {name: self._digest(name) for name in elsewhere}
 
     @property
@@ -75,8 +77,8 @@ class ModuleOptimiser:
         for name in self._saved.intersection([*self._names, *self._constants]):
             tensor = self._built.tensor(name).detach()
             if tensor.layout == torch.strided and not tensor.is_complex():
-                values = tensor.double().nan_to_num(0, 0, 0)
-                found[name] = np.array([values.sum().item(), values.abs().sum().item()])
+                chunks = (each.float().nan_to_num(0, 0, 0) for each in tensor.reshape(-1).split(_CHUNK_VALUES))
+                found[name] = np.sum([(each.sum().item(), each.abs().sum().item()) for each in chunks], axis=0)
         return found
 
     def states(self, table: str) -> int:
@@ -163,7 +165,7 @@ class ModuleOptimiser:
         if changed := [name for name, was in self._learning.items() if parameters[name].requires_grad != was]:
             raise InputError(
                 f"The optimiser or its schedule freezes or thaws {changed[0]}, but it runs on a server, where the "
-                f"workers cannot see that. Add --resume, and {USE_ALLREDUCE}."
+                f"workers cannot see that. {USE_ALLREDUCE}"
             )
         versions = self._built.versions(self._versions)
         self._refuse_lost([name for name, was in self._versions.items() if versions[name] != was])
@@ -171,8 +173,8 @@ class ModuleOptimiser:
     def _refuse_lost(self, written: list[str]) -> None:
         if written:
             raise InputError(
-                f"The optimiser's step writes to {written[0]}, but did not in a trial, so the servers do not hold "
-                f"that tensor and the write would be lost. Write to it from the first step on, or {USE_ALLREDUCE}."
+                f"The optimiser or its schedule writes to {written[0]}, but did not in its first steps, so the servers "
+                f"do not hold that tensor and the write would be lost. {USE_ALLREDUCE}"
             )
 
     def _digest(self, name: str) -> str:

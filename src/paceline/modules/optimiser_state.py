@@ -157,6 +157,8 @@ class OptimiserState:
                 yield place
 
     def _encoded(self, value: Any, arrays: list[Array]) -> Any:
+        if type(value) is int and value in self._names:  # An address means nothing in another process.
+            return {"id_of": self._names[value]}
         if isinstance(value, bool | int | float | str | None) and not isinstance(value, np.generic):
             return value
         if id(value) in self._names:
@@ -183,6 +185,8 @@ class OptimiserState:
             return outline
         if "parameter" in outline:
             return self._built.module.get_parameter(outline["parameter"])
+        if "id_of" in outline:
+            return id(self._built.module.get_parameter(outline["id_of"]))
         if "dict" in outline:
             return {self._decoded(key): self._decoded(value) for key, value in outline["dict"]}
         if "sequence" in outline:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.arrays import digest
 from paceline.errors import InputError
 from paceline.modules.built import Built
 from paceline.modules.table_rules import table_rule
-from paceline.modules.tensors import to_array
+from paceline.modules.tensors import arrays_in, to_array
 from paceline.modules.uncompiled import is_standard
 
 _MOST_EXTREMES = 1 << 22  # values in one buffer, times the rows of a batch
@@ -50,6 +51,7 @@ def survey(built: Built, example: Callable[[], Any], batch: int) -> dict[str, An
         "clip_norm": None if built.job.clip_norm is None else float(built.job.clip_norm),
         "optimizer": type(optimiser).__name__,
         "custom_optimizer": not is_standard(optimiser),
+        "custom_schedule": bool(scheduler) and not type(scheduler).__module__.startswith("torch.optim."),
         "optimizer_has_eval": callable(getattr(optimiser, "eval", None)),
     }
 
@@ -64,6 +66,18 @@ def acting_on_slices(built: Built) -> dict[str, list[str]]:
         if each.training and isinstance(rate, float | int) and rate > 0:
             found["dropout"].append(name)
     return {kind: names for kind, names in found.items() if names}
+
+
+def attribute_digests(built: Built) -> dict[str, str]:
+    """Identify what the modules hold beside their parameters and buffers."""
+    standard = vars(torch.nn.Module()).keys() | {"_spec", "_flat_weights", "_flat_weight_refs"}
+    derived = ("weight", "_orig")  # Recomputed from parameters by weight_norm and its kin.
+    return {
+        f"{name}.{key}".lstrip("."): digest(arrays_in(value))
+        for name, module in built.module.named_modules()
+        for key, value in vars(module).items()
+        if key not in standard and not (key.endswith(derived) and module._forward_pre_hooks)
+    }
 
 
 def _refuse_what_cannot_work(built: Built, optimiser: torch.optim.Optimizer, scheduler: Any) -> None:

@@ -15,7 +15,7 @@ from paceline.arrays import Indices
 from paceline.modules.built import Built
 from paceline.modules.reading import ItemReader
 from paceline.modules.source import user_code
-from paceline.modules.survey import acting_on_slices
+from paceline.modules.survey import acting_on_slices, attribute_digests
 from paceline.modules.tensors import moved
 from paceline.modules.uncompiled import step_of
 
@@ -63,15 +63,18 @@ def written_by_loss(built: Built, batch: Any) -> list[str]:
 
 
 def written_by_optimiser(built: Built, learned: list[str], constants: list[str]) -> list[str]:
-    """Return the constants that the first steps write to."""
+    """Return the constants, and the plain attributes of the model, that the first steps write to."""
     written: list[str] = []
-    optimiser, _ = built.make_optimiser(0)
+    optimiser, scheduler = built.make_optimiser(0)
+    attributes = attribute_digests(built)
     with _noting_writes(built, constants, written), user_code():
         for _ in range(_STEPS):
             for parameter in map(built.tensor, learned):
                 parameter.grad = torch.randn_like(parameter)
             step_of(optimiser)()
-    return written
+            if scheduler:
+                scheduler.step()
+    return written + [name for name, now in attribute_digests(built).items() if now != attributes.get(name)]
 
 
 @dataclass(frozen=True)
@@ -85,10 +88,10 @@ class Cut:
     @classmethod
     def of(cls, reader: ItemReader, indices: Indices) -> "Cut":
         """The slices are unequal, so that a plain mean of their losses is not right by chance."""
-        edges = sorted({0, len(indices) // 5, len(indices) // 2, len(indices)} - {1} | {0, len(indices)})
-        edges = edges if len(edges) > 2 else [0, 1, len(indices)]
+        rows = len(indices)
+        edges = [0, rows // 5, rows // 2, rows] if rows >= 10 else [0, max(1, rows // 3), rows]
         spans = [indices[start:stop] for start, stop in itertools.pairwise(edges) if start < stop]
-        slices = [(len(span) / len(indices), reader.read(span, 0)) for span in spans]
+        slices = [(len(span) / rows, reader.read(span, 0)) for span in spans]
         return cls(reader.read(indices, 0), reader.read(indices, 0, redraw=True), slices)
 
 
