@@ -59,12 +59,19 @@ class TwoTowers(nn.Module):
         return self.left(self.user(ids[:, 0]) + self.user(ids[:, 1])) * self.right(self.items(ids[:, 1:]))
 
 
+def warm_towers():
+    """With rows loaded for half of the users, in no order."""
+    model, users = TwoTowers(), torch.randperm(IDS // 2)
+    model.user.load_state_dict({"ids": users, "rows": (users[:, None] + torch.arange(6)).sin()})
+    return model
+
+
 class All(nn.Module):
     """The three side by side, so that one cluster's start serves them all."""
 
     def __init__(self):
         super().__init__()
-        self.mlp, self.cnn, self.towers = Mlp(), Cnn(), TwoTowers()
+        self.mlp, self.cnn, self.towers = Mlp(), Cnn(), warm_towers()
 
     def forward(self, pixels, ids):
         return self.mlp(pixels, ids) + self.cnn(pixels, ids) + self.towers(pixels, ids)

@@ -123,7 +123,7 @@ def test_a_sound_job_agrees_with_a_plain_loop(tmp_path, own, settings):
 
 
 def accumulating(parameter):
-    parameter.total = getattr(parameter, "total", 0) + parameter.grad
+    parameter.total, parameter.grad = getattr(parameter, "total", 0) + parameter.grad, None
     return parameter.total.clone()
 
 

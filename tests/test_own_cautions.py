@@ -134,10 +134,13 @@ def test_trials_leave_no_trace_in_the_users_objects(tmp_path):
         calls, made = itertools.count(1), []
 
         def model():  # The same one every time, as when it was loaded beforehand.
-            made[:] = made or [Cnn()]
+            made[:] = made or [own_jobs.Eventful(thaw_at=2)]
             return made[0]
 
-        return job(model, loss=lambda *given: own_jobs.loss(*given) * next(calls))
+        def loss(*given):
+            return own_jobs.loss(*given) * next(calls)
+
+        return job(model, loss=loss, test=own_jobs.data(9, 1), metrics=own_jobs.accuracy)
 
     train(counting(), out=tmp_path, exact=True, grain=BATCH)
     assert_close(arrays(tmp_path), plain_loop(counting(), 4), 1e-7)

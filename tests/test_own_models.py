@@ -11,7 +11,7 @@ import own_jobs
 import pytest
 import torch
 from own_jobs import BATCH, All, Cnn, Mlp, TwoTowers, comparable, elaborate, job, plain_loop
-from support import DEADLINE_S, ROOT, arrays, assert_close, assert_same_bits, command, members
+from support import DEADLINE_S, ROOT, arrays, assert_close, assert_same_bits, command
 from torch import nn
 
 import paceline
@@ -70,13 +70,6 @@ def test_buckets_leave_in_one_order_whichever_tensors_a_worker_used():
         store.commit(1)
         assert sent == every
     assert [values[0] for values in local.shard.optimiser.values().values()] == [-1, -4, -6]
-
-
-def test_workers_alone_need_no_server_for_a_model_without_tables(tmp_path):
-    summary = train(job(Mlp), out=tmp_path, workers=3)
-    assert_close(arrays(tmp_path), plain_loop(job(Mlp)), 1e-6)
-    assert (summary["servers"], {role for role, _ in members(tmp_path)}) == ([], {"coordinator", "worker"})
-    assert "through gloo" in (tmp_path / "logs" / "worker2.log").read_text()
 
 
 @pytest.mark.parametrize(

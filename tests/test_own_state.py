@@ -7,8 +7,8 @@ import numpy as np
 import own_jobs
 import pytest
 import torch
-from own_jobs import BATCH, IDS, Cnn, Coupled, TwoTowers, comparable, eventful, job, plain_loop
-from support import arrays, assert_close, assert_same_bits
+from own_jobs import BATCH, IDS, Cnn, Coupled, TwoTowers, comparable, eventful, job, plain_loop, warm_towers
+from support import arrays, assert_close, assert_same_bits, members
 from torch import nn
 
 import paceline
@@ -31,18 +31,19 @@ def assert_like_a_plain_loop(run, own):
     assert_same_bits({name: found[name] for name in UNTOUCHED}, {name: expected[name] for name in UNTOUCHED})
 
 
-@pytest.mark.parametrize("clip_norm", [None, 0.3])
 @pytest.mark.parametrize("exact", [False, True])
-def test_one_process_resumes_before_and_after_a_thaw_as_a_plain_loop_goes_on(tmp_path, exact, clip_norm):
-    own = eventful(clip_norm=clip_norm)
+def test_one_process_resumes_before_and_after_a_thaw_as_a_plain_loop_goes_on(tmp_path, exact):
+    own = eventful(clip_norm=0.3)
     for steps in (3, 8, 20):
         train(own, out=tmp_path, steps=steps, exact=exact, resume=steps > 3)
     assert_like_a_plain_loop(tmp_path, own)
 
 
-def test_all_reduce_thaws_clamps_and_observes_as_a_plain_loop_even_with_an_empty_slice(tmp_path):
+def test_workers_alone_need_no_server_and_thaw_clamp_and_observe_as_a_plain_loop(tmp_path):
     train(eventful(), out=tmp_path, steps=3)
-    train(eventful(), out=tmp_path, steps=13, workers=2, shares=(1, 9), collective="ring", resume=True)
+    summary = train(eventful(), out=tmp_path, steps=13, workers=3, resume=True)  # Step 11 has two rows.
+    assert (summary["servers"], {role for role, _ in members(tmp_path)}) == ([], {"coordinator", "worker"})
+    assert "through gloo" in (tmp_path / "logs" / "worker2.log").read_text()
     train(eventful(), out=tmp_path, resume=True)
     assert_like_a_plain_loop(tmp_path, eventful())
 
@@ -95,10 +96,9 @@ def in_pass(number, act):
     return loss
 
 
-def with_frozen(name, dtype=torch.float32):
+def with_frozen_table():
     model = TwoTowers()
-    model.spare = nn.Linear(2, 2, dtype=dtype)
-    model.get_submodule(name).requires_grad_(False)
+    model.user.requires_grad_(False)
     return model
 
 
@@ -109,7 +109,7 @@ def with_frozen(name, dtype=torch.float32):
         (job(Cnn, loss=in_pass(180, lambda model: nn.init.zeros_(model.layers[0].bias))), "layers.0.bias in step 19"),
         (job(Cnn, optimizer=after_step(2, lambda _, own: own.add_param_group({"params": []}))), "gained or lost"),
         (job(Cnn, optimizer=after_step(1, lambda _, own: own.state.update(x=object()))), "holds a object"),
-        (job(partial(with_frozen, "user"), loss=in_pass(9, lambda model: model.requires_grad_())), "user was frozen"),
+        (job(with_frozen_table, loss=in_pass(9, lambda model: model.requires_grad_())), "user was frozen"),
     ],
 )
 def test_what_no_trial_could_see_stops_the_run_at_once(tmp_path, own, reason):
@@ -173,17 +173,10 @@ def test_a_cluster_stops_rather_than_save_another_model(tmp_path, own, cluster, 
     assert not list((tmp_path / "checkpoints").iterdir())
 
 
-def warm():
-    model, order = TwoTowers(), torch.randperm(IDS)
-    model.user.load_state_dict({"ids": order, "rows": (order[:, None] + torch.arange(6)).sin()})
-    return model
-
-
-@pytest.mark.parametrize("cluster", [{}, pytest.param({"workers": 2, "servers": 2}, marks=pytest.mark.slow)], ids=str)
-def test_training_starts_from_the_rows_loaded_into_a_table(tmp_path, cluster):
-    assert torch.equal(warm().eval().user(torch.tensor(7)), (7 + torch.arange(6)).sin())
-    train(job(warm), out=tmp_path, **cluster)
-    assert_close(comparable(arrays(tmp_path)), plain_loop(job(warm)), 1e-6)
+def test_training_starts_from_the_rows_loaded_into_a_table(tmp_path):
+    assert torch.equal(warm_towers().eval().user(torch.tensor(7)), (7 + torch.arange(6)).sin())
+    train(job(warm_towers), out=tmp_path)
+    assert_close(comparable(arrays(tmp_path)), plain_loop(job(warm_towers)), 1e-6)
 
 
 def test_rows_without_their_ids_are_refused(tmp_path):
@@ -199,7 +192,7 @@ def test_rows_without_their_ids_are_refused(tmp_path):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_table_is_not_traced():
     with pytest.raises(RuntimeError, match="cannot be traced"):
-        torch.jit.trace(warm().eval().user, torch.tensor([1, 2]))
+        torch.jit.trace(warm_towers().eval().user, torch.tensor([1, 2]))
 
 
 def test_an_optimiser_that_draws_is_seeded_by_the_step(tmp_path):

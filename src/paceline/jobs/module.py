@@ -18,6 +18,7 @@ from paceline.modules.built import Built
 from paceline.modules.cautions import cautions, try_out
 from paceline.modules.contents import Contents
 from paceline.modules.features import spec_of
+from paceline.modules.forking import in_a_copy_or_here
 from paceline.modules.learner import ModuleLearner
 from paceline.modules.optimiser import ModuleOptimiser
 from paceline.modules.plain import PlainLoop
@@ -84,11 +85,10 @@ def settle(
     features = survey(built, lambda: ItemReader(built.job, "data", settings.seed).read(example, 0), settings.batch)
     # Tried now, so that a slip in them does not wait for an epoch's end.
     if built.job.metrics and (held_out := datasets.get("valid") or datasets.get("test")):
+        rows = ItemReader(built.job, held_out.source, settings.seed).read(example[: len(held_out)] + held_out.first, 0)
         built.set_training(False)
         with torch.no_grad():
-            built.metrics(
-                ItemReader(built.job, held_out.source, settings.seed).read(example[: len(held_out)] + held_out.first, 0)
-            )
+            in_a_copy_or_here(lambda: built.metrics(rows))
         built.set_training(True)
     if stored is not None:
         _check_same_model(features, stored)

@@ -78,7 +78,7 @@ def cautions(built: Built, settings: Settings, features: dict[str, Any]) -> Iter
     elif form == "unknown":
         yield (
             f"The loss is computed on {unit}, so it must be a mean over rows. A trial could not test that, since "
-            "the loss varies from one call to the next."
+            "the model draws at random, keeps state, or uses the batch's statistics."
         )
     if features["custom_optimizer"] and settings.servers > 1 and not settings.allreduce:
         yield (

@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -48,6 +49,13 @@ def in_a_copy(trial: Callable[[], Any]) -> Any:
     if "error" in (answer := json.loads(said)):
         raise TrialFailed(f"it raised {answer['error']}")
     return answer["result"]
+
+
+def in_a_copy_or_here(trial: Callable[[], Any]) -> Any:
+    """For a trial that a run cannot do without. Here it has every core, and an error keeps its traceback."""
+    with suppress(TrialFailed):
+        return in_a_copy(trial)
+    return trial()
 
 
 def _run(trial: Callable[[], Any], writing: int) -> NoReturn:

@@ -77,7 +77,7 @@ class ModuleOptimiser:
         for name in self._saved.intersection([*self._names, *self._constants]):
             tensor = self._built.tensor(name).detach()
             if tensor.layout == torch.strided and not tensor.is_complex():
-                chunks = (each.float().nan_to_num(0, 0, 0) for each in tensor.reshape(-1).split(_CHUNK_VALUES))
+                chunks = (each.float().nan_to_num(0, 0, 0) for each in torch.split(tensor.flatten(), _CHUNK_VALUES))
                 found[name] = np.sum([(each.sum().item(), each.abs().sum().item()) for each in chunks], axis=0)
         return found
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from paceline.arrays import digest
 from paceline.errors import InputError
 from paceline.modules.built import Built
+from paceline.modules.forking import in_a_copy_or_here
 from paceline.modules.table_rules import table_rule
 from paceline.modules.tensors import arrays_in, to_array
 from paceline.modules.uncompiled import is_standard
@@ -39,7 +41,8 @@ def survey(built: Built, example: Callable[[], Any], batch: int) -> dict[str, An
         name: _described(built.tensor(name), id(built.tensor(name)) in stepped, types)
         for name in [*built.parameters, *built.buffer_names]
     }
-    for name, traits in _moving_buffers(built, example, batch).items():
+    moving = in_a_copy_or_here(partial(_moving_buffers, built, example(), batch)) if built.buffer_names else {}
+    for name, traits in moving.items():
         tensors[name] |= {"role": "moving", "left_out": False} | dict.fromkeys(traits, True)
     return {
         "tensors": tensors,
@@ -127,14 +130,12 @@ def _is_infinite(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.isfinite().all()
 
 
-def _moving_buffers(built: Built, example: Callable[[], Any], batch: int) -> dict[str, list[str]]:
+def _moving_buffers(built: Built, rows: Any, batch: int) -> dict[str, list[str]]:
     """Return the traits of each."""
     before = {name: built.tensor(name).clone() for name in built.buffer_names}
-    if not before:
-        return {}
     versions = built.versions(before)
     with torch.no_grad():
-        built.loss(example())
+        built.loss(rows)
         moving, written = {}, built.versions(before)
         for name, was in before.items():
             if (now := built.tensor(name)).shape != was.shape:
@@ -146,6 +147,7 @@ def _moving_buffers(built: Built, example: Callable[[], Any], batch: int) -> dic
                 if _is_infinite(was) and was.numel() * batch <= _MOST_EXTREMES:
                     moving[name] += ["lowest"] * bool(was.isposinf().all()) + ["highest"] * bool(was.isneginf().all())
                 now.copy_(was)
+    _state_names(built)  # The pass may have registered a buffer, which no checkpoint would hold.
     return moving
 
 
