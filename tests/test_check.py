@@ -153,6 +153,25 @@ def test_what_the_cluster_alone_saves_wrongly_is_found(tmp_path, optimizer, para
     assert (found["same"], found["parameter"][: len(parameter)]) == (False, parameter)
 
 
+def test_a_rate_too_small_to_move_a_weight_is_compared_all_the_same(tmp_path, monkeypatch):
+    """Prodigy's starts at 1e-6."""
+
+    def slow(parameters, seen=slice(None)):
+        def grow(*_):
+            optimiser.param_groups[0]["d"] += sum(each.grad.abs().sum().item() for each in parameters[seen])
+
+        optimiser = torch.optim.SGD([{"params": parameters, "d": 0.0}], lr=1e-9)
+        optimiser.register_step_post_hook(grow)
+        return optimiser
+
+    own = job(Cnn, optimizer=slow)
+    assert check_here(own, tmp_path)["same"]
+    divided = check_here(own, tmp_path, job(Cnn, optimizer=partial(slow, seen=slice(2))))
+    monkeypatch.setattr(OptimiserState, "rest", lambda *_: {})
+    for found, step in ((divided, 1), (check_here(own, tmp_path), 2)):
+        assert (found["same"], found["first_step"], found["parameter"]) == (False, step, "param_groups[0]['d']")
+
+
 def test_state_in_a_hooks_closure_is_found_since_no_checkpoint_holds_it(tmp_path):
     def warming_up(parameters):
         optimiser, steps = own_jobs.sgd(parameters), itertools.count(1)

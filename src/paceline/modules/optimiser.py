@@ -14,7 +14,7 @@ from paceline.modules.built import Built
 from paceline.modules.changes import Changes
 from paceline.modules.features import having, learning_at_start
 from paceline.modules.guards import USE_ALLREDUCE, thawed
-from paceline.modules.optimiser_state import OptimiserState
+from paceline.modules.optimiser_state import OptimiserState, numbers_in
 from paceline.modules.source import user_code
 from paceline.modules.table_rules import table_rule
 from paceline.modules.tensors import to_array
@@ -80,6 +80,9 @@ class ModuleOptimiser:
                 chunks = (each.float().nan_to_num(0, 0, 0) for each in torch.split(tensor.flatten(), _CHUNK_VALUES))
                 found[name] = np.sum([(each.sum().item(), each.abs().sum().item()) for each in chunks], axis=0)
         return found
+
+    def numbers(self) -> dict[str, float]:
+        return numbers_in(self._optimiser) if self._is_custom and self._names else {}
 
     def states(self, table: str) -> int:
         found = table_rule(table, self._built.tables[table], self._optimiser)

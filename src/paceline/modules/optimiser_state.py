@@ -202,6 +202,15 @@ class OptimiserState:
         return tensor if outline["on_cpu"] and not tensor.ndim else tensor.to(self._built.device)
 
 
+def numbers_in(optimiser: Optimizer) -> dict[str, float]:
+    return {
+        f"param_groups[{number}][{key!r}]": float(value)
+        for number, group in enumerate(optimiser.param_groups)
+        for key, value in group.items()
+        if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
+
+
 def _with_inner(optimiser: Optimizer) -> list[Optimizer]:
     """Return an optimiser and those that it wraps."""
     found = [optimiser]

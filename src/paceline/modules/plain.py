@@ -12,12 +12,12 @@ from torch import Tensor
 from paceline.arrays import Array, Ids
 from paceline.modules.built import Built
 from paceline.modules.features import having, learning_at_start
-from paceline.modules.optimiser_state import OptimiserState
+from paceline.modules.optimiser_state import OptimiserState, numbers_in
 from paceline.modules.reading import ItemReader
 from paceline.modules.source import user_code
 from paceline.modules.tensors import moved, to_array
 from paceline.ps.compression import RESIDUAL
-from paceline.ps.layout import CONSTANT, VALUE, Part
+from paceline.ps.layout import CONSTANT, NUMBER, VALUE, Part
 from paceline.ps.ledger import Slice
 from paceline.tables.repeats import summed_by_id
 from paceline.training.items import ItemPlan
@@ -63,6 +63,7 @@ class PlainLoop:
             self._optimiser.step()
             if self._scheduler:
                 self._scheduler.step()
+        dense |= {(name, NUMBER): np.array(each) for name, each in numbers_in(self._optimiser).items()}
         # What grains write is averaged, which is not a plain loop's way.
         names = [name for name in self._setup.features["tensors"] if not (settings.exact and name in self._written)]
         return (

@@ -19,7 +19,7 @@ from paceline.tables.table import PAGE_BYTES, Page, TableSpec
 
 _CHUNK_VALUES = 4096
 
-VALUE, CONSTANT = "value", "constant"
+VALUE, CONSTANT, NUMBER = "value", "constant", "number"
 OPTIMISER = ""  # In a tensor's place, it names the state of a user's optimiser that belongs to no one tensor.
 
 

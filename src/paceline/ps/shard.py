@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices, on_host
 from paceline.ps.clipping import clipped_share, dense_term, table_terms
-from paceline.ps.layout import Layout, Part
+from paceline.ps.layout import NUMBER, Layout, Part
 from paceline.ps.ledger import ArrivalLedger, Ledger, Slice
 from paceline.ps.stepping import Optimiser, RuleOptimiser
 from paceline.tables.index import MISSING, distinct
@@ -177,13 +177,13 @@ class Shard:
             yield from (read() for read in _pages(name, table if isinstance(table, Table) else table.contents()))
 
     def gradient(self) -> Part:
-        """Return the last step's gradient, before clipping, if `keeps_last` was set."""
+        """Return the last step's gradient, before clipping, if `keeps_last` was set; and the optimiser's numbers."""
         last = self.last or Summed(0, {}, {}, 1.0)
         dense: dict[Any, Array] = {
             (name, self.stretches[name].start): sums.reshape(1, -1) * last.scale for name, sums in last.dense.items()
         }
         tables: dict[str, Any] = {name: (ids, sums[:, None] * last.scale) for name, (ids, sums) in last.tables.items()}
-        return Part(dense, tables)
+        return Part(dense, tables, {(name, NUMBER): np.array(each) for name, each in self.optimiser.numbers().items()})
 
     def load(self, part: Part) -> None:
         """Take this shard's share of a part. Optimiser state is kept as far as both sides have it."""

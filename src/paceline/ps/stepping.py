@@ -23,6 +23,9 @@ class Optimiser(Protocol):
     def sketch(self) -> dict[str, Array]:
         """Return the sum and the absolute sum of each tensor that a user's code might change in one worker alone."""
 
+    def numbers(self) -> dict[str, float]:
+        """Return the numbers in the groups of a user's own kind of optimiser, for `paceline check`."""
+
     def states(self, table: str) -> int: ...
 
     def step_table(self, table: str, rows: Floats, slots: Indices, sums: Array, scale: float, step: int) -> None: ...
@@ -56,6 +59,9 @@ class RuleOptimiser:
         return {name: block[0, 0] for name, block in self.blocks.items()}
 
     def sketch(self) -> dict[str, Array]:
+        return {}
+
+    def numbers(self) -> dict[str, float]:
         return {}
 
     def states(self, table: str) -> int:

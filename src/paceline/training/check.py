@@ -19,6 +19,7 @@ from paceline.training.differences import (
     agreement,
     gathered,
     gradient_differences,
+    number_differences,
     unsaved,
     update_differences,
 )
@@ -50,6 +51,7 @@ class _Outcome:
     """What one side made of a step."""
 
     loss: float
+    pushed: list[Part]
     gradients: Tensors
     values: Tensors
 
@@ -114,14 +116,14 @@ class Checker:
 
     def _compare(self, local: LocalTeam, step: int, age: int, start: list[Part]) -> tuple[_Step, _Outcome, list[Part]]:
         """Take a step on both sides. Return how they compare, and the one process's outcome and state."""
-        reports, gradients, states, carriers = [], [], [], self._training.spec.carriers
+        reports, pushed, gradients, states, carriers = [], [], [], [], self._training.spec.carriers
         for team, setup in ((local, self._alone), (self._cluster, self._setup)):
             team.reset(Position(step, 0), age)
             for part in start:
                 team.load(part)
             reports.append([each for each in team.train(step, step + 1, setup.schedule()) if isinstance(each, Report)])
-            pushed = gathered(team.dump(step + 1, gradient=True))
-            gradients.append({name: each for name, each in pushed.items() if name not in carriers})
+            pushed.append([part.copy() for part in team.dump(step + 1, gradient=True)])
+            gradients.append({name: each for name, each in gathered(pushed[-1]).items() if name not in carriers})
             states.append([part.copy() for part in team.dump(step + 1)])
         before, ours, theirs = map(gathered, (start, *states))
         self._with_gradient |= {name for name, each in gradients[0].items() if each.any()}
@@ -134,19 +136,23 @@ class Checker:
         ]
         relative, largest = gradient_differences(*gradients)
         updates, also = update_differences(before, ours, theirs, agreement((gradients[0], gradients[1]), ours))
-        updates |= dict.fromkeys(unsaved(*states), math.inf)
+        updates |= dict.fromkeys(unsaved(*states), math.inf) | number_differences(*pushed)
         losses = _mean_loss(reports[0]), _mean_loss(reports[1])
         compared = _Step(step + 1, sorted(others), losses, relative, updates, max(largest, also))
-        return compared, _Outcome(losses[0], gradients[0], ours), states[0]
+        return compared, _Outcome(losses[0], pushed[0], gradients[0], ours), states[0]
 
     def _compare_with(self, plain: Reference, step: int, start: list[Part], ours: _Outcome) -> _Step:
         loss, gradient, values = plain.step(self._setup.plan().whole(step), start)
-        theirs, buffers = _Outcome(loss, gathered([gradient]), gathered([values])), self._training.spec.buffers
+        theirs, buffers = (
+            _Outcome(loss, [gradient], gathered([gradient]), gathered([values])),
+            self._training.spec.buffers,
+        )
         gradients = {name: each for name, each in ours.gradients.items() if name not in buffers}
         relative, largest = gradient_differences(gradients, theirs.gradients)
         for name, agreed in agreement((gradients, theirs.gradients), theirs.values).items():
             self._always_agreed[name] = agreed & self._always_agreed.get(name, True)
         updates, also = update_differences(gathered(start), theirs.values, ours.values, self._always_agreed)
+        updates |= number_differences(ours.pushed, theirs.pushed)
         return _Step(step + 1, [], (ours.loss, loss), relative, updates, max(largest, also))
 
     def _first_fault(self, steps: list[_Step]) -> _Step | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.ps.compression import RESIDUAL
-from paceline.ps.layout import CONSTANT, OPTIMISER, VALUE, Part
+from paceline.ps.layout import CONSTANT, NUMBER, OPTIMISER, VALUE, Part
 
 Tensors = dict[str, Array]
 
@@ -89,6 +89,17 @@ def update_differences(
         relative[name] = float(difference / (moved + 1e-5 * size + 1e-30)) if math.isfinite(difference) else math.inf
         largest = max(largest, float(difference))
     return relative, largest
+
+
+def number_differences(ours: Iterable[Part], theirs: Iterable[Part]) -> dict[str, float]:
+    """Compare the optimisers' own numbers. A rate that grows from almost nothing takes many steps to show elsewhere."""
+    own = {name: each for part in ours for (name, slot), each in part.whole.items() if slot == NUMBER}
+    relative: dict[str, float] = {}
+    for (name, slot), other in (each for part in theirs for each in part.whole.items()):
+        if slot == NUMBER and name in own and (gap := _gap(own[name].reshape(1), other.reshape(1)).item()):
+            size = max(abs(own[name].item()), abs(other.item()))
+            relative[name] = max(relative.get(name, 0.0), gap / size if math.isfinite(gap) else math.inf)
+    return relative
 
 
 def unsaved(ours: Iterable[Part], theirs: Iterable[Part]) -> list[str]:

@@ -78,7 +78,7 @@ class Reference(Protocol):
     """A plain loop over a job's batches."""
 
     def step(self, batch: Slice, start: list[Part]) -> tuple[float, Part, Part]:
-        """Take a step from these values. Return the loss, the gradient before clipping, and the new values."""
+        """Take a step from these values. Return the loss, what `Shard.gradient` would, and the new values."""
 
 
 @runtime_checkable
