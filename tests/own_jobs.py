@@ -81,6 +81,11 @@ def loss(model, batch):
     return functional.cross_entropy(model(*batch[:2]), batch[2])
 
 
+def in_half(model, batch):
+    with torch.autocast("cpu", torch.bfloat16):
+        return loss(model, batch)
+
+
 def accuracy(model, batch):
     return {"accuracy": (model(*batch[:2]).argmax(1) == batch[2]).float().mean()}
 

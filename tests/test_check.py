@@ -116,6 +116,7 @@ class Attends(nn.Module):
         (job(Attends, optimizer=torch.optim.Adam, clip_norm=0.1), {}),
         (job(Attends, optimizer=torch.optim.Adam), {"exact": True}),
         (own_jobs.elaborate(), {}),
+        (job(Cnn, loss=own_jobs.in_half), {"exact": True}),
     ],
 )
 def test_a_sound_job_agrees_with_a_plain_loop(tmp_path, own, settings):

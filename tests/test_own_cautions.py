@@ -54,11 +54,6 @@ def in_batch_negatives(model, batch):
     return functional.cross_entropy(found @ found.T, torch.arange(len(found)))
 
 
-def in_half(model, batch):
-    with torch.autocast("cpu", torch.bfloat16):
-        return own_jobs.loss(model, batch)
-
-
 def penalised(model, batch):
     return own_jobs.loss(model, batch) + sum(each.square().sum() for each in model.parameters())
 
@@ -117,7 +112,7 @@ def test_what_will_differ_from_a_plain_loop_is_said_at_the_start(tmp_path, own, 
     ("own", "settings"),
     [
         (job(All), TWO),
-        (job(Cnn, loss=in_half), TWO),
+        (job(Cnn, loss=own_jobs.in_half), TWO),
         (job(Cnn, loss=penalised), {"workers": 2, "servers": 2}),
         (job(partial(Cnn, nn.Dropout)), EXACT),
         (job(lambda: Cnn(nn.Dropout).eval()), {}),

@@ -1,4 +1,4 @@
-"""The loop that a user would write, against which `paceline check` holds a run. It shares no code with the step."""
+"""The loop that a user would write, against which `paceline check` holds a run."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,7 @@ from paceline.modules.optimiser_state import OptimiserState, numbers_in
 from paceline.modules.reading import ItemReader
 from paceline.modules.source import user_code
 from paceline.modules.tensors import moved, to_array
+from paceline.ps.clipping import FACTOR
 from paceline.ps.compression import RESIDUAL
 from paceline.ps.layout import CONSTANT, NUMBER, VALUE, Part
 from paceline.ps.ledger import Slice
@@ -43,21 +44,26 @@ class PlainLoop:
         self._written = having(setup.features, "moving") + having(setup.features, "rewritten")
         self._looked_up: list[tuple[str, Ids, Tensor]] = []
 
-    def step(self, batch: Slice, start: list[Part]) -> tuple[float, Part, Part]:
+    def step(self, batch: Slice, start: list[Part], pushed: Part) -> tuple[float, Part, Part]:
         built, settings = self._built, self._setup.settings
         self._start_from(start)
         built.module.zero_grad()
         pieces = self._setup.schedule().grains_of(batch) if self._by_grains else [batch]
-        loss = sum(self._backward(pieces))
+        rows = batch.size if self._by_grains else 1
+        loss = sum(self._backward(pieces)) / rows
         held = {id(each) for group in self._optimiser.param_groups for each in group["params"]}
         learning = {name: each for name, each in built.parameters.items() if id(each) in held and each.grad is not None}
-        dense: dict[Any, Array] = {(name, VALUE): to_array(_gradient(each)).copy() for name, each in learning.items()}
-        tables = self._table_gradients()
+        dense: dict[Any, Array] = {(name, VALUE): to_array(_gradient(each)) / rows for name, each in learning.items()}
+        tables = self._table_gradients(1 / rows)
         if (most := built.job.clip_norm) is not None:
-            gradients = [*dense.values(), *(rows for _, rows in tables.values())]
+            gradients = [*dense.values(), *(sums for _, sums in tables.values())]
             norm = np.sqrt(sum(np.square(each, dtype=np.float64).sum() for each in gradients))
-            for each in learning.values():
-                _gradient(each).mul_(min(1.0, float(most / (norm + 1e-6))))
+            dense[FACTOR, NUMBER] = np.array(min(1.0, most / (norm + 1e-6)))
+        for name, each in learning.items():
+            if (name, 0) in pushed.dense:
+                theirs = torch.from_numpy(pushed.dense[name, 0]).to(each.device) * pushed.whole[FACTOR, NUMBER].item()
+                theirs = theirs.to(each).view(each.shape)
+                each.grad = theirs.to_sparse(1) if _gradient(each).is_sparse else theirs
         built.seed("optimiser", self._age + batch.step + 1)
         with user_code():
             self._optimiser.step()
@@ -81,7 +87,8 @@ class PlainLoop:
                 built.tensor(name).data.copy_(was)
             rows = self._reader.read(plan.indices(piece), piece.step // plan.steps_per_epoch)
             built.seed("step", piece.step, piece.start)
-            loss = built.loss(moved(rows, built.device)) * (len(piece) / piece.size)
+            # Grains are scaled as the run scales them, since half precision would round another scale differently.
+            loss = built.loss(moved(rows, built.device)) * (len(piece) if self._by_grains else 1)
             if loss.requires_grad:
                 with user_code():
                     loss.backward()  # type: ignore[no-untyped-call]
@@ -109,13 +116,13 @@ class PlainLoop:
             self._looked_up.append((name, ids, rows.requires_grad_()))
         return rows
 
-    def _table_gradients(self) -> dict[str, Any]:
+    def _table_gradients(self, scale: float) -> dict[str, Any]:
         found = defaultdict(list)
         for name, ids, rows in self._looked_up:
             if rows.grad is not None:
                 found[name].append((ids, rows.grad.numpy()))
         summed = {name: summed_by_id(each) for name, each in found.items()}
-        return {name: (ids, sums[:, None]) for name, (ids, sums) in summed.items()}
+        return {name: (ids, scale * sums[:, None]) for name, (ids, sums) in summed.items()}
 
 
 def _gradient(parameter: Tensor) -> Tensor:

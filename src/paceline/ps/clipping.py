@@ -10,6 +10,8 @@ from paceline.arrays import Array, Ids
 from paceline.errors import PacelineError
 from paceline.tables.shards import LOGICAL_SHARDS, logical_shards
 
+FACTOR = "the clipping factor"  # Its name among the numbers that a check compares.
+
 
 def dense_term(sums: Any, scale: float) -> Array:
     # A tensor is measured where it lies. Under --exact there are only arrays.

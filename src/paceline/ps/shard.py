@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices, on_host
-from paceline.ps.clipping import clipped_share, dense_term, table_terms
+from paceline.ps.clipping import FACTOR, clipped_share, dense_term, table_terms
 from paceline.ps.layout import NUMBER, Layout, Part
 from paceline.ps.ledger import ArrivalLedger, Ledger, Slice
 from paceline.ps.stepping import Optimiser, RuleOptimiser
@@ -103,6 +103,7 @@ class Shard:
         self.held: dict[int, Summed] = {}  # Steps that are summed, and wait to hear the global norm.
         self.keeps_last = False
         self.last: Summed | None = None
+        self._last_clipped = 1.0
         self.rows = 0  # The good rows of the steps applied.
         # A step that was applied here and not elsewhere is computed again, from the same values.
         self.keeps_past, self._past = False, Past(-1, {}, {})
@@ -150,6 +151,7 @@ class Shard:
             return
         if self.keeps_last:  # Copied, since an optimiser may change a gradient in place.
             self.last = replace(summed, dense={name: on_host(sums).copy() for name, sums in summed.dense.items()})
+            self._last_clipped = clipped
         number = self.age + summed.number
         if self.keeps_past:
             self._past = Past(step, self.published(), {})
@@ -177,13 +179,14 @@ class Shard:
             yield from (read() for read in _pages(name, table if isinstance(table, Table) else table.contents()))
 
     def gradient(self) -> Part:
-        """Return the last step's gradient, before clipping, if `keeps_last` was set; and the optimiser's numbers."""
+        """Return the last step's gradient, before clipping, if `keeps_last` was set; and the step's numbers."""
         last = self.last or Summed(0, {}, {}, 1.0)
         dense: dict[Any, Array] = {
             (name, self.stretches[name].start): sums.reshape(1, -1) * last.scale for name, sums in last.dense.items()
         }
         tables: dict[str, Any] = {name: (ids, sums[:, None] * last.scale) for name, (ids, sums) in last.tables.items()}
-        return Part(dense, tables, {(name, NUMBER): np.array(each) for name, each in self.optimiser.numbers().items()})
+        numbers = self.optimiser.numbers() | ({FACTOR: self._last_clipped} if last.dense or last.tables else {})
+        return Part(dense, tables, {(name, NUMBER): np.array(each) for name, each in numbers.items()})
 
     def load(self, part: Part) -> None:
         """Take this shard's share of a part. Optimiser state is kept as far as both sides have it."""

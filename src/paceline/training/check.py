@@ -48,11 +48,10 @@ class _Step:
 
 @dataclass(frozen=True)
 class _Outcome:
-    """What one side made of a step."""
+    """What the one process made of a step."""
 
     loss: float
-    pushed: list[Part]
-    gradients: Tensors
+    pushed: Part
     values: Tensors
 
 
@@ -72,7 +71,6 @@ class Checker:
         )
         self._with_gradient: set[str] = set()
         self._moved: set[str] = set()
-        self._always_agreed: Tensors = {}  # The plain loop keeps its optimiser's state, and with it any disagreement.
 
     def run(self) -> dict[str, Any]:
         steps: list[_Step] = []
@@ -139,20 +137,15 @@ class Checker:
         updates |= dict.fromkeys(unsaved(*states), math.inf) | number_differences(*pushed)
         losses = _mean_loss(reports[0]), _mean_loss(reports[1])
         compared = _Step(step + 1, sorted(others), losses, relative, updates, max(largest, also))
-        return compared, _Outcome(losses[0], pushed[0], gradients[0], ours), states[0]
+        return compared, _Outcome(losses[0], pushed[0][0], ours), states[0]
 
     def _compare_with(self, plain: Reference, step: int, start: list[Part], ours: _Outcome) -> _Step:
-        loss, gradient, values = plain.step(self._setup.plan().whole(step), start)
-        theirs, buffers = (
-            _Outcome(loss, [gradient], gathered([gradient]), gathered([values])),
-            self._training.spec.buffers,
-        )
-        gradients = {name: each for name, each in ours.gradients.items() if name not in buffers}
-        relative, largest = gradient_differences(gradients, theirs.gradients)
-        for name, agreed in agreement((gradients, theirs.gradients), theirs.values).items():
-            self._always_agreed[name] = agreed & self._always_agreed.get(name, True)
-        updates, also = update_differences(gathered(start), theirs.values, ours.values, self._always_agreed)
-        updates |= number_differences(ours.pushed, theirs.pushed)
+        loss, pushed, state = plain.step(self._setup.plan().whole(step), start, ours.pushed)
+        buffers = self._training.spec.buffers
+        gradients = {name: each for name, each in gathered([ours.pushed]).items() if name not in buffers}
+        relative, largest = gradient_differences(gradients, gathered([pushed]))
+        updates, also = update_differences(gathered(start), gathered([state]), ours.values, {})
+        updates |= number_differences([ours.pushed], [pushed])
         return _Step(step + 1, [], (ours.loss, loss), relative, updates, max(largest, also))
 
     def _first_fault(self, steps: list[_Step]) -> _Step | None:

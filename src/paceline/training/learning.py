@@ -77,8 +77,11 @@ class Training(Protocol):
 class Reference(Protocol):
     """A plain loop over a job's batches."""
 
-    def step(self, batch: Slice, start: list[Part]) -> tuple[float, Part, Part]:
-        """Take a step from these values. Return the loss, what `Shard.gradient` would, and the new values."""
+    def step(self, batch: Slice, start: list[Part], pushed: Part) -> tuple[float, Part, Part]:
+        """Take a step from these values. Return the loss, what `Shard.gradient` would, and the new values.
+
+        It computes its own gradient, but steps by the run's, `pushed`, since an optimiser may magnify rounding.
+        """
 
 
 @runtime_checkable
