@@ -1,5 +1,6 @@
 """`paceline check` names what was planted, and passes what is sound."""
 
+import copy
 import itertools
 import json
 import os
@@ -121,6 +122,17 @@ class Attends(nn.Module):
 )
 def test_a_sound_job_agrees_with_a_plain_loop(tmp_path, own, settings):
     assert check_here(own, tmp_path, **settings)["same"]
+
+
+LOADED = own_jobs.warm_towers()
+
+
+def loaded():
+    return LOADED
+
+
+def test_a_model_that_was_made_once_on_import_is_copied_for_the_plain_loop(tmp_path):
+    assert check_here(job(loaded), tmp_path, job(partial(copy.deepcopy, LOADED)))["same"]
 
 
 def accumulating(parameter):

@@ -1,5 +1,6 @@
 """The job of a user's own PyTorch model."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -191,7 +192,13 @@ class ModuleTraining:
     @cached_property
     def _twin(self) -> Built:
         """A second model for `check`, which shares nothing with the one that is trained."""
-        built = Built(job_anew(self._setup.settings.source), self._setup.settings.seed, self._device)
+        job, trained = job_anew(self._setup.settings.source), set(map(id, self._built.module.parameters()))
+
+        def model() -> Any:
+            made = job.model()  # It may hold layers that another file made once, as it was imported.
+            return made if trained.isdisjoint(map(id, made.parameters())) else copy.deepcopy(made)
+
+        built = Built(replace(job, model=model), self._setup.settings.seed, self._device)
         for name, table in built.tables.items():
             table._spec = self.spec.tables[name]
         return built

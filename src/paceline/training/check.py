@@ -76,11 +76,11 @@ class Checker:
         steps: list[_Step] = []
         plain_steps: list[_Step] = []
         self._cluster.regroup()
+        origin = self._setup.origin and Checkpoint.open(Path(self._setup.origin))
+        age = origin.progress.age + origin.progress.step if origin else 0
+        parts = [part.copy() for part in (origin.parts() if origin else self._training.initial_parts())]
+        plain = self._training.reference(parts, age) if isinstance(self._training, Referenced) else None
         with closing(LocalTeam(self._alone, self._training)) as local:
-            origin = self._setup.origin and Checkpoint.open(Path(self._setup.origin))
-            age = origin.progress.age + origin.progress.step if origin else 0
-            parts = [part.copy() for part in (origin.parts() if origin else self._training.initial_parts())]
-            plain = self._training.reference(parts, age) if isinstance(self._training, Referenced) else None
             fault = None
             while len(steps) < self._setup.last_step() and fault is None:
                 step, ours, saved = self._compare(local, len(steps), age, parts)
