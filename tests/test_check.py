@@ -1,10 +1,10 @@
 """`paceline check` names what was planted, and passes what is sound."""
 
-import copy
 import itertools
 import json
 import os
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -132,7 +132,7 @@ def loaded():
 
 
 def test_a_model_that_was_made_once_on_import_is_copied_for_the_plain_loop(tmp_path):
-    assert check_here(job(loaded), tmp_path, job(partial(copy.deepcopy, LOADED)))["same"]
+    assert check_here(job(loaded), tmp_path, job(partial(deepcopy, LOADED)))["same"]
 
 
 def accumulating(parameter):
