@@ -4,8 +4,9 @@ import importlib.util
 import random
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 
 from paceline.compiled.keyed import key_for
 from paceline.errors import InputError, PacelineError, UserCodeError
-from paceline.modules.given import GIVEN
+from paceline.modules.given import GIVEN, copied
 from paceline.modules.job import Job
 
 _OURS = str(Path(__file__).parent.parent)
@@ -31,6 +32,11 @@ def user_code() -> Iterator[None]:
         skipped = (_OURS, "<frozen importlib", str(Path(contextmanager.__code__.co_filename)))
         account.stack[:] = [frame for frame in account.stack if not frame.filename.startswith(skipped)]
         raise UserCodeError("".join(account.format()).rstrip()) from error
+
+
+def listed(names: Sequence[str]) -> str:
+    """Name a few of a model's parts, for a message."""
+    return ", ".join(name or "the model" for name in names[:4]) + ", ..." * (len(names) > 4)
 
 
 def seed_all(seed: int) -> None:
@@ -51,6 +57,15 @@ def job_from(path: str | None) -> Job:
             raise InputError("This run's job was an object, not a file. Pass it to paceline.train again.")
         given.job = _imported(Path(path))
     return given.job
+
+
+def job_anew(path: str | None) -> Job:
+    """Return a second copy of the job, as another process would have it, but with the same data."""
+    job = job_from(path)
+    try:
+        return copied(job) if path is None else replace(_imported(Path(path)), data=job.data, valid=None, test=None)
+    except UserCodeError:  # Such as a file that registers an operator, which can be done only once.
+        return job
 
 
 def _imported(path: Path) -> Job:
