@@ -11,14 +11,14 @@ import numpy as np
 from harness import CORES, HERE, PACELINE, Timed, generate, peer_python, print_ratio, run, take_turns
 
 import paceline
+from paceline.config.schema import Settings
 from paceline.data.columns import CRITEO
 from paceline.data.delimited import TableParser
 from paceline.data.formats import FormatSniffer
 from paceline.data.records import index_records
 from paceline.data.scaling import Scaling
-from paceline.dense.choice import has_bfloat16
-from paceline.settings.schema import Settings
-from paceline.training.plan import Dataset
+from paceline.models.layers.choice import has_bfloat16
+from paceline.trainer.plan import RowDataset
 
 ONE, TWO = CORES[:1], CORES[:2]
 CLUSTER = ["--workers", 2, "--servers", 2]
@@ -31,7 +31,7 @@ TORCHREC_NEEDS = ("importlib-metadata", "iopath", "lightning-utilities", "orjson
 def write_arrays(data, scratch):
     """Give the peers the same rows, parsed and scaled, with ids folded into Paddle's table of 1,000,001."""
     records = index_records([str(data)], FormatSniffer(Settings()), scratch)
-    lines = records.load(Dataset(records, 0, records.count).blocks)
+    lines = records.load(RowDataset(records, 0, records.count).blocks)
     rows = TableParser(CRITEO, buckets=False, blanks=True)(records, lines, need_labels=True, skip_bad=False)
     numbers = Scaling.fit(rows.numbers).apply(rows.numbers)
     ids = (rows.ids.reshape(len(rows), -1) % 1_000_001).astype(np.int64)

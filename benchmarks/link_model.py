@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import CORES, generate
 from namespaces import train_across, veth_pair
 
-from paceline.experiments.cost_model import CostModel, Link
+from paceline.experiments.cost_model import CostModel, NetworkLink
 from paceline.experiments.figures import of_step
 
 BATCH = 1024
@@ -35,7 +35,7 @@ with tempfile.TemporaryDirectory() as scratch:
         model = CostModel.fit({workers: bare})
         for gigabits in given.gigabits:
             seconds = step_on(f"{gigabits}gbit", job, Path(scratch, f"{shape}-{gigabits}"))["seconds"]
-            predicted = bare["seconds"] + model.sending(workers, Link(gigabits, 0))
+            predicted = bare["seconds"] + model.sending(workers, NetworkLink(gigabits, 0))
             print(
                 f"{shape}, {gigabits:g} Gbit/s (emulated): a step takes {1e3 * seconds:.1f} ms, and "
                 f"{1e3 * bare['seconds']:.1f} with no limit. The model says {1e3 * predicted:.1f}: "

@@ -20,7 +20,7 @@ import safetensors.numpy
 from harness import PACELINE, generate, run
 
 from paceline.ps import saved
-from paceline.training import checkpoints
+from paceline.trainer import checkpoints
 
 PART_BYTES = 8 << 20
 DEADLINE_S = 1800

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.wire import keys
+from paceline.transport import keys
 
 _BITS = {"kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
 _COMMAND_SECONDS = 60

@@ -35,7 +35,7 @@ def checked_number(size, address):
     return np.uint64(int.from_bytes(checked_bytes(address, size), "little"))
 
 
-from paceline.compiled import memory  # noqa: E402
+from paceline.kernels import memory  # noqa: E402
 
 if not COMPILED:
     warnings.simplefilter("ignore", RuntimeWarning)  # Hashes overflow on purpose.
@@ -49,16 +49,16 @@ if not COMPILED:
     memory.prefetch = lambda address: None
 
 with nullcontext() if COMPILED else atheris.instrument_imports(include=["paceline"]):
+    from paceline.config.schema import Settings
     from paceline.data import cells
     from paceline.data.formats import FormatSniffer
     from paceline.data.reading import describe, parser_for, with_found
     from paceline.data.requests import in_memory
     from paceline.decoding import cleaned
     from paceline.errors import InputError
-    from paceline.library.registry import Registry, Roster
+    from paceline.library.registry import Registry, ShardMap
     from paceline.library.server import TableServer
-    from paceline.settings.schema import Settings
-    from paceline.wire.message import MAGIC, BadMessage, Message, decode, encode
+    from paceline.transport.message import MAGIC, BadMessage, Message, decode, encode
 
 TABLE = {
     "name": "t",
@@ -89,7 +89,7 @@ def wire(data):
         message = decode((MAGIC + data).split(CUT), b"")
         if COMPILED:  # The tables prefetch and map memory, which plain Python cannot follow.
             TableServer().handle(message)
-        list(Registry(Roster(0, [], np.zeros(1, np.int64))).handle(b"peer", message, 0.0))
+        list(Registry(ShardMap(0, [], np.zeros(1, np.int64))).handle(b"peer", message, 0.0))
 
 
 def rows(format, data):

@@ -82,8 +82,8 @@ def planted(tmp_path, codes):
     """An environment in which some of a job's processes, by role and index, run these lines as they start."""
     script = [
         "import os, sys",
-        "if 'paceline.cluster.brood' in sys.orig_argv:",
-        "    from paceline.cluster import child",
+        "if 'paceline.launch.fork_server' in sys.orig_argv:",
+        "    from paceline.cluster import process as child",
         "    def run(place, status, really=child.run):",
         *(
             f"        if place[:2] == {member}: exec({chr(10).join(code)!r}, {{'os': os}})"

@@ -1,11 +1,11 @@
-"""The real coordinator's team, workers and servers on a simulated network, through seeded faults.
+"""The real coordinator's executor, workers and servers on a simulated network, through seeded faults.
 
     python tests/simulator.py --schedules 100000
 
-Only the sockets, the all-reduce's transport and the driver's loop are stand-ins. Checkpoints are real files, which
+Only the sockets, the all-reduce's transport and the trainer's loop are stand-ins. Checkpoints are real files, which
 some servers see and some do not. The model counts how often each row was applied, and has weights whose gradients
 depend on the values that were pulled. A schedule's steps go over sockets with prefetched rows, through mailboxes in
-shared memory, or to the server in strides.
+shared memory, or to the server in step blocks.
 """
 
 import argparse
@@ -25,37 +25,37 @@ from unittest import mock
 import numpy as np
 from greenlet import getcurrent, greenlet
 
-from paceline.cluster import working
-from paceline.cluster.asking import Asker
-from paceline.cluster.coordinator import RemoteTeam
-from paceline.cluster.roster import Peer, Roster
+from paceline.cluster import worker_process
+from paceline.cluster.dispatcher import Dispatcher
+from paceline.cluster.executor import ClusterExecutor
+from paceline.cluster.membership import Membership, Peer
+from paceline.config.schema import Settings
+from paceline.embedding.rules import Add
+from paceline.embedding.table import TableSpec
 from paceline.errors import PacelineError
+from paceline.metrics.evaluation import Scores
 from paceline.ps import client
 from paceline.ps.files import CheckpointFiles
-from paceline.ps.host import Host
+from paceline.ps.host import ShardHost
 from paceline.ps.layout import ModelSpec
 from paceline.ps.ledger import Slice
+from paceline.ps.optimiser import RuleOptimiser
 from paceline.ps.server import Server
 from paceline.ps.shard import Contribution
-from paceline.ps.stepping import RuleOptimiser
-from paceline.settings.schema import Settings
-from paceline.tables.rules import Add
-from paceline.tables.table import TableSpec
-from paceline.training import ahead, checkpoints
-from paceline.training.items import Items
-from paceline.training.metrics import Scores
-from paceline.training.progress import Progress
-from paceline.training.setup import Setup
-from paceline.training.team import Disturbed, Position, StateLost
-from paceline.wire.mailbox import Mailboxes
-from paceline.wire.message import Message, decode, encode
-from paceline.wire.sockets import Interrupted
+from paceline.trainer import checkpoints, prefetch
+from paceline.trainer.executor import MembershipChanged, Position, StateLost
+from paceline.trainer.items import IndexedDataset
+from paceline.trainer.progress import Progress
+from paceline.trainer.setup import Setup
+from paceline.transport.mailbox import Mailboxes
+from paceline.transport.message import Message, decode, encode
+from paceline.transport.sockets import GenerationChanged
 
 STEPS, BATCH, SAVED_AT = 6, 6, 3
 MESSAGE_FAULTS = ("lost", "late", "repeated", "reordered")
 MEMBER_FAULTS = ("worker crash", "server crash", "coordinator crash", "split", "join", "leave")
 TRANSFER_FAULTS = tuple(f"{fault} in a transfer" for fault in (*MESSAGE_FAULTS, *MEMBER_FAULTS))
-PATHS = ("sockets", "mailboxes", "strides")
+PATHS = ("sockets", "mailboxes", "step_blocks")
 HEARTBEAT, TIMEOUT = 8, 4  # in beats, of which a message takes about a hundredth
 
 
@@ -66,10 +66,10 @@ class Summing(Add):
 class Counting:
     """A `Training` and its `Learner`."""
 
-    stride, parsers = 1, 1
+    step_block, parsers = 1, 1
 
     def __init__(self, clipped, delegates):
-        self.take_stride = take_stride if delegates and not clipped else None
+        self.take_step_block = take_step_block if delegates and not clipped else None
         tables = {"seen": TableSpec(1), "rows": TableSpec(1)}
         self.spec = ModelSpec({"a": (1,), "b": (1,)}, tables, Summing(), clip_norm=1e9 if clipped else None)
 
@@ -99,7 +99,7 @@ class Counting:
         store.commit(len(piece))
         return Scores.of_totals({"rows": len(piece), "loss": 0.0})
 
-    def strides(self, first, stop):
+    def step_blocks(self, first, stop):
         sizes = {step: BATCH * min(2, stop - step) for step in range(first, stop, 2)}
         return [Slice(step, 0, size, size) for step, size in sizes.items()]
 
@@ -109,7 +109,7 @@ class Counting:
         return lambda: Scores.of_totals({"rows": len(logits()), "loss": 0.0})
 
 
-def take_stride(shard, message):
+def take_step_block(shard, message):
     for seen in message.arrays["rows"].reshape(-1, BATCH):
         ids, dense = {"seen": seen, "rows": seen % np.uint64(BATCH)}, shard.published()
         terms = terms_of(shard.table_rows(ids)["rows"], dense["a"] + dense["b"], seen[:, None])
@@ -162,7 +162,7 @@ class End:
         return self.inbox.popleft()
 
     def deliver(self, _sender, message):
-        if message.kind == "halt":  # as its lifeline does
+        if message.kind == "halt":  # as its heartbeat link does
             self.process.generation = max(self.process.generation, message.fields["generation"])
         self.inbox.append(message)
         self.process.thread.switch()
@@ -227,7 +227,7 @@ class Process:
         setup, job = world.setup, world.job
         layout = partial(setup.served_layout, job.spec)
         # Now and then one that joins is on another machine, and all must go back to their sockets.
-        is_local = world.path == "mailboxes" and (not world.roster.started or world.random.random() < 0.8)
+        is_local = world.path == "mailboxes" and (not world.membership.started or world.random.random() < 0.8)
         self.arena = SimpleNamespace(mailboxes=lambda: world.memory, member=len(world.at)) if is_local else None
         if role == "server":
             mailboxes = Mailboxes.in_arena(self.arena)
@@ -235,17 +235,22 @@ class Process:
             files = CheckpointFiles([setup.folder] * self.sees_folder, setup.origin, self.in_background)
 
             def make(number, portions):
-                return Server(layout(portions), number, None, mailboxes, job.take_stride)
+                return Server(layout(portions), number, None, mailboxes, job.take_step_block)
 
-            self.host, self.door = Host(make, layout, files, outbox=self), self
+            self.host, self.door = ShardHost(make, layout, files, outbox=self), self
         else:
             self.door, self.ring = End(self, world), End(self)
-            briefing, lifeline = SimpleNamespace(listen="ipc://", advertise=""), SimpleNamespace(update=lambda **_: 0)
-            self.thread = greenlet(working.Working(setup, job, (index, "cpu"), self.door, briefing, lifeline).serve)
+            launch_config, heartbeat_link = (
+                SimpleNamespace(listen="ipc://", advertise=""),
+                SimpleNamespace(update=lambda **_: 0),
+            )
+            self.thread = greenlet(
+                worker_process.WorkerProcess(setup, job, (index, "cpu"), self.door, launch_config, heartbeat_link).serve
+            )
             self.thread.switch()
         machine = world.random.randrange(2)
         mailbox = self.arena and self.arena.member
-        world.roster.join(
+        world.membership.join(
             self.peer, {"address": f"ipc://{self.name}", "host": machine, "gpu": None, "mailbox": mailbox}
         )
 
@@ -261,11 +266,11 @@ class Process:
 
     def check(self, generation):
         if generation is not None and generation < self.generation:
-            raise Interrupted
+            raise GenerationChanged
 
     def deliver(self, sender, message):
-        for asker, reply in self.host.handle(sender, message):
-            self.world.post(self, asker, reply)
+        for dispatcher, reply in self.host.handle(sender, message):
+            self.world.post(self, dispatcher, reply)
 
 
 class CoordinatorCrash(Exception):
@@ -273,7 +278,7 @@ class CoordinatorCrash(Exception):
 
 
 class World:
-    """A `Crew`, and the network. Faults are planned for the nth message after the first values are loaded."""
+    """A `MemberChannel`, and the network. Faults are planned for the nth message after the first values are loaded."""
 
     beat_s, alive, cut_until, lag = 1, True, 0, 0
 
@@ -288,19 +293,19 @@ class World:
         )  # fmt: skip
         self.path, self.memory = draws.choice(PATHS) if sync == "sync" else "sockets", np.zeros((64, 4096), np.uint8)
         if self.path != "sockets":
-            shape = {"servers": 1 if self.path == "strides" else servers, "replicas": 1}
+            shape = {"servers": 1 if self.path == "step_blocks" else servers, "replicas": 1}
             shape = {"servers": 2, "replicas": 2} if draws.random() < 0.3 else shape  # One may come to hold it all.
             self.settings = replace(self.settings, allreduce=False, **shape)
         self.settings = replace(self.settings, **settings)
-        self.setup = Setup(self.settings, {}, {"train": Items("", 0, STEPS * BATCH, "")}, str(folder), origin)
+        self.setup = Setup(self.settings, {}, {"train": IndexedDataset("", 0, STEPS * BATCH, "")}, str(folder), origin)
         Path(folder, "checkpoints").mkdir(parents=True, exist_ok=True)
         self.sharing = draws.choice([0, 0.5, 1, 1]) if sharing is None else sharing
         self.transfer_faults, self.relayed_bytes, self.transferred_bytes = [], 0, 0
-        delegates = self.path == "strides" and self.settings.sync == "sync" and not self.settings.allreduce
+        delegates = self.path == "step_blocks" and self.settings.sync == "sync" and not self.settings.allreduce
         self.job, self.process = Counting(draws.random() < 0.25, delegates), self
         self.now, self.events, self.numbers, self.posted = 0.0, [], count(), 0
         self.at, self.processes, self.inbox, self.fired, self.plan = {}, {}, deque(), Counter(), {}
-        self.roster = Roster(self.settings, self.announce)
+        self.membership = Membership(self.settings, self.announce)
         for role, many in {
             "worker": self.settings.workers,
             "server": self.settings.servers,
@@ -308,11 +313,11 @@ class World:
         }.items():
             for index in range(many):
                 Process(self, role, index)
-        self.roster.started = True
+        self.membership.started = True
 
     def plan_faults(self):
         servers, workers = self.settings.servers, 1 if self.settings.slack is None else self.settings.workers
-        in_a_step = {"sockets": 2 * servers * workers, "mailboxes": servers + workers, "strides": 2}
+        in_a_step = {"sockets": 2 * servers * workers, "mailboxes": servers + workers, "step_blocks": 2}
         fewest = STEPS * in_a_step[self.path]
         kinds = self.random.choices(MESSAGE_FAULTS, k=self.random.randint(0, 4))
         kinds += self.random.choices(MEMBER_FAULTS, k=self.random.randint(1, 3))
@@ -330,7 +335,7 @@ class World:
         message = decode([bytearray(frame) for frame in encode(message, b"")], b"")
         self.fired.update(filter(None, [fault]))
         self.fired.update(
-            [message.kind] * (message.kind in ("posted", "stride")) + ["prefetch"] * ("pull" in message.fields)
+            [message.kind] * (message.kind in ("posted", "step_block")) + ["prefetch"] * ("pull" in message.fields)
         )
         table_bytes = sum(each.nbytes for key, each in message.arrays.items() if key.startswith(("ids/", "rows/")))
         self.relayed_bytes += table_bytes * (self in (sender.process, target.process))
@@ -361,11 +366,11 @@ class World:
             self.inbox.clear()
             raise CoordinatorCrash
         if fault == "join":
-            Process(self, role, self.roster.free_index(role))
-        elif not (present := self.roster.present(role)):
+            Process(self, role, self.membership.free_index(role))
+        elif not (present := self.membership.present(role)):
             self.later(1, lambda: self.strike(fault))
         elif fault == "leave":
-            self.roster.leave(self.random.choice(present))
+            self.membership.leave(self.random.choice(present))
         elif fault == "split":  # If it lasts, the member is replaced, and comes back to send what it had.
             peer, beats = self.random.choice(present), self.random.uniform(1, 2 * HEARTBEAT)
             self.processes[peer].cut_until = self.now + beats
@@ -377,8 +382,8 @@ class World:
 
     def lose(self, peer):
         if not peer.gone:
-            self.roster.stands_at(None)  # These losses are not a row's fault.
-            self.roster.lose(peer, "is gone.", self.now)
+            self.membership.stands_at(None)  # These losses are not a row's fault.
+            self.membership.lose(peer, "is gone.", self.now)
 
     def announce(self, event, details):
         if event == "restart":
@@ -396,7 +401,7 @@ class World:
         while not self.inbox and self.events and self.events[0][0] <= deadline:
             self.now, _, action = heapq.heappop(self.events)
             action()
-            if self.roster.broken:
+            if self.membership.broken:
                 return None
         self.now = self.now if self.inbox else deadline
         return self.inbox.popleft() if self.inbox else None
@@ -411,7 +416,7 @@ class World:
                         raise PacelineError(line.answer.fields["reason"])
                     if line.answer:
                         return line.answer
-            raise Disturbed(f"{peer.name} is gone.")
+            raise MembershipChanged(f"{peer.name} is gone.")
 
         return nullcontext(ask)
 
@@ -425,14 +430,14 @@ class World:
 
     def release(self, peer):
         self.processes[peer].alive = False
-        self.roster.release(peer)
+        self.membership.release(peer)
 
     def notice(self, text):
         pass
 
 
-def new_team(world, life=0):
-    return RemoteTeam(world, Asker(world, TIMEOUT, life << 32, retries=99), world.setup, world.job.spec)
+def new_executor(world, life=0):
+    return ClusterExecutor(world, Dispatcher(world, TIMEOUT, life << 32, retries=99), world.setup, world.job.spec)
 
 
 def save(world, write, position):
@@ -444,30 +449,30 @@ def save(world, write, position):
             return checkpoints.Checkpoint.open(path)
         except StateLost:
             raise
-        except Disturbed:
+        except MembershipChanged:
             world.fired["save from a replica"] += 1
 
 
 def drive(world):
-    """Do what the driver does. Return the last checkpoint's parts, and the faults planned."""
+    """Do what the trainer does. Return the last checkpoint's parts, and the faults planned."""
     saved, checkpoint, must_load, planned = Position(0, 0), None, True, None
     for life in count():
-        team = new_team(world, life)
+        executor = new_executor(world, life)
         while True:
             try:
-                position = team.regroup()
+                position = executor.regroup()
                 if must_load := must_load or position is None:
                     world.fired["rollback"] += planned is not None
-                    team.reset(position := saved, 0)
-                    deque(team.restore(checkpoint) if checkpoint else (), 0)
+                    executor.reset(position := saved, 0)
+                    deque(executor.restore(checkpoint) if checkpoint else (), 0)
                     must_load, planned = False, planned or world.plan_faults()
                 for stop in (each for each in (SAVED_AT, STEPS) if each > saved.step):
-                    schedule = world.setup.schedule(tuple(world.random.uniform(1, 2) for _ in team.workers))
-                    *_, position = team.train(position.step, stop, schedule)
-                    checkpoint, saved = save(world, team.freeze(stop), position), position
+                    schedule = world.setup.schedule(tuple(world.random.uniform(1, 2) for _ in executor.workers))
+                    *_, position = executor.train(position.step, stop, schedule)
+                    checkpoint, saved = save(world, executor.freeze(stop), position), position
                 assert saved == (STEPS, STEPS * BATCH), f"The count of rows is {saved}."
                 return list(checkpoint.parts()), planned
-            except Disturbed:
+            except MembershipChanged:
                 world.fired["regroup"] += 1
             except CoordinatorCrash:
                 break
@@ -487,16 +492,16 @@ def simulated(seed, folder, **options):
     clock = SimpleNamespace(monotonic=lambda: world.now, perf_counter=lambda: 0.0)
     with (
         mock.patch.multiple(
-            working,
+            worker_process,
             time=clock,
             Ring=AllToAll,
             Link=lambda process, address, _, generation: End(process, process.world.at[address], generation),
             Listener=lambda process, _: process.ring,
         ),
-        mock.patch("paceline.tables.table.PAGE_BYTES", 48),
+        mock.patch("paceline.embedding.table.PAGE_BYTES", 48),
         mock.patch("os.fsync", int),
         mock.patch.object(client, "next_messages", next_messages),
-        mock.patch.object(ahead, "ThreadPoolExecutor", AtOnce),
+        mock.patch.object(prefetch, "ThreadPoolExecutor", AtOnce),
     ):
         world = World(seed, folder, **options)
         try:

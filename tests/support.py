@@ -16,22 +16,24 @@ import psutil
 import pytest
 
 import paceline
+from paceline.config.schema import Settings
+from paceline.config.sources import gather
 from paceline.data.columns import CRITEO
 from paceline.data.delimited import TableParser
 from paceline.data.formats import FormatSniffer
 from paceline.data.records import index_records
 from paceline.data.synthetic import criteo_text
 from paceline.runs.train import train as train_run
-from paceline.settings.schema import Settings
-from paceline.settings.sources import gather
-from paceline.training import checkpoints
-from paceline.training.plan import Dataset
+from paceline.trainer import checkpoints
+from paceline.trainer.plan import RowDataset
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 COMMAND = [sys.executable, "-m", "paceline"]
 SMALL = {"hidden": (24, 16), "embedding_dim": 4, "batch": 100, "epochs": 1}
 DEADLINE_S = 400
+OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+OFFLINE += ["--disable-component-update", "--disable-sync"]
 
 needs_real_rows = pytest.mark.skipif(not (SHARED / "criteo").is_dir(), reason="../shared/data is absent")
 
@@ -54,7 +56,7 @@ def write(path, lines):
 
 def dataset(spool, *paths):
     records = index_records(list(map(str, paths)), FormatSniffer(Settings(format="criteo")), spool)
-    return Dataset(records, 0, records.count)
+    return RowDataset(records, 0, records.count)
 
 
 def parsed(path, need_labels=True, skip_bad=False):

@@ -9,9 +9,9 @@ import click
 
 import paceline
 from paceline.cli.main import paceline as command
+from paceline.config.schema import SETTINGS
+from paceline.embedding.rules import Rule
 from paceline.serving.app import METHODS
-from paceline.settings.schema import SETTINGS
-from paceline.tables.rules import Rule
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
 # Users are handed these and never make one, so their constructors may change.

@@ -24,9 +24,9 @@ from support import COMMAND, DEADLINE_S, ROOT
 
 import paceline
 from paceline.cli.main import paceline as command_line
+from paceline.config.schema import SETTINGS
+from paceline.config.sources import gather
 from paceline.data.synthetic import rows_text
-from paceline.settings.schema import SETTINGS
-from paceline.settings.sources import gather
 
 NOT_RUN = {
     r"^(make|pip|\. \.venv/|\.venv/)": "it installs, or is what runs this test",

@@ -11,11 +11,11 @@ import stored
 import surface
 
 import paceline
+from paceline.config.sources import read_config
 from paceline.errors import InputError
-from paceline.federated import ledger
+from paceline.federated.privacy import ledger
 from paceline.reports.run import Run
 from paceline.serving import exporting, exports
-from paceline.settings.sources import read_config
 
 
 @pytest.fixture(params=sorted(path.name for path in stored.FOLDER.iterdir()))

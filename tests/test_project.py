@@ -11,7 +11,7 @@ import sys
 import pytest
 from support import ROOT
 
-from paceline.settings.schema import SETTINGS
+from paceline.config.schema import SETTINGS
 
 SOURCE = ROOT / "src" / "paceline"
 LAYERS = ["cli", "experiments", "runs", "reports", "serving", "federated", "library"]
@@ -38,7 +38,7 @@ def test_imports_point_down_the_layers():
 def test_nothing_is_unpickled_but_a_job_from_the_launchers_pipe():
     found = [path for path in SOURCE.rglob("*.py") if re.search(r"pickle|pyobj|torch\.load", path.read_text())]
     assert found == [SOURCE / "modules" / "given.py"]
-    # Its one caller takes the parcel from the pipe that the process inherited from its launcher.
+    # Its one caller takes the serialised job from the pipe that the process inherited from its launcher.
     assert [path.name for path in SOURCE.rglob("*.py") if ".unwrap(" in path.read_text()] == ["roles.py"]
 
 

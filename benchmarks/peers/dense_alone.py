@@ -10,9 +10,9 @@ from collections import deque
 
 import numpy as np
 
-from paceline.dense import mlp
-from paceline.dense.choice import make_kernel
 from paceline.machine import keep_freed_memory
+from paceline.models.layers import mlp
+from paceline.models.layers.choice import make_kernel
 
 BATCH, WARM_UP = 1000, 5
 

@@ -7,13 +7,13 @@ from paceline.errors import InputError, PacelineError
 
 if TYPE_CHECKING:
     from paceline import federated, init, nn, optim
-    from paceline.cli.api import check, train
+    from paceline.api import check, train
     from paceline.data.sparse import SparseRows
     from paceline.library.client import Client, Clock, connect
     from paceline.library.reader import read_rows
     from paceline.library.service import Cluster, start
     from paceline.library.table import LocalCopy, Table, Ticket
-    from paceline.modules.job import Job
+    from paceline.models.pytorch.user_job import Job
     from paceline.serving.model import Model, load
 
 __version__ = "0.1.0"

@@ -1,5 +1,5 @@
 """Modules whose rows live in the servers' tables."""
 
-from paceline.modules.embedding import Embedding, EmbeddingBag
+from paceline.models.pytorch.embedding import Embedding, EmbeddingBag
 
 __all__ = ["Embedding", "EmbeddingBag"]

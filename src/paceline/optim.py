@@ -1,5 +1,5 @@
 """The rules by which servers step a table's rows."""
 
-from paceline.tables.rules import FTRL, SGD, Adagrad, Adam, Add, Assign, Momentum
+from paceline.embedding.rules import FTRL, SGD, Adagrad, Adam, Add, Assign, Momentum
 
 __all__ = ["FTRL", "SGD", "Adagrad", "Adam", "Add", "Assign", "Momentum"]

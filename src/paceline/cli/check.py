@@ -38,7 +38,7 @@ def check(config: Path | None, assignments: list[str], as_json: bool, out: str |
 
 
 def _check_machine(as_json: bool) -> int:
-    from paceline.runs.inspection import inspect_machine
+    from paceline.runs.machine_inspection import inspect_machine
 
     found = inspect_machine()
     if as_json:

@@ -42,11 +42,11 @@ def join(target: str, role: str, as_json: bool, **own: Any) -> None:
     ADDRESS is the content of the file RUN/.ticket.
     """
     from paceline.cli.display import Display, summary_lines
-    from paceline.cluster import guest
-    from paceline.settings.sources import read_values
+    from paceline.config.sources import read_values
+    from paceline.launch import join
 
     with Display() as display:
-        summary = guest.join(target, role, read_values(given_flags(own)), display.observe)
+        summary = join.join(target, role, read_values(given_flags(own)), display.observe)
     if as_json:
         print_json(summary)
     else:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from paceline.cli.census import inspect
 from paceline.cli.fetch import fetch
+from paceline.cli.inspection import inspect
 from paceline.cli.options import PATH, echo, json_option, print_json
+from paceline.config.schema import JOBS
 from paceline.errors import InputError, describe_os_error
-from paceline.settings.schema import JOBS
 from paceline.storage import replacing
 
 _ROWS_IN_FILE, _SITES = 1_000_000, 6
@@ -54,7 +54,7 @@ def write_rows(job: str, out: Path, rows: int, seed: int, files: int, format: st
 
     empty_folder(out)
     if job == "graph":
-        from paceline.graph.synthetic import write_graph
+        from paceline.data.graph.synthetic import write_graph
 
         return write_graph(out, rows, seed)
     if job == "federated":

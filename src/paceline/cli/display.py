@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.cli.options import drop_messages, echo
 from paceline.errors import printable
+from paceline.metrics.evaluation import running_text, shown
 from paceline.reports.charts import bytes_text
-from paceline.training.metrics import running_text, shown
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -12,12 +12,12 @@ import click
 
 from paceline.cli.data import write_rows
 from paceline.cli.options import PATH, echo, given_flags, json_option, print_json
+from paceline.config.sources import gather
 from paceline.errors import InputError, PacelineError, printable
-from paceline.settings.sources import gather
 
 if TYPE_CHECKING:
-    from paceline.experiments.base import Request
-    from paceline.reports.page import Page
+    from paceline.experiments.base import ExperimentRequest
+    from paceline.reports.page import HtmlPage
 
 _PLAIN_LINE_SECONDS, _MOST_WARNINGS = 30.0, 20
 
@@ -64,7 +64,7 @@ def experiment(seeds: int | None, on: str, parallel: int | None, as_json: bool, 
         )
 
 
-def show(results: dict[str, Any], page: "Page", out: Path, as_json: bool) -> None:
+def show(results: dict[str, Any], page: "HtmlPage", out: Path, as_json: bool) -> None:
     from paceline.experiments.outputs import markdown
 
     if as_json:
@@ -84,12 +84,15 @@ def check_any_ran(runs: list[dict[str, Any]]) -> None:
 @contextmanager
 def following(
     file: Path, out: Path, quick: bool, assignments: list[str], **flags: Any
-) -> Iterator[tuple["Request", "_Progress"]]:
-    from paceline.experiments.base import Request
+) -> Iterator[tuple["ExperimentRequest", "_Progress"]]:
+    from paceline.experiments.base import ExperimentRequest
 
     progress = _Progress()
     try:
-        yield Request(file, out, quick, gather(given_flags(flags), assignments), write_rows, progress.say), progress
+        yield (
+            ExperimentRequest(file, out, quick, gather(given_flags(flags), assignments), write_rows, progress.say),
+            progress,
+        )
     finally:
         progress.close()
 

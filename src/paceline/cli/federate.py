@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from paceline.cli.options import PATH, echo, given_flags, json_option, print_json, setting_flags
+from paceline.config.schema import SETTINGS
+from paceline.config.sources import build, gather
 from paceline.errors import InputError
-from paceline.settings.schema import SETTINGS
-from paceline.settings.sources import build, gather
 
 _SIMULATED = ("workers", "on", "compare", "split")
 _say = partial(echo, err=True)
@@ -38,7 +38,7 @@ def coordinator(
     """
     from paceline.cli.display import Display
     from paceline.runs import federate
-    from paceline.training.folder import RunFolder
+    from paceline.trainer.folder import RunFolder
 
     given = gather(given_flags(flags) | {"job": "federated"}, assignments, config)
     resume = resume or (auto_resume and RunFolder(out).config.is_file())
@@ -83,7 +83,8 @@ def privacy() -> None:
 @json_option
 def plan(units: float | None, assignments: list[str], as_json: bool, **flags: Any) -> None:
     """Show the noise for a budget, and what the guarantee assumes."""
-    from paceline.federated import ledger, study
+    from paceline.federated import setup
+    from paceline.federated.privacy import ledger
 
     given = {"job": "federated", "privacy_unit": "row" if units else "client", "group": "any"} | gather(
         given_flags(flags), assignments
@@ -93,17 +94,17 @@ def plan(units: float | None, assignments: list[str], as_json: bool, **flags: An
     if (unit := given["privacy_unit"]) != "client" and units is None:
         raise InputError(f"The noise depends on how many {unit}s a site has. Give their mean count with --units N.")
     settings = build(given)
-    study.check_privacy(settings, given)
+    setup.check_privacy(settings, given)
     settings = replace(
-        settings, clip=given.get("clip", study.private_clip(settings)), batch=settings.batch or study.TABLE_BATCH
+        settings, clip=given.get("clip", setup.private_clip(settings)), batch=settings.batch or setup.TABLE_BATCH
     )
     settings = replace(settings, per_round=min(settings.per_round or settings.clients, settings.clients))
-    found = study.planned(settings, units or 0, _say)
+    found = setup.planned(settings, units or 0, _say)
     assumptions = ledger.ASSUMPTIONS[found.unit]
     if as_json:
         print_json(asdict(found) | {"update_noise_multiplier": found.update_multiplier, "assumptions": assumptions})
     else:
-        echo("\n".join([study.plan_text(found), *assumptions]))
+        echo("\n".join([setup.plan_text(found), *assumptions]))
 
 
 @privacy.command(short_help="Recompute a run's epsilon.")
@@ -111,7 +112,7 @@ def plan(units: float | None, assignments: list[str], as_json: bool, **flags: An
 @json_option
 def verify(run: Path, as_json: bool) -> int:
     """Recompute epsilon from RUN's privacy.json, or a site's, and hold it against the budget."""
-    from paceline.federated import ledger
+    from paceline.federated.privacy import ledger
 
     found = ledger.verify(run)
     for text in found["warnings"]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from paceline.cli.options import PATH, echo, json_option, print_json
-from paceline.data.catalogue import DATA_SETS
+from paceline.data.datasets.catalogue import DATA_SETS
 from paceline.errors import InputError, PacelineError, describe_os_error
 
 
@@ -44,7 +44,7 @@ def fetch(name: str, out: Path | None, mirror: str | None, manual: bool, as_json
 
 
 def _fetched(name: str, out: Path, mirror: str | None) -> list[Path]:
-    from paceline.data import fetching
+    from paceline.data.datasets import fetching
 
     try:
         out.mkdir(parents=True, exist_ok=True)

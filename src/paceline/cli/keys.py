@@ -23,7 +23,7 @@ def keys() -> None:
 def new(file: Path | None, out: Path | None, site: str | None, keyring: str | None, as_json: bool) -> None:
     """Write a key file: FILE, or where PACELINE_KEYS points, or ~/.config/paceline/keys."""
     from paceline.federated.keyring import Keyring
-    from paceline.wire.keys import create
+    from paceline.transport.keys import create
 
     if site is None:
         create(path := file or out or Keyring(keyring).path)

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import click
 
+from paceline.config.schema import JOBS, SETTINGS, STEP_JOBS, Settings, attribute, spelling
+from paceline.config.sources import Given, gather
 from paceline.errors import InputError, printable
-from paceline.settings.schema import JOBS, SETTINGS, STEP_JOBS, Settings, attribute, spelling
-from paceline.settings.sources import Given, gather
 from paceline.storage import local_path
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

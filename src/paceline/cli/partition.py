@@ -8,9 +8,9 @@ import click
 
 from paceline.cli.data import empty_folder
 from paceline.cli.options import PATH, echo, given_flags, json_option, print_json, setting_flags
+from paceline.config.schema import PARTITIONERS, Settings
+from paceline.config.sources import read_values
 from paceline.errors import InputError
-from paceline.settings.schema import PARTITIONERS, Settings
-from paceline.settings.sources import read_values
 from paceline.temporary import scratch_folder
 
 
@@ -28,10 +28,10 @@ def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -
     common files and its own part-K folder.
     """
     from paceline.cli.display import partition_lines
-    from paceline.graph import saved
-    from paceline.graph.importing import describe, open_graph
-    from paceline.graph.partition import cache_room
-    from paceline.graph.partition import partition as cut
+    from paceline.data.graph import saved
+    from paceline.data.graph.importing import describe, open_graph
+    from paceline.data.graph.partition import cache_room
+    from paceline.data.graph.partition import partition as cut
 
     given, notify = read_values(given_flags(flags)), partial(echo, err=True)
     speeds, limits = given["speeds"] if method == "capacity" else [1.0] * len(given["speeds"]), given.get("memory", ())

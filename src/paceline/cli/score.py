@@ -12,8 +12,8 @@ import click
 
 import paceline
 from paceline.cli.options import PATH, as_text, echo, encoded_for, json_option, print_json, setting_flags
+from paceline.config import kinds
 from paceline.errors import InputError
-from paceline.settings import kinds
 from paceline.storage import replacing, writing_to
 
 base_option = click.option(
@@ -115,7 +115,7 @@ def predict(
 
 
 def _predict_nodes(found: dict[str, Any], output: Path | None, as_json: bool) -> None:
-    from paceline.cli.nodes import write_csv
+    from paceline.models.graph.predictions import write_csv
 
     if output is not None or not as_json:
         with _opened(output) as file:

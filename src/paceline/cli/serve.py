@@ -36,9 +36,9 @@ def serve(
     if not all(map(find_spec, ("uvicorn", "prometheus_client"))):
         raise InputError("serve needs an HTTP server. In paceline's source folder, run: pip install -e '.[serve]'")
     from paceline.serving import server
-    from paceline.serving.watching import Served
+    from paceline.serving.watching import ServedModel
 
-    def announce(address: str, served: Served) -> None:
+    def announce(address: str, served: ServedModel) -> None:
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("paceline").setLevel(logging.INFO)
         if as_json:

@@ -18,8 +18,8 @@ from paceline.cli.options import (
     requested,
     setting_flags,
 )
-from paceline.settings.schema import JOBS
-from paceline.settings.sources import Given, gather
+from paceline.config.schema import JOBS
+from paceline.config.sources import Given, gather
 from paceline.temporary import scratch_folder
 
 # Enough for a cluster to pay. A federated demo has sites, and no cluster.

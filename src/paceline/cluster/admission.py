@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from paceline import __version__
-from paceline.cluster.sites import Member
-from paceline.settings.schema import SETTINGS, Settings, attribute, spelling
+from paceline.config.schema import SETTINGS, Settings, attribute, spelling
+from paceline.launch.rendezvous import Member
 
 # Each process may have its own. The data is compared by content instead.
 _PERSONAL = {"data", "valid", "test", "source", "from", "threads", "device", "kernel", "keys", "shared_memory"}
@@ -16,20 +16,20 @@ _REMEMBERED = 8
 class Admission:
     def __init__(self, settings: Settings, typed: Mapping[str, Any]) -> None:
         self._typed = typed
-        self.expected = seats_of(settings)
-        self.seated: dict[bytes, Member] = {}
+        self.expected = slots_of(settings)
+        self.assigned: dict[bytes, Member] = {}
         self.turned_away: list[str] = []
 
     def admit(self, peer: bytes, hello: Mapping[str, Any]) -> str | None:
-        """Give the peer its seat, or return why not."""
+        """Give the peer its slot, or return why not."""
         member = next((each for each in self.expected if each == (hello.get("role"), hello.get("index"))), None)
         reason = self._difference(hello)
         if reason is None and member is None:
             reason = f"its rank is not among the job's: {', '.join(map(name_of, self.expected[:20]))}"
-        if reason is None and member in self.seated.values() and self.seated.get(peer) != member:
+        if reason is None and member in self.assigned.values() and self.assigned.get(peer) != member:
             reason = "its rank is a duplicate: another process has joined with it. Give each its own"
         if member is not None and reason is None:
-            self.seated[peer] = member
+            self.assigned[peer] = member
             return None
         return self.noted(f"{hello.get('role')!s:.20} {hello.get('index')!s:.20}: {reason}.")
 
@@ -49,7 +49,7 @@ class Admission:
         return None
 
 
-def seats_of(settings: Settings) -> list[Member]:
+def slots_of(settings: Settings) -> list[Member]:
     counts = {"worker": settings.workers, "server": settings.servers, "standby": settings.standby}
     return [(role, index) for role, count in counts.items() for index in range(count)]
 

@@ -13,34 +13,34 @@ from typing import Any
 
 import safetensors.numpy
 
-from paceline.cluster.asking import Asker
-from paceline.cluster.briefing import Briefing
-from paceline.cluster.child import Place, described
-from paceline.cluster.coordinator import RemoteTeam
-from paceline.cluster.joining import introduce, on_this_machine
-from paceline.cluster.lifeline import Lifeline
-from paceline.cluster.members import Members
-from paceline.cluster.working import Working
+from paceline.cluster import user_job
+from paceline.cluster.connections import MemberConnections
+from paceline.cluster.dispatcher import Dispatcher
+from paceline.cluster.executor import ClusterExecutor
+from paceline.cluster.handshake import introduce, on_this_machine
+from paceline.cluster.heartbeat import Heartbeat
+from paceline.cluster.launch_config import LaunchConfig
+from paceline.cluster.process import ProcessInfo, described
+from paceline.cluster.worker_process import WorkerProcess
+from paceline.config.schema import Settings
 from paceline.jobs import kind_of
 from paceline.machine import wake_without_preempting
-from paceline.modules import given
 from paceline.ps.files import CheckpointFiles
-from paceline.ps.host import Host
+from paceline.ps.host import ShardHost
 from paceline.ps.server import Server
 from paceline.ps.transfers import ServerLinks
-from paceline.settings.schema import Settings
 from paceline.signals import StopRequest, asked_to_stop
 from paceline.storage import replacing
-from paceline.training.check import Checker
-from paceline.training.driver import Driver, Observer
-from paceline.training.folder import RunFolder, this_process
-from paceline.training.learning import Partitioned, Training
-from paceline.training.setup import Setup
-from paceline.wire.addresses import Address, advertised
-from paceline.wire.arena import Arena
-from paceline.wire.mailbox import Mailboxes
-from paceline.wire.message import Message
-from paceline.wire.sockets import IDLE_SECONDS, Link, Listener, Network
+from paceline.trainer.check import Checker
+from paceline.trainer.folder import RunFolder, this_process
+from paceline.trainer.learning import PartitionedTraining, Training
+from paceline.trainer.setup import Setup
+from paceline.trainer.trainer import Observer, Trainer
+from paceline.transport.addresses import Address, advertised
+from paceline.transport.mailbox import Mailboxes
+from paceline.transport.message import Message
+from paceline.transport.shared_memory import SharedArena
+from paceline.transport.sockets import IDLE_SECONDS, Link, Listener, Network
 
 # Members outwait the coordinator, which can tell better who is at fault.
 _GRACE_SECONDS = 30.0
@@ -49,58 +49,64 @@ _GENERATIONS_IN_A_LIFE = 1 << 32  # So that a coordinator's are all above its pr
 log = logging.getLogger(__name__)
 
 
-def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> None:
+def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack) -> None:
     if place.role in ("server", "coordinator"):  # On a busy machine, each of a worker's wakings would wait for a turn.
         wake_without_preempting()
-    briefing = Briefing.from_message(told)
-    resources.enter_context(given.running(given.unwrap(briefing.parcel) if briefing.parcel else None))
-    timeout_s = briefing.typed.get("timeout", Settings.timeout)
+    launch_config = LaunchConfig.from_message(told)
+    resources.enter_context(
+        user_job.running(user_job.unwrap(launch_config.serialised_job) if launch_config.serialised_job else None)
+    )
+    timeout_s = launch_config.typed.get("timeout", Settings.timeout)
     patience = timeout_s if place.role == "coordinator" else 2 * timeout_s + _GRACE_SECONDS
-    arena = None if place.arena is None else Arena(place.arena, place.member, place.private)
-    network = resources.enter_context(Network(briefing.token, patience, arena, briefing.secret))
-    if briefing.setup is not None:
-        resources.enter_context(RunFolder(briefing.folder).logging_as(place.role, place.number))
-        stopping = resources.enter_context(asked_to_stop(briefing.setup.settings.stop_timeout))
-        _coordinate(briefing.setup, briefing, network, tell, Path(place.private), stopping)
+    arena = None if place.arena is None else SharedArena(place.arena, place.member, place.private)
+    network = resources.enter_context(Network(launch_config.token, patience, arena, launch_config.secret))
+    if launch_config.setup is not None:
+        resources.enter_context(RunFolder(launch_config.folder).logging_as(place.role, place.number))
+        stopping = resources.enter_context(asked_to_stop(launch_config.setup.settings.stop_timeout))
+        _coordinate(launch_config.setup, launch_config, network, tell, Path(place.private), stopping)
         return
-    coordinator = Link(network, briefing.coordinator, "the coordinator")
-    setup, place = introduce(coordinator, place, briefing, tell)
-    network.timeout_s = 2 * setup.settings.timeout + _GRACE_SECONDS if briefing.guest else patience
-    lifeline = Lifeline(coordinator, (place.role, place.number), setup.settings, briefing, tell)
+    coordinator = Link(network, launch_config.coordinator, "the coordinator")
+    setup, place = introduce(coordinator, place, launch_config, tell)
+    network.timeout_s = 2 * setup.settings.timeout + _GRACE_SECONDS if launch_config.guest else patience
+    heartbeat_link = Heartbeat(coordinator, (place.role, place.number), setup.settings, launch_config, tell)
 
     def announce(address: str | None, details: dict[str, Any]) -> None:
         gc.freeze()  # The compiler's objects would make each full collection stall a step.
-        lifeline.update(details=this_process(place.role, place.number, address) | details)
+        heartbeat_link.update(details=this_process(place.role, place.number, address) | details)
         tell("ready", {"role": place.role, "index": place.number})
 
     try:
-        resources.enter_context(RunFolder(briefing.folder).logging_as(place.role, place.number))
+        resources.enter_context(RunFolder(launch_config.folder).logging_as(place.role, place.number))
         # Shared storage may be mounted at the path that this command names, or at the coordinator's.
-        files = CheckpointFiles([briefing.folder, setup.folder], setup.origin)
-        setup, device = on_this_machine(setup, place, briefing)
+        files = CheckpointFiles([launch_config.folder, setup.folder], setup.origin)
+        setup, device = on_this_machine(setup, place, launch_config)
         training = kind_of(setup.settings).training(setup, device)
         if place.role == "server":
-            _serve(setup, training, Listener(network, briefing.listen), briefing, files, announce, place.private)
+            _serve(
+                setup, training, Listener(network, launch_config.listen), launch_config, files, announce, place.private
+            )
         else:
-            working = Working(setup, training, (place.number, device), coordinator, briefing, lifeline, place.private)
+            working = WorkerProcess(
+                setup, training, (place.number, device), coordinator, launch_config, heartbeat_link, place.private
+            )
             announce(working.address, working.details)
             working.serve()
     except Exception as error:
-        if briefing.spread:
-            lifeline.report(described(error))
+        if launch_config.spread:
+            heartbeat_link.report(described(error))
         raise
 
 
 def _coordinate(
-    setup: Setup, briefing: Briefing, network: Network, tell: Observer, private: Path, stopping: StopRequest
+    setup: Setup, launch_config: LaunchConfig, network: Network, tell: Observer, private: Path, stopping: StopRequest
 ) -> None:
-    listener = Listener(network, briefing.listen, "--set coordinator=HOST:PORT")
-    members = Members(listener, setup, briefing, tell, stopping)
+    listener = Listener(network, launch_config.listen, "--set coordinator=HOST:PORT")
+    members = MemberConnections(listener, setup, launch_config, tell, stopping)
     try:
-        (members.regather if briefing.life else members.gather)()
+        (members.regather if launch_config.life else members.gather)()
         tell("gathered", {})
         stored = RunFolder(setup.folder).read_summary() if setup.finished else None
-        result = stored or _lead(members, setup, briefing, tell, private, stopping)
+        result = stored or _lead(members, setup, launch_config, tell, private, stopping)
     except Exception as error:
         members.dismiss(Message("error", described(error)))
         raise
@@ -109,24 +115,29 @@ def _coordinate(
 
 
 def _lead(
-    members: Members, setup: Setup, briefing: Briefing, tell: Observer, private: Path, stopping: StopRequest
+    members: MemberConnections,
+    setup: Setup,
+    launch_config: LaunchConfig,
+    tell: Observer,
+    private: Path,
+    stopping: StopRequest,
 ) -> dict[str, Any]:
-    workers = [each.details for each in members.roster.present("worker")]
+    workers = [each.details for each in members.membership.present("worker")]
     # A check's reference runs here, on the first worker's kind of device if this machine has it.
-    device = workers[0]["device"] if setup.checking and not briefing.spread else "cpu"
+    device = workers[0]["device"] if setup.checking and not launch_config.spread else "cpu"
     training = kind_of(setup.settings).training(setup, device)
     partitioner = (
-        partial(_partition_once, training, private / "partition") if isinstance(training, Partitioned) else None
+        partial(_partition_once, training, private / "partition") if isinstance(training, PartitionedTraining) else None
     )
-    asker = Asker(members, setup.settings.timeout, briefing.life * _GENERATIONS_IN_A_LIFE)
-    team = RemoteTeam(members, asker, setup, training.spec, partitioner)
+    dispatcher = Dispatcher(members, setup.settings.timeout, launch_config.life * _GENERATIONS_IN_A_LIFE)
+    executor = ClusterExecutor(members, dispatcher, setup, training.spec, partitioner)
     if setup.checking:
-        return Checker(setup, training, team, workers, tell).run()
-    return Driver(setup, training, team, tell, stopping, successor=briefing.life > 0).run()
+        return Checker(setup, training, executor, workers, tell).run()
+    return Trainer(setup, training, executor, tell, stopping, successor=launch_config.life > 0).run()
 
 
 def _partition_once(
-    training: Partitioned, kept: Path, measure: Callable[[], list[float]]
+    training: PartitionedTraining, kept: Path, measure: Callable[[], list[float]]
 ) -> tuple[Message, dict[str, Any]]:
     """The workers keep their parts when the coordinator is lost, so its successor must know the same."""
     if not kept.exists():
@@ -141,7 +152,7 @@ def _serve(
     setup: Setup,
     training: Training,
     listener: Listener,
-    briefing: Briefing,
+    launch_config: LaunchConfig,
     files: CheckpointFiles,
     announce: Callable[[str | None, dict[str, Any]], None],
     private: str,
@@ -149,15 +160,15 @@ def _serve(
     def make(number: int, portions: int) -> Server:
         layout = setup.served_layout(training.spec, portions)
         optimiser = partial(training.optimiser, layout, number, in_worker=False)
-        return Server(layout, number, optimiser, mailboxes, training.take_stride)
+        return Server(layout, number, optimiser, mailboxes, training.take_step_block)
 
     mailboxes = Mailboxes.in_arena(listener.network.arena)
     make(0, setup.settings.servers).warm_up()
-    host = Host(make, partial(setup.served_layout, training.spec), files, ServerLinks(listener.network))
+    host = ShardHost(make, partial(setup.served_layout, training.spec), files, ServerLinks(listener.network))
     details: dict[str, Any] = {"mailbox": None if mailboxes is None else mailboxes.own}
-    if briefing.secret:  # The worker beside it is spared the cost of encryption.
+    if launch_config.secret:  # The worker beside it is spared the cost of encryption.
         listener.also_listen_privately(details.setdefault("shortcut", f"ipc://{private}/server-{os.getpid()}"))
-    announce(advertised(listener.address, Address.parse(briefing.advertise)), details)
+    announce(advertised(listener.address, Address.parse(launch_config.advertise)), details)
     log.info("Listening on %s", listener.address)
     began = time.thread_time()
     while True:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.compiled.jit import compiled
+from paceline.kernels.jit import compiled
 
 SMALL = 1024  # Most counts lie below this, and a table of their buckets spares a search.
 

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from paceline.arrays import Bytes
-from paceline.compiled.hashing import hash_text
-from paceline.compiled.jit import borrowing, inlined
-from paceline.compiled.memory import load_word
 from paceline.data.lines import SPACE
 from paceline.data.numbers import BLANKS, leading_digits, parse_number
+from paceline.kernels.hashing import hash_text
+from paceline.kernels.jit import borrowing, inlined
+from paceline.kernels.memory import load_word
 
 _POINT, _ZERO, _MINUS, _UPPER_A, _UPPER_Z, _LOWER_E = b".0-AZe"
 _LONGEST_WORD = 5

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.config.schema import Settings
 from paceline.data import criteo
 from paceline.data.buckets import fit_edges
 from paceline.data.dialect import column_key, in_natural_order, is_unnamed
 from paceline.data.headers import is_rounded_id, listed, resolved_name
 from paceline.data.labels import Labels, describe_labels, label_key
-from paceline.data.spelling import NUMBER, is_blank
-from paceline.data.tidying import ITEM_MARK
+from paceline.data.normalising import ITEM_MARK
+from paceline.data.number_format import NUMBER, is_blank
 from paceline.errors import InputError
-from paceline.settings.schema import Settings
 
 LIST_MARKS = "|;^, "
 

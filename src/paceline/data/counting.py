@@ -3,8 +3,8 @@
 import numpy as np
 
 from paceline.arrays import Ids
-from paceline.compiled.jit import compiled
-from paceline.compiled.keyed import mix
+from paceline.kernels.jit import compiled
+from paceline.kernels.keyed import mix
 
 
 class DistinctCounter:

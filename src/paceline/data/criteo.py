@@ -3,7 +3,7 @@
 from collections import Counter
 
 from paceline.data.dialect import Dialect, Row, column_key
-from paceline.data.spelling import is_blank, is_number
+from paceline.data.number_format import is_blank, is_number
 from paceline.errors import InputError
 
 NUMBERS, CATEGORIES = 13, 26

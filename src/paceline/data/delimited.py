@@ -6,19 +6,19 @@ from functools import lru_cache
 import numpy as np
 
 from paceline.arrays import Array, Bytes, Floats, Ids, Indices
-from paceline.compiled.jit import borrowing, inlined
-from paceline.compiled.keyed import draw, key_for
 from paceline.data import cells
 from paceline.data.buckets import SMALL, bucket, bucket_tables
 from paceline.data.columns import Columns
 from paceline.data.dialect import column_key
 from paceline.data.headers import listed
 from paceline.data.lines import SPACE, Lines, fetch_ahead, find_marks, quoted
-from paceline.data.opening import TextFile
+from paceline.data.normalising import ITEM_MARK
 from paceline.data.records import Records
 from paceline.data.sparse import LARGEST_WEIGHT, SparseRows
-from paceline.data.tidying import ITEM_MARK
+from paceline.data.text_files import TextFile
 from paceline.errors import InputError
+from paceline.kernels.jit import borrowing, inlined
+from paceline.kernels.keyed import draw, key_for
 
 # A file's map holds these, and then the column of each feature. A column that it lacks is -1.
 _SEPARATOR, _WIDTH, _LABEL, _WEIGHT, _GROUP, _FEATURES = range(6)

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from paceline.data.spelling import find_spelling, is_blank, is_number
-from paceline.data.tidying import CELL_MARK, Tidying
+from paceline.config.schema import Settings
+from paceline.data.normalising import CELL_MARK, Normaliser
+from paceline.data.number_format import find_spelling, is_blank, is_number
 from paceline.errors import InputError
-from paceline.settings.schema import Settings
 
 MAX_COLUMNS = 20_000
 SEPARATORS = {CELL_MARK: "Parquet", "\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", "\x01": "Ctrl-A"}
@@ -29,8 +29,8 @@ class Dialect:
     decimal_comma: bool = False
     respelled: tuple[int, ...] = ()
 
-    def tidying(self, drop_empty: bool) -> Tidying:
-        return Tidying(self.separator, len(self.names), self.padded, drop_empty, self.decimal_comma, self.respelled)
+    def tidying(self, drop_empty: bool) -> Normaliser:
+        return Normaliser(self.separator, len(self.names), self.padded, drop_empty, self.decimal_comma, self.respelled)
 
 
 @lru_cache(2 * MAX_COLUMNS)
@@ -53,7 +53,7 @@ def split_rows(lines: Sequence[bytes], separator: str, width: int = 0) -> list[R
     """Return each line's cells. A row that spans lines is on the first, and leaves the others empty."""
     text = b"\n".join(lines)
     if b'"' in text and separator != CELL_MARK:
-        text, separator = Tidying(separator, width).whole(text + b"\n")[:-1], CELL_MARK
+        text, separator = Normaliser(separator, width).whole(text + b"\n")[:-1], CELL_MARK
     return [[*map(str.strip, line.split(separator))] for line in text.decode(errors="replace").split("\n")]
 
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from paceline.config.schema import Settings
 from paceline.data import libsvm, wabbit
 from paceline.data.headers import TableSniffer
 from paceline.data.lines import Lines
-from paceline.data.opening import FileLayout
+from paceline.data.normalising import CELL_MARK
 from paceline.data.records import Records
 from paceline.data.sparse import SparseRows
-from paceline.data.tidying import CELL_MARK
+from paceline.data.text_files import FileLayout
 from paceline.errors import InputError
-from paceline.settings.schema import Settings
 
 
 class Parser(Protocol):

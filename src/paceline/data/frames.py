@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from paceline.data.tidying import CELL_MARK, ITEM_MARK
+from paceline.data.normalising import CELL_MARK, ITEM_MARK
 from paceline.errors import InputError
 from paceline.machine import usable_cores
 

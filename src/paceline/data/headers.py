@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from paceline.config.schema import Settings
 from paceline.data import criteo
 from paceline.data.dialect import Dialect, Row, column_key, find_dialect, is_unnamed
 from paceline.data.labels import guess_label, two_valued
-from paceline.data.opening import FileLayout
-from paceline.data.tidying import CELL_MARK
+from paceline.data.normalising import CELL_MARK
+from paceline.data.text_files import FileLayout
 from paceline.errors import InputError
-from paceline.settings.schema import Settings
 
 # As a spreadsheet shows 12 digits or more, and as Python prints a float that no longer holds every whole number.
 _ROUNDED_ID = re.compile(r"[1-9]([.,][0-9]{1,5})?E\+(1[1-9]|2[0-9])|[1-9](\.[0-9]{1,16})?e\+1[5-9]")

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from paceline.data.dialect import Row, column_key, is_unnamed
-from paceline.data.spelling import is_blank
+from paceline.data.number_format import is_blank
 from paceline.errors import InputError
 
 LABEL_NAMES = ("label", "target", "click", "clicked", "is_click", "class", "y", "outcome", "converted")

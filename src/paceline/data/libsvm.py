@@ -8,11 +8,8 @@ import math
 import numpy as np
 
 from paceline.arrays import Array, Bytes, Floats, Ids, Indices
-from paceline.compiled.jit import borrowing, inlined
-from paceline.compiled.memory import load_word
 from paceline.data.lines import Lines, fetch_ahead
 from paceline.data.numbers import as_label, leading_digits, parse_number
-from paceline.data.opening import FileLayout
 from paceline.data.records import Records
 from paceline.data.sparse import (
     BAD_LABEL,
@@ -26,6 +23,9 @@ from paceline.data.sparse import (
     is_gap,
     skip_gaps,
 )
+from paceline.data.text_files import FileLayout
+from paceline.kernels.jit import borrowing, inlined
+from paceline.kernels.memory import load_word
 
 _BAD_FEATURE, _HUGE_INDEX = 10, 11
 _COMMENT, _ZERO, _ONE = b"#01"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.arrays import Bytes, Indices
-from paceline.compiled.jit import borrowing, compiled, inlined
-from paceline.compiled.memory import count_ones, find_byte, match_bytes, prefetch, trailing_zeros
+from paceline.kernels.jit import borrowing, compiled, inlined
+from paceline.kernels.memory import count_ones, find_byte, match_bytes, prefetch, trailing_zeros
 
 NEWLINE, RETURN, SPACE, TAB, COMMENT = b"\n\r \t#"
 MAX_LINE_BYTES = 4 << 20

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from paceline.arrays import Bytes
-from paceline.compiled.jit import compiled, inlined
-from paceline.compiled.memory import trailing_zeros
 from paceline.data.lines import SPACE
+from paceline.kernels.jit import compiled, inlined
+from paceline.kernels.memory import trailing_zeros
 
 _MINUS, _PLUS, _POINT, _ZERO, _LOWER_E, _UPPER_E = b"-+.0eE"
 _LARGEST = 1e300

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from paceline.compiled.hashing import HASH_NAME
+from paceline.config.schema import OF_COLUMNS, Settings, spelling, why_inapplicable
 from paceline.data.columns import Columns, describe_columns
 from paceline.data.delimited import TableParser
 from paceline.data.dialect import SEPARATORS, column_key, is_unnamed
-from paceline.data.familiar import changes, habits, merged
+from paceline.data.drift import changes, habits, merged
 from paceline.data.formats import SPARSE_FORMATS, Parser
 from paceline.data.headers import all_named, listed, resolved_name
 from paceline.data.lines import Lines
 from paceline.data.records import Records
 from paceline.errors import InputError
-from paceline.settings.schema import OF_COLUMNS, Settings, spelling, why_inapplicable
+from paceline.kernels.hashing import HASH_NAME
 
 _SAMPLE_CELLS, _FAMILIAR_ROWS = 700_000, 2000
 _PLURALS = {"number": "Numbers", "category": "Categories", "list": "Lists", "weight": "Weight", "group": "Group"}

@@ -18,12 +18,12 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from paceline.arrays import Bytes, Ids, Indices
-from paceline.compiled.hashing import hash_text
-from paceline.compiled.jit import compiled
 from paceline.data import files
 from paceline.data.lines import NEWLINE, SPACE, Lines, next_line, split
-from paceline.data.opening import Sniffer, TextFile, changed, open_text, tidied
+from paceline.data.text_files import Sniffer, TextFile, changed, open_text, tidied
 from paceline.errors import BadRow, InputError, describe_os_error
+from paceline.kernels.hashing import hash_text
+from paceline.kernels.jit import compiled
 from paceline.machine import usable_cores
 
 BLOCK_ROWS = 128
@@ -152,7 +152,7 @@ class _Index(NamedTuple):
     size: int = 0
 
 
-class _Untidy(Exception):
+class _NeedsNormalising(Exception):
     """The file must be rewritten before it can be indexed."""
 
 
@@ -164,7 +164,7 @@ def index_records(patterns: Sequence[str], sniff: Sniffer, spool: Path, encoding
         for file in [open_text(name, sniff, spool, encoding) for name in files.expand(patterns)]:
             try:  # Most files need no rewriting, and are then read only once.
                 index, starts, before = _extended(index, file, _scans(file, pool, threads))
-            except _Untidy:
+            except _NeedsNormalising:
                 file = tidied(file, encoding, spool)
                 index, starts, before = _extended(index, file, _scans(file, pool, threads))
             opened.append(file)
@@ -195,7 +195,7 @@ def _scans(file: TextFile, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tup
         text = file.read(position, size)
         starts, hashes, any_empty = _scan(np.frombuffer(text, np.uint8), file.layout.format in WITH_COMMENTS, filler)
         if any_empty or file.looks_untidy(text):
-            raise _Untidy
+            raise _NeedsNormalising
         return starts + position, hashes
 
     scanning: deque[Future[tuple[Indices, Ids]]] = deque()

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from paceline.config.schema import Settings
 from paceline.data.columns import Columns
 from paceline.data.dialect import SEPARATORS, Dialect, column_key, split_rows
 from paceline.data.headers import listed
 from paceline.data.lines import MAX_LINE_BYTES, Lines, split
-from paceline.data.opening import FileLayout, TextFile
+from paceline.data.normalising import CELL_MARK, ITEM_MARK
 from paceline.data.reading import columns_of
 from paceline.data.records import WITH_COMMENTS, Records
-from paceline.data.tidying import CELL_MARK, ITEM_MARK
+from paceline.data.text_files import FileLayout, TextFile
 from paceline.decoding import cleaned, wide_encoding
 from paceline.errors import InputError
-from paceline.settings.schema import Settings
 
 _NAME, _LONGEST_HEADER = "The request", 1 << 18
 _DECIMAL_COMMA = re.compile(rb"(^|;)[-+]?[0-9.]+,([0-9]{1,2}|[0-9]{4,})(;|\r?$)", re.MULTILINE)
@@ -35,7 +35,7 @@ class _InMemory(Records):
 
 
 @dataclass(frozen=True)
-class Rows:
+class RequestRows:
     records: Records
     lines: Lines
 
@@ -43,11 +43,11 @@ class Rows:
         return len(self.lines)
 
 
-def in_memory(text: bytes, layout: FileLayout, is_tidy: bool = False) -> Rows:
+def in_memory(text: bytes, layout: FileLayout, is_tidy: bool = False) -> RequestRows:
     content, spans = np.frombuffer(bytearray(text + b"\n"), np.uint8), np.empty((text.count(b"\n") + 1, 3), np.int64)
     count = split(content, np.array([len(content)]), np.zeros(1, np.int64), spans, layout.format in WITH_COMMENTS)
     file = TextFile(_NAME, "", 0, len(text), layout, is_tidy)
-    return Rows(_InMemory((file,), count, spans[:count, 2], _NO_DIGESTS), Lines(content, spans[:count]))
+    return RequestRows(_InMemory((file,), count, spans[:count, 2], _NO_DIGESTS), Lines(content, spans[:count]))
 
 
 class RequestReader:
@@ -59,7 +59,7 @@ class RequestReader:
         self._with_header = lru_cache(64)(self._dialect_of_header)
         self._keyed = lru_cache(64)(self._keys_of_record)
 
-    def text(self, body: bytes) -> Rows:
+    def text(self, body: bytes) -> RequestRows:
         if wide := wide_encoding(body[:256]):
             body = body.decode(wide, "replace").encode()
         body = cleaned(body, self._settings.encoding)
@@ -81,7 +81,7 @@ class RequestReader:
             body = dialect.tidying(drop_empty=False).whole(body)
         return self._checked(in_memory(body, FileLayout(self._settings.format, None, dialect), tidy))
 
-    def records(self, records: Sequence[Any]) -> Rows:
+    def records(self, records: Sequence[Any]) -> RequestRows:
         """A key that a record leaves out is a blank."""
         if self._columns is None:
             raise InputError(
@@ -102,16 +102,16 @@ class RequestReader:
         text = cleaned("\n".join(lines).encode(errors="replace"))
         return self._checked(in_memory(text, FileLayout(self._settings.format, None, dialect), is_tidy=True))
 
-    def join(self, parts: Sequence[Rows]) -> Rows:
+    def join(self, parts: Sequence[RequestRows]) -> RequestRows:
         if len(parts) == 1:
             return parts[0]
         shifts = np.cumsum([0, *(len(part.lines.text) for part in parts[:-1])])
         spans = np.concatenate([part.lines.spans + shift for part, shift in zip(parts, shifts, strict=True)])
         files = tuple(file for part in parts for file in part.records.files)
         lines = Lines(np.concatenate([part.lines.text for part in parts]), spans)
-        return Rows(_InMemory(files, len(spans), spans[:, 2], _NO_DIGESTS), lines)
+        return RequestRows(_InMemory(files, len(spans), spans[:, 2], _NO_DIGESTS), lines)
 
-    def _checked(self, rows: Rows) -> Rows:
+    def _checked(self, rows: RequestRows) -> RequestRows:
         spans = rows.lines.spans
         for row in np.flatnonzero(spans[:, 1] - spans[:, 0] > MAX_LINE_BYTES)[:1]:
             raise _too_long(row + 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.arrays import Array, Floats
-from paceline.compiled.jit import compiled
+from paceline.kernels.jit import compiled
 
 # One absurd value must not swamp its batch.
 _LIMIT = 10.0

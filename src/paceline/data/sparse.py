@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.arrays import Array, Bytes, Floats, Ids, Indices
-from paceline.compiled.jit import inlined
 from paceline.data.lines import SPACE, TAB, Lines, quoted
 from paceline.data.records import Records
+from paceline.kernels.jit import inlined
 
 COLON, BAR = b":|"
 LARGEST_WEIGHT = 1e6

@@ -10,15 +10,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline.arrays import Bytes, Floats, Ids, Indices
-from paceline.compiled.jit import compiled
-from paceline.compiled.keyed import centred, draw, key_for, mix, unit
 from paceline.data.columns import CRITEO
 from paceline.data.criteo import CATEGORIES, COLUMNS, NUMBERS
 from paceline.data.delimited import TableParser
 from paceline.data.dialect import Dialect
 from paceline.data.lines import NEWLINE, SPACE, TAB
-from paceline.data.opening import FileLayout
 from paceline.data.requests import in_memory
+from paceline.data.text_files import FileLayout
+from paceline.kernels.jit import compiled
+from paceline.kernels.keyed import centred, draw, key_for, mix, unit
 
 # From a handful of values to millions, as in real logs. A value's chance falls as a power of its rank.
 _VOCABULARIES = np.array([

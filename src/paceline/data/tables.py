@@ -13,20 +13,20 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from paceline.arrays import Array, Floats, Indices
+from paceline.config.schema import Settings
 from paceline.data.dialect import Dialect, column_key, find_dialect, in_natural_order, is_unnamed
 from paceline.data.headers import TableSniffer, table_warnings
+from paceline.data.number_format import NUMBER
 from paceline.data.numbers import BLANKS
-from paceline.data.opening import FileLayout, Sniffer, TextFile, open_text, tidied
-from paceline.data.spelling import NUMBER
+from paceline.data.text_files import FileLayout, Sniffer, TextFile, open_text, tidied
 from paceline.errors import InputError, warn_of_data
-from paceline.settings.schema import Settings
 
 _NUMBER = f"^{NUMBER.pattern}$"
 _SPELLED_BLANKS = sorted({*BLANKS, *map(str.upper, BLANKS), *map(str.title, BLANKS), "NaN"})
 
 
 @dataclass(frozen=True)
-class Columns:
+class LoadedTable:
     file: TextFile
     text: dict[str, Any]  # Arrow strings, without spaces around them
     numbers: dict[str, Any]  # Arrow floats, with nulls for blanks
@@ -56,7 +56,7 @@ def read_table(
     needed: Sequence[str],
     optional: Sequence[str] = (),
     numbers: bool | Collection[str] = False,
-) -> Columns:
+) -> LoadedTable:
     """Read the named columns as text, and as floats those in `numbers`, or all others. Names are `column_key`s."""
 
     def sniff(name: str, head: list[bytes]) -> FileLayout:
@@ -73,7 +73,7 @@ def read_table(
     return _read(file, settings, spool, text, in_natural_order(floats))
 
 
-def read_text(path: Path, spool: Path, settings: Settings) -> Columns:
+def read_text(path: Path, spool: Path, settings: Settings) -> LoadedTable:
     """Read every column that has a name as text."""
 
     def sniff(name: str, head: list[bytes]) -> FileLayout:
@@ -87,7 +87,7 @@ def read_text(path: Path, spool: Path, settings: Settings) -> Columns:
     return _read(file, settings, spool, [column_key(name) for name in _dialect(file).names if not is_unnamed(name)], [])
 
 
-def read_numbers(path: Path, spool: Path, whole: bool = False) -> Columns:
+def read_numbers(path: Path, spool: Path, whole: bool = False) -> LoadedTable:
     """Read a file of numbers with commas between and no header. With `whole`, as text for `indices`."""
 
     def sniff(name: str, head: list[bytes]) -> FileLayout:
@@ -106,7 +106,7 @@ def as_numbers(column: Any) -> tuple[Array, int | None]:
     return np.asarray(numbers.to_numpy()), first(pc.invert(pc.or_(is_number, is_blank(column))))
 
 
-def indices(columns: Columns, name: str) -> Indices:
+def indices(columns: LoadedTable, name: str) -> Indices:
     column = columns.text[name]
     if (row := first(pc.invert(pc.match_substring_regex(column, r"^\d{1,18}$")))) is not None:
         raise InputError(f"{columns.place(row)}: {column[row].as_py()!r:.60} is not a node's number. Mend it.")
@@ -142,7 +142,7 @@ def _open(path: Path, sniff: Sniffer, settings: Settings, spool: Path) -> TextFi
     return file if file.layout.dialect else None
 
 
-def _read(file: TextFile, settings: Settings, spool: Path, text: list[str], floats: list[str]) -> Columns:
+def _read(file: TextFile, settings: Settings, spool: Path, text: list[str], floats: list[str]) -> LoadedTable:
     with suppress(pa.ArrowInvalid):
         return _without_empty_rows(file, _parsed(file, text, floats), text, floats)
     file, faults = file if file.is_tidy else tidied(file, settings.encoding, spool), []
@@ -193,10 +193,10 @@ def _plain(column: Any) -> Any:
     return column
 
 
-def _without_empty_rows(file: TextFile, table: Any, text: list[str], floats: list[str]) -> Columns:
+def _without_empty_rows(file: TextFile, table: Any, text: list[str], floats: list[str]) -> LoadedTable:
     words, numbers = {name: _plain(table[name]) for name in text}, {name: table[name] for name in floats}
     filled = reduce(pc.or_, [*(pc.not_equal(each, "") for each in words.values()), *map(pc.is_valid, numbers.values())])
     if pc.all(filled).as_py() is not False:
-        return Columns(file, words, numbers)
+        return LoadedTable(file, words, numbers)
     words, numbers = ({name: each.filter(filled) for name, each in group.items()} for group in (words, numbers))
-    return Columns(file, words, numbers, np.flatnonzero(filled.to_numpy()))
+    return LoadedTable(file, words, numbers, np.flatnonzero(filled.to_numpy()))

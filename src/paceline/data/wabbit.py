@@ -8,12 +8,8 @@ import math
 import numpy as np
 
 from paceline.arrays import Bytes, Floats, Ids, Indices
-from paceline.compiled.hashing import hash_text
-from paceline.compiled.jit import borrowing
-from paceline.compiled.keyed import draw
 from paceline.data.lines import SPACE, TAB, Lines, fetch_ahead, find_marks
 from paceline.data.numbers import as_label, parse_number
-from paceline.data.opening import FileLayout
 from paceline.data.records import Records
 from paceline.data.sparse import (
     BAD_LABEL,
@@ -29,6 +25,10 @@ from paceline.data.sparse import (
     is_gap,
     skip_gaps,
 )
+from paceline.data.text_files import FileLayout
+from paceline.kernels.hashing import hash_text
+from paceline.kernels.jit import borrowing
+from paceline.kernels.keyed import draw
 
 _NO_BAR, _BAD_WEIGHT, _EXTRA_WORD, _TAG_ALONE = 10, 11, 12, 13
 _FAULTS = {

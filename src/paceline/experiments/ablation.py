@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from paceline.config import kinds
+from paceline.config.sources import Given
 from paceline.errors import InputError
 from paceline.experiments import figures, stats
-from paceline.experiments.sheets import Sheet, listed
-from paceline.settings import kinds
-from paceline.settings.sources import Given
+from paceline.experiments.toml_tables import TomlTable, listed
 
 NONE, ALL = "none", "all"
 
@@ -20,7 +20,7 @@ class Ablation:
     together: dict[str, list[str]]  # The parts of each variant that has several.
 
     @classmethod
-    def read(cls, sheet: Sheet) -> "Ablation | None":
+    def read(cls, sheet: TomlTable) -> "Ablation | None":
         if not sheet.values:
             return None
         table = sheet.table("parts")

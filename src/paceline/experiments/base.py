@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from paceline.config import kinds
+from paceline.config.schema import JOBS, ROW_JOBS, SETTINGS, Settings
+from paceline.config.sources import Given, build
 from paceline.data.files import expand
 from paceline.errors import InputError, describe_os_error
-from paceline.experiments.sheets import Sheet
-from paceline.settings import kinds
-from paceline.settings.schema import JOBS, ROW_JOBS, SETTINGS, Settings
-from paceline.settings.sources import Given, build
+from paceline.experiments.toml_tables import TomlTable
 
 # Writes (job, folder, rows, seed, files).
 Generate = Callable[[str, Path, int, int, int], object]
@@ -24,7 +24,7 @@ _SPLITS = {"data": "train", "valid": "valid", "test": "test"}
 _A_WEEK = 7 * 86_400.0
 
 
-class Progress(Protocol):
+class ExperimentProgress(Protocol):
     def begin(self, name: str, done: int, total: int) -> None: ...
 
     def observe(self, kind: str, details: dict[str, Any]) -> None:
@@ -32,7 +32,7 @@ class Progress(Protocol):
 
 
 @dataclass(frozen=True)
-class Request:
+class ExperimentRequest:
     """What the command says."""
 
     file: Path
@@ -44,7 +44,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseJob:
     title: str
     description: str
     settings: Given
@@ -52,7 +52,9 @@ class Base:
     time_limit: float  # for each run, in seconds
 
     @classmethod
-    def read(cls, sheet: Sheet, request: Request, *, needs_data: bool = True, tunes: bool = False) -> "Base":
+    def read(
+        cls, sheet: TomlTable, request: ExperimentRequest, *, needs_data: bool = True, tunes: bool = False
+    ) -> "BaseJob":
         settings = _merged(sheet.table("base").settings(), request.settings)
         if "source" in settings:
             settings.setdefault("job", "module")
@@ -79,7 +81,7 @@ class Base:
             sheet.take("time_limit", kinds.positive, _A_WEEK),
         )
 
-    def write_synthetic(self, request: Request) -> None:
+    def write_synthetic(self, request: ExperimentRequest) -> None:
         for name, rows in self.synthetic.items():
             if not (folder := Path(self.settings[name][0])).is_dir():
                 request.notify(f"Generating {rows:,} synthetic {_SPLITS[name]} rows. For your own, give --data.")

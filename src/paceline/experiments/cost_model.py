@@ -19,7 +19,7 @@ from scipy.optimize import nnls
 
 
 @dataclass(frozen=True)
-class Link:
+class NetworkLink:
     gigabits: float  # a second, each way, at every machine
     latency_ms: float  # one way
 
@@ -70,29 +70,29 @@ class CostModel:
         names = "serial_seconds", "parallel_seconds", "uneven_seconds"
         return replace(self, **{name: getattr(self, name) / factor for name in names})
 
-    def step(self, workers: int, link: Link | None = None) -> float:
+    def step(self, workers: int, link: NetworkLink | None = None) -> float:
         if link is None:
             return self.compute(workers) + self.fixed_seconds + self.handling_seconds * workers
         fetching = _sending(self.feature_bytes / workers, link)  # It runs ahead of the step, beside the computing.
         hops = 2 if self.servers and not self.reduced_bytes else 2 * (workers - 1)
         return max(self.compute(workers), fetching) + hops * link.latency_ms / 1000 + self.serving(workers, link)
 
-    def serving(self, workers: int, link: Link) -> float:
+    def serving(self, workers: int, link: NetworkLink) -> float:
         """Return how long a server, or the ring, is busy in a step. Pulls can only follow the pushes."""
         return self.fixed_seconds + self.handling_seconds * workers + self.sending(workers, link)
 
-    def sending(self, workers: int, link: Link) -> float:
+    def sending(self, workers: int, link: NetworkLink) -> float:
         """Return how long the busiest link carries bytes in a step."""
         reduced, remote = self.reduced_bytes if self.servers else self.pushed_bytes, (workers - 1) / workers
         served = self.pushed_bytes - reduced + self.pulled_bytes + self.row_bytes / workers if self.servers else 0.0
         served *= remote if self.has_server_per_worker else max(1.0, workers / max(1, self.servers))
         return _sending(2 * reduced * remote + served, link)
 
-    def saturation(self, link: Link, most: int) -> int | None:
+    def saturation(self, link: NetworkLink, most: int) -> int | None:
         """Return the fewest workers with which a step keeps a server busy for longer than a worker."""
         counts = range(1, most + 1) if self.servers else ()
         return next((count for count in counts if self.serving(count, link) >= self.compute(count)), None)
 
 
-def _sending(size: float, link: Link) -> float:
+def _sending(size: float, link: NetworkLink) -> float:
     return 8 * size / (link.gigabits * 1e9)

@@ -5,15 +5,15 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from paceline.config import kinds
+from paceline.config.schema import SETTINGS, Settings
+from paceline.config.sources import Given
 from paceline.errors import InputError
 from paceline.experiments import figures
 from paceline.experiments.ablation import Ablation
-from paceline.experiments.base import Base, Request, checked, with_holdout
-from paceline.experiments.scaling import Scaling
-from paceline.experiments.sheets import Sheet, listed, settings_text
-from paceline.settings import kinds
-from paceline.settings.schema import SETTINGS, Settings
-from paceline.settings.sources import Given
+from paceline.experiments.base import BaseJob, ExperimentRequest, checked, with_holdout
+from paceline.experiments.scaling import ScalingStudy
+from paceline.experiments.toml_tables import TomlTable, listed, settings_text
 
 MOST_SEEDS = 10_000
 _MOST_VARIANTS = 10_000
@@ -30,7 +30,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Design:
-    base: Base
+    base: BaseJob
     variants: list[Variant]
     baseline: str
     seeds: list[int]
@@ -39,7 +39,7 @@ class Design:
     warm_up: bool
     keep_models: bool
     ablation: Ablation | None
-    scaling: Scaling | None
+    scaling: ScalingStudy | None
 
     def settings(self, variant: Variant, seed: int) -> Given:
         return self.base.settings | variant.changes | {"seed": seed}
@@ -57,11 +57,11 @@ class Design:
         ]
 
 
-def read_design(request: Request, seeds: int | None) -> Design:
-    sheet = Sheet.read(request.file, request.quick)
+def read_design(request: ExperimentRequest, seeds: int | None) -> Design:
+    sheet = TomlTable.read(request.file, request.quick)
     if "search" in sheet.values:
         raise InputError(f"{request.file} has a [search] table, so it is a study. Run it with: paceline tune")
-    ablation, scaling = Ablation.read(sheet.table("ablation")), Scaling.read(sheet.table("scaling"))
+    ablation, scaling = Ablation.read(sheet.table("ablation")), ScalingStudy.read(sheet.table("scaling"))
     variants = _variants(sheet, ablation, scaling)
     base = _base(sheet, request, variants)
     names, first = [each.name for each in variants], base.settings.get("seed", Settings.seed)
@@ -90,12 +90,12 @@ def read_design(request: Request, seeds: int | None) -> Design:
     return design
 
 
-def _base(sheet: Sheet, request: Request, variants: list[Variant]) -> Base:
+def _base(sheet: TomlTable, request: ExperimentRequest, variants: list[Variant]) -> BaseJob:
     changed = [set(each.changes) for each in variants]
     always, ever = set.intersection(*changed), set.union(*changed)
     for name in always.intersection(request.settings):
         raise InputError(f"Every variant in {request.file} sets {name}, so the command cannot. Edit the file instead.")
-    base = Base.read(sheet, request, needs_data="data" not in always)
+    base = BaseJob.read(sheet, request, needs_data="data" not in always)
     if base.synthetic and "data" in ever:
         raise InputError(f"{sheet.place}Only some variants name their data. Name it in all, or in [base] too.")
     scored_by = ("test",) if "test" in {*base.settings, *ever} else ("valid", "holdout", "data")
@@ -107,7 +107,7 @@ def _base(sheet: Sheet, request: Request, variants: list[Variant]) -> Base:
     return replace(base, settings=with_holdout(base.settings, request.notify))
 
 
-def _variants(sheet: Sheet, ablation: Ablation | None, scaling: Scaling | None) -> list[Variant]:
+def _variants(sheet: TomlTable, ablation: Ablation | None, scaling: ScalingStudy | None) -> list[Variant]:
     table = sheet.table("variants")
     named, grid = [_named(name, table.table(name)) for name in table.values], _grid(sheet.table("grid"))
     if sum(map(bool, (named or grid, ablation, scaling))) != 1:
@@ -125,7 +125,7 @@ def _variants(sheet: Sheet, ablation: Ablation | None, scaling: Scaling | None) 
     ]
 
 
-def _named(name: str, sheet: Sheet) -> Variant:
+def _named(name: str, sheet: TomlTable) -> Variant:
     if not name or name != name.strip() or not name.isprintable():
         raise InputError(f"{sheet.place}{name!r} is no name. Use printable text, with no space at either end.")
     if any(isinstance(value, dict) for value in sheet.values.values()):
@@ -136,14 +136,14 @@ def _named(name: str, sheet: Sheet) -> Variant:
     return Variant(name, sheet.settings(), role and {"role": role, "at": at})
 
 
-def _grid(sheet: Sheet) -> list[Given]:
+def _grid(sheet: TomlTable) -> list[Given]:
     axes = dict(map(sheet.choices, sheet.values))
     if (size := math.prod(map(len, axes.values()))) > _MOST_VARIANTS:
         raise InputError(f"{sheet.place}The grid has {size:,} points. Search so many with `paceline tune`.")
     return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())] if axes else []
 
 
-def _plot(sheet: Sheet, base: Given) -> tuple[str, str]:
+def _plot(sheet: TomlTable, base: Given) -> tuple[str, str]:
     x, y = sheet.require("x", kinds.one_of(*SETTINGS)), sheet.require("y", figures.kind_for(base))
     sheet.close()
     return x, y

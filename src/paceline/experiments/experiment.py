@@ -8,25 +8,25 @@ from typing import Any
 
 from paceline.errors import InputError
 from paceline.experiments import figures, hardware, outputs, pages
-from paceline.experiments.base import Progress, Request
+from paceline.experiments.base import ExperimentProgress, ExperimentRequest
 from paceline.experiments.design import Design, Variant, read_design
 from paceline.experiments.journal import Journal, Record, key_of
 from paceline.experiments.results import gathered
-from paceline.experiments.runner import Order, Outcome, Runner
-from paceline.experiments.sheets import settings_text
-from paceline.reports.page import Page
+from paceline.experiments.runner import Outcome, Runner, TrialOrder
+from paceline.experiments.toml_tables import settings_text
+from paceline.reports.page import HtmlPage
 
 _WARM_UP = "warm-up"
 
 
 def run_experiment(
-    request: Request, progress: Progress, *, seeds: int | None, on_ray: bool, parallel: int | None
-) -> tuple[dict[str, Any], Page]:
+    request: ExperimentRequest, progress: ExperimentProgress, *, seeds: int | None, on_ray: bool, parallel: int | None
+) -> tuple[dict[str, Any], HtmlPage]:
     design = read_design(request, seeds)
     if on_ray and any(design.settings(each, 0).get("on", "local") != "local" for each in design.variants):
         raise InputError("Under --on ray each run stays on one node, so its own `on` must be local. Leave one out.")
     with Journal.opened(request.out, is_study=False) as journal:
-        course = _Course(design, journal, request, progress)
+        course = _ExperimentRun(design, journal, request, progress)
         machine = hardware.survey(journal.out, [design.settings(each, 0) for each in design.variants])
         for line in (hardware.machine_text(machine), *(f"Warning: {each}" for each in machine["warnings"])):
             request.notify(line)
@@ -49,8 +49,10 @@ def run_experiment(
     return results, page
 
 
-class _Course:
-    def __init__(self, design: Design, journal: Journal, request: Request, progress: Progress) -> None:
+class _ExperimentRun:
+    def __init__(
+        self, design: Design, journal: Journal, request: ExperimentRequest, progress: ExperimentProgress
+    ) -> None:
         self._design, self._journal, self._notify, self._progress = design, journal, request.notify, progress
         self._planned = {key_of(variant.name, seed): (variant, seed) for variant, seed in design.order()}
         self._identities = {
@@ -66,7 +68,7 @@ class _Course:
     def records(self) -> list[Record]:
         return [self._records[key] for key in self._planned]
 
-    def orders(self) -> list[Order]:
+    def orders(self) -> list[TrialOrder]:
         """Runs that failed or were cut short start over, so that their times are of whole runs."""
         design, kept = self._design, len(self._records)
         self._notify(
@@ -77,7 +79,7 @@ class _Course:
             self._notify(f"Earlier runs that are no longer asked for: {len(strays)}. They stay, but are left out.")
         return [self._order(key, *each) for key, each in self._planned.items() if key not in self._records]
 
-    def here(self, orders: Sequence[Order]) -> Generator[tuple[Order, Outcome], None, None]:
+    def here(self, orders: Sequence[TrialOrder]) -> Generator[tuple[TrialOrder, Outcome], None, None]:
         with closing(Runner()) as runner:
             if self._design.warm_up:
                 self._warm_up(runner)
@@ -85,12 +87,14 @@ class _Course:
                 self._progress.begin(self._name(Path(order.out).name), len(self._records), len(self._planned))
                 yield order, runner.run(order, self._progress.observe)
 
-    def on_ray(self, orders: Sequence[Order], parallel: int | None) -> Generator[tuple[Order, Outcome], None, None]:
+    def on_ray(
+        self, orders: Sequence[TrialOrder], parallel: int | None
+    ) -> Generator[tuple[TrialOrder, Outcome], None, None]:
         from paceline.experiments.on_ray import side_by_side
 
         yield from side_by_side(orders, parallel)
 
-    def record(self, order: Order, outcome: Outcome, machine: dict[str, Any], side_by_side: bool) -> None:
+    def record(self, order: TrialOrder, outcome: Outcome, machine: dict[str, Any], side_by_side: bool) -> None:
         key, summary = Path(order.out).name, outcome.summary
         variant, seed = self._planned[key]
         record: Record = {"variant": variant.name, "seed": seed, "run": f"runs/{key}", "figures": {}}
@@ -117,11 +121,11 @@ class _Course:
         variant, seed = self._planned[key]
         return f"{variant.name}, seed {seed}"
 
-    def _order(self, key: str, variant: Variant, seed: int) -> Order:
+    def _order(self, key: str, variant: Variant, seed: int) -> TrialOrder:
         design = self._design
         self._journal.clear(key)
         out, digest = str(self._journal.run_folder(key)), "same_model" in design.metrics
-        return Order(design.settings(variant, seed), out, design.base.time_limit, variant.kill, digest)
+        return TrialOrder(design.settings(variant, seed), out, design.base.time_limit, variant.kill, digest)
 
     def _warm_up(self, runner: Runner) -> None:
         """Compiling and cold files must not count against whichever variant comes first. The last has most parts."""

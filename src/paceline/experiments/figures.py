@@ -3,9 +3,9 @@
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from paceline.settings import kinds
-from paceline.settings.sources import Given
-from paceline.training.costs import TIMES
+from paceline.config import kinds
+from paceline.config.sources import Given
+from paceline.trainer.costs import TIMES
 
 
 class Metric(NamedTuple):

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from paceline import __version__
-from paceline.jobs.devices import count_gpus
+from paceline.config.sources import Given
 from paceline.machine import usable_cores
-from paceline.settings.sources import Given
+from paceline.trainer.devices import count_gpus
 
 _WATCH_SECONDS, _BUSY = 0.2, 0.25
 _PROCESS_BYTES, _LEAST_DISK_BYTES = 200e6, 1e9

@@ -11,7 +11,7 @@ from typing import Any
 from paceline.errors import InputError
 from paceline.experiments.trial import log_of
 from paceline.storage import check_format, json_checksum, write_json
-from paceline.training.folder import RunFolder
+from paceline.trainer.folder import RunFolder
 
 FORMAT = 1
 

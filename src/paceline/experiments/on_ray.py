@@ -8,21 +8,21 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-from paceline.cluster.on_ray import ray_placer
-from paceline.cluster.private import PrivateFolder
-from paceline.experiments.runner import Order, Outcome, Runner
+from paceline.experiments.runner import Outcome, Runner, TrialOrder
+from paceline.launch.on_ray import ray_placer
+from paceline.launch.private_folder import PrivateFolder
 
 _LOOK_SECONDS = 1.0
 
 
-def side_by_side(orders: Iterable[Order], most: int | None) -> Iterator[tuple[Order, Outcome]]:
+def side_by_side(orders: Iterable[TrialOrder], most: int | None) -> Iterator[tuple[TrialOrder, Outcome]]:
     """Yield outcomes as they come. Each trial reserves a core for each computing thread, so no more start than fit."""
     with PrivateFolder.create() as private, ray_placer(private.path):
         import ray
 
         cores = max(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
         most = most or max(1, int(ray.cluster_resources().get("CPU", 0)))
-        task, waiting, running = ray.remote(max_retries=0)(_run), deque(orders), dict[Any, Order]()
+        task, waiting, running = ray.remote(max_retries=0)(_run), deque(orders), dict[Any, TrialOrder]()
         try:
             while waiting or running:  # Each trial keeps its own deadline.
                 while waiting and len(running) < most:
@@ -39,7 +39,7 @@ def side_by_side(orders: Iterable[Order], most: int | None) -> Iterator[tuple[Or
                 ray.cancel(unfinished, force=True)
 
 
-def _needs(order: Order, cores: int) -> dict[str, int]:
+def _needs(order: TrialOrder, cores: int) -> dict[str, int]:
     threads = max(1, order.settings.get("workers", 1)) * order.settings.get("threads", 1)
     return {"num_cpus": min(cores, threads), "num_gpus": int("cuda" in order.settings.get("device", ""))}
 
@@ -48,4 +48,4 @@ def _run(order: dict[str, Any], paths: list[str]) -> dict[str, Any]:
     sys.path.extend(path for path in paths if path not in sys.path and os.path.exists(path))
     order["settings"].setdefault("threads", 1)  # It would otherwise take all of the node's cores.
     with closing(Runner()) as runner:
-        return asdict(runner.run(Order(**order)))
+        return asdict(runner.run(TrialOrder(**order)))

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from paceline.reports.charts import number_text
-from paceline.reports.page import Headline, Notice, Page, Table
+from paceline.reports.page import Headline, HtmlPage, Notice, PageTable
 from paceline.storage import replacing, write_json
 
 Rows = list[dict[str, Any]]
 
 
-def write(out: Path, results: dict[str, Any], page: Page, sheets: Mapping[str, Rows]) -> None:
+def write(out: Path, results: dict[str, Any], page: HtmlPage, sheets: Mapping[str, Rows]) -> None:
     write_json(out / "results.json", results)
     texts = {f"{name}.csv": _csv(rows) for name, rows in sheets.items()} | {"results.md": markdown(page)}
     for name, text in texts.items():
@@ -59,7 +59,7 @@ def _guarded(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) else cell
 
 
-def markdown(page: Page, escaped: bool = True) -> str:
+def markdown(page: HtmlPage, escaped: bool = True) -> str:
     """Return all but the charts and the folded tables. For a terminal, nothing need be `escaped`."""
 
     def text(value: str | float | None) -> str:
@@ -74,7 +74,7 @@ def markdown(page: Page, escaped: bool = True) -> str:
                 blocks.append(text(block if isinstance(block, str) else block.text))
             elif isinstance(block, Headline):
                 blocks.append(f"{text(block.label)}: {text(block.value)} {text(block.detail)}".strip())
-            elif isinstance(block, Table) and block.rows and not block.folded:
+            elif isinstance(block, PageTable) and block.rows and not block.folded:
                 blocks += [f"### {text(block.title)}"] * bool(block.title)
                 blocks.append(_aligned([list(map(text, row)) for row in (block.columns, *block.rows)]))
         parts += [f"## {text(section.title)}"] * bool(section.title and any(blocks)) + blocks

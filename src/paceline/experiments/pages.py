@@ -7,15 +7,15 @@ from paceline.experiments import stats
 from paceline.experiments.figures import QUALITIES, about
 from paceline.experiments.hardware import machine_text
 from paceline.experiments.scaling_page import scaling_sections
-from paceline.experiments.sheets import settings_text, value_text
-from paceline.reports.page import BarChart, Bars, Block, LineChart, Notice, Page, Section, Series, Table
+from paceline.experiments.toml_tables import settings_text, value_text
+from paceline.reports.page import BarChart, Bars, Block, HtmlPage, LineChart, Notice, PageTable, Section, Series
 
 Results = dict[str, Any]
 
 _WIDE_RANGE = 8
 
 
-def of_experiment(results: Results) -> Page:
+def of_experiment(results: Results) -> HtmlPage:
     sections = [
         Section("", [results["description"], *caveats(results), *_failures(results)]),
         Section("Results", [_method(results), _means(results), *_charts(results)]),
@@ -24,7 +24,9 @@ def of_experiment(results: Results) -> Page:
         Section(f"Against the baseline: {results['baseline']}", _comparisons(results)),
         Section("Method", [machine_text(results["machine"]), *_details(results)]),
     ]
-    return Page(results["title"], sections, f"Variants: {len(results['variants'])}. Seeds: {len(results['seeds'])}.")
+    return HtmlPage(
+        results["title"], sections, f"Variants: {len(results['variants'])}. Seeds: {len(results['seeds'])}."
+    )
 
 
 def labels_of(results: Results) -> list[str]:
@@ -52,8 +54,10 @@ def is_wide(values: list[float]) -> bool:
     return bool(values) and 0 < _WIDE_RANGE * min(values) <= max(values)
 
 
-def settings_table(settings: dict[str, Any]) -> Table:
-    return Table(["Setting", "Value"], [[name, value_text(each)] for name, each in settings.items()], "Base job", True)
+def settings_table(settings: dict[str, Any]) -> PageTable:
+    return PageTable(
+        ["Setting", "Value"], [[name, value_text(each)] for name, each in settings.items()], "Base job", True
+    )
 
 
 def undefined_notes(results: Results) -> list[str]:
@@ -92,7 +96,7 @@ def _estimate(metric: str, mean: float | None, interval: list[float] | None, sig
     return f"{mean:{sign}{form}}" + (f" ± {(interval[1] - interval[0]) / 2:{form}}" if interval else "")
 
 
-def _means(results: Results) -> Table:
+def _means(results: Results) -> PageTable:
     rows = [
         [
             each["name"],
@@ -102,7 +106,7 @@ def _means(results: Results) -> Table:
         for each in results["variants"]
     ]
     columns = ["Variant", "Runs", *(about(metric).label for metric in results["metrics"])]
-    return Table(columns, rows, labelled("Means", results))
+    return PageTable(columns, rows, labelled("Means", results))
 
 
 def _comparisons(results: Results) -> list[Block]:
@@ -121,7 +125,7 @@ def _comparisons(results: Results) -> list[Block]:
         f"means a corrected p under {stats.LEVEL}. The intervals are not corrected."
     )
     shown = len(columns) if results["comparisons"] else columns.index("p")
-    table = Table(columns[:shown], [row[:shown] for row in rows], labelled("Differences", results))
+    table = PageTable(columns[:shown], [row[:shown] for row in rows], labelled("Differences", results))
     return [note if results["comparisons"] else "", table]
 
 
@@ -146,7 +150,7 @@ def _gains(results: Results) -> list[Block]:
             [_estimate(metric, each["mean"], each["interval"], "+") if each else "" for each in column]
             for column in columns.values()
         ]
-        blocks.append(Table(["Parts", *columns], list(zip(names, *cells, strict=True)), title))
+        blocks.append(PageTable(["Parts", *columns], list(zip(names, *cells, strict=True)), title))
         charts.append(BarChart(title, names, [_bars(name, column) for name, column in columns.items()]))
     return blocks + charts
 
@@ -197,6 +201,6 @@ def _details(results: Results) -> list[Block]:
     columns = ["Variant", "Seed", "Status", *(about(metric).label for metric in results["metrics"]), "Folder"]
     return [
         settings_table(results["base"]),
-        Table(["Variant", "Changes"], changes, "Variants", folded=True),
-        Table(columns, runs, labelled("Every run, in order", results), folded=True),
+        PageTable(["Variant", "Changes"], changes, "Variants", folded=True),
+        PageTable(columns, runs, labelled("Every run, in order", results), folded=True),
     ]

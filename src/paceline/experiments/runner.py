@@ -13,12 +13,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from paceline.cluster.children import parsed_lines
+from paceline.config.sources import Given
 from paceline.errors import InputError, PacelineError
 from paceline.experiments.trial import STOP_SECONDS, log_of
+from paceline.launch.process_pool import parsed_lines
 from paceline.machine import ONE_LIBRARY_THREAD
-from paceline.settings.sources import Given
-from paceline.training.folder import RunFolder
+from paceline.trainer.folder import RunFolder
 
 # Hears what a run's observer hears, and returns whether to stop the run.
 Watch = Callable[[str, dict[str, Any]], bool | None]
@@ -27,7 +27,7 @@ _LOOK_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialOrder:
     settings: Given
     out: str
     time_limit: float
@@ -36,7 +36,7 @@ class Order:
     validations: bool = False  # Whether to report a federated job's rounds as epochs.
     resume: bool = False
 
-    def brief(self) -> "Order":
+    def brief(self) -> "TrialOrder":
         """Return the same job, only long enough to compile its code and to read its files."""
         length = {"rounds": 1} if self.settings["job"] == "federated" else {"steps": 2}
         return replace(self, settings=self.settings | length, kill=None, digest=False)
@@ -58,7 +58,7 @@ class Runner:
         self._process: subprocess.Popen[bytes] | None = None
         self._unread = b""
 
-    def run(self, order: Order, watch: Watch = lambda *_: None) -> Outcome:
+    def run(self, order: TrialOrder, watch: Watch = lambda *_: None) -> Outcome:
         if order.kill and order.kill["role"] == "launcher":
             return self._run_and_resume(order, watch)
         return self._attempt(order, watch)
@@ -75,7 +75,7 @@ class Runner:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
 
-    def _attempt(self, order: Order, watch: Watch) -> Outcome:
+    def _attempt(self, order: TrialOrder, watch: Watch) -> Outcome:
         began, heard, stopped = time.monotonic(), {}, False
         self._start(order.settings["job"])
         self._send(json.dumps(asdict(order)))
@@ -100,7 +100,7 @@ class Runner:
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return Outcome(seconds, error=f"It {how}. See {log_of(Path(order.out))}.", was_killed=status == -signal.SIGKILL)
 
-    def _run_and_resume(self, order: Order, watch: Watch) -> Outcome:
+    def _run_and_resume(self, order: TrialOrder, watch: Watch) -> Outcome:
         """Nothing takes a launcher's place, so do as its user would. The summary gets that as a takeover."""
         moments: list[tuple[int, float]] = []
 

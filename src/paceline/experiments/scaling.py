@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
+from paceline.config import kinds
+from paceline.config.sources import Given
 from paceline.errors import InputError
-from paceline.experiments.cost_model import CostModel, Link
-from paceline.experiments.sheets import Sheet, listed
+from paceline.experiments.cost_model import CostModel, NetworkLink
+from paceline.experiments.toml_tables import TomlTable, listed
 from paceline.machine import usable_cores
-from paceline.settings import kinds
-from paceline.settings.sources import Given
 
 _HEADROOM = 3  # Servers, readers and the coordinator need the cores too, and are not paced.
 
@@ -19,15 +19,15 @@ Step = Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class Scaling:
+class ScalingStudy:
     workers: list[int]
     check: list[int]  # The counts that the model is not fitted on.
     pace: float  # How many times slower every worker is made, at every count.
-    link: Link
+    link: NetworkLink
     project_to: int
 
     @classmethod
-    def read(cls, sheet: Sheet) -> "Scaling | None":
+    def read(cls, sheet: TomlTable) -> "ScalingStudy | None":
         if not sheet.values:
             return None
         counts = listed(kinds.whole(1, 1024))
@@ -40,7 +40,9 @@ class Scaling:
             )
         crowding = workers[-1] / usable_cores()
         pace = sheet.take("pace", kinds.whole(1, 1000), math.ceil(_HEADROOM * crowding) if crowding > 1 else 1)
-        link = Link(sheet.take("gigabits", kinds.positive, 10.0), sheet.take("latency_ms", kinds.not_negative, 0.1))
+        link = NetworkLink(
+            sheet.take("gigabits", kinds.positive, 10.0), sheet.take("latency_ms", kinds.not_negative, 0.1)
+        )
         project_to = sheet.take("project_to", kinds.whole(workers[0], 100_000), max(256, workers[-1]))
         sheet.close()
         return cls(workers, check, pace, link, project_to)

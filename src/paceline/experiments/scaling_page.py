@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paceline.reports.page import Block, LineChart, Marker, Notice, Section, Series, Table
+from paceline.reports.page import Block, LineChart, Marker, Notice, PageTable, Section, Series
 
 _COLUMNS = {
     "workers": ("Workers", "d"),
@@ -69,7 +69,7 @@ def _line(name: str, rows: Rows, column: str, dashed: bool = False) -> Series:
     return Series(name, [row["workers"] for row in rows], [row[column] for row in rows], dots=not dashed, dashed=dashed)
 
 
-def _table(title: str, rows: Rows) -> Table:
+def _table(title: str, rows: Rows) -> PageTable:
     names = [name for name in _COLUMNS if name in rows[0]]
     cells = [[format(row[name], _COLUMNS[name][1]) for name in names] for row in rows]
-    return Table([_COLUMNS[name][0] for name in names], cells, title)
+    return PageTable([_COLUMNS[name][0] for name in names], cells, title)

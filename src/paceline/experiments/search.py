@@ -6,13 +6,13 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from paceline.config import kinds
+from paceline.config.schema import CHOICES, SETTINGS, Settings, attribute, why_inapplicable
+from paceline.config.sources import Given, build, read_values
 from paceline.errors import InputError
 from paceline.experiments import figures
-from paceline.experiments.base import Base, Request, checked, with_holdout
-from paceline.experiments.sheets import Sheet
-from paceline.settings import kinds
-from paceline.settings.schema import CHOICES, SETTINGS, Settings, attribute, why_inapplicable
-from paceline.settings.sources import Given, build, read_values
+from paceline.experiments.base import BaseJob, ExperimentRequest, checked, with_holdout
+from paceline.experiments.toml_tables import TomlTable
 
 _FIXED = ("job", "source", "data", "valid", "test", "holdout", "seed")  # Trials are comparable only with these alike.
 _USUAL_METRICS = {"ctr": "auc", "linear": "auc", "graph": "accuracy", "federated": "accuracy", "module": "loss"}
@@ -31,7 +31,7 @@ class Goal:
 
 @dataclass(frozen=True)
 class Search:
-    base: Base
+    base: BaseJob
     goal: Goal
     space: dict[str, BaseDistribution]  # Choices are JSON, since Optuna's cannot be lists.
     trials: int
@@ -62,13 +62,13 @@ class Search:
         return point
 
 
-def read_search(request: Request, trials: int | None, target: float | None) -> Search:
-    sheet = Sheet.read(request.file, request.quick)
+def read_search(request: ExperimentRequest, trials: int | None, target: float | None) -> Search:
+    sheet = TomlTable.read(request.file, request.quick)
     if not (table := sheet.table("search")).values:
         raise InputError(
             f"{sheet.place}There is nothing to search. Add [search], such as lr = {{low = 0.001, high = 0.1}}."
         )
-    base = Base.read(sheet, request, tunes=True)
+    base = BaseJob.read(sheet, request, tunes=True)
     base = replace(base, settings=with_holdout(base.settings, request.notify))
     job = checked(base.settings, f"{request.file}, [base]: ").job
     if job == "federated" and "valid" not in base.settings and not figures.is_own_model(base.settings):
@@ -109,7 +109,7 @@ def _check_applicable(search: Search, place: str) -> None:
         raise InputError(f"{place}epochs has no effect beside steps. Leave one out.")
 
 
-def _goal(sheet: Sheet, base: Given, target: float | None) -> Goal:
+def _goal(sheet: TomlTable, base: Given, target: float | None) -> Goal:
     names = ("auc", "logloss", *["accuracy"] * (base["job"] in ("graph", "federated")))
     metric = sheet.take("metric", figures.kind_for(base, names), _USUAL_METRICS[base["job"]])
     usual = "higher" if figures.about(metric).higher_is_better else "lower"
@@ -124,7 +124,7 @@ def _goal(sheet: Sheet, base: Given, target: float | None) -> Goal:
     return Goal(metric, better == "higher", target)
 
 
-def _axis(sheet: Sheet, key: str) -> tuple[str, BaseDistribution]:
+def _axis(sheet: TomlTable, key: str) -> tuple[str, BaseDistribution]:
     if not isinstance(sheet.values[key], dict):
         name, choices = sheet.choices(key)
         return name, CategoricalDistribution(list(map(json.dumps, choices)))

@@ -16,17 +16,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from paceline.arrays import digest
-from paceline.cluster.child import described, tell
+from paceline.cluster.process import described, tell
+from paceline.config.sources import read_values
 from paceline.errors import PacelineError
 from paceline.machine import keep_freed_memory
 from paceline.runs.train import train
-from paceline.settings.sources import read_values
-from paceline.training import checkpoints
-from paceline.training.folder import RunFolder, is_local
+from paceline.trainer import checkpoints
+from paceline.trainer.folder import RunFolder, is_local
 
 STOP_SECONDS = 10.0
 
-_SLOW_IMPORTS = {"federated": ["paceline.runs.federate"], "module": ["paceline.jobs.module"]}
+_SLOW_IMPORTS = {"federated": ["paceline.runs.federate"], "module": ["paceline.models.pytorch.job"]}
 
 
 def main() -> NoReturn:

@@ -10,15 +10,15 @@ import optuna
 import tomli_w
 from optuna.trial import TrialState
 
+from paceline.config.schema import Settings
 from paceline.experiments import hardware, outputs, tuning_page
-from paceline.experiments.base import Progress, Request
+from paceline.experiments.base import ExperimentProgress, ExperimentRequest
 from paceline.experiments.journal import FORMAT, Journal, Record
-from paceline.experiments.judge import Judge
-from paceline.experiments.runner import Order, Runner
+from paceline.experiments.pruning import TrialPruner
+from paceline.experiments.runner import Runner, TrialOrder
 from paceline.experiments.search import Search, read_search
-from paceline.experiments.sheets import settings_text
-from paceline.reports.page import Page
-from paceline.settings.schema import Settings
+from paceline.experiments.toml_tables import settings_text
+from paceline.reports.page import HtmlPage
 from paceline.storage import replacing
 
 BEST = "best.toml"
@@ -28,8 +28,8 @@ _DRAWS_FOR_AN_UNTRIED_POINT = 1000
 
 
 def run_study(
-    request: Request, progress: Progress, *, trials: int | None, target: float | None
-) -> tuple[dict[str, Any], Page]:
+    request: ExperimentRequest, progress: ExperimentProgress, *, trials: int | None, target: float | None
+) -> tuple[dict[str, Any], HtmlPage]:
     search = read_search(request, trials, target)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with Journal.opened(request.out, is_study=True) as journal, closing(Runner()) as runner:
@@ -106,10 +106,10 @@ class _Study:
                 return self._optuna.ask(search.space)
         return None
 
-    def run(self, trial: optuna.Trial, runner: Runner, progress: Progress) -> Record:
+    def run(self, trial: optuna.Trial, runner: Runner, progress: ExperimentProgress) -> Record:
         search, number = self._search, len(self.records)
         chosen, best = search.settings(trial.params), self.best()
-        judge = Judge(search, trial, best["value"] if best else math.inf, progress)
+        judge = TrialPruner(search, trial, best["value"] if best else math.inf, progress)
         self._journal.clear(key := _key(number))
         outcome = runner.run(self._order(key, chosen), judge.watch)
         if outcome.error is None:  # A graph's own test split has been scored there, and must tempt nobody.
@@ -123,8 +123,8 @@ class _Study:
     def _job(self, chosen: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in self._search.job(chosen).items() if name != "test"}
 
-    def _order(self, key: str, chosen: dict[str, Any]) -> Order:
-        return Order(
+    def _order(self, key: str, chosen: dict[str, Any]) -> TrialOrder:
+        return TrialOrder(
             self._job(chosen), str(self._journal.run_folder(key)), self._search.base.time_limit, validations=True
         )
 

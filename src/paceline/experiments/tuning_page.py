@@ -6,14 +6,14 @@ from typing import Any
 from paceline.experiments.figures import about
 from paceline.experiments.hardware import machine_text
 from paceline.experiments.pages import Results, caveats, is_wide, labelled, settings_table
-from paceline.experiments.sheets import value_text
+from paceline.experiments.toml_tables import value_text
 from paceline.reports.charts import GREY, RED
-from paceline.reports.page import Block, Headline, LineChart, Notice, Page, Section, Series, Table
+from paceline.reports.page import Block, Headline, HtmlPage, LineChart, Notice, PageTable, Section, Series
 
 _CURVES = 6
 
 
-def of_study(results: Results) -> Page:
+def of_study(results: Results) -> HtmlPage:
     goal, trials = results["goal"], results["trials"]
     label = about(goal["metric"]).label
     aim = f"the best {label}" if goal["target"] is None else f"{label} {goal['target']:g} in the least time"
@@ -31,10 +31,10 @@ def of_study(results: Results) -> Page:
     sections = [
         Section("", [results["description"], *caveats(results), *failures]),
         Section(labelled("Best", results), _best(results)),
-        Section("Trials", [Table(columns, rows, labelled("On validation rows", results)), *_charts(results)]),
+        Section("Trials", [PageTable(columns, rows, labelled("On validation rows", results)), *_charts(results)]),
         Section("Method", [machine_text(results["machine"]), settings_table(results["base"])]),
     ]
-    return Page(results["title"], sections, f"Trials: {len(trials)}. Goal: {aim}, on validation rows.")
+    return HtmlPage(results["title"], sections, f"Trials: {len(trials)}. Goal: {aim}, on validation rows.")
 
 
 def trial_rows(results: Results) -> list[dict[str, Any]]:
@@ -59,7 +59,7 @@ def _best(results: Results) -> list[Block]:
         Headline("Trial", str(best["trial"])),
         Headline(f"{about(results['goal']['metric']).label} on validation", best["quality"]),
         Headline("Training, s", best["seconds"]),
-        Table(["Setting", "Value"], [[name, value_text(value)] for name, value in best["settings"].items()]),
+        PageTable(["Setting", "Value"], [[name, value_text(value)] for name, value in best["settings"].items()]),
         "The best of many trials is partly lucky. Train with its config for a figure on test rows.",
     ]
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.config.schema import Settings
 from paceline.data.columns import LIST_MARKS, is_id, named_kinds
 from paceline.data.delimited import add_items
 from paceline.data.headers import resolved_name
 from paceline.data.labels import label_key, named_like_label
 from paceline.data.sparse import LARGEST_WEIGHT
-from paceline.data.tables import Columns, as_numbers, is_blank, read_text
+from paceline.data.tables import LoadedTable, as_numbers, is_blank, read_text
 from paceline.errors import InputError
-from paceline.federated import public
-from paceline.settings.schema import Settings
+from paceline.federated.privacy import public_columns
 
 BUCKETS = 32  # A category is hashed to one of these, so that no site need list its values.
 
@@ -49,12 +49,12 @@ def read_cells(path: Path, settings: Settings, spool: Path, known: dict[str, Any
         found["weights"] = _weights(table, weight)
     if (labels := _labels(table, label, needed=known is None)) is not None and known is None:
         if settings.epsilon is not None:
-            public.check_header(table, columns, label, labels, settings)
-        public.check_labels(table, label, labels, settings)
+            public_columns.check_header(table, columns, label, labels, settings)
+        public_columns.check_labels(table, label, labels, settings)
     return found | {"labels": labels}
 
 
-def _weights(table: Columns, name: str) -> Array:
+def _weights(table: LoadedTable, name: str) -> Array:
     weights = as_numbers(table.text[name])[0]
     for row in np.flatnonzero(~((weights >= 0) & (weights <= LARGEST_WEIGHT)))[:1].tolist():
         cell = table.text[name][row].as_py()
@@ -62,7 +62,7 @@ def _weights(table: Columns, name: str) -> Array:
     return weights.astype(np.float32)
 
 
-def _labels(table: Columns, label: str, needed: bool) -> Array | None:
+def _labels(table: LoadedTable, label: str, needed: bool) -> Array | None:
     if label not in table.text:
         return None
     if len(blank := np.flatnonzero(np.asarray(is_blank(table.text[label])))):
@@ -72,7 +72,7 @@ def _labels(table: Columns, label: str, needed: bool) -> Array | None:
     return np.array([*map(label_key, table.text[label].to_pylist())], str)
 
 
-def _column(table: Columns, name: str, kind: str | None, marks: str) -> tuple[str, Array]:
+def _column(table: LoadedTable, name: str, kind: str | None, marks: str) -> tuple[str, Array]:
     cells = table.text[name]
     (numbers, wrong), filled = as_numbers(cells), ~np.asarray(is_blank(cells))
     if kind is None and filled.any():

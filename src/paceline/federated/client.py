@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from paceline.arrays import Indices
-from paceline.compiled.keyed import key_for, permutation
+from paceline.config import kinds
 from paceline.errors import InputError
-from paceline.federated.local import Local, LoneRow, usual_loss
-from paceline.modules.tensors import moved
-from paceline.settings import kinds
+from paceline.federated.local import LocalTrainer, LoneRow, usual_loss
+from paceline.kernels.keyed import key_for, permutation
+from paceline.models.pytorch.tensors import moved
 
 _OPTIONS: dict[str, tuple[Any, kinds.Kind]] = {
     "no_models": (1, kinds.whole(1)),
@@ -90,7 +90,7 @@ class Client:
         keys = (
             key_for(options["seed"], "local", self.id, self._rounds, epoch) for epoch in range(options["local_epochs"])
         )
-        local = Local(
+        local = LocalTrainer(
             self._model,
             self._loss,
             self._read,

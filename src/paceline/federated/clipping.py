@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.federated import noise
+from paceline.federated.privacy import noise
 
 _RATE = 0.2
 _LEAST, _MOST = 1e-12, 1e12

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from paceline.config.schema import Settings
 from paceline.errors import InputError
-from paceline.federated.models import Examples, Model
+from paceline.federated.models import Examples, FederatedModel
 from paceline.federated.participant import Participant
 from paceline.federated.rounds import Round
-from paceline.federated.rows import Rows, joined, read_each
+from paceline.federated.rows import ClientRows, joined, read_each
+from paceline.federated.setup import FederatedSetup
 from paceline.federated.splits import split_rows
 from paceline.federated.stopping import Check, go_on
-from paceline.federated.study import Study
-from paceline.settings.schema import Settings
-from paceline.wire.message import Message
+from paceline.transport.message import Message
 
-Holding = Rows | Examples  # one client's
+Holding = ClientRows | Examples  # one client's
 
 
 def cut_up(settings: Settings, spool: Path) -> dict[str, Holding]:
@@ -42,21 +42,23 @@ def cut_up(settings: Settings, spool: Path) -> dict[str, Holding]:
 
 def describe(holding: Holding, settings: Settings) -> dict[str, Any]:
     """Return all that a client tells before the rounds."""
-    return holding.describe(settings) if isinstance(holding, Rows) else {"rows": len(holding), "units": len(holding)}
+    return (
+        holding.describe(settings) if isinstance(holding, ClientRows) else {"rows": len(holding), "units": len(holding)}
+    )
 
 
 def examples_of(holding: Holding, features: dict[str, Any]) -> Examples:
-    return Examples.of(holding, features) if isinstance(holding, Rows) else holding
+    return Examples.of(holding, features) if isinstance(holding, ClientRows) else holding
 
 
-class Cohort:
-    """A `Pool`."""
+class SimulatedClients:
+    """A `ClientPool`."""
 
-    def __init__(self, study: Study, holdings: list[Holding], folder: Path) -> None:
-        model = Model(study.settings, study.features)
+    def __init__(self, study: FederatedSetup, client_rows: list[Holding], folder: Path) -> None:
+        model = FederatedModel(study.settings, study.features)
         self._participants = [
             Participant(model, index, partial(examples_of, each, study.features), study.plan, folder / "clients")
-            for index, each in enumerate(holdings)
+            for index, each in enumerate(client_rows)
         ]
         # A PyTorch model is shared, and draws from one generator.
         self._threads = study.settings.threads if Participant.is_fused(model, study.plan) else 1
@@ -76,7 +78,7 @@ class Cohort:
 def _jobs_labels(settings: Settings) -> Any:
     if not settings.model.endswith(".py"):
         raise InputError("No training data was given. Name it: paceline train federated DATA --out RUN.")
-    from paceline.modules.source import job_from, user_code
+    from paceline.models.pytorch.source import job_from, user_code
 
     data = job_from(settings.model).data
     if settings.split == "files" or settings.group:

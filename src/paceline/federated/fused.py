@@ -6,12 +6,12 @@ The weights stay in the matrix kernel's panels, and each step is added to them b
 import numpy as np
 
 from paceline.arrays import Floats, Indices
-from paceline.compiled.jit import compiled
-from paceline.compiled.tile import PLAIN, RELU
-from paceline.dense.panels import pack, pack_transposed
-from paceline.dense.products import multiply
 from paceline.federated.stopping import Check, go_on
 from paceline.federated.strategies import Tensors
+from paceline.kernels.jit import compiled
+from paceline.kernels.tile import PLAIN, RELU
+from paceline.models.layers.panels import pack, pack_transposed
+from paceline.models.layers.products import multiply
 
 
 def train(

@@ -14,8 +14,8 @@ from typing import Any
 import zmq
 
 from paceline.errors import InputError
-from paceline.wire import keys
-from paceline.wire.sockets import Network
+from paceline.transport import keys
+from paceline.transport.sockets import Network
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from torch.utils import _pytree
 
 from paceline.arrays import Indices
 from paceline.errors import InputError
-from paceline.federated import noise
-from paceline.federated.accounting import Plan
 from paceline.federated.clipping import Bound, factor_for
-from paceline.federated.snapshot import Snapshot
+from paceline.federated.privacy import noise
+from paceline.federated.privacy.accounting import PrivacyPlan
+from paceline.federated.snapshot import ModuleSnapshot
 from paceline.federated.stopping import Check, go_on
 
 Loss = Callable[[torch.nn.Module, Any], Tensor]
@@ -34,7 +34,7 @@ class LoneRow(InputError):
 
 
 @dataclass(frozen=True)
-class Local:
+class LocalTrainer:
     """The module's parts must be in the modes that they train in."""
 
     module: torch.nn.Module
@@ -88,7 +88,7 @@ class Local:
             )
         return records
 
-    def private_steps(self, plan: Plan, bound: Bound, units: list[Indices]) -> float | None:
+    def private_steps(self, plan: PrivacyPlan, bound: Bound, units: list[Indices]) -> float | None:
         """DP-SGD (Abadi et al., 2016), where a unit's gradient is the mean over its rows.
 
         Whatever the module writes as it runs is undone, so it changes by the noised steps alone, and no unit
@@ -158,7 +158,7 @@ class Local:
 
     def _units_gradients(self, parameters: list[Tensor], units: list[Indices]) -> Iterator[Tensor]:
         """Yield matrices with a row for each unit."""
-        kept, size = Snapshot(self.module), max(1, _CHUNK_VALUES // sum(each.numel() for each in parameters))
+        kept, size = ModuleSnapshot(self.module), max(1, _CHUNK_VALUES // sum(each.numel() for each in parameters))
         for chunk in (units[start : start + size] for start in range(0, len(units), size)):
             self.check()
             rows = None

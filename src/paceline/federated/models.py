@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.dense import mlp
-from paceline.dense.native import NativeKernel
+from paceline.config.schema import Settings
 from paceline.errors import InputError
-from paceline.federated.rows import Rows, classes_of, inputs_of, width_of
+from paceline.federated.rows import ClientRows, classes_of, inputs_of, width_of
 from paceline.federated.strategies import Tensors
-from paceline.settings.schema import Settings
-from paceline.training import metrics
+from paceline.metrics import evaluation
+from paceline.models.layers import mlp
+from paceline.models.layers.native import NativeKernel
 
 if TYPE_CHECKING:
-    from paceline.federated.modules import Module
+    from paceline.federated.modules import FederatedModule
 
 _SCORED_ROWS = 2048
 
@@ -35,7 +35,7 @@ class Examples:
     weights: Floats | None = None
 
     @classmethod
-    def of(cls, rows: Rows, features: dict[str, Any]) -> "Examples":
+    def of(cls, rows: ClientRows, features: dict[str, Any]) -> "Examples":
         return cls(inputs_of(rows, features), classes_of(rows, features), rows.groups, weights=rows.weights)
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class Examples:
         return list(np.bincount(self.labels, self.weights, classes).astype(float).tolist())
 
 
-class Model:
+class FederatedModel:
     def __init__(self, settings: Settings, features: dict[str, Any]) -> None:
         self.settings, self.features = settings, features
         self.is_layers = settings.model in ("linear", "mlp")
@@ -54,11 +54,11 @@ class Model:
             raise InputError("--model cnn needs images of at least 4 by 4. For tables, give linear or mlp.")
 
     @cached_property
-    def module(self) -> "Module":
+    def module(self) -> "FederatedModule":
         """Made on first use, since fully connected layers under plain SGD need no PyTorch."""
-        from paceline.federated.modules import Module
+        from paceline.federated.modules import FederatedModule
 
-        return Module(self.settings, self.features, self.shapes if self.is_layers else None)
+        return FederatedModule(self.settings, self.features, self.shapes if self.is_layers else None)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -97,13 +97,13 @@ class Model:
     def evaluate(self, values: Tensors, examples: Examples) -> dict[str, Any]:
         return self.evaluation(values, examples).figures
 
-    def evaluation(self, values: Tensors, examples: Examples) -> metrics.Evaluation:
+    def evaluation(self, values: Tensors, examples: Examples) -> evaluation.Evaluation:
         if examples.inputs is None or examples.labels is None:
             return self.module.evaluation(values, examples)
         with np.errstate(invalid="ignore", over="ignore"):  # The verdict tells of a model that has blown up.
             logits = self.logits(values, examples.inputs)
-            found = metrics.Evaluation(
-                [metrics.Scores(logits, examples.labels.astype(np.float32), 0, examples.weights)]
+            found = evaluation.Evaluation(
+                [evaluation.Scores(logits, examples.labels.astype(np.float32), 0, examples.weights)]
             )
         found.figures = {
             name: each if each is None or math.isfinite(each) else None for name, each in found.figures.items()

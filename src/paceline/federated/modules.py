@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from paceline.arrays import Array, Floats, Indices, on_host
+from paceline.config.schema import Settings
 from paceline.errors import InputError, PacelineError
-from paceline.federated.local import Local, Read, batch_norms, usual_loss
+from paceline.federated.local import LocalTrainer, Read, batch_norms, usual_loss
 from paceline.federated.models import Examples
-from paceline.federated.snapshot import Snapshot, overwrite
+from paceline.federated.snapshot import ModuleSnapshot, overwrite
 from paceline.federated.stopping import Check, go_on
 from paceline.federated.strategies import Tensors
 from paceline.federated.updates import has_changed
-from paceline.modules.built import Built
-from paceline.modules.reading import ItemReader
-from paceline.modules.source import job_from, seed_all, user_code
-from paceline.modules.tensors import moved, to_array
-from paceline.settings.schema import Settings
-from paceline.training import metrics
+from paceline.metrics import evaluation
+from paceline.models.pytorch.built import BuiltModel
+from paceline.models.pytorch.reading import ItemReader
+from paceline.models.pytorch.source import job_from, seed_all, user_code
+from paceline.models.pytorch.tensors import moved, to_array
 
 _SCORED_ITEMS = 256
 
@@ -53,7 +53,7 @@ def _weighted_loss(module: nn.Module, batch: list[Tensor]) -> Tensor:
     return (nn.functional.cross_entropy(module(inputs), labels, reduction="none") * weights).mean()
 
 
-def _freeze_what_is_not_optimised(built: Built) -> None:
+def _freeze_what_is_not_optimised(built: BuiltModel) -> None:
     """The job's optimiser is never stepped, so one that is only a placeholder leaves everything to learn."""
     with suppress(PacelineError):
         groups = built.make_optimiser(0)[0].param_groups
@@ -72,14 +72,14 @@ def _as_array(tensor: Tensor) -> Array:
     return to_array(tensor.detach().to(torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype, copy=True))
 
 
-class Module:
+class FederatedModule:
     def __init__(self, settings: Settings, features: dict[str, Any], shapes: dict[str, tuple[int, ...]] | None) -> None:
         torch.set_num_threads(1 if settings.exact else settings.threads)
         self._settings, self._device, self._built = settings, torch.device(settings.device), None
         self._image = None if features.get("columns", True) else (1, *features["shape"])
         seed_all(settings.seed)
         if settings.model.endswith(".py"):
-            self._built = Built(job_from(settings.model), settings.seed, settings.device)
+            self._built = BuiltModel(job_from(settings.model), settings.seed, settings.device)
             if self._built.tables:
                 raise InputError("A federated model cannot have paceline's tables. Use torch.nn.Embedding.")
             self.net = self._built.module
@@ -103,7 +103,7 @@ class Module:
         self.unshared = {name: _as_array(tensors[name]) for name in self._shapes.keys() - self._shared}
         self._flags = {name: _flags_of(self._owner(name)) for name in self.unshared}
         # Simulated clients share this module, and under privacy none may leave a trace in it.
-        self._as_built = Snapshot(self.net) if self._built and settings.epsilon is not None else None
+        self._as_built = ModuleSnapshot(self.net) if self._built and settings.epsilon is not None else None
 
     def stored_form(self) -> dict[str, Any]:
         """Return the features from which a state_dict is made without the user's code."""
@@ -147,11 +147,11 @@ class Module:
             value = torch.from_numpy(np.array(array)).to(each.dtype)
             overwrite(each, value if each.layout == torch.strided else value.to_sparse(layout=each.layout))
 
-    def local(self, examples: Examples, epoch: int, check: Check = go_on) -> Local:
+    def local(self, examples: Examples, epoch: int, check: Check = go_on) -> LocalTrainer:
         settings, built = self._settings, self._built
         self.net.train() if built is None else built.set_training(True)
         loss = usual_loss if built is None else lambda _, batch: built.loss(batch)
-        return Local(
+        return LocalTrainer(
             self.net,
             loss if examples.weights is None else _weighted_loss,
             self._reader(examples, epoch),
@@ -174,7 +174,7 @@ class Module:
 
         return logits
 
-    def evaluation(self, values: Tensors, examples: Examples) -> metrics.Evaluation:
+    def evaluation(self, values: Tensors, examples: Examples) -> evaluation.Evaluation:
         """By the job's own loss and metrics."""
         assert self._built is not None
         self.load(values)
@@ -184,9 +184,11 @@ class Module:
             with torch.no_grad():
                 means = {"loss": self._built.loss(batch := read(rows)).item()} | self._built.metrics(batch)
             parts.append(
-                metrics.Scores.of_totals({name: mean * len(rows) for name, mean in means.items()} | {"rows": len(rows)})
+                evaluation.Scores.of_totals(
+                    {name: mean * len(rows) for name, mean in means.items()} | {"rows": len(rows)}
+                )
             )
-        return metrics.Evaluation(parts)
+        return evaluation.Evaluation(parts)
 
     def _owner(self, name: str) -> nn.Module:
         return self.net.get_submodule(name.rpartition(".")[0])

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from paceline.compiled.keyed import key_for, permutation
 from paceline.errors import InputError, UserCodeError
 from paceline.federated import fused, updates
-from paceline.federated.accounting import Plan
 from paceline.federated.clipping import Bound
-from paceline.federated.models import Examples, Model
+from paceline.federated.models import Examples, FederatedModel
+from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.stopping import Check, go_on
 from paceline.federated.strategies import Tensors
+from paceline.kernels.keyed import key_for, permutation
 from paceline.storage import replacing
-from paceline.wire.codecs import Codec, Lossy, codec_named
-from paceline.wire.message import Message
+from paceline.transport.codecs import Codec, ErrorFeedback, codec_named
+from paceline.transport.message import Message
 
 _LONE_ROW = "it has one row, which is too few for batch normalisation"
 
@@ -33,13 +33,18 @@ class Participant:
     """What it remembers between rounds lies in `folder`: norms, local buffers, residuals and an adaptive bound."""
 
     def __init__(
-        self, model: Model, index: int, examples: Callable[[], Examples], plan: Plan | None, folder: Path
+        self,
+        model: FederatedModel,
+        index: int,
+        examples: Callable[[], Examples],
+        plan: PrivacyPlan | None,
+        folder: Path,
     ) -> None:
         self._model, self._settings, self._index, self._examples = model, model.settings, index, examples
         self._plan, self._file = plan, folder / f"client-{index}.safetensors"
 
     @staticmethod
-    def is_fused(model: Model, plan: Plan | None) -> bool:
+    def is_fused(model: FederatedModel, plan: PrivacyPlan | None) -> bool:
         settings = model.settings
         plain = not settings.momentum and settings.strategy != "fedprox" and not settings.clip.startswith("percentile")
         plain = plain and settings.weight is None
@@ -85,7 +90,7 @@ class Participant:
         for name, each in update.items() if codec else ():
             residual = memory.get(f"residual.{name}", np.zeros(each.size, np.float32))
             memory[f"residual.{name}"] = residual = np.nan_to_num(residual, posinf=0, neginf=0)
-            update[name] = Lossy(codec, residual).encode(each.reshape(-1), slice(None))  # type: ignore[arg-type]
+            update[name] = ErrorFeedback(codec, residual).encode(each.reshape(-1), slice(None))  # type: ignore[arg-type]
         starts = {name: values[name] for name in self._model.buffers} | self._model.unshared
         changed = [name for name in starts if name in trained and updates.has_changed(trained[name], starts[name])]
         for name in starts:
@@ -114,7 +119,7 @@ class Participant:
     def _on_torch(
         self, values: Tensors, examples: Examples, orders: list[Any], number: int, memory: Tensors, check: Check
     ) -> tuple[Tensors, dict[str, float]]:
-        from paceline.modules.source import seed_all, seed_for, user_code
+        from paceline.models.pytorch.source import seed_all, seed_for, user_code
 
         settings, module, plan = self._settings, self._model.module, self._plan
         module.load(values | self._own_buffers(memory))

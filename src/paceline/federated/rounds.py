@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.compiled.keyed import key_for, permutation, unit
-from paceline.federated import noise, updates
-from paceline.federated.accounting import Plan
+from paceline.config.schema import Settings
+from paceline.federated import updates
 from paceline.federated.clipping import Bound, clipped
+from paceline.federated.privacy import noise
+from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.strategies import STRATEGIES, Tensors
+from paceline.kernels.keyed import key_for, permutation, unit
 from paceline.ps.layout import CONSTANT, VALUE, Part
-from paceline.settings.schema import Settings
-from paceline.wire.codecs import codec_named, decoded
-from paceline.wire.message import BadMessage, Message
+from paceline.transport.codecs import codec_named, decoded
+from paceline.transport.message import BadMessage, Message
 
 _OF_CLIPPING = ("bound", "clipped_share")
 _FIGURES = ("loss", "first_loss", "skipped_steps", *_OF_CLIPPING)
@@ -83,7 +84,7 @@ class Round:
         return update.array(name, np.float64 if is_double else np.float32, *shape)
 
 
-class Global:
+class GlobalModel:
     """The model, the strategy's state and the bound. `rows` are each client's, and `plan` is there under privacy.
 
     Where the unit is a client, the sample must stay secret. So if others can watch who gets a task, every client
@@ -91,7 +92,7 @@ class Global:
     """
 
     def __init__(
-        self, settings: Settings, values: Tensors, buffers: list[str], rows: list[int], plan: Plan | None,
+        self, settings: Settings, values: Tensors, buffers: list[str], rows: list[int], plan: PrivacyPlan | None,
         is_watched: bool = False, classes: int = 0,
     ) -> None:  # fmt: skip
         self.values, self._settings, self._rows = values, settings, rows

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
+from paceline.config.schema import Settings
 from paceline.data.dialect import column_key
 from paceline.data.files import expand, unpacked
 from paceline.data.labels import UnclearLabels, describe_labels
 from paceline.data.tables import read_table
 from paceline.errors import InputError
-from paceline.federated import public
 from paceline.federated.cells import BUCKETS, read_cells
-from paceline.settings.schema import Settings
+from paceline.federated.privacy import public_columns
 
 _MOST_CLASSES = 1000
 _MODEL = "the model"
@@ -29,7 +29,7 @@ _BY_ROW = ("inputs", "labels", "groups", "weights")
 
 
 @dataclass(frozen=True)
-class Rows:
+class ClientRows:
     """`inputs` are an image's bytes, or a table's cells: numbers, a bit for each category's bucket, or NaN."""
 
     inputs: Array
@@ -43,7 +43,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def take(self, places: Indices) -> "Rows":
+    def take(self, places: Indices) -> "ClientRows":
         return replace(self, **{name: each[places] for name in _BY_ROW if (each := getattr(self, name)) is not None})
 
     def describe(self, settings: Settings) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class Rows:
             "shape": list(self.inputs.shape[1:]),
             "label": self.label,
         }
-        told["classes"] = public.classes_to_tell(np.unique(self.labels).tolist(), settings)[: _MOST_CLASSES + 1]
+        told["classes"] = public_columns.classes_to_tell(np.unique(self.labels).tolist(), settings)[: _MOST_CLASSES + 1]
         told["units"] = len(self if self.groups is None or settings.privacy_unit != "group" else np.unique(self.groups))
         if self.columns and settings.epsilon is None:
             known = [column[~np.isnan(column)] for column in self.inputs.T]
@@ -70,7 +70,7 @@ class Rows:
 
 def read_each(
     patterns: Sequence[str], settings: Settings, spool: Path, test: bool = False, known: dict[str, Any] | None = None
-) -> list[Rows]:
+) -> list[ClientRows]:
     """Return each file's rows. Of a folder of images, its training set or its `test` set.
 
     With the `known` features of a model, the label's column may be absent, and columns have the kinds that they had.
@@ -82,7 +82,7 @@ def read_each(
         held_out = [file for file in images if re.search(r"t10k|test", Path(file).name)]
         wanted = (held_out if test else [file for file in images if file not in held_out]) or images
         return [_images(file, spool) for file in wanted]
-    return [Rows(**read_cells(Path(file), settings, spool, known)) for file in files]
+    return [ClientRows(**read_cells(Path(file), settings, spool, known)) for file in files]
 
 
 def has_test_images(patterns: Sequence[str]) -> bool:
@@ -90,7 +90,7 @@ def has_test_images(patterns: Sequence[str]) -> bool:
     return 0 < sum(bool(re.search(r"t10k|test", name)) for name in names) < len(names)
 
 
-def joined(pieces: Sequence[Rows]) -> Rows:
+def joined(pieces: Sequence[ClientRows]) -> ClientRows:
     first, columns = pieces[0], merged_columns([(each.source, each.columns, each.inputs.shape[1:]) for each in pieces])
     inputs = [
         each.inputs[:, [list(each.columns).index(name) for name in columns]] if columns else each.inputs
@@ -176,7 +176,7 @@ def width_of(features: dict[str, Any]) -> int:
     )
 
 
-def inputs_of(rows: Rows, features: dict[str, Any]) -> Floats:
+def inputs_of(rows: ClientRows, features: dict[str, Any]) -> Floats:
     """With no scaling known, a number becomes sign(x) log(1 + |x|), which needs no statistic."""
     merged_columns(
         [(_MODEL, features["columns"], features["shape"]), (rows.source, rows.columns, rows.inputs.shape[1:])]
@@ -197,7 +197,7 @@ def inputs_of(rows: Rows, features: dict[str, Any]) -> Floats:
     return inputs
 
 
-def classes_of(rows: Rows, features: dict[str, Any]) -> Indices:
+def classes_of(rows: ClientRows, features: dict[str, Any]) -> Indices:
     if rows.labels is None:
         raise InputError(f"{rows.source} has no labels, in a column {features['label']!r}. Add them, or use predict.")
     names, places = np.unique(rows.labels, return_inverse=True)
@@ -240,7 +240,7 @@ def _by_value(name: str) -> tuple[float, str]:
     return (float(name) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) else math.inf), name
 
 
-def _images(file: str, spool: Path) -> Rows:
+def _images(file: str, spool: Path) -> ClientRows:
     label_file = Path(file).with_name(re.sub(r"images(.)idx3", r"labels\1idx1", Path(file).name))
     bare = re.sub(r"(ubyte)\.\w+$", r"\1", label_file.name)  # One of the two may have been unpacked.
     if not label_file.exists():
@@ -249,7 +249,7 @@ def _images(file: str, spool: Path) -> Rows:
     labels = _idx(str(label_file), spool, 1).astype(str) if label_file.exists() else None
     if labels is not None and len(labels) != len(images):
         raise InputError(f"{label_file} has {len(labels):,} labels for {len(images):,} images. Use the matching file.")
-    return Rows(images, labels, {}, file, label="label")
+    return ClientRows(images, labels, {}, file, label="label")
 
 
 def _idx(file: str, spool: Path, dimensions: int) -> Array:

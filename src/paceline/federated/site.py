@@ -12,25 +12,25 @@ import safetensors.numpy
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from paceline.config.schema import Settings
+from paceline.config.sources import Given, build, read_values
 from paceline.data.files import expand
 from paceline.errors import InputError, PacelineError
-from paceline.federated import ledger
 from paceline.federated.cohort import Holding, describe, examples_of
-from paceline.federated.hub import HOLD_SECONDS, PROTOCOL
 from paceline.federated.keyring import SiteKey
-from paceline.federated.ledger import Ledger
-from paceline.federated.models import Examples, Model, state_of
+from paceline.federated.models import Examples, FederatedModel, state_of
 from paceline.federated.participant import Participant
+from paceline.federated.privacy import ledger
+from paceline.federated.privacy.ledger import PrivacyLedger
+from paceline.federated.privacy.preflight import try_model
 from paceline.federated.rows import joined, read_each
+from paceline.federated.setup import FederatedSetup, Notify, on_machine, plan_text
+from paceline.federated.site_server import HOLD_SECONDS, PROTOCOL
 from paceline.federated.stopping import Check, at_once
 from paceline.federated.strategies import Tensors
-from paceline.federated.study import Notify, Study, on_machine, plan_text
-from paceline.federated.trying import try_model
-from paceline.settings.schema import Settings
-from paceline.settings.sources import Given, build, read_values
 from paceline.storage import replacing, write_json
-from paceline.wire.message import Message
-from paceline.wire.sockets import Link, Network, Silent
+from paceline.transport.message import Message
+from paceline.transport.sockets import Link, Network, PeerTimeout
 
 _NOTICE_SECONDS = 10.0
 _MOST_DELTA = 1e-5  # for a site that gives only an epsilon
@@ -63,12 +63,12 @@ class Site:
         told = describe(holding, settings) | {"shapes": shapes_of(settings), "protocol": PROTOCOL}
         if (reply := self._ask(Message("describe", {"told": told}))).kind != "study":
             return reply
-        study = Study.from_description(dict(reply.fields))
+        study = FederatedSetup.from_description(dict(reply.fields))
         study = replace(study, settings=self._here(study.settings))
         if (study.settings.privacy_unit, study.settings.group) != (settings.privacy_unit, settings.group):
             return Message("again")  # Its rows were read for another study.
         account, examples = self._account(study), examples_of(holding, study.features)
-        model, test = Model(study.settings, study.features), self._test_examples(tests, study)
+        model, test = FederatedModel(study.settings, study.features), self._test_examples(tests, study)
         try_model(study, holding, self._notify)
         participant = Participant(model, reply.get("index", int), lambda: examples, study.plan, self._folder)
         groups = "" if examples.groups is None else f" in {len(set(examples.groups)):,} groups by {settings.group!r}"
@@ -93,14 +93,14 @@ class Site:
         self._keep(model, participant.with_own_buffers(dict(task.arrays)), test)
         return ending
 
-    def _keep(self, model: Model, values: Tensors, test: Examples | None) -> None:
+    def _keep(self, model: FederatedModel, values: Tensors, test: Examples | None) -> None:
         with replacing(path := self._folder / "model.safetensors") as file:
             about = {"format": "1", "features": json.dumps(model.features)}
             file.write(safetensors.numpy.save(state_of(values, model.features), about))
         self._notify(f"The final model is in {path}.")
         self._figures = model.evaluate(values, test) if test else None
 
-    def _test_examples(self, files: list[str], study: Study) -> Examples | None:
+    def _test_examples(self, files: list[str], study: FederatedSetup) -> Examples | None:
         if not files:
             return None
         if "columns" not in study.features:
@@ -143,11 +143,11 @@ class Site:
             raise InputError("No data was given. Name it: paceline federate site ADDRESS DATA.")
         if settings.group:
             raise InputError("The study has a --group, and the job's own data has no columns. Give DATA.")
-        from paceline.modules.source import job_from
+        from paceline.models.pytorch.source import job_from
 
         return Examples(None, None, places=np.arange(len(job_from(settings.model).data)))
 
-    def _account(self, study: Study) -> Ledger | None:
+    def _account(self, study: FederatedSetup) -> PrivacyLedger | None:
         """The site recomputes what the plan costs, and does not take the coordinator's word."""
         plan, most = study.plan, self._own.get("epsilon")
         if plan is None or plan.unit == "client":
@@ -156,7 +156,11 @@ class Site:
             return None
         if not keeps_budget(study, most or np.inf):
             raise InputError("The study's noise is too little for its budget. Nothing more was sent.")
-        account = Ledger.open(self._folder) if (self._folder / ledger.NAME).exists() else Ledger(self._folder, plan)
+        account = (
+            PrivacyLedger.open(self._folder)
+            if (self._folder / ledger.NAME).exists()
+            else PrivacyLedger(self._folder, plan)
+        )
         if account.plan != plan:
             raise InputError(
                 f"{self._folder} holds the ledger of another study. Name a new --out; the two budgets add up."
@@ -213,7 +217,7 @@ class Site:
 
     def _check_patience(self, deadline: float, patience_s: float, said_at: float) -> float:
         if time.monotonic() > deadline:
-            raise Silent(
+            raise PeerTimeout(
                 f"No answer from the coordinator at {self._address} for {patience_s:g} seconds. Check that it is "
                 "running, that the port is open, and that this key is from it; or allow more with --patience SECONDS."
             )
@@ -223,7 +227,7 @@ class Site:
         return time.monotonic()
 
 
-def keeps_budget(study: Study, most_epsilon: float) -> bool:
+def keeps_budget(study: FederatedSetup, most_epsilon: float) -> bool:
     """Whether the plan is for the study's budget, costs no more, and covers all that a site would send."""
     plan, settings = study.plan, study.settings
     assert plan is not None
@@ -237,4 +241,4 @@ def keeps_budget(study: Study, most_epsilon: float) -> bool:
 def shapes_of(settings: Settings) -> dict[str, Any] | None:
     if not settings.model.endswith(".py"):
         return None
-    return {name: list(each.shape) for name, each in Model(settings, {}).initial_values().items()}
+    return {name: list(each.shape) for name, each in FederatedModel(settings, {}).initial_values().items()}

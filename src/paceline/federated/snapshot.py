@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Snapshot:
+class ModuleSnapshot:
     """Of parameters, buffers and attributes. A list or a dict in an attribute is kept one level deep."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from paceline.arrays import Array, Indices
-from paceline.compiled.keyed import key_for, permutation
+from paceline.kernels.keyed import key_for, permutation
 
 
 def split_rows(how: str, labels: Array, clients: int, seed: int, groups: Array | None = None) -> list[Indices]:

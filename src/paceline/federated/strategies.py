@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.settings.schema import Settings
+from paceline.config.schema import Settings
 
 Tensors = dict[str, Array]
 

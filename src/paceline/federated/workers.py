@@ -6,33 +6,33 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from paceline.cluster.child import Place
-from paceline.cluster.children import Birth, Children, failure
-from paceline.cluster.private import PrivateFolder
+from paceline.cluster import user_job
+from paceline.cluster.process import ProcessInfo
 from paceline.errors import PacelineError
-from paceline.federated.cohort import Cohort, cut_up
+from paceline.federated.cohort import SimulatedClients, cut_up
 from paceline.federated.rounds import Round
+from paceline.federated.setup import FederatedSetup
 from paceline.federated.stopping import Check
-from paceline.federated.study import Study
-from paceline.modules import given
-from paceline.training.driver import Observer
-from paceline.training.folder import RunFolder, this_process
-from paceline.wire.message import Message
-from paceline.wire.sockets import Link, Listener, Network, silence
+from paceline.launch.private_folder import PrivateFolder
+from paceline.launch.process_pool import ChildSpec, ProcessPool, failure
+from paceline.trainer.folder import RunFolder, this_process
+from paceline.trainer.trainer import Observer
+from paceline.transport.message import Message
+from paceline.transport.sockets import Link, Listener, Network, silence
 
 _LOOK_SECONDS, _IDLE_SECONDS = 0.2, 60.0
 _MOST_RESTARTS = 10
 
 
 class Workers:
-    """A `Pool`. A worker that is lost is started again, and given the clients that it still owes."""
+    """A `ClientPool`. A worker that is lost is started again, and given the clients that it still owes."""
 
-    def __init__(self, study: Study, folder: RunFolder, private: PrivateFolder, held: ExitStack) -> None:
+    def __init__(self, study: FederatedSetup, folder: RunFolder, private: PrivateFolder, held: ExitStack) -> None:
         self._study, self._folder, self._private, self.restarts = study, folder, private, 0
         network = held.enter_context(Network(private.token, study.settings.deadline))
         self._listener, self._children = (
             Listener(network, private.address("coordinator", 0)),
-            held.enter_context(closing(Children())),
+            held.enter_context(closing(ProcessPool())),
         )
         self._peers: dict[int, bytes] = {}
         self._start(range(study.settings.workers))
@@ -70,9 +70,11 @@ class Workers:
 
     def _start(self, workers: Any) -> None:
         told = {"study": self._study.described(), "folder": str(self._folder.path), "token": self._private.token}
-        briefing = Message("briefing", told | {"coordinator": self._listener.address})
-        places = [Place("worker", index, __name__, str(self._private.path)) for index in workers]
-        self._children.start([Birth(each, self._folder.log_file("worker", each.number), briefing) for each in places])
+        launch_config = Message("launch_config", told | {"coordinator": self._listener.address})
+        places = [ProcessInfo("worker", index, __name__, str(self._private.path)) for index in workers]
+        self._children.start(
+            [ChildSpec(each, self._folder.log_file("worker", each.number), launch_config) for each in places]
+        )
 
     def _record_processes(self) -> None:
         self._look()
@@ -80,7 +82,7 @@ class Workers:
         self._folder.record_processes([this_process("coordinator", 0, self._listener.address), *workers])
 
 
-def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> None:
+def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack) -> None:
     cohort = _cohort(dict(told.fields), place.number, Path(place.private), resources)
     link = Link(
         resources.enter_context(Network(told.get("token", str), _IDLE_SECONDS)),
@@ -95,11 +97,11 @@ def play(place: Place, told: Message, tell: Observer, resources: ExitStack) -> N
                 link.send(update)
 
 
-def _cohort(told: dict[str, Any], index: int, spool: Path, resources: ExitStack) -> Cohort:
-    study, folder = Study.from_description(told["study"]), RunFolder(told["folder"])
-    resources.enter_context(given.running(None))
+def _cohort(told: dict[str, Any], index: int, spool: Path, resources: ExitStack) -> SimulatedClients:
+    study, folder = FederatedSetup.from_description(told["study"]), RunFolder(told["folder"])
+    resources.enter_context(user_job.running(None))
     resources.enter_context(folder.logging_as("worker", index))
-    return Cohort(study, list(cut_up(study.settings, spool).values()), folder.path)
+    return SimulatedClients(study, list(cut_up(study.settings, spool).values()), folder.path)
 
 
 class _Actor:
@@ -107,7 +109,7 @@ class _Actor:
 
     def __init__(self, told: dict[str, Any], index: int) -> None:
         self._told, self._index, self._resources = told, index, ExitStack()
-        self._cohort: Cohort | None = None
+        self._cohort: SimulatedClients | None = None
 
     def answers(self, task: Message, clients: list[int]) -> list[Message] | PacelineError:
         try:
@@ -115,14 +117,14 @@ class _Actor:
                 spool = self._resources.enter_context(PrivateFolder.create()).path
                 self._cohort = _cohort(self._told, self._index, spool, self._resources)
             arrays = {name: each.copy() for name, each in task.arrays.items()}  # Ray's own are read-only.
-            with given.running(None):
+            with user_job.running(None):
                 return list(self._cohort.answers(Message(task.kind, task.fields, arrays), clients))
         except PacelineError as error:
             return error
 
 
 class _OnRay:
-    def __init__(self, ray: Any, study: Study, folder: RunFolder) -> None:
+    def __init__(self, ray: Any, study: FederatedSetup, folder: RunFolder) -> None:
         make = ray.remote(
             num_cpus=0, max_restarts=_MOST_RESTARTS, max_task_retries=_MOST_RESTARTS, scheduling_strategy="SPREAD"
         )(_Actor)
@@ -156,8 +158,8 @@ class _OnRay:
 
 
 @contextmanager
-def on_ray(study: Study, folder: RunFolder, scratch: Path) -> Iterator[_OnRay]:
-    from paceline.cluster.on_ray import ray_placer
+def on_ray(study: FederatedSetup, folder: RunFolder, scratch: Path) -> Iterator[_OnRay]:
+    from paceline.launch.on_ray import ray_placer
 
     with ray_placer(scratch):
         import ray

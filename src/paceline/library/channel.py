@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from paceline.wire.message import Message
+from paceline.transport.message import Message
 
 MAX_REQUESTS = 32
 MAX_BYTES = 64 << 20
@@ -17,7 +17,7 @@ _FIRST_PROBE_SECONDS, _LAST_PROBE_SECONDS = 0.01, 1.0
 
 
 @dataclass
-class Request:
+class PendingRequest:
     message: Message
     answered: Callable[[Message], None]
     nbytes: int = 0  # on the way there and back
@@ -28,7 +28,7 @@ class Request:
 class Channel:
     def __init__(self, name: str, client: str, offer: Callable[[Message], object]) -> None:
         self.name, self._client, self._offer = name, client, offer
-        self.unanswered: dict[int, Request] = {}
+        self.unanswered: dict[int, PendingRequest] = {}
         self.probe_at = 0.0
         self._numbers, self._sendings = count(), count(1)
         self._quiet_s = _FIRST_PROBE_SECONDS
@@ -37,7 +37,7 @@ class Channel:
         requests = self.unanswered.values()
         return len(requests) >= MAX_REQUESTS or sum(request.nbytes for request in requests) >= MAX_BYTES
 
-    def submit(self, request: Request, now: float) -> int:
+    def submit(self, request: PendingRequest, now: float) -> int:
         if not self.unanswered:
             self._heard(now)
         number = next(self._numbers)

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Ids
-from paceline.cluster.briefing import secret_for
+from paceline.cluster.launch_config import secret_for
+from paceline.embedding.rules import RULES, Rule
+from paceline.embedding.table import PAGE_BYTES
 from paceline.errors import InputError
 from paceline.library import saving
 from paceline.library.connection import Connection, Moved
@@ -24,16 +26,14 @@ from paceline.library.definition import (
     first_values,
     whole,
 )
-from paceline.library.exchange import Exchange
+from paceline.library.exchange import ClientSockets
 from paceline.library.inputs import checked_path, checked_range, checked_rows, checked_timeout
 from paceline.library.opening import Pages, open_table
 from paceline.library.registry import MAX_CLOCK_WORKERS
 from paceline.library.table import Table
-from paceline.tables.rules import RULES, Rule
-from paceline.tables.table import PAGE_BYTES
-from paceline.wire.addresses import Address
-from paceline.wire.message import Message
-from paceline.wire.sockets import Network
+from paceline.transport.addresses import Address
+from paceline.transport.message import Message
+from paceline.transport.sockets import Network
 
 
 def connect(address: str, *, timeout: float = 60.0, keys: str | os.PathLike[str] | None = None) -> "Client":
@@ -50,7 +50,7 @@ def connect(address: str, *, timeout: float = 60.0, keys: str | os.PathLike[str]
         raise InputError(f"timeout is {timeout}, but must be a number of seconds above 0.")
     networked = endpoint.startswith("tcp:")
     secret = secret_for([Address.parse(endpoint).host], os.fspath(keys or "")) if networked else None
-    exchange = Exchange(Network(token, timeout_s, secret=secret))
+    exchange = ClientSockets(Network(token, timeout_s, secret=secret))
     try:
         return Client(Connection(exchange, endpoint, timeout_s))
     except BaseException:
@@ -123,17 +123,17 @@ class Client:
     def clock(self, name: str, *, worker: int, workers: int, staleness: int = 0) -> "Clock":
         """Join a clock as one of its workers, counted from 0. With staleness 0, each tick is a barrier."""
         workers = whole("workers", workers, 1, MAX_CLOCK_WORKERS)
-        seat = {
+        slot = {
             "name": checked_name(name),
             "worker": whole("worker", worker, 0, workers - 1),
             "request": secrets.token_hex(8),
         }
         joined = self._connection.ask(
-            "join", None, "", **seat, workers=workers, staleness=whole("staleness", staleness, 0)
+            "join", None, "", **slot, workers=workers, staleness=whole("staleness", staleness, 0)
         )
         self._clocks = [
             *(clock for clock in self._clocks if not clock.finished),
-            Clock(self._connection, seat, joined.get("step", int)),
+            Clock(self._connection, slot, joined.get("step", int)),
         ]
         return self._clocks[-1]
 
@@ -151,16 +151,18 @@ class Client:
         """Return each server's count of stored `ids`, and the `bytes` of its tables."""
         while True:
             with suppress(Moved):
-                roster = self._connection.roster
-                asked = (self._connection.ask_server(roster, n, Message("usage")) for n in range(len(roster.addresses)))
+                shard_map = self._connection.shard_map
+                asked = (
+                    self._connection.ask_server(shard_map, n, Message("usage")) for n in range(len(shard_map.addresses))
+                )
                 return [{name: reply.get(name, int) for name in ("ids", "bytes")} for reply in asked]
 
 
 class Clock:
     """Made by `Client.clock`. `step` is the number of steps that this worker has completed."""
 
-    def __init__(self, connection: Connection, seat: dict[str, Any], step: int) -> None:
-        self._connection, self._seat = connection, seat
+    def __init__(self, connection: Connection, slot: dict[str, Any], step: int) -> None:
+        self._connection, self._slot = connection, slot
         self.step, self.finished = step, False
 
     def tick(self, timeout: float | None = None) -> int:
@@ -170,9 +172,9 @@ class Clock:
         TimeoutError, call it again: the step counts once.
         """
         if self.finished:
-            raise InputError(f"This worker has finished with the clock {self._seat['name']!r}. Join it again.")
+            raise InputError(f"This worker has finished with the clock {self._slot['name']!r}. Join it again.")
         self._connection.flush(checked_timeout(timeout))
-        self._connection.ask("tick", timeout, "", **self._seat, step=self.step + 1)
+        self._connection.ask("tick", timeout, "", **self._slot, step=self.step + 1)
         self.step += 1
         return self.step
 
@@ -180,7 +182,7 @@ class Clock:
         """Stop holding the others back. Closing the client does this too."""
         if not self.finished:
             self._connection.flush()
-            self._connection.ask("finish", None, "", **self._seat)
+            self._connection.ask("finish", None, "", **self._slot)
             self.finished = True
 
 

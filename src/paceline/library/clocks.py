@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from paceline.wire.message import BadMessage
+from paceline.transport.message import BadMessage
 
 
 @dataclass

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.embedding.shards import LOGICAL_SHARDS
 from paceline.errors import PacelineError
-from paceline.library.channel import Channel, Request
-from paceline.library.exchange import Exchange
-from paceline.library.registry import Roster
+from paceline.library.channel import Channel, PendingRequest
+from paceline.library.exchange import ClientSockets
+from paceline.library.registry import ShardMap
 from paceline.ps.client import put_rows
 from paceline.ps.layout import route
-from paceline.tables.shards import LOGICAL_SHARDS
-from paceline.wire.message import Message
-from paceline.wire.sockets import Silent
+from paceline.transport.message import Message
+from paceline.transport.sockets import PeerTimeout
 
 
 class Moved(PacelineError):
@@ -50,7 +50,7 @@ class _Share:
 
 
 class Connection:
-    def __init__(self, exchange: Exchange, address: str, timeout_s: float) -> None:
+    def __init__(self, exchange: ClientSockets, address: str, timeout_s: float) -> None:
         self.exchange, self.timeout_s = exchange, timeout_s
         self._coordinator = exchange.open(address, f"the coordinator at {address}")
         self._servers: list[Channel] = []
@@ -63,20 +63,20 @@ class Connection:
         self._adopt(self.ask("register", advice=advice))
 
     @property
-    def roster(self) -> Roster:
+    def shard_map(self) -> ShardMap:
         """Return the servers, once any change that is under way has been followed."""
         self._wait(lambda: not self._stale, None)
-        return self._roster
+        return self._shard_map
 
     def ask(self, kind: str, timeout_s: float | None = None, advice: str = "", **fields: Any) -> Message:
         """Put a question to the coordinator, and wait for its answer."""
         return self._ask(self._coordinator, Message(kind, fields), timeout_s, advice)
 
-    def ask_server(self, roster: Roster, server: int, message: Message) -> Message:
-        fields = {**message.fields, "generation": roster.generation}
+    def ask_server(self, shard_map: ShardMap, server: int, message: Message) -> Message:
+        fields = {**message.fields, "generation": shard_map.generation}
         reply = self._ask(self._servers[server], replace(message, fields=fields), None)
         if reply.kind == "moved":
-            self._stale |= roster is self._roster
+            self._stale |= shard_map is self._shard_map
             raise Moved("The servers have changed.")
         return reply
 
@@ -111,7 +111,7 @@ class Connection:
 
     def _ask(self, channel: Channel, message: Message, timeout_s: float | None, advice: str = "") -> Message:
         replies: list[Message] = []
-        request, timeout_s = Request(message, replies.append), self.timeout_s if timeout_s is None else timeout_s
+        request, timeout_s = PendingRequest(message, replies.append), self.timeout_s if timeout_s is None else timeout_s
         with self.exchange.turn():
             number = channel.submit(request, time.monotonic())
         if not self.exchange.wait(lambda: bool(replies), timeout_s):
@@ -119,7 +119,7 @@ class Connection:
                 with self.exchange.turn():
                     channel.unanswered.pop(number, None)
             if request.reason:
-                raise Silent(f"Still waiting after {timeout_s:g} seconds: {request.reason}.", request.reason)
+                raise PeerTimeout(f"Still waiting after {timeout_s:g} seconds: {request.reason}.", request.reason)
             raise _silence([channel], timeout_s, advice)
         if replies[0].kind == "refused":
             raise PacelineError(replies[0].get("reason", str))
@@ -141,19 +141,19 @@ class Connection:
             raise _silence(silent or [self._coordinator], timeout_s, advice)
 
     def _follow_change(self) -> None:
-        """If the servers have changed, ask for the new roster.
+        """If the servers have changed, ask for the new shard map.
 
         A share is sent elsewhere only after its server has said that it did not apply it, and only when
         all have answered. So it applies once, and in its turn.
         """
         if self._stale and not self._registering and not any(channel.unanswered for channel in self._servers):
             self._registering = True
-            self._coordinator.submit(Request(Message("register"), self._adopt), time.monotonic())
+            self._coordinator.submit(PendingRequest(Message("register"), self._adopt), time.monotonic())
 
     def _adopt(self, reply: Message) -> None:
         addresses, known = reply.get("servers", list), len(self._servers)
         owners = reply.array("owners", np.int64, LOGICAL_SHARDS).clip(0, len(addresses) - 1)
-        self._roster = Roster(reply.get("generation", int), addresses, owners)
+        self._shard_map = ShardMap(reply.get("generation", int), addresses, owners)
         self._servers += [self.exchange.open(addresses[n], f"server {n}") for n in range(known, len(addresses))]
         moved, self._moved, self._stale, self._registering = self._moved, [], False, False
         # Server 0's share goes first, whichever was answered first, since it carries the call's step to new servers.
@@ -167,7 +167,7 @@ class Connection:
             self._spread(share)
 
     def _spread(self, whole: _Share) -> None:
-        call, owners = whole.call, self._roster.owners
+        call, owners = whole.call, self._shard_map.owners
         for server, own in enumerate(route(whole.ids, owners, len(self._servers))):
             counts = server in whole.heard_by
             if len(own) or (counts and call.everywhere):
@@ -178,11 +178,11 @@ class Connection:
     def _send(self, share: _Share) -> None:
         call = share.call
         arrays: dict[str, Array] = {"ids": share.ids} if share.rows is None else {"ids": share.ids, "rows": share.rows}
-        fields = {"steps": len(share.heard_by)} | call.fields | {"generation": self._roster.generation}
+        fields = {"steps": len(share.heard_by)} | call.fields | {"generation": self._shard_map.generation}
         nbytes = sum(array.nbytes for array in arrays.values())
         nbytes += 0 if call.result is None else len(share.ids) * call.result[:1].nbytes
         call.unanswered.append(share)
-        request = Request(Message(call.kind, fields, arrays), lambda reply: self._answered(share, reply), nbytes)
+        request = PendingRequest(Message(call.kind, fields, arrays), lambda reply: self._answered(share, reply), nbytes)
         self._servers[share.server].submit(request, time.monotonic())
 
     def _answered(self, share: _Share, reply: Message) -> None:
@@ -206,7 +206,7 @@ def _first(rows: Floats | None) -> Floats | None:
     return None if rows is None else rows[:0]
 
 
-def _silence(channels: list[Channel], timeout_s: float, advice: str) -> Silent:
+def _silence(channels: list[Channel], timeout_s: float, advice: str) -> PeerTimeout:
     names = ", ".join(channel.name for channel in channels)
     advice = advice or "If that is slow and not lost, wait again, or allow a longer timeout."
-    return Silent(f"No answer from {names} for {timeout_s:g} seconds. {advice}")
+    return PeerTimeout(f"No answer from {names} for {timeout_s:g} seconds. {advice}")

@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any
 
-from paceline.compiled.keyed import key_for
+from paceline.config import kinds
+from paceline.embedding.rules import Rule, describe_rule, rule_from
+from paceline.embedding.table import TableSpec
 from paceline.errors import InputError
-from paceline.settings import kinds
-from paceline.tables.rules import Rule, describe_rule, rule_from
-from paceline.tables.table import TableSpec
-from paceline.wire.message import BadMessage
+from paceline.kernels.keyed import key_for
+from paceline.transport.message import BadMessage
 
 MAX_DIM = 1 << 24
 _MAX_NAME = 200

@@ -13,13 +13,13 @@ import zmq
 
 from paceline.errors import PacelineError
 from paceline.library.channel import Channel
-from paceline.wire.sockets import Link, Network
+from paceline.transport.sockets import Link, Network
 
 _TURN_SECONDS = 0.005  # The longest that a waiting thread keeps the others out.
 _ONE_PROCESS = "A client and its tables stay in the process that connected. Pass the address, and connect again."
 
 
-class Exchange:
+class ClientSockets:
     def __init__(self, network: Network) -> None:
         self._network, self._client = network, secrets.token_hex(8)
         self._poller = zmq.Poller()

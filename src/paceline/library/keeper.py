@@ -9,22 +9,22 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from paceline.cluster.child import Place
-from paceline.cluster.children import Birth, Child, Children, failure
-from paceline.cluster.private import PrivateFolder
-from paceline.cluster.sites import Member, Site
+from paceline.cluster.process import ProcessInfo
+from paceline.config.schema import Settings
 from paceline.errors import PacelineError
+from paceline.launch.private_folder import PrivateFolder
+from paceline.launch.process_pool import Child, ChildSpec, ProcessPool, failure
+from paceline.launch.rendezvous import Member, Rendezvous
 from paceline.machine import is_frozen
-from paceline.settings.schema import Settings
 
 _LOOK_SECONDS = 0.05
 _MOST_FAILED_COPIES = 5
 
 
 class Keeper:
-    def __init__(self, site: Site, private: PrivateFolder, replicas: int) -> None:
+    def __init__(self, site: Rendezvous, private: PrivateFolder, replicas: int) -> None:
         self._site, self._private, self._replicas = site, private, replicas
-        self._children, self._changed, self._closing = Children(), threading.Condition(), False
+        self._children, self._changed, self._closing = ProcessPool(), threading.Condition(), False
         self._joined: set[int] = set()
         self._addresses: dict[int, str] = {}
         self._whole: set[Child] = set()  # replicas that have all of their server's state
@@ -42,7 +42,7 @@ class Keeper:
 
     def start(self, members: list[Member]) -> None:
         with self._changed:
-            self._children.start([self._birth(each) for each in members])
+            self._children.start([self._child_spec(each) for each in members])
 
     def missing(self, servers: range) -> list[int]:
         """Return those that do not serve yet, or lack their replica."""
@@ -62,14 +62,18 @@ class Keeper:
         self._thread.join()
         self._children.close()
 
-    def _birth(self, member: Member, original: Child | None = None) -> Birth:
+    def _child_spec(self, member: Member, original: Child | None = None) -> ChildSpec:
         (role, index), folder = member, self._private.path
-        briefing = self._site.briefing(member, 1 + index, self._private, "")
+        launch_config = self._site.launch_config(member, 1 + index, self._private, "")
         if original is not None:
-            typed = briefing.typed | {"original": (self._addresses[index], original.pid)}
-            briefing = replace(briefing, typed=typed, listen=f"{self._private.address(*member)}-{next(self._lives)}")
-        return Birth(
-            Place(*member, "paceline.library.roles", str(folder)), folder / f"{role}{index}.log", briefing.to_message()
+            typed = launch_config.typed | {"original": (self._addresses[index], original.pid)}
+            launch_config = replace(
+                launch_config, typed=typed, listen=f"{self._private.address(*member)}-{next(self._lives)}"
+            )
+        return ChildSpec(
+            ProcessInfo(*member, "paceline.library.roles", str(folder)),
+            folder / f"{role}{index}.log",
+            launch_config.to_message(),
         )
 
     def _watch(self) -> None:
@@ -119,4 +123,4 @@ class Keeper:
         alone = [each for each in started if each.role == "server" and each.index in self._addresses]
         alone = [each for each in alone if counts[each.index] == 1]
         if alone and self._failure is None and all(each.pid for each in alone):
-            self._children.start([self._birth(("replica", each.index), each) for each in alone])
+            self._children.start([self._child_spec(("replica", each.index), each) for each in alone])

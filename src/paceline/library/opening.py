@@ -8,8 +8,8 @@ from paceline.arrays import Floats, Ids
 from paceline.errors import InputError, PacelineError
 from paceline.library.connection import Call, Connection
 from paceline.library.definition import Definition
-from paceline.wire.message import Message
-from paceline.wire.sockets import Silent
+from paceline.transport.message import Message
+from paceline.transport.sockets import PeerTimeout
 
 Pages = Iterable[tuple[Ids, Floats]]  # rows are [n, 1 + states, dim], or have the values alone
 
@@ -60,7 +60,7 @@ def _patiently(ask: Callable[[], Message]) -> Message:
     while True:
         try:
             return ask()
-        except Silent as silence:
+        except PeerTimeout as silence:
             if not silence.reason or silence.reason == last:
                 raise
             last = silence.reason

@@ -3,16 +3,16 @@
 import os
 from collections.abc import Iterator, Sequence
 
+from paceline.config.sources import build, read_values
 from paceline.data.formats import FormatSniffer
 from paceline.data.reading import describe, parser_for, with_found
 from paceline.data.records import index_records
 from paceline.data.sparse import SparseRows
 from paceline.errors import warn_of_data
-from paceline.jobs.text import SAMPLE_BLOCKS
 from paceline.library.definition import whole
-from paceline.settings.sources import build, read_values
+from paceline.models.rows.row_files import SAMPLE_BLOCKS
 from paceline.temporary import scratch_folder
-from paceline.training.plan import BatchPlan, Dataset
+from paceline.trainer.plan import BatchPlan, RowDataset
 
 PathLike = str | os.PathLike[str]
 
@@ -39,8 +39,8 @@ def read_rows(
     with scratch_folder() as spool:
         records = index_records(given["data"], FormatSniffer(settings), spool)
         records.require_labels()
-        own = Dataset(records, records.count * split // splits, records.count * (split + 1) // splits)
-        settings, sample = with_found(settings, records), Dataset(records, 0, records.count).sample(SAMPLE_BLOCKS)
+        own = RowDataset(records, records.count * split // splits, records.count * (split + 1) // splits)
+        settings, sample = with_found(settings, records), RowDataset(records, 0, records.count).sample(SAMPLE_BLOCKS)
         parse = parser_for(settings.format, describe(settings, records, sample, warn_of_data))
         plan = BatchPlan(own, given["batch"])
         for step in range(plan.steps_per_epoch):

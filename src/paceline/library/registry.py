@@ -8,8 +8,8 @@ from paceline.arrays import Indices
 from paceline.library.clocks import ClockState
 from paceline.library.definition import Definition
 from paceline.library.server import MAX_TABLES
-from paceline.wire.message import BadMessage, Message
-from paceline.wire.sockets import refusal
+from paceline.transport.message import BadMessage, Message
+from paceline.transport.sockets import refusal
 
 MAX_CLOCK_WORKERS = 1 << 16
 
@@ -18,7 +18,7 @@ _DONE = Message("done")
 
 
 @dataclass(frozen=True)
-class Roster:
+class ShardMap:
     generation: int
     addresses: list[str]
     owners: Indices  # each logical shard's server
@@ -36,8 +36,8 @@ class _Entry:
 class Registry:
     """Every request may be repeated. One that must wait is answered "pending" now, and in full when it can be."""
 
-    def __init__(self, roster: Roster) -> None:
-        self.roster = roster
+    def __init__(self, shard_map: ShardMap) -> None:
+        self.shard_map = shard_map
         self._tables: dict[str, _Entry] = {}
         self._clocks: dict[str, ClockState] = {}
         self._attempts = count(1)
@@ -63,9 +63,9 @@ class Registry:
     def _answer(self, message: Message, now: float | None) -> Message:
         try:
             if message.kind == "register":
-                roster = self.roster
-                fields = {"generation": roster.generation, "servers": roster.addresses}
-                return Message("roster", fields, {"owners": roster.owners})
+                shard_map = self.shard_map
+                fields = {"generation": shard_map.generation, "servers": shard_map.addresses}
+                return Message("shard_map", fields, {"owners": shard_map.owners})
             if message.kind == "list":
                 ready = [entry.definition.describe() for entry in self._tables.values() if entry.ready]
                 return Message("tables", {"tables": ready})

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from paceline.errors import PacelineError
 from paceline.library.server import TableServer
-from paceline.wire.message import Message
-from paceline.wire.sockets import LOOK_SECONDS, Link, Listener, Network, Silent
+from paceline.transport.message import Message
+from paceline.transport.sockets import LOOK_SECONDS, Link, Listener, Network, PeerTimeout
 
 
 class Feed:
@@ -32,7 +32,7 @@ class Feed:
         while self._link is not None:
             try:
                 self._link.receive(LOOK_SECONDS)
-            except Silent:
+            except PeerTimeout:
                 if _has_ended(self._replica):
                     self.close()
             else:

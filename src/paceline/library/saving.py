@@ -20,7 +20,7 @@ from paceline.ps import saved
 from paceline.ps.layout import Part
 from paceline.storage import sync_folder
 from paceline.temporary import draft_folder, locked
-from paceline.wire.message import Message
+from paceline.transport.message import Message
 
 
 def save(connection: Connection, path: Path) -> None:
@@ -104,9 +104,9 @@ def _check_same(live: Definition, stored: Definition) -> None:
 def _clear(connection: Connection, definition: Definition) -> None:
     while True:
         with suppress(Moved):
-            roster = connection.roster
-            for server in range(len(roster.addresses)):
-                connection.ask_server(roster, server, Message("clear", {"table": definition.describe()}))
+            shard_map = connection.shard_map
+            for server in range(len(shard_map.addresses)):
+                connection.ask_server(shard_map, server, Message("clear", {"table": definition.describe()}))
             return
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.embedding.repeats import summed_by_id
+from paceline.embedding.rules import SGD
+from paceline.embedding.shards import LOGICAL_SHARDS
+from paceline.embedding.table import HashTable, TableSpec
 from paceline.library.definition import Definition
 from paceline.ps.layout import route
-from paceline.tables.repeats import summed_by_id
-from paceline.tables.rules import SGD
-from paceline.tables.shards import LOGICAL_SHARDS
-from paceline.tables.table import Table, TableSpec
-from paceline.wire.message import BadMessage, Message
-from paceline.wire.sockets import refusal
+from paceline.transport.message import BadMessage, Message
+from paceline.transport.sockets import refusal
 
 MAX_CALL_BYTES = 2 << 30
 MAX_TABLES = 4096
@@ -29,12 +29,12 @@ CHANGES = (*_WRITES, "fence", "shed")
 @dataclass
 class _Held:
     definition: Definition
-    table: Table
+    table: HashTable
     steps: int = 0
 
     @classmethod
     def empty(cls, definition: Definition) -> "_Held":
-        return cls(definition, Table(definition.spec, definition.rule.states))
+        return cls(definition, HashTable(definition.spec, definition.rule.states))
 
 
 class TableServer:
@@ -51,7 +51,7 @@ class TableServer:
     @staticmethod
     def warm_up() -> None:
         """Compile on throwaway state, so that no client meets a deadline late."""
-        table, ids = Table(TableSpec(1), 0), np.zeros(20, np.uint64)
+        table, ids = HashTable(TableSpec(1), 0), np.zeros(20, np.uint64)
         distinct, sums = summed_by_id([(ids, table.read(ids))])
         slots = table.admit(ids)[: len(distinct)]
         SGD(1).apply(table.rows, slots, sums, 1.0, 1)

@@ -6,15 +6,15 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from paceline.cluster.private import PrivateFolder
-from paceline.cluster.sites import COORDINATOR, Site
+from paceline.config.sources import read_values
+from paceline.embedding.shards import LOGICAL_SHARDS
 from paceline.errors import PacelineError
+from paceline.launch.private_folder import PrivateFolder
+from paceline.launch.rendezvous import COORDINATOR, Rendezvous
 from paceline.library.definition import whole
 from paceline.library.inputs import checked_timeout
 from paceline.library.keeper import Keeper
-from paceline.settings.sources import read_values
-from paceline.tables.shards import LOGICAL_SHARDS
-from paceline.wire.sockets import Silent
+from paceline.transport.sockets import PeerTimeout
 
 _LOOK_SECONDS = 1.0
 
@@ -34,7 +34,7 @@ def start(
     With `replicas=2`, each server has a live copy that takes over if it is lost.
     """
     network = {"listen": listen, "advertise": advertise, "keys": keys}
-    site = Site.of(read_values({name: value for name, value in network.items() if value is not None}, "start: "))
+    site = Rendezvous.of(read_values({name: value for name, value in network.items() if value is not None}, "start: "))
     return Cluster(
         whole("servers", servers, 1, LOGICAL_SHARDS),
         whole("replicas", replicas, 1, 2),
@@ -49,12 +49,12 @@ class Cluster:
     `address` admits a client, so keep it as you would a password.
     """
 
-    def __init__(self, servers: int, replicas: int, timeout_s: float, site: Site) -> None:
+    def __init__(self, servers: int, replicas: int, timeout_s: float, site: Rendezvous) -> None:
         with ExitStack() as held:
             private, self._timeout_s, self._servers = held.enter_context(PrivateFolder.create()), timeout_s, servers
             site = replace(site, typed=site.typed | {"servers": servers, "timeout": timeout_s})
             self._keeper = held.enter_context(closing(Keeper(site, private, replicas)))
-            self.address = f"{site.briefing(COORDINATOR, 0, private, '').coordinator}#{private.token}"
+            self.address = f"{site.launch_config(COORDINATOR, 0, private, '').coordinator}#{private.token}"
             self._keeper.start([COORDINATOR, *(("server", index) for index in range(servers))])
             self._await(range(servers))
             # Not tied to this object, so that `connect(start().address)` keeps its servers.
@@ -95,7 +95,7 @@ class Cluster:
     def _await(self, servers: range) -> None:
         if not self._keeper.wait(lambda: not self._keeper.missing(servers), self._timeout_s):
             names = ", ".join(f"server {index}" for index in self._keeper.missing(servers))
-            raise Silent(f"No answer from {names} for {self._timeout_s:g} seconds. Allow a longer timeout.")
+            raise PeerTimeout(f"No answer from {names} for {self._timeout_s:g} seconds. Allow a longer timeout.")
 
 
 def _close_if_owner(held: ExitStack, owner: int) -> None:

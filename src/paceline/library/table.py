@@ -8,14 +8,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from paceline.arrays import Floats, Ids
+from paceline.embedding.rules import Add, Assign
 from paceline.errors import InputError
 from paceline.library.connection import Call, Connection, Moved
 from paceline.library.definition import Definition
 from paceline.library.inputs import checked_ids, checked_range, checked_rows, checked_timeout
 from paceline.library.server import MAX_CALL_BYTES
-from paceline.tables.rules import Add, Assign
-from paceline.wire.message import Message
-from paceline.wire.sockets import Silent
+from paceline.transport.message import Message
+from paceline.transport.sockets import PeerTimeout
 
 Result = TypeVar("Result")
 
@@ -38,7 +38,7 @@ class Ticket(Generic[Result]):
 
     def done(self) -> bool:
         """Return at once whether `wait` would."""
-        with suppress(Silent):
+        with suppress(PeerTimeout):
             self._connection.finish(self._call, 0.0)
         return not self._call.unanswered
 
@@ -161,10 +161,10 @@ class LocalCopy:
 
 def stored_pages(connection: Connection, fields: dict[str, Any], state: bool) -> Iterator[tuple[Ids, Floats, int]]:
     """Yield a table's stored ids and rows, a page at a time, with its count of steps. Raises Moved."""
-    roster = connection.roster
-    for server in range(len(roster.addresses)):
+    shard_map = connection.shard_map
+    for server in range(len(shard_map.addresses)):
         for page in count():
-            reply = connection.ask_server(roster, server, Message("page", fields | {"page": page, "state": state}))
+            reply = connection.ask_server(shard_map, server, Message("page", fields | {"page": page, "state": state}))
             ids = reply.array("ids", np.uint64, None)
             yield ids, reply.array("rows", np.float32, len(ids), None, None), reply.get("steps", int)
             if page + 1 >= reply.get("pages", int):

@@ -15,7 +15,7 @@ from paceline.ps.layout import ModelSpec, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
 from paceline.ps.store import Coming, LocalStore, Store
-from paceline.wire.ring import Collective
+from paceline.transport.ring import Collective
 
 # A bucket leaves as soon as it is full, and travels while the rest of the backward pass is computed.
 # The first is small so that it starts early, and later ones grow, since each has a fixed cost.

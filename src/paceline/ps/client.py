@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices, on_host
-from paceline.compiled.jit import compiled
+from paceline.kernels.jit import compiled
 from paceline.ps.clipping import clipped_share
 from paceline.ps.compression import Compression
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.placement import portion_name
 from paceline.ps.store import Coming, Costs, Store
-from paceline.wire.codecs import HALF, decoded
-from paceline.wire.message import Message
-from paceline.wire.sockets import Interrupted, Link, next_messages
+from paceline.transport.codecs import HALF, decoded
+from paceline.transport.message import Message
+from paceline.transport.sockets import GenerationChanged, Link, next_messages
 
 # Gradients leave as soon as this much is ready for a server, and travel while the rest are computed.
 # In shared memory nothing travels, so there one message for the slice is cheaper.
@@ -178,7 +178,7 @@ class RemoteStore(Store):
         start, messages = time.perf_counter(), next_messages(self._links)
         self.costs["wait_seconds"] += time.perf_counter() - start
         if any(each.kind == "fenced" for each in messages):
-            raise Interrupted
+            raise GenerationChanged
         return messages
 
     def _receive_early(self) -> None:
@@ -240,7 +240,7 @@ class RemoteStore(Store):
             pass  # It answers an earlier question.
         self.costs["wait_seconds"] += time.perf_counter() - start
         if reply.kind == "fenced":
-            raise Interrupted
+            raise GenerationChanged
         return reply
 
     def _send(self, server: int, **fields: Any) -> None:

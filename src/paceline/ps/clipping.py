@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array, Ids
+from paceline.embedding.shards import LOGICAL_SHARDS, logical_shards
 from paceline.errors import PacelineError
-from paceline.tables.shards import LOGICAL_SHARDS, logical_shards
 
 FACTOR = "the clipping factor"  # Its name among the numbers that a check compares.
 

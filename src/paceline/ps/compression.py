@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.ps.layout import ModelSpec, Part
 from paceline.ps.ledger import Slice
-from paceline.wire.codecs import Lossy, codec_named
+from paceline.transport.codecs import ErrorFeedback, codec_named
 
 RESIDUAL = "residual"
 
@@ -25,14 +25,14 @@ class Compression:
                 self.places[tensor] = slice(size, size := size + math.prod(shape))
         self._residual = np.zeros(size, np.float32)
 
-    def lossy(self, names: list[str], piece: Slice) -> Lossy | None:
+    def lossy(self, names: list[str], piece: Slice) -> ErrorFeedback | None:
         """Return how to compress some tensors that follow each other, if any of them is compressed."""
         places = [self.places[name] for name in names if name in self.places]
         if self._codec is None or not places:
             return None
         # Kept as a share of the mean, or an epoch's short last batch would multiply what longer ones left.
         unit = piece.size if self._takes_mean else 1
-        return Lossy(self._codec, self._residual[places[0].start : places[-1].stop], unit)
+        return ErrorFeedback(self._codec, self._residual[places[0].start : places[-1].stop], unit)
 
     def clear(self) -> None:
         self._residual.fill(0)

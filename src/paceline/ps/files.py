@@ -14,10 +14,10 @@ from pathlib import Path
 
 from paceline.errors import PacelineError
 from paceline.ps.layout import Part
-from paceline.ps.saved import DRAFT_PREFIX, Damaged, WrittenPart, read_part, write_part
+from paceline.ps.saved import DRAFT_PREFIX, CheckpointDamaged, WrittenPart, read_part, write_part
 from paceline.ps.shard import Snapshot
 from paceline.storage import sync_folder
-from paceline.wire.message import BadMessage
+from paceline.transport.message import BadMessage
 
 ORIGIN = "origin"  # In place of a name: the checkpoint of --from.
 
@@ -94,7 +94,7 @@ class CheckpointFiles:
         else:
             places = [folder / "checkpoints" / checkpoint for folder in self._folders]
         for place in places:
-            with suppress(Damaged):
+            with suppress(CheckpointDamaged):
                 return read_part(place, name, checksum)
         return None
 

@@ -8,13 +8,13 @@ from paceline.ps.placement import parse_portion
 from paceline.ps.server import Reply, Server
 from paceline.ps.snapshots import Snapshots
 from paceline.ps.transfers import Arrivals, Outbox
-from paceline.wire.message import BadMessage, Message, answering
-from paceline.wire.sockets import refusal
+from paceline.transport.message import BadMessage, Message, answering
+from paceline.transport.sockets import refusal
 
 _DONE, _FENCED = Message("done"), Message("fenced")
 
 
-class Host:
+class ShardHost:
     """`make` returns the server of a portion, given its number and the count of portions; `layout` takes the count."""
 
     def __init__(
@@ -46,14 +46,14 @@ class Host:
                 yield peer, answering(message, reply)
             else:
                 self._count(message)
-                for asker, answer in self.copies[message.get("portion", str)].handle(peer, message):
+                for dispatcher, answer in self.copies[message.get("portion", str)].handle(peer, message):
                     self._count(answer)
-                    yield asker, answer
+                    yield dispatcher, answer
         except BadMessage as error:
             yield peer, answering(message, refusal(error))
 
     def _count(self, message: Message) -> None:
-        if message.kind in ("pull", "look up", "values", "push", "stride", "logits"):
+        if message.kind in ("pull", "look up", "values", "push", "step_block", "logits"):
             self.traffic_bytes += sum(array.nbytes for array in message.arrays.values())
 
     def _is_stale(self, message: Message) -> bool:

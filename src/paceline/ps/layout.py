@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices
-from paceline.compiled.jit import compiled
-from paceline.tables.limited import Limits
-from paceline.tables.rules import Rule
-from paceline.tables.shards import LOGICAL_SHARDS, shard_of
-from paceline.tables.table import PAGE_BYTES, Page, TableSpec
+from paceline.embedding.limited import Limits
+from paceline.embedding.rules import Rule
+from paceline.embedding.shards import LOGICAL_SHARDS, shard_of
+from paceline.embedding.table import PAGE_BYTES, Page, TableSpec
+from paceline.kernels.jit import compiled
 
 _CHUNK_VALUES = 4096
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from paceline.wire.message import BadMessage, Message
+from paceline.transport.message import BadMessage, Message
 
 Payload = TypeVar("Payload")
 

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 Holder = TypeVar("Holder", bound=Hashable)
 
 
-class Stand(NamedTuple):
+class ReplicaStatus(NamedTuple):
     """Where a whole copy stands: every step before `beyond` is applied, but for the `gaps` of async."""
 
     beyond: int
@@ -65,7 +65,7 @@ class Placement(Generic[Holder]):
 
 
 @dataclass(frozen=True)
-class Agreement(Generic[Holder]):
+class RecoveryPlan(Generic[Holder]):
     """The job is level once the steps from `first` to `level`, and the `gaps`, are taken again. None applies twice."""
 
     placement: Placement[Holder]
@@ -77,8 +77,10 @@ class Agreement(Generic[Holder]):
 
 
 def agree(
-    servers: Mapping[Holder, Mapping[str, Stand]] | None, workers: Mapping[Holder, Stand] | None, allreduce: bool
-) -> Agreement[Holder] | None:
+    servers: Mapping[Holder, Mapping[str, ReplicaStatus]] | None,
+    workers: Mapping[Holder, ReplicaStatus] | None,
+    allreduce: bool,
+) -> RecoveryPlan[Holder] | None:
     """Return None if some state is lost. `servers` or `workers` is None if that role holds nothing in this job."""
     placement = Placement[Holder]() if servers is None else _whole_placement(servers)
     leader = max(workers, key=lambda each: workers[each].beyond) if workers else None
@@ -94,10 +96,10 @@ def agree(
         stands.append(workers[leader])
     first, level = min(each.beyond for each in stands), max(each.beyond for each in stands)
     gaps = sorted({step for each in stands for step in each.gaps if step < first})
-    return Agreement(placement, first, level, gaps, stands[0].age, leader)
+    return RecoveryPlan(placement, first, level, gaps, stands[0].age, leader)
 
 
-def _whole_placement(servers: Mapping[Holder, Mapping[str, Stand]]) -> Placement[Holder] | None:
+def _whole_placement(servers: Mapping[Holder, Mapping[str, ReplicaStatus]]) -> Placement[Holder] | None:
     """A move that was cut short leaves copies of two layouts, of which at least one is whole."""
     for count in sorted({parse_portion(name)[1] for held in servers.values() for name in held}):
         names = [portion_name(count, number) for number in range(count)]

@@ -12,17 +12,17 @@ import safetensors.numpy
 
 from paceline import __version__
 from paceline.arrays import Array
+from paceline.embedding.shards import LOGICAL_SHARDS
 from paceline.errors import InputError
 from paceline.ps.layout import CONSTANT, Part
 from paceline.storage import check_format, json_checksum, replacing, sync_folder, write_json
-from paceline.tables.shards import LOGICAL_SHARDS
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 DRAFT_PREFIX = ".saving-"
 
 
-class Damaged(InputError):
+class CheckpointDamaged(InputError):
     def __init__(self, file: Path, problem: str) -> None:
         self.file, self.problem = file, problem
         self.fault, remedy = f"The checkpoint is damaged: {file} {problem}.", "Restore the file from a copy"
@@ -84,10 +84,10 @@ def read_manifest(folder: Path, name: str = MANIFEST, known_format: int = FORMAT
     except (ValueError, RecursionError):
         manifest = None
     if not isinstance(manifest, dict):
-        raise Damaged(file, "is not a manifest")
+        raise CheckpointDamaged(file, "is not a manifest")
     check_format(file, manifest.get("format"), known_format)
     if manifest.pop("sha256", None) != json_checksum(manifest):
-        raise Damaged(file, "does not match its checksum")
+        raise CheckpointDamaged(file, "does not match its checksum")
     return manifest
 
 
@@ -119,7 +119,7 @@ def read_arrays(folder: Path, checksums: dict[str, str]) -> Iterator[dict[str, A
     for name, checksum in checksums.items():
         content = _read(folder / name)
         if hashlib.sha256(content).hexdigest() != checksum:
-            raise Damaged(folder / name, "does not match its checksum")
+            raise CheckpointDamaged(folder / name, "does not match its checksum")
         yield safetensors.numpy.load(content)
 
 
@@ -127,7 +127,7 @@ def _read(file: Path) -> bytes:
     try:
         return file.read_bytes()
     except OSError as error:
-        raise Damaged(file, f"cannot be read ({error.strerror})") from None
+        raise CheckpointDamaged(file, f"cannot be read ({error.strerror})") from None
 
 
 def _write_part(folder: Path, number: int, part: Part) -> tuple[str, str]:

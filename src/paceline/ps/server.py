@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.embedding.rules import SGD
 from paceline.ps import shared_step
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import Slice
-from paceline.ps.placement import Stand
+from paceline.ps.optimiser import Optimiser
+from paceline.ps.placement import ReplicaStatus
 from paceline.ps.shard import Contribution, Shard
-from paceline.ps.stepping import Optimiser
-from paceline.ps.strides import StrideQueue, TakeStride
-from paceline.tables.rules import SGD
-from paceline.wire.codecs import HALF, Codec, codec_named, decoded
-from paceline.wire.mailbox import Mailboxes
-from paceline.wire.message import BadMessage, Message, answering
-from paceline.wire.sockets import refusal
+from paceline.ps.step_blocks import StepBlockQueue, TakeStepBlock
+from paceline.transport.codecs import HALF, Codec, codec_named, decoded
+from paceline.transport.mailbox import Mailboxes
+from paceline.transport.message import BadMessage, Message, answering
+from paceline.transport.sockets import refusal
 
 Reply = tuple[bytes, Message]
 
@@ -26,7 +26,7 @@ _KEPT_TERMS = 1024
 
 
 @dataclass
-class _Arriving:
+class _PendingSlice:
     """A slice's gradients, which may come in several numbered messages."""
 
     contribution: Contribution = field(default_factory=Contribution)
@@ -48,11 +48,11 @@ class Server:
         index: int,
         optimiser: Callable[[int], Optimiser] | None = None,
         mailboxes: Mailboxes | None = None,
-        take_stride: TakeStride | None = None,
+        take_step_block: TakeStepBlock | None = None,
     ) -> None:
         """`optimiser` makes an empty one that stands after a step."""
         self._layout, self._index, self._optimiser = layout, index, optimiser
-        self._mailboxes, self._take_stride = mailboxes, take_stride
+        self._mailboxes, self._take_step_block = mailboxes, take_step_block
         self._reset(generation=0, step=0, age=0)
 
     def _reset(self, generation: int, step: int, age: int) -> None:
@@ -62,21 +62,21 @@ class Server:
         self._terms: dict[int, Message] = {}  # Of the latest steps that were released.
         self.halt(generation)
 
-    def halt(self, generation: int) -> Stand | None:
+    def halt(self, generation: int) -> ReplicaStatus | None:
         """Shut earlier generations out, forget what is under way, and return where the state stands if it is whole."""
         shard, self._generation = self.shard, generation
         shard.halt()
         self._unclaimed, self._owed = 0, list[int]()
         self._halved_dense: tuple[object, dict[str, Array]] = None, {}
         self._waiting: dict[bytes, Message] = {}  # A peer asks one question at a time.
-        self._incomplete: dict[Slice, _Arriving] = {}
+        self._incomplete: dict[Slice, _PendingSlice] = {}
         self._read_at: dict[Slice, int] = {}
         self._dumping: Iterator[Part] = iter(())
         self._ranks: dict[int, bytes] = {}  # The workers that post their slices in shared memory.
-        self._strides = StrideQueue(shard, self._take_stride) if self._take_stride else None
+        self._step_blocks = StepBlockQueue(shard, self._take_step_block) if self._take_step_block else None
         if self._mailboxes is not None:  # After a rollback, the same steps are posted again.
             self._mailboxes.clear()
-        return Stand(shard.ledger.beyond, shard.ledger.gaps(), shard.rows, shard.age) if self._whole else None
+        return ReplicaStatus(shard.ledger.beyond, shard.ledger.gaps(), shard.rows, shard.age) if self._whole else None
 
     def warm_up(self) -> None:
         """Compile a step on throwaway state, so that the first real one meets no deadline late."""
@@ -94,7 +94,7 @@ class Server:
     def handle(self, peer: bytes, message: Message) -> Iterator[Reply]:
         shard, ledger = self.shard, self.shard.ledger
         step, held = ledger.step, len(shard.held)
-        if message.kind in ("posted", "stride", "claim stride"):
+        if message.kind in ("posted", "step_block", "claim step block"):
             yield from self._step_together(peer, message)
         else:
             yield from self._answer(peer, message)
@@ -104,8 +104,8 @@ class Server:
             self._incomplete = {key: each for key, each in self._incomplete.items() if not ledger.is_applied(key.step)}
             self._read_at = {key: each for key, each in self._read_at.items() if not ledger.is_applied(key.step)}
             waiting, self._waiting = self._waiting, {}
-            for asker, question in waiting.items():
-                yield from self._answer(asker, question)
+            for dispatcher, question in waiting.items():
+                yield from self._answer(dispatcher, question)
 
     def _step_together(self, peer: bytes, message: Message) -> Iterator[Reply]:
         """Handle the messages whose replies may go to other workers than their sender."""
@@ -114,8 +114,8 @@ class Server:
                 yield peer, Message("fenced")
             elif not self._whole:
                 return  # It is a straggler from before the state was loaded again.
-            elif message.kind != "posted" and self._strides is not None:
-                yield from self._strides.handle(peer, message)
+            elif message.kind != "posted" and self._step_blocks is not None:
+                yield from self._step_blocks.handle(peer, message)
             elif message.kind != "posted" or self._mailboxes is None:
                 raise BadMessage(f"This server cannot take the message {message.kind!r}.")
             elif shared_step.answer(self.shard, self._index, self._mailboxes, message):
@@ -224,7 +224,7 @@ class Server:
         piece, shard = Slice.named_in(message), self.shard
         if not shard.ledger.wants(piece):
             return
-        arriving = self._incomplete.setdefault(piece, _Arriving())
+        arriving = self._incomplete.setdefault(piece, _PendingSlice())
         contribution = arriving.contribution
         codec = codec_named(message.get("compress", str)) if "compress" in message.fields else None
 

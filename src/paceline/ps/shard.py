@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices, on_host
+from paceline.embedding.index import MISSING, distinct
+from paceline.embedding.limited import Contents, LimitedTable
+from paceline.embedding.repeats import summed_by_id
+from paceline.embedding.table import FrozenTable, HashTable, Page
 from paceline.ps.clipping import FACTOR, clipped_share, dense_term, table_terms
 from paceline.ps.layout import NUMBER, Layout, Part
 from paceline.ps.ledger import ArrivalLedger, Ledger, Slice
-from paceline.ps.stepping import Optimiser, RuleOptimiser
-from paceline.tables.index import MISSING, distinct
-from paceline.tables.limited import Contents, LimitedTable
-from paceline.tables.repeats import summed_by_id
-from paceline.tables.table import FrozenTable, Page, Table
+from paceline.ps.optimiser import Optimiser, RuleOptimiser
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Staleness(NamedTuple):
 
 
 @dataclass
-class Summed:
+class SummedGradients:
     """A step's gradient: these sums times `scale`."""
 
     number: int  # among the steps applied, from 1
@@ -55,7 +55,7 @@ class Summed:
     sightings: dict[str, Array] = field(default_factory=dict)
 
 
-class Past(NamedTuple):
+class PreviousValues(NamedTuple):
     """The values that a step changed, as they were before it."""
 
     step: int
@@ -77,7 +77,7 @@ class Snapshot:
         return self._parts[number] if number < len(self._parts) else self._pages[number - len(self._parts)]()
 
 
-def _pages(name: str, table: Table | FrozenTable | Contents) -> Iterator[Callable[[], Part]]:
+def _pages(name: str, table: HashTable | FrozenTable | Contents) -> Iterator[Callable[[], Part]]:
     """Yield a function that reads each part of a table."""
 
     def page(number: int) -> Part:
@@ -100,13 +100,13 @@ class Shard:
         self.ledger: Ledger[Contribution] = ArrivalLedger(step) if layout.slack is None else Ledger(step, layout.slack)
         self.tables = {name: self._table(name) for name in self.spec.tables}
         self.staleness, self._slices_by_staleness = Staleness(), Counter[int]()
-        self.held: dict[int, Summed] = {}  # Steps that are summed, and wait to hear the global norm.
+        self.held: dict[int, SummedGradients] = {}  # Steps that are summed, and wait to hear the global norm.
         self.keeps_last = False
-        self.last: Summed | None = None
+        self.last: SummedGradients | None = None
         self._last_clipped = 1.0
         self.rows = 0  # The good rows of the steps applied.
         # A step that was applied here and not elsewhere is computed again, from the same values.
-        self.keeps_past, self._past = False, Past(-1, {}, {})
+        self.keeps_past, self._past = False, PreviousValues(-1, {}, {})
         self._published: dict[str, Array] | None = None
 
     def published(self, step: int | None = None) -> dict[str, Array]:
@@ -154,7 +154,7 @@ class Shard:
             self._last_clipped = clipped
         number = self.age + summed.number
         if self.keeps_past:
-            self._past = Past(step, self.published(), {})
+            self._past = PreviousValues(step, self.published(), {})
         self._published, self.rows = None, self.rows + summed.rows
         for name in summed.tables:
             slots, sums = self._admit(name, step, summed)
@@ -176,11 +176,11 @@ class Shard:
         """Yield the whole state, as views."""
         yield from self.optimiser.parts()
         for name, table in self.tables.items():
-            yield from (read() for read in _pages(name, table if isinstance(table, Table) else table.contents()))
+            yield from (read() for read in _pages(name, table if isinstance(table, HashTable) else table.contents()))
 
     def gradient(self) -> Part:
         """Return the last step's gradient, before clipping, if `keeps_last` was set; and the step's numbers."""
-        last = self.last or Summed(0, {}, {}, 1.0)
+        last = self.last or SummedGradients(0, {}, {}, 1.0)
         dense: dict[Any, Array] = {
             (name, self.stretches[name].start): sums.reshape(1, -1) * last.scale for name, sums in last.dense.items()
         }
@@ -193,7 +193,7 @@ class Shard:
         self._published = None
         self.optimiser.load(part)
         for name, (ids, rows) in part.tables.items():
-            if isinstance(table := self.tables[name], Table):
+            if isinstance(table := self.tables[name], HashTable):
                 table.restore(ids, rows)
             else:
                 table.restore(Page(ids, rows, part.last_steps.get(name)), self.age + self.ledger.step)
@@ -201,14 +201,14 @@ class Shard:
             if isinstance(table := self.tables[name], LimitedTable):
                 table.restore_counters(counters)
 
-    def _table(self, name: str) -> Table | LimitedTable:
+    def _table(self, name: str) -> HashTable | LimitedTable:
         spec, states, limits = self.spec.tables[name], self.optimiser.states(name), self.spec.limits
-        return Table(spec, states) if limits is None else LimitedTable(spec, states, limits)
+        return HashTable(spec, states) if limits is None else LimitedTable(spec, states, limits)
 
-    def _admit(self, name: str, step: int, summed: Summed) -> tuple[Indices, Array]:
+    def _admit(self, name: str, step: int, summed: SummedGradients) -> tuple[Indices, Array]:
         """Return the slots of the ids that this step changes, and their sums."""
         table, (ids, sums) = self.tables[name], summed.tables[name]
-        if isinstance(table, Table):
+        if isinstance(table, HashTable):
             slots = table.admit(ids)
             if self.keeps_past:
                 self._past.rows[name] = ids, table.values_at(slots, ids)
@@ -219,9 +219,9 @@ class Shard:
         admitted = np.flatnonzero(slots != MISSING)
         return (slots, sums) if len(admitted) == len(ids) else (slots[admitted], sums.take(admitted, axis=0))
 
-    def _summed(self, number: int, contributions: Sequence[Contribution]) -> Summed:
+    def _summed(self, number: int, contributions: Sequence[Contribution]) -> SummedGradients:
         rows = sum(each.rows for each in contributions)
-        summed = Summed(
+        summed = SummedGradients(
             number, {}, {}, 2.0 ** -(self.spec.fixed_point_bits or 0) / (rows if self.spec.takes_mean else 1), rows
         )
         for name in self.stretches:

@@ -15,14 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.embedding.repeats import summed_by_id
 from paceline.ps.client import RemoteStore, put_rows
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
 from paceline.ps.store import Coming, Store
-from paceline.tables.repeats import summed_by_id
-from paceline.wire.mailbox import Addressed, Mailboxes, cut_at, to_all
-from paceline.wire.message import BadMessage, Message
+from paceline.transport.mailbox import Addressed, Mailboxes, cut_at, to_all
+from paceline.transport.message import BadMessage, Message
 
 _NO_IDS = np.zeros(0, np.uint64)
 _ARRAYS_PER_TABLE = 4  # its ids, their gradients, their sightings, and the next slice's ids

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from paceline.ps.files import CheckpointFiles, PartWriter
 from paceline.ps.shard import Shard, Snapshot
-from paceline.wire.message import BadMessage, Message
+from paceline.transport.message import BadMessage, Message
 
 _MOST_REPORTED = 1024  # parts in one answer, which keeps its header small
 

@@ -22,20 +22,20 @@ class Store(Protocol):
     """
 
     everyone_steps: bool  # Whether a worker with no rows in a step must still go through it.
-    takes_strides: bool = False  # Whether a slice goes through request, submit and commit instead.
+    takes_step_blocks: bool = False  # Whether a slice goes through request, submit and commit instead.
     costs: Costs
 
     def claim(self, stop: int) -> int | None:
         """Under async, return a step before `stop` that nobody else has taken, if one is left."""
         raise AssertionError("async keeps everything on servers")
 
-    def claim_strides(self, first: int, count: int) -> Iterator[int]:
-        """Yield numbers that nobody else has taken, among the `count` strides that start at step `first`."""
-        raise AssertionError("it takes no strides")
+    def claim_step_blocks(self, first: int, count: int) -> Iterator[int]:
+        """Yield numbers that nobody else has taken, among the `count` step blocks that start at step `first`."""
+        raise AssertionError("it takes no step blocks")
 
     def submit(self, rows: Mapping[str, Array]) -> Callable[[], Floats]:
-        """Hand over a stride's parsed rows. After the commit, the result waits for their logits."""
-        raise AssertionError("it takes no strides")
+        """Hand over a step block's parsed rows. After the commit, the result waits for their logits."""
+        raise AssertionError("it takes no step blocks")
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         """Ask for the values once the slice may be computed. Each table's ids are distinct."""

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from paceline.ps.server import Reply
-from paceline.wire.message import Message, answering
-from paceline.wire.sockets import Link, Network
+from paceline.transport.message import Message, answering
+from paceline.transport.sockets import Link, Network
 
 
 class Outbox(Protocol):

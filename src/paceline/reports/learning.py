@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from paceline.metrics.ranking import CALIBRATION_FIGURES
 from paceline.reports.charts import GREY, BarChart, Bars, LineChart, Marker, Series, colour, number_text
 from paceline.reports.run import Line, Run
-from paceline.training.ranking import CALIBRATION_FIGURES
 
 NAMES = {"auc": "AUC", "group_auc": "Group AUC", "logloss": "Log loss", "accuracy": "Accuracy", "loss": "Loss"}
 COUNTS = ("rows", "skipped_rows", "groups", "one_class_groups")

@@ -15,7 +15,18 @@ from paceline.reports import svg
 from paceline.reports.charts import BarChart, Bars, Chart, LineChart, Marker, Series, number_text
 from paceline.storage import replacing
 
-__all__ = ["BarChart", "Bars", "Headline", "LineChart", "Marker", "Notice", "Page", "Section", "Series", "Table"]
+__all__ = [
+    "BarChart",
+    "Bars",
+    "Headline",
+    "HtmlPage",
+    "LineChart",
+    "Marker",
+    "Notice",
+    "PageTable",
+    "Section",
+    "Series",
+]
 
 Cell = str | float | None
 
@@ -40,7 +51,7 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Table:
+class PageTable:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     title: str = ""
@@ -48,7 +59,7 @@ class Table:
 
 
 # A string is a paragraph. Neighbouring headlines share a row, and so do charts. What is empty is left out.
-Block = str | Headline | Notice | Table | LineChart | BarChart
+Block = str | Headline | Notice | PageTable | LineChart | BarChart
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Page:
+class HtmlPage:
     title: str
     sections: Sequence[Section]
     subtitle: str = ""
@@ -98,7 +109,7 @@ class Page:
 
 def _shown(section: Section) -> Iterator[Block]:
     for block in section.blocks:
-        if not block.is_empty() if isinstance(block, Chart) else block.rows if isinstance(block, Table) else block:
+        if not block.is_empty() if isinstance(block, Chart) else block.rows if isinstance(block, PageTable) else block:
             yield block
 
 
@@ -123,10 +134,10 @@ def _block(block: Block) -> str:
     if isinstance(block, Headline):
         label, value, detail = map(_text, (block.label, block.value, block.detail))
         return f"<div><span>{label}</span><strong>{value}</strong><small>{detail}</small></div>"
-    return _table(block) if isinstance(block, Table) else svg.figure(block)
+    return _table(block) if isinstance(block, PageTable) else svg.figure(block)
 
 
-def _table(table: Table) -> str:
+def _table(table: PageTable) -> str:
     numeric = [all(map(_is_figure, column)) for column in zip(*table.rows, strict=True)]
 
     def row(cells: Sequence[Cell], tag: str) -> str:

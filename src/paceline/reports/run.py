@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from paceline.config.sources import read_config
 from paceline.errors import InputError
-from paceline.settings.sources import read_config
 from paceline.storage import refuse_newer
-from paceline.training import checkpoints
-from paceline.training.folder import FORMAT, RunFolder, is_local
-from paceline.training.progress import Progress
+from paceline.trainer import checkpoints
+from paceline.trainer.folder import FORMAT, RunFolder, is_local
+from paceline.trainer.progress import Progress
 
 Line = dict[str, Any]
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paceline import __version__
+from paceline.config.schema import SETTINGS
 from paceline.reports import learning
 from paceline.reports.charts import bytes_text
-from paceline.reports.page import Block, Cell, Headline, Notice, Page, Section, Table
+from paceline.reports.page import Block, Cell, Headline, HtmlPage, Notice, PageTable, Section
 from paceline.reports.run import Line, Run
 from paceline.reports.running import running_charts
-from paceline.settings.schema import SETTINGS
 
 _STATUSES = {
     "starting": "is starting",
@@ -27,7 +27,7 @@ _PRIVATE = (
 _MOST_EVENTS, _MOST_HEADLINES, _MOST_DIFFERENCES = 100, 3, 15
 
 
-def page_of(runs: Sequence[Run]) -> Page:
+def page_of(runs: Sequence[Run]) -> HtmlPage:
     first, alone = runs[0], len(runs) == 1
     overview = list(_headlines(first)) if alone else [_overview(runs)]
     private = _PRIVATE * any(run.is_private for run in runs)
@@ -44,7 +44,7 @@ def page_of(runs: Sequence[Run]) -> Page:
     ]
     title = first.name if alone else f"{len(runs)} runs compared"
     about = _about(first) if alone else ", ".join(run.name for run in runs)
-    return Page(title, sections, f"{about} · paceline {__version__}")
+    return HtmlPage(title, sections, f"{about} · paceline {__version__}")
 
 
 def _about(run: Run) -> str:
@@ -102,7 +102,7 @@ def _measures(figures: Sequence[Line]) -> list[str]:
     ]
 
 
-def _overview(runs: Sequence[Run]) -> Table:
+def _overview(runs: Sequence[Run]) -> PageTable:
     split = "test" if any(run.figures("test") for run in runs) else "valid"
     names = _measures([run.figures(split) for run in runs])[:_MOST_HEADLINES]
     rows = [
@@ -118,10 +118,10 @@ def _overview(runs: Sequence[Run]) -> Table:
         for run in runs
     ]
     measured = [f"{learning.NAMES.get(name, name)} ({split})" for name in names]
-    return Table(["Run", *measured, "Time", "Steps", "Rows a second", "Peak memory", "State"], rows)
+    return PageTable(["Run", *measured, "Time", "Steps", "Rows a second", "Peak memory", "State"], rows)
 
 
-def _scores(runs: Sequence[Run]) -> Table:
+def _scores(runs: Sequence[Run]) -> PageTable:
     found = [
         (f"{run.name}, " * (len(runs) > 1) + split, run.figures(split))
         for run in runs
@@ -131,7 +131,7 @@ def _scores(runs: Sequence[Run]) -> Table:
     names = _measures([figures for _, figures in found])
     names += [name for name in _CALIBRATION if any(name in figures for _, figures in found)]
     rows = [[label, figures["rows"], *(_fixed(figures.get(name)) for name in names)] for label, figures in found]
-    return Table(["Set", "Rows", *((learning.NAMES | _CALIBRATION).get(name, name) for name in names)], rows)
+    return PageTable(["Set", "Rows", *((learning.NAMES | _CALIBRATION).get(name, name) for name in names)], rows)
 
 
 def _partition(run: Run) -> Block:
@@ -148,10 +148,10 @@ def _partition(run: Run) -> Block:
         for number, part in enumerate(report["parts"])
     ]
     title = f"Partition: {report['method']}, {report['cut']:.1%} of the edges cut"
-    return Table(["Part", "Target share", "Training nodes", "Nodes", "Features"], rows, title)
+    return PageTable(["Part", "Target share", "Training nodes", "Nodes", "Features"], rows, title)
 
 
-def _events(runs: Sequence[Run]) -> Table:
+def _events(runs: Sequence[Run]) -> PageTable:
     rows = [
         [*[run.name] * (len(runs) > 1), _duration(run.elapsed(event["time"])), text]
         for run in runs
@@ -160,7 +160,7 @@ def _events(runs: Sequence[Run]) -> Table:
         if (text := _event_text(event))
     ]
     title = f"The last {_MOST_EVENTS} of {len(rows):,}" * (len(rows) > _MOST_EVENTS)
-    return Table([*["Run"] * (len(runs) > 1), "After", "What happened"], rows[-_MOST_EVENTS:], title)
+    return PageTable([*["Run"] * (len(runs) > 1), "After", "What happened"], rows[-_MOST_EVENTS:], title)
 
 
 def _event_text(event: Line) -> str | None:
@@ -181,7 +181,7 @@ def _event_text(event: Line) -> str | None:
     return None
 
 
-def _settings(runs: Sequence[Run], differing: bool) -> Table:
+def _settings(runs: Sequence[Run], differing: bool) -> PageTable:
     rows = []
     for name in SETTINGS:
         values = [run.settings.get(name) for run in runs]
@@ -189,8 +189,8 @@ def _settings(runs: Sequence[Run], differing: bool) -> Table:
             rows.append([name, *map(_setting_text, values if differing else values[:1])])
     if differing:
         is_long = len(rows) > _MOST_DIFFERENCES
-        return Table(["Setting", *(run.name for run in runs)], rows, f"All {len(rows)}" * is_long, folded=is_long)
-    return Table(
+        return PageTable(["Setting", *(run.name for run in runs)], rows, f"All {len(rows)}" * is_long, folded=is_long)
+    return PageTable(
         ["Setting", "Value"], rows, "Those that all share" if runs[1:] else "Every setting, resolved", folded=True
     )
 

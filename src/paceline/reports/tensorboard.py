@@ -10,7 +10,7 @@ from paceline.errors import InputError
 _NOT_CHARTED = ("step", "round", "epoch", "seconds", "applied", "skipped_rows")
 
 
-class Board:
+class TensorBoardWriter:
     """It writes nothing until it has something to write."""
 
     def __init__(self, folder: Path) -> None:

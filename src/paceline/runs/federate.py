@@ -8,39 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from paceline.cluster.child import described
-from paceline.cluster.private import PrivateFolder
+from paceline.cluster import user_job as given_job
+from paceline.cluster.process import described
+from paceline.config.schema import Settings, spelling
+from paceline.config.sources import Given, build, write_config
 from paceline.data.files import expand
 from paceline.errors import InputError, Stopped
-from paceline.federated import ledger, public, study
-from paceline.federated.cohort import Cohort, cut_up, describe
+from paceline.federated import setup
+from paceline.federated.cohort import SimulatedClients, cut_up, describe
 from paceline.federated.comparison import compared
-from paceline.federated.course import Course, Pool
-from paceline.federated.hub import Hub
 from paceline.federated.keyring import Keyring, SiteKey
-from paceline.federated.ledger import Ledger
-from paceline.federated.models import Examples, Model
+from paceline.federated.models import Examples, FederatedModel
+from paceline.federated.privacy import ledger, public_columns
+from paceline.federated.privacy.ledger import PrivacyLedger
+from paceline.federated.privacy.preflight import try_model
+from paceline.federated.round_loop import ClientPool, RoundLoop
 from paceline.federated.rows import has_test_images, joined, read_each, width_of
+from paceline.federated.setup import FederatedSetup, Notify
 from paceline.federated.site import Site, shapes_of
+from paceline.federated.site_server import SiteServer
 from paceline.federated.stopping import Check, after_grace, go_on
-from paceline.federated.study import Notify, Study
-from paceline.federated.trying import try_model
 from paceline.federated.workers import Workers, on_ray
-from paceline.modules import given as given_job
-from paceline.runs import inherit
+from paceline.launch.private_folder import PrivateFolder
+from paceline.runs import resuming
 from paceline.runs.recording import Recording
-from paceline.settings.schema import Settings, spelling
-from paceline.settings.sources import Given, build, write_config
 from paceline.signals import asked_to_stop
 from paceline.storage import write_json
 from paceline.temporary import scratch_folder
-from paceline.training.checkpoints import Checkpoint
-from paceline.training.driver import Observer
-from paceline.training.folder import RunFolder, this_process
-from paceline.training.gauges import Gauges
-from paceline.wire.addresses import LOOPBACK, Address
-from paceline.wire.message import Message
-from paceline.wire.sockets import Listener
+from paceline.trainer.checkpoints import Checkpoint
+from paceline.trainer.folder import RunFolder, this_process
+from paceline.trainer.resources import ResourceMonitor
+from paceline.trainer.trainer import Observer
+from paceline.transport.addresses import LOOPBACK, Address
+from paceline.transport.message import Message
+from paceline.transport.sockets import Listener
 
 PORT = 7745
 
@@ -67,71 +68,73 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
             folder.check_unused()
         held.enter_context(folder.claimed())
         if resume and not was_gathering:
-            given, last = inherit.resumed(given, folder, notify)
+            given, last = resuming.resumed(given, folder, notify)
             given = _with_classes(given, last)
         settings = build(given)
-        settings = study.on_machine(replace(settings, workers=settings.workers or int(settings.on == "ray")), given)
-        study.check_privacy(settings, given)
-        recording, hub, holdings = Recording(settings, folder, observe), None, {}
+        settings = setup.on_machine(replace(settings, workers=settings.workers or int(settings.on == "ray")), given)
+        setup.check_privacy(settings, given)
+        recording, site_server, client_rows = Recording(settings, folder, observe), None, {}
         if with_sites:
-            hub, told = _gathered(settings, given, folder, last, held, private.path, notify)
+            site_server, told = _gathered(settings, given, folder, last, held, private.path, notify)
         else:
             settings = replace(settings, split=_split(settings, given))
-            holdings = cut_up(settings, private.path)
-            told = {name: describe(each, settings) for name, each in holdings.items()}
+            client_rows = cut_up(settings, private.path)
+            told = {name: describe(each, settings) for name, each in client_rows.items()}
         check: Check = go_on
         try:
             settled = _settled(settings, given, told, last, private.path, notify)
             if last is None or last.progress.step < settings.rounds:
-                try_model(settled, max(holdings.values(), key=len, default=None), notify)
+                try_model(settled, max(client_rows.values(), key=len, default=None), notify)
             held_out = _held_out(settled, private.path)
             if settings.compare and not held_out:
                 raise InputError("--compare needs rows to compare on. Add --test DATA.")
             account = _ledger(settled, folder, last is not None, notify)
             settled = replace(settled, plan=account.plan if account else None)
-            course = Course(settled, folder, held_out, account, recording.observe, with_sites)
+            round_loop = RoundLoop(settled, folder, held_out, account, recording.observe, with_sites)
             write_config(folder.config, settled.settings)
             folder.lay_out()
             held.enter_context(folder.logging_as("coordinator", 0))
             folder.record_processes([this_process("coordinator", 0, settings.listen)])
             notify(_describe(settled))
-            pool: Pool
-            if hub is not None:
-                hub.study, pool = settled, hub
+            pool: ClientPool
+            if site_server is not None:
+                site_server.study, pool = settled, site_server
             elif settings.on == "ray":
                 pool = held.enter_context(on_ray(settled, folder, private.path))
             else:
                 pool = (
                     Workers(settled, folder, private, held)
                     if settings.workers
-                    else Cohort(settled, [*holdings.values()], folder.path)
+                    else SimulatedClients(settled, [*client_rows.values()], folder.path)
                 )
-            gauges = held.enter_context(closing(Gauges(folder, settings.device)))
+            monitor = held.enter_context(closing(ResourceMonitor(folder, settings.device)))
             check = after_grace(stopping := held.enter_context(asked_to_stop(settings.stop_timeout)))
 
             def run() -> dict[str, Any]:
-                gauges.start()
-                summary = course.run(pool, last, stopping, check)
-                summary["peak_memory_bytes"] = gauges.peak_memory()
-                gauges.close()
+                monitor.start()
+                summary = round_loop.run(pool, last, stopping, check)
+                summary["peak_memory_bytes"] = monitor.peak_memory()
+                monitor.close()
                 if settings.compare:
                     notify("Training on the pooled rows, and on each site's alone.")
-                    summary["compare"] = compared(settled, holdings, held_out, summary, private.path, check)
+                    summary["compare"] = compared(settled, client_rows, held_out, summary, private.path, check)
                 write_json(folder.summary, summary)
                 folder.record_event("finish", step=summary["rounds"])
                 return summary
 
             summary = recording.of(run)
         except Exception as error:
-            if hub is not None and not isinstance(error, Stopped):  # After a stop, sites wait for it to be resumed.
+            if site_server is not None and not isinstance(
+                error, Stopped
+            ):  # After a stop, sites wait for it to be resumed.
                 # An error may quote a cell of the coordinator's own rows.
                 cause = described(error) if settings.epsilon is None else {"message": "its own output tells why."}
                 with suppress(Stopped):
-                    hub.dismiss(Message("error", cause), check)
+                    site_server.dismiss(Message("error", cause), check)
             raise
-        if hub is not None:
+        if site_server is not None:
             with suppress(Stopped):  # The run has finished all the same.
-                hub.dismiss(Message("done", summary, course.values), check)
+                site_server.dismiss(Message("done", summary, round_loop.values), check)
         return summary
 
 
@@ -153,7 +156,11 @@ def _with_classes(given: Given, last: Checkpoint | None) -> Given:
     """The first release had no --classes. Those of its private runs have been released already."""
     if last is None or "epsilon" not in given or "classes" in given or not last.features.get("columns"):
         return given
-    return given if public.USUAL.issuperset(classes := last.features["classes"]) else given | {"classes": (*classes,)}
+    return (
+        given
+        if public_columns.USUAL.issuperset(classes := last.features["classes"])
+        else given | {"classes": (*classes,)}
+    )
 
 
 def _split(settings: Settings, given: Given) -> str:
@@ -175,7 +182,7 @@ def _gathered(
     held: ExitStack,
     spool: Path,
     notify: Notify,
-) -> tuple[Hub, dict[str, dict[str, Any]]]:
+) -> tuple[SiteServer, dict[str, dict[str, Any]]]:
     keyring = Keyring(settings.keys)
     if not (count := given.get("clients", len(keyring.names()))) or (last is None and count > len(keyring.names())):
         raise InputError(
@@ -184,9 +191,9 @@ def _gathered(
         )
     address = Address.parse(settings.listen).over(Address(LOOPBACK, PORT))
     listener = Listener(held.enter_context(keyring.network(settings.deadline)), address.endpoint)
-    hub = Hub(listener, keyring, settings, shapes_of(settings), folder, notify)
+    site_server = SiteServer(listener, keyring, settings, shapes_of(settings), folder, notify)
     notify(f"Sites connect to {listener.address.removeprefix('tcp://')}.")
-    return hub, {} if last is not None else hub.gather(count, _own_columns(settings, spool))
+    return site_server, {} if last is not None else site_server.gather(count, _own_columns(settings, spool))
 
 
 def _own_columns(settings: Settings, spool: Path) -> dict[str, Any] | None:
@@ -201,9 +208,9 @@ def _own_columns(settings: Settings, spool: Path) -> dict[str, Any] | None:
 
 def _settled(
     settings: Settings, given: Given, told: dict[str, Any], last: Checkpoint | None, spool: Path, notify: Notify
-) -> Study:
+) -> FederatedSetup:
     if last is None:
-        return study.settle(settings, given, told, spool, notify)
+        return setup.settle(settings, given, told, spool, notify)
     if told and [each["rows"] for each in told.values()] != last.features["rows"]:
         raise InputError("The clients' rows are not those that the run was started with. Give the same files.")
     if settings.rounds < last.progress.step:
@@ -214,11 +221,11 @@ def _settled(
     finished = f"The run has taken all its {done} rounds already."
     notify(finished if done == settings.rounds else f"Resuming after round {done}.")
     if settings.model.endswith(".py") and "state_dict" not in features:  # It is from the first release.
-        features = features | Model(settings, features).module.stored_form()
-    return Study(settings, features, None)
+        features = features | FederatedModel(settings, features).module.stored_form()
+    return FederatedSetup(settings, features, None)
 
 
-def _held_out(settled: Study, spool: Path) -> dict[str, Examples]:
+def _held_out(settled: FederatedSetup, spool: Path) -> dict[str, Examples]:
     settings, features, found = settled.settings, settled.features, {}
     test = settings.test or (settings.data if settings.data and has_test_images(settings.data) else ())
     for split, patterns in (("valid", settings.valid), ("test", test)):
@@ -229,19 +236,19 @@ def _held_out(settled: Study, spool: Path) -> dict[str, Examples]:
                 joined(read_each(patterns, settings, spool, test=True, known=features)), features
             )
         elif "columns" not in features:
-            from paceline.modules.source import job_from
+            from paceline.models.pytorch.source import job_from
 
             if (items := getattr(job_from(settings.model), split)) is not None:
                 found[split] = Examples(None, None, source=split, places=np.arange(len(items)))
     return {split: examples for split, examples in found.items() if len(examples)}
 
 
-def _ledger(settled: Study, folder: RunFolder, has_released: bool, notify: Notify) -> Ledger | None:
+def _ledger(settled: FederatedSetup, folder: RunFolder, has_released: bool, notify: Notify) -> PrivacyLedger | None:
     """A run that starts over keeps its ledger too."""
     if settled.settings.epsilon is None and not (folder.path / ledger.NAME).exists():
         return None
     if has_released or (folder.path / ledger.NAME).exists():
-        account = Ledger.open(folder.path)
+        account = PrivacyLedger.open(folder.path)
         if (account.plan.epsilon_budget, account.plan.unit) != (
             settled.settings.epsilon,
             settled.settings.privacy_unit,
@@ -251,14 +258,16 @@ def _ledger(settled: Study, folder: RunFolder, has_released: bool, notify: Notif
             )
     else:
         units = [each for each in settled.features["units"] if each]
-        (account := Ledger(folder.path, study.planned(settled.settings, sum(units) / len(units), notify))).write()
-    notify(study.plan_text(account.plan))
+        (
+            account := PrivacyLedger(folder.path, setup.planned(settled.settings, sum(units) / len(units), notify))
+        ).write()
+    notify(setup.plan_text(account.plan))
     for text in chain(*account.leaks()):
         notify(f"Warning: {text}")
     return account
 
 
-def _describe(settled: Study) -> str:
+def _describe(settled: FederatedSetup) -> str:
     given, rows = settled.settings, settled.features["rows"]
     label = ""
     with suppress(KeyError):

@@ -1,8 +1,8 @@
 """What a run is about to do, in the lines that are printed at its start."""
 
-from paceline.runs.payoff import too_small
-from paceline.tables.limited import Limits
-from paceline.training.setup import Setup
+from paceline.embedding.limited import Limits
+from paceline.runs.cluster_gain import too_small
+from paceline.trainer.setup import Setup
 
 _PRINTED_RATES = ("lr", "alpha", "beta", "l1", "l2", "dropout", "input_dropout", "weight_decay", "embedding_l2")
 

@@ -5,19 +5,19 @@ from math import lcm
 from pathlib import Path
 from typing import cast
 
+from paceline.config.schema import Settings, spelling
+from paceline.config.sources import Given, build
 from paceline.data import reading
 from paceline.errors import InputError
 from paceline.jobs import Notify, RowKind, kind_of
-from paceline.jobs.text import SAMPLE_BLOCKS
 from paceline.machine import usable_cores
-from paceline.runs.inherit import check_same_rows
-from paceline.settings.schema import Settings, spelling
-from paceline.settings.sources import Given, build
-from paceline.training.checkpoints import Checkpoint
-from paceline.training.plan import Dataset, kept_rows
-from paceline.training.setup import Setup
-from paceline.training.shares import default_grain
-from paceline.training.sums import MAX_EXACT_THREADS
+from paceline.models.rows.row_files import SAMPLE_BLOCKS
+from paceline.runs.resuming import check_same_rows
+from paceline.trainer.checkpoints import Checkpoint
+from paceline.trainer.gradient_sums import MAX_EXACT_THREADS
+from paceline.trainer.plan import RowDataset, kept_rows
+from paceline.trainer.setup import Setup
+from paceline.trainer.slicing import default_grain
 
 
 def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, resumed: bool, notify: Notify) -> Setup:
@@ -27,7 +27,7 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
     if origin and resumed:  # First, since a file that was cut would otherwise be refused for its last row.
         check_same_rows(datasets, origin, folder)
     stored = origin.features if origin else None
-    if isinstance(train := datasets["train"], Dataset):
+    if isinstance(train := datasets["train"], RowDataset):
         settings = reading.with_found(settings, train.records)
         stored = (
             reading.regrouped(settings, stored) if stored else cast(RowKind, kind).describe(settings, train, notify)
@@ -39,7 +39,7 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
     if settings.exact and "grain" not in given:
         settings = replace(settings, grain=default_grain(settings.batch))
     features = kind.settle(settings, datasets, stored, notify)
-    if isinstance(train, Dataset) and origin and not resumed:
+    if isinstance(train, RowDataset) and origin and not resumed:
         features = reading.with_habits_of(features, train.records, train.sample(SAMPLE_BLOCKS))
     settings = _place_parameters(settings, given, kind.has_tables(features))
     settings = _plan_traffic(settings, given)

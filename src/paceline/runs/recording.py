@@ -4,14 +4,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from paceline.cluster.child import described
+from paceline.cluster.process import described
+from paceline.config.schema import Settings
 from paceline.errors import Stopped
 from paceline.reports.run import Run
 from paceline.reports.sections import page_of
-from paceline.reports.tensorboard import Board
-from paceline.settings.schema import Settings
-from paceline.training.driver import Observer
-from paceline.training.folder import RunFolder
+from paceline.reports.tensorboard import TensorBoardWriter
+from paceline.trainer.folder import RunFolder
+from paceline.trainer.trainer import Observer
 
 
 class Recording:
@@ -19,7 +19,7 @@ class Recording:
 
     def __init__(self, settings: Settings, folder: RunFolder, observe: Observer) -> None:
         self._folder, self._observe = folder, observe
-        self._board = Board(folder.path / "tensorboard") if settings.tensorboard else None
+        self._board = TensorBoardWriter(folder.path / "tensorboard") if settings.tensorboard else None
 
     def observe(self, kind: str, details: dict[str, Any]) -> None:
         if self._board is not None:

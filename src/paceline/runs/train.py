@@ -8,28 +8,28 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.cluster.environment import read_seat
-from paceline.cluster.launcher import Launch
-from paceline.cluster.private import PrivateFolder
-from paceline.cluster.sites import Site
+from paceline.cluster import user_job as given_job
+from paceline.config.sources import Given, build, read_config, write_config
 from paceline.errors import InputError
 from paceline.jobs import kind_of
-from paceline.jobs.devices import numbered
-from paceline.modules import given as given_job
-from paceline.runs import inherit
+from paceline.launch.environment import read_slot
+from paceline.launch.launcher import Launcher
+from paceline.launch.private_folder import PrivateFolder
+from paceline.launch.rendezvous import Rendezvous
+from paceline.runs import resuming
 from paceline.runs.outline import outline
 from paceline.runs.prepare import prepare, with_collective
 from paceline.runs.recording import Recording
-from paceline.settings.sources import Given, build, read_config, write_config
 from paceline.signals import asked_to_stop
-from paceline.training import verdict
-from paceline.training.driver import Driver, Observer
-from paceline.training.folder import RunFolder, this_process
-from paceline.training.setup import Setup
-from paceline.training.team import LocalTeam
+from paceline.trainer import health
+from paceline.trainer.devices import numbered
+from paceline.trainer.executor import LocalExecutor
+from paceline.trainer.folder import RunFolder, this_process
+from paceline.trainer.setup import Setup
+from paceline.trainer.trainer import Observer, Trainer
 
 if TYPE_CHECKING:
-    from paceline.modules.job import Job
+    from paceline.models.pytorch.user_job import Job
 
 _CHECK_STEPS = 10
 _PREDECESSOR_SECONDS = 10.0  # A job that is started again may find the one before it still ending.
@@ -60,9 +60,9 @@ def train(
         from paceline.runs.federate import federate
 
         return federate(given | {"job": "federated"}, out, resume=resume, observe=observe)
-    seat = read_seat(os.environ, given) if given.get("on") == "env" else None
-    if seat is not None:
-        given = given | {"workers": seat.workers} | ({"servers": seat.servers} if seat.servers else {})
+    slot = read_slot(os.environ, given) if given.get("on") == "env" else None
+    if slot is not None:
+        given = given | {"workers": slot.workers} | ({"servers": slot.servers} if slot.servers else {})
     elif "on" not in given and any(os.environ.get(name, "1") != "1" for name in _LAUNCHERS_SIZES):
         notify(
             "Warning: a launcher has started several processes, and each will train alone. Add --on env to join them."
@@ -71,36 +71,36 @@ def train(
     with ExitStack() as held:
         held.enter_context(given_job.running(job))
         private = held.enter_context(PrivateFolder.create())
-        site = Site.of(typed, seat) if given.get("on") != "ray" else Site(typed)
-        if seat is not None and not seat.hosts_coordinator:
-            return Launch(site, private, folder, observe, given_job.wrap(job) if job else b"").follow()
+        site = Rendezvous.of(typed, slot) if given.get("on") != "ray" else Rendezvous(typed)
+        if slot is not None and not slot.hosts_coordinator:
+            return Launcher(site, private, folder, observe, given_job.wrap(job) if job else b"").follow()
         if resume:
             if not folder.config.is_file():
                 raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
             claim = held.enter_context(folder.claimed(_PREDECESSOR_SECONDS * auto_resume))
-            given, last = inherit.resumed(given, folder, notify)
+            given, last = resuming.resumed(given, folder, notify)
         else:
             folder.check_unused()
         origin = last
         if last is None and "from" in given:
-            given, origin = inherit.continued(given)
+            given, origin = resuming.continued(given)
         if job is not None:  # An object takes the place of the file that an earlier run named.
             given = {name: value for name, value in given.items() if name != "source"}
         setup = prepare(given, folder.path, private.path, origin, last is not None, notify)
         recording, placer = Recording(setup.settings, folder, observe), None
         if setup.settings.on == "ray":
-            from paceline.cluster.on_ray import ray_placer
+            from paceline.launch.on_ray import ray_placer
 
             placer = held.enter_context(ray_placer(private.path))
-            site = Site.of(typed, host=placer.host)
+            site = Rendezvous.of(typed, host=placer.host)
         setup = replace(with_collective(setup, site.is_open), checking=checking)
-        parcel = given_job.wrap(job) if job and setup.settings.workers else b""
+        serialised_job = given_job.wrap(job) if job and setup.settings.workers else b""
         if last is not None:
-            inherit.check_resumable(setup, last)
-            if auto_resume and (summary := inherit.finished_summary(setup, last)):
+            resuming.check_resumable(setup, last)
+            if auto_resume and (summary := resuming.finished_summary(setup, last)):
                 notify("The run has finished already.")
-                if seat is not None:  # The other ranks cannot know, and would wait.
-                    Launch(site, private, folder, observe, parcel).lead(replace(setup, finished=True), claim)
+                if slot is not None:  # The other ranks cannot know, and would wait.
+                    Launcher(site, private, folder, observe, serialised_job).lead(replace(setup, finished=True), claim)
                 return summary
             done = last.progress.step
             finished = f"The run has taken all its {done} steps already; raise --epochs or --steps for more."
@@ -112,7 +112,7 @@ def train(
             folder.check_unused()  # Another job may have come and gone while the data was read.
         if origin is not None and last is None:
             notify(f"Starting from {origin.path}.")
-            if failure := verdict.of_model(origin.progress).failure:
+            if failure := health.of_model(origin.progress).failure:
                 notify(f"Warning: that model has failed. {failure}")
         write_config(folder.config, setup.settings)
         folder.lay_out()
@@ -121,7 +121,9 @@ def train(
         if not setup.settings.workers:
             work = partial(_train_here, setup, recording.observe)
         else:
-            work = partial(Launch(site, private, folder, recording.observe, parcel).lead, setup, claim, placer)
+            work = partial(
+                Launcher(site, private, folder, recording.observe, serialised_job).lead, setup, claim, placer
+            )
         return work() if checking else recording.of(work)
 
 
@@ -141,8 +143,11 @@ def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:
-            with closing(LocalTeam(setup, training)) as team, asked_to_stop(setup.settings.stop_timeout) as stopping:
-                return Driver(setup, training, team, observe, stopping).run()
+            with (
+                closing(LocalExecutor(setup, training)) as executor,
+                asked_to_stop(setup.settings.stop_timeout) as stopping,
+            ):
+                return Trainer(setup, training, executor, observe, stopping).run()
         except Exception as error:
             logging.getLogger("paceline").error("%s", error)
             raise

@@ -14,10 +14,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from paceline.arrays import Array
 from paceline.errors import InputError
-from paceline.serving.answering import Request, TooLarge
 from paceline.serving.batching import Batcher
-from paceline.serving.gauges import Gauges
 from paceline.serving.mapped import Overwritten
+from paceline.serving.predictor import PredictRequest, TooLarge
+from paceline.serving.prometheus import ServerMetrics
 from paceline.serving.watching import Watcher
 
 MAX_BODY_BYTES = 16 << 20
@@ -51,7 +51,7 @@ def _error(status: int, message: str, headers: Headers = ()) -> Response:
 
 
 class App:
-    def __init__(self, watcher: Watcher, gauges: Gauges, token: str | None) -> None:
+    def __init__(self, watcher: Watcher, gauges: ServerMetrics, token: str | None) -> None:
         self._watcher, self._gauges, self._batcher = watcher, gauges, Batcher(watcher, gauges)
         self._token = None if token is None else token.encode()
         self._requests, self._bytes = 0, 0  # that are being read, queued or scored
@@ -105,7 +105,7 @@ class App:
         _check_size(int(headers.get(b"content-length", 0)))
         with self._place_in_queue() as pieces:
             body = await self._body(receive, pieces)
-            request = Request(body, _is_json(headers.get(b"content-type", b""), body), skip_bad)
+            request = PredictRequest(body, _is_json(headers.get(b"content-type", b""), body), skip_bad)
             try:
                 async with asyncio.timeout(ANSWER_SECONDS):
                     predictions, served = await self._batcher.answer(request)

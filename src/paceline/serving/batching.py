@@ -4,9 +4,9 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 from paceline.arrays import Array
-from paceline.serving.answering import Request
-from paceline.serving.gauges import Gauges
-from paceline.serving.watching import Served, Watcher
+from paceline.serving.predictor import PredictRequest
+from paceline.serving.prometheus import ServerMetrics
+from paceline.serving.watching import ServedModel, Watcher
 
 _BATCH_BYTES = 1 << 20
 
@@ -14,12 +14,12 @@ _BATCH_BYTES = 1 << 20
 class Batcher:
     """Its caller bounds the requests that wait. A batch is read and scored by one model, whatever is swapped in."""
 
-    def __init__(self, watcher: Watcher, gauges: Gauges) -> None:
+    def __init__(self, watcher: Watcher, gauges: ServerMetrics) -> None:
         self._watcher, self._gauges, self._thread = watcher, gauges, ThreadPoolExecutor(1, "score")
-        self._waiting: dict[asyncio.Future[tuple[Array | Exception, Served]], Request] = {}
+        self._waiting: dict[asyncio.Future[tuple[Array | Exception, ServedModel]], PredictRequest] = {}
         self._draining: asyncio.Task[None] | None = None
 
-    async def answer(self, request: Request) -> tuple[Array, Served]:
+    async def answer(self, request: PredictRequest) -> tuple[Array, ServedModel]:
         answered = asyncio.get_running_loop().create_future()
         self._waiting[answered] = request
         if self._draining is None or self._draining.done():

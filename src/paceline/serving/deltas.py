@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from paceline.arrays import Array, Ids
-from paceline.serving.sorted_table import Rows, SortedTable, TableWriter, id_ranges
+from paceline.serving.sorted_table import SortedTable, TableRows, TableWriter, id_ranges
 from paceline.serving.sorting import merged
-from paceline.serving.stored import Stored
+from paceline.serving.stored import StoredModel
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Changes:
     evicted: dict[str, SortedTable] = field(default_factory=dict)  # with no values
 
     @classmethod
-    def between(cls, earlier: Stored, later: Stored) -> "Changes":
+    def between(cls, earlier: StoredModel, later: StoredModel) -> "Changes":
         changes = cls({name: each for name, each in later.tensors.items() if _differs(each, earlier.tensors[name])})
         for name, table in later.tables.items():
             if name in earlier.tables:
@@ -29,11 +29,11 @@ class Changes:
                 changes.tables[name] = table
         for name, table in earlier.tables.items():
             if name not in later.tables:
-                changes.evicted[name] = SortedTable(0, [Rows.of_ids(each.ids) for each in table.pieces])
+                changes.evicted[name] = SortedTable(0, [TableRows.of_ids(each.ids) for each in table.pieces])
         return changes
 
 
-def applied(deltas: Iterable[Changes], earlier: Stored) -> Stored:
+def applied(deltas: Iterable[Changes], earlier: StoredModel) -> StoredModel:
     """Return the model after all the deltas. However many change a table, it is written once, to scratch space."""
     tensors, layers = dict(earlier.tensors), {name: [table] for name, table in earlier.tables.items()}
     for delta in deltas:
@@ -63,7 +63,7 @@ def _compared(earlier: SortedTable, later: SortedTable) -> tuple[SortedTable, So
     """Return the rows that are new or changed, and the ids that are gone."""
     changed, evicted = TableWriter(later.dim), TableWriter(0)
     for low, high in id_ranges([earlier, later]):
-        old, new = (Rows.joined(each.between(low, high), each.dim) for each in (earlier, later))
+        old, new = (TableRows.joined(each.between(low, high), each.dim) for each in (earlier, later))
         places, is_same = _find(new.ids, old.ids)
         is_gone = np.ones(len(old.ids), bool)
         is_gone[places[is_same]] = False
@@ -71,7 +71,7 @@ def _compared(earlier: SortedTable, later: SortedTable) -> tuple[SortedTable, So
             # By their bits, so that base plus delta is the model exactly, down to the sign of a zero.
             is_same &= (old.values.take(places, axis=0).view(np.uint32) == new.values.view(np.uint32)).all(axis=1)
         changed.append(new.take(np.flatnonzero(~is_same)))
-        evicted.append(Rows.of_ids(old.ids[is_gone]))
+        evicted.append(TableRows.of_ids(old.ids[is_gone]))
     return changed.table(), evicted.table()
 
 

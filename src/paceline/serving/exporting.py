@@ -10,15 +10,15 @@ from typing import Any
 import safetensors.numpy
 
 from paceline import __version__
+from paceline.config import kinds
+from paceline.config.schema import SETTINGS, Scope, Settings
 from paceline.errors import InputError
 from paceline.ps import saved
 from paceline.serving import exports, tensor_files
 from paceline.serving.deltas import Changes
 from paceline.serving.exports import MANIFEST, Export
 from paceline.serving.sorted_table import row_bytes
-from paceline.serving.stored import Stored
-from paceline.settings import kinds
-from paceline.settings.schema import SETTINGS, Scope, Settings
+from paceline.serving.stored import StoredModel
 from paceline.storage import refuse_newer, replacing, sync_folder
 from paceline.temporary import DRAFT_SUFFIX, draft_folder, locked
 
@@ -26,7 +26,7 @@ _PART_BYTES = 64 << 20
 _PARTS = "weights-*.safetensors"
 
 
-def export(stored: Stored, out: Path, since: Path | None = None, bases: Sequence[Path] = ()) -> dict[str, Any]:
+def export(stored: StoredModel, out: Path, since: Path | None = None, bases: Sequence[Path] = ()) -> dict[str, Any]:
     """Write a model, or with `since` what has changed from that export. Return a summary."""
     stored.check()
     changes, base, model = Changes(stored.tensors, stored.tables), None, stored.digest()
@@ -60,7 +60,7 @@ def _check_out(out: Path, model: str, is_delta: bool) -> None:
             raise InputError(f"The delta {delta.path} needs {out} as it is. Name a new folder.")
 
 
-def _earlier(since: Path, bases: Sequence[Path], out: Path, later: Stored) -> tuple[Stored, Export]:
+def _earlier(since: Path, bases: Sequence[Path], out: Path, later: StoredModel) -> tuple[StoredModel, Export]:
     if (last := exports.newest(since)) is None:
         raise InputError(f"--since {since} is not an export. Name one, or leave it out for a full export.")
     chain = exports.chain(last, bases)
@@ -84,7 +84,7 @@ def _portable(settings: Settings) -> dict[str, Any]:
     return kept | ({"model": Path(kept["model"]).name} if "model" in kept else {})
 
 
-def _write(out: Path, changes: Changes, manifest: dict[str, Any], sources: Sequence[Stored]) -> int:
+def _write(out: Path, changes: Changes, manifest: dict[str, Any], sources: Sequence[StoredModel]) -> int:
     """Return the bytes written."""
     out = out.resolve()
     replaces = out.exists()

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from paceline.config.schema import ROW_JOBS
+from paceline.config.sources import build, read_values
 from paceline.errors import InputError
 from paceline.ps import saved
 from paceline.serving.deltas import Changes, applied
 from paceline.serving.mapped import MappedFile, Opener
-from paceline.serving.sorted_table import Rows, SortedTable
-from paceline.serving.stored import Stored
-from paceline.settings.schema import ROW_JOBS
-from paceline.settings.sources import build, read_values
-from paceline.training import checkpoints
+from paceline.serving.sorted_table import SortedTable, TableRows
+from paceline.serving.stored import StoredModel
+from paceline.trainer import checkpoints
 
 FORMAT = 1
 MANIFEST = "export.json"
@@ -65,29 +65,29 @@ class Export:
 
 def _table(kind: str, name: str, files: list[MappedFile]) -> SortedTable:
     """Lookups check no bounds and rely on the order, so all that the format promises is checked here."""
-    pieces: list[Rows] = []
+    pieces: list[TableRows] = []
     for file in files:
         ids = file.arrays[f"{kind}/{name}"]
-        values = file.arrays.get(f"rows/{name}", ids) if kind == "ids" else Rows.of_ids(ids.reshape(-1)).values
+        values = file.arrays.get(f"rows/{name}", ids) if kind == "ids" else TableRows.of_ids(ids.reshape(-1)).values
         dim = (pieces[0].values if pieces else values).shape[1:2]
         has_types = ids.dtype == np.uint64 and values.dtype == np.float32
         if not has_types or (ids.ndim, values.ndim, values.shape) != (1, 2, ids.shape + dim):
-            raise saved.Damaged(file.path, f"has the wrong types or shapes for the table {name!r}")
-        pieces.append(Rows(ids, values))
+            raise saved.CheckpointDamaged(file.path, f"has the wrong types or shapes for the table {name!r}")
+        pieces.append(TableRows(ids, values))
     table = SortedTable(pieces[0].values.shape[1], pieces, files)
     if not table.is_rising():
-        raise saved.Damaged(files[0].path.parent, f"has the ids of the table {name!r} out of order")
+        raise saved.CheckpointDamaged(files[0].path.parent, f"has the ids of the table {name!r} out of order")
     return table
 
 
 def read(
     path: Path, checkpoint: str | None = None, bases: Sequence[Path] = (), open_file: Opener = MappedFile
-) -> Stored:
+) -> StoredModel:
     """Return the model of a run, of an export, or of the newest in a folder of exports."""
     if (export := newest(path)) is None:
         if bases:
             raise InputError(f"{path} is not an export, so --base does not apply. Leave it out.")
-        return Stored.of(checkpoints.pick(path, checkpoint), open_file)
+        return StoredModel.of(checkpoints.pick(path, checkpoint), open_file)
     if checkpoint is not None:
         raise InputError(f"{path} is an export, which holds one model. Leave --checkpoint out, or name the run.")
     return assembled(chain(export, bases), open_file)
@@ -147,20 +147,20 @@ def chain(last: Export, bases: Sequence[Path] = ()) -> list[Export]:
     )
 
 
-def assembled(exports: Sequence[Export], open_file: Opener = MappedFile) -> Stored:
+def assembled(exports: Sequence[Export], open_file: Opener = MappedFile) -> StoredModel:
     last, whole = exports[-1], exports[0].changes(open_file)
     settings = replace(build(read_values(last.manifest["settings"], f"{last.path / MANIFEST}: ")), device="cpu")
-    stored = Stored(settings, last.manifest["features"], last.manifest["step"], whole.tensors, whole.tables)
+    stored = StoredModel(settings, last.manifest["features"], last.manifest["step"], whole.tensors, whole.tables)
     stored = applied((each.changes(open_file) for each in exports[1:]), stored)
     if len(exports) > 1 and stored.digest() != last.model:
         raise InputError(f"{last.path} and its bases do not add up to the model that was exported. Export it again.")
     return stored
 
 
-def is_same_kind(one: Stored, other: Stored) -> bool:
+def is_same_kind(one: StoredModel, other: StoredModel) -> bool:
     """Whether two models differ only in their values, so that a delta can lead from one to the other."""
 
-    def kind(stored: Stored) -> tuple[str, str, dict[str, Any]]:
+    def kind(stored: StoredModel) -> tuple[str, str, dict[str, Any]]:
         shapes = {name: each.shape for name, each in stored.tensors.items()}
         widths = {name: stored.tables[name].dim for name in one.tables.keys() & other.tables.keys()}
         features = stored.features
@@ -183,5 +183,5 @@ def _named_as_base(path: Path) -> list[Export]:
 def _undamaged() -> Iterator[None]:
     try:
         yield
-    except saved.Damaged as error:
+    except saved.CheckpointDamaged as error:
         raise InputError(f"The export is damaged: {error.file} {error.problem}. Copy or export it again.") from None

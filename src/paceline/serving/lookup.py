@@ -8,11 +8,11 @@ ids only make that search longer.
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices
-from paceline.compiled.jit import borrowing
-from paceline.compiled.memory import load_half, load_word, prefetch
+from paceline.embedding.table import TableSpec, gather
 from paceline.errors import InputError
+from paceline.kernels.jit import borrowing
+from paceline.kernels.memory import load_half, load_word, prefetch
 from paceline.serving.sorted_table import SortedTable
-from paceline.tables.table import TableSpec, gather
 
 _FEW_BUCKETS, _MAX_BUCKETS, _IDS_PER_BUCKET = 1 << 16, 1 << 21, 8
 _PIECE_ROWS = 1 << 31  # The directory's entries have 32 bits.

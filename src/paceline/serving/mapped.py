@@ -16,7 +16,7 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.errors import InputError
-from paceline.ps.saved import Damaged
+from paceline.ps.saved import CheckpointDamaged
 from paceline.serving import scratch, tensor_files
 
 _READ_BYTES = 256 << 10
@@ -51,7 +51,7 @@ class MappedFile:
                 self.arrays = self._mapped()
                 on_failure.pop_all()
         except OSError as error:
-            raise Damaged(path, f"cannot be read ({error.strerror})") from None
+            raise CheckpointDamaged(path, f"cannot be read ({error.strerror})") from None
 
     def check(self) -> None:
         """Raise if the content has changed. Call it before a read, to avoid a SIGBUS, and after, to trust the read."""
@@ -97,12 +97,12 @@ class MappedFile:
     def _mapped(self) -> dict[str, Array]:
         self._verdict = self._stamp(), self._matches(self._descriptor)
         if not self._verdict[1]:
-            raise Damaged(self.path, "does not match its checksum")
+            raise CheckpointDamaged(self.path, "does not match its checksum")
         try:
             self._content = np.frombuffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
             return tensor_files.views(self._content)
         except ValueError:
-            raise Damaged(self.path, "is not a safetensors file") from None
+            raise CheckpointDamaged(self.path, "is not a safetensors file") from None
 
     def _stamp(self) -> tuple[int, int, int]:
         found = os.fstat(self._descriptor)

@@ -8,11 +8,11 @@ from typing import Any, cast
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.config.sources import build, read_values
 from paceline.errors import warn_of_data
 from paceline.serving import exports
 from paceline.serving.scorer import Data, PathLike, Scorer, paths_of
-from paceline.serving.stored import Stored
-from paceline.settings.sources import build, read_values
+from paceline.serving.stored import StoredModel
 from paceline.storage import local_path
 
 # Each job's module and class. They are imported on first use, since some need PyTorch or Arrow.
@@ -38,7 +38,7 @@ def load(run: PathLike, checkpoint: str | None = None, *, base: Data = ()) -> "M
     return Model(stored)
 
 
-def scorer_of(stored: Stored) -> Scorer:
+def scorer_of(stored: StoredModel) -> Scorer:
     module, name = _SCORERS[stored.settings.job]
     return cast(Scorer, getattr(import_module(f"paceline.serving.{module}"), name)(stored))
 
@@ -49,7 +49,7 @@ class Model:
     `job` is its kind, and `step` the number of steps that its run had taken.
     """
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredModel) -> None:
         self.job, self.step, self._scorer = stored.settings.job, stored.step, scorer_of(stored)
 
     def predict(self, data: Data, *, bad_rows: str = "error") -> Array:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from paceline.arrays import Array
+from paceline.config.sources import read_values
 from paceline.data.files import as_files
 from paceline.errors import InputError
-from paceline.serving.stored import Stored
-from paceline.settings.sources import read_values
+from paceline.serving.stored import StoredModel
 
 PathLike = str | os.PathLike[str]
 
@@ -31,7 +31,7 @@ def paths_of(data: Data, spool: Path | None = None) -> tuple[str, ...]:
 class Scorer:
     """It keeps the tensors. Tables are for each kind to hold in its own way."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredModel) -> None:
         self.settings, self.features, self.step = stored.settings, stored.features, stored.step
         self._tensors = stored.tensors
 

@@ -9,8 +9,8 @@ import uvicorn
 
 from paceline.errors import InputError
 from paceline.serving.app import MAX_WAITING_REQUESTS, App
-from paceline.serving.gauges import Gauges
-from paceline.serving.watching import Served, Watcher
+from paceline.serving.prometheus import ServerMetrics
+from paceline.serving.watching import ServedModel, Watcher
 
 _MAX_CONNECTIONS = 4 * MAX_WAITING_REQUESTS
 # Longer than load balancers keep an idle connection, or they would send requests into one that is closing.
@@ -43,10 +43,10 @@ def serve(
     listener: socket.socket,
     token: str | None,
     source: tuple[Path, str | None, Sequence[Path]],
-    announce: Callable[[str, Served], None],
+    announce: Callable[[str, ServedModel], None],
 ) -> None:
     """Answer until a signal comes. Requests that are under way are then finished, and the signal is raised again."""
-    gauges = Gauges()
+    gauges = ServerMetrics()
     watcher = Watcher(*source, gauges)
     config = uvicorn.Config(
         App(watcher, gauges, token),

@@ -7,18 +7,18 @@ from typing import Any, cast
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.config.schema import Settings
 from paceline.jobs import RowKind, kind_of
 from paceline.ps.layout import CONSTANT, VALUE, Part
 from paceline.serving.mapped import MappedFile, Opener
-from paceline.serving.sorted_table import Rows, SortedTable
+from paceline.serving.sorted_table import SortedTable, TableRows
 from paceline.serving.sorting import Sorter
-from paceline.settings.schema import Settings
-from paceline.training import verdict
-from paceline.training.checkpoints import Checkpoint
+from paceline.trainer import health
+from paceline.trainer.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredModel:
     """It has no optimiser state. Its tensors are in memory, and its tables mapped. A table with no ids is left out."""
 
     settings: Settings
@@ -29,7 +29,7 @@ class Stored:
     failure: str | None = None  # Why the run's model is of no use, if it is not.
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, open_file: Opener = MappedFile) -> "Stored":
+    def of(cls, checkpoint: Checkpoint, open_file: Opener = MappedFile) -> "StoredModel":
         settings, features = replace(checkpoint.settings, device="cpu"), checkpoint.features
         tensors: dict[str, Array] = {name: np.zeros(shape, np.float32) for name, shape in _shapes(settings, features)}
         sorters: dict[str, Sorter] = {}
@@ -41,12 +41,12 @@ class Stored:
                 tensors[name].reshape(-1)[offset : offset + block.shape[1]] = block[0]
             for name, (ids, rows) in part.tables.items():
                 if len(ids):
-                    sorters.setdefault(name, Sorter(rows.shape[2])).add(Rows(ids, rows[:, 0]))
+                    sorters.setdefault(name, Sorter(rows.shape[2])).add(TableRows(ids, rows[:, 0]))
             file.check()
         # By name, so that an export does not depend on the order of the parts.
         tables = {name: sorters[name].table() for name in sorted(sorters)}
         progress = checkpoint.progress
-        return cls(settings, features, progress.step, tensors, tables, verdict.of_model(progress).failure)
+        return cls(settings, features, progress.step, tensors, tables, health.of_model(progress).failure)
 
     def table(self, name: str, dim: int) -> SortedTable:
         return self.tables.get(name, SortedTable(dim))
@@ -75,7 +75,7 @@ def _shapes(settings: Settings, features: dict[str, Any]) -> list[tuple[str, tup
     if settings.job in ("module", "federated"):
         return []
     if settings.job == "graph":
-        from paceline.jobs.graph_model import GraphModel
+        from paceline.models.graph.model import GraphModel
 
         return list(GraphModel(settings, features).spec.dense.items())
     return list(cast(RowKind, kind_of(settings)).create(settings, features).spec.dense.items())

@@ -13,18 +13,18 @@ from typing import NamedTuple
 
 from paceline.errors import PacelineError
 from paceline.serving import exports
-from paceline.serving.answering import Answerer, answerer_of
-from paceline.serving.gauges import Gauges
 from paceline.serving.leases import LeaseHolder
-from paceline.serving.stored import Stored
+from paceline.serving.predictor import Predictor, answerer_of
+from paceline.serving.prometheus import ServerMetrics
+from paceline.serving.stored import StoredModel
 
 _LOOK_SECONDS, _RETRY_SECONDS = 0.5, 30.0
 
 log = logging.getLogger(__name__)
 
 
-class Served(NamedTuple):
-    answerer: Answerer
+class ServedModel(NamedTuple):
+    answerer: Predictor
     job: str
     step: int
     model: str | None  # An export's digest.
@@ -36,12 +36,12 @@ class Served(NamedTuple):
 class Watcher:
     """`path` is an export, a link to one, or a folder of them. It may be a run too, but then nothing is swapped."""
 
-    def __init__(self, path: Path, checkpoint: str | None, bases: Sequence[Path], gauges: Gauges) -> None:
+    def __init__(self, path: Path, checkpoint: str | None, bases: Sequence[Path], gauges: ServerMetrics) -> None:
         self._path, self._bases, self._gauges = path, bases, gauges
         self._retry_at, self._files = math.inf, self._listing()
         self._export = exports.newest(path)
         self._leases = LeaseHolder()
-        self._retired = weakref.WeakSet[Answerer]()
+        self._retired = weakref.WeakSet[Predictor]()
         source = self._export.path if self._export else path
         self._serve(exports.read(source, checkpoint, bases, self._leases.open), self._export)
 
@@ -80,10 +80,12 @@ class Watcher:
             is_bug = not isinstance(error, PacelineError | OSError | MemoryError)
             log.warning("The old model stays. %s", str(error) or "Memory ran out.", exc_info=is_bug)
 
-    def _serve(self, stored: Stored, export: exports.Export | None) -> None:
+    def _serve(self, stored: StoredModel, export: exports.Export | None) -> None:
         if stored.failure:
             log.warning("Warning: this model has failed. %s", stored.failure)
-        self.served = Served(answerer_of(stored), stored.settings.job, stored.step, export.model if export else None)
+        self.served = ServedModel(
+            answerer_of(stored), stored.settings.job, stored.step, export.model if export else None
+        )
         self._export = export
         self._gauges.loaded_at.set_to_current_time()
 

@@ -1,0 +1,254 @@
+"""The coordinator's view of the workers and servers, as one `Executor`. It holds no socket and no clock.
+
+Whatever changes, the answer is one regroup: halt everyone under a new generation, which shuts the old one out;
+agree on where the state stands; take again any step that only some have applied; then move what must move.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paceline.cluster import messages
+from paceline.cluster.dispatcher import Dispatcher, Hearer, MemberChannel
+from paceline.cluster.membership import Peer
+from paceline.cluster.model_state import ModelState
+from paceline.metrics.evaluation import Scores
+from paceline.ps.layout import ModelSpec, Part
+from paceline.ps.placement import RecoveryPlan, ReplicaStatus, agree
+from paceline.trainer.checkpoints import Checkpoint
+from paceline.trainer.executor import MembershipChanged, Position, WriteParts
+from paceline.trainer.setup import Setup
+from paceline.trainer.slicing import Schedule
+from paceline.trainer.worker import SliceReport
+from paceline.transport.message import Message
+from paceline.transport.sockets import PeerTimeout
+
+# Given a way to measure the workers, returns the arrays that tell them their parts, and the report on those.
+Partitioner = Callable[[Callable[[], list[float]]], tuple[Message, dict[str, Any]]]
+
+_REPLACEMENT_SECONDS = 30.0  # Then the state goes to the servers that are left, which may have to hold more.
+
+
+class ClusterExecutor:
+    def __init__(
+        self,
+        channel: MemberChannel,
+        dispatcher: Dispatcher,
+        setup: Setup,
+        spec: ModelSpec,
+        partitioner: Partitioner | None = None,
+    ) -> None:
+        self._channel, self._membership, self._dispatcher = channel, channel.membership, dispatcher
+        self._setup, self._settings = setup, setup.settings
+        self._model_state, self._partitioner = ModelState(channel, dispatcher, setup, spec), partitioner
+        self._parts: Message | None = None
+        self._loading, self._level = False, -1
+        self.partition: dict[str, Any] | None = None
+        self.workers: list[int] = []
+        self._servers: list[Peer] = []
+        self._reports: deque[SliceReport] = deque()  # heard, and not yet passed on
+
+    def regroup(self) -> Position | None:
+        membership, dispatcher, model_state = self._membership, self._dispatcher, self._model_state
+        self._await_members(["worker", *["server"] * bool(self._settings.servers)])
+        membership.broken = membership.changed = self._loading = False
+        dispatcher.generation += 1
+        workers, servers = membership.present("worker"), membership.present("server")
+        self._servers = staying = membership.staying("server")
+        model_state.workers = membership.staying("worker")
+        self.workers = [each.index for each in model_state.workers]
+        halted = dict(
+            zip(workers + servers, dispatcher.ask_all(workers + servers, dispatcher.order("halt")), strict=True)
+        )
+        stands = {
+            peer: {name: ReplicaStatus(*each) for name, each in said.get("stands", dict).items()}
+            for peer, said in halted.items()
+        }
+        own = {peer: stands[peer][""] for peer in workers if stands[peer]}
+        agreed = agree(
+            {peer: stands[peer] for peer in servers} if self._settings.servers else None,
+            own if model_state.workers_hold else None,
+            self._settings.allreduce,
+        )
+        membership.stands_at(agreed.level if agreed else None)
+        if agreed is None:
+            self._await_replacements(servers)
+        self._introduce()
+        position = self._bring_level(agreed, own) if agreed else None
+        if agreed and position:
+            if set(staying) != {server for server, _ in model_state.placement.copies()}:
+                model_state.move(staying, position, agreed.age)
+                self._show_servers()
+            model_state.drop_other_copies()
+        for leaver in (peer for peer in workers + servers if peer not in model_state.workers + staying):
+            if leaver.role == "worker":
+                model_state.inherit_residuals(leaver)
+            leaver.retired = True
+        return position
+
+    def reset(self, position: Position, age: int) -> None:
+        self._model_state.reset(self._servers, position, age)
+        self._show_servers()
+        self._loading = True
+
+    def load(self, part: Part) -> None:
+        self._model_state.load(part)
+
+    def restore(self, checkpoint: Checkpoint) -> Iterator[float]:
+        return self._model_state.restore(checkpoint)
+
+    def verify(self, checkpoint: Checkpoint) -> Iterator[float]:
+        return self._model_state.verify(checkpoint)
+
+    def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
+        self._seal()
+        return self._model_state.dump(step, gradient)
+
+    def freeze(self, step: int) -> WriteParts:
+        self._seal()
+        return self._model_state.freeze(step)
+
+    def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[SliceReport | Position | None]:
+        self._seal()
+        self._reports.clear()
+        # Workers send their last reports before they answer a halt.
+        for heard in self._steps(first, stop, schedule, late=self._keep_reports):
+            if heard:
+                self._keep_reports(*heard)
+            yield from self.late_reports() if heard else [None]
+            self._release_leavers()
+            if self._membership.changed and not self._setup.checking:
+                raise MembershipChanged("A member has come, or wants to leave.")
+        yield self._position(stop)
+
+    def late_reports(self) -> Iterator[SliceReport]:
+        while self._reports:
+            yield self._reports.popleft()
+
+    def reschedule(self, schedule: Schedule) -> None:
+        for peer in self._model_state.workers:
+            self._channel.send(peer, Message("schedule", vars(schedule)))
+
+    def evaluate(self, split: str, step: int) -> Iterator[Scores]:
+        self._seal()
+        for heard in self._dispatcher.stream(
+            self._model_state.workers, self._dispatcher.order("evaluate", step, split=split)
+        ):
+            if heard:
+                yield messages.read_scores(heard[1])
+
+    def usage(self, step: int) -> list[dict[str, Any]]:
+        replies = self._model_state.ask_copies(
+            self._model_state.placement.primaries(), self._dispatcher.order("usage", step)
+        )
+        names = ("ids", "bytes", "staleness", "staleness_counts", "busy_seconds", "traffic_bytes")
+        return [{name: each.fields.get(name) for name in names} for each in replies]
+
+    def look(self) -> None:
+        self._dispatcher.hear()
+
+    def _await_members(self, roles: list[str]) -> None:
+        waited_s = 0.0
+        while missing := [role for role in roles if not self._membership.present(role)]:
+            if waited_s >= self._settings.start_timeout:
+                raise PeerTimeout(
+                    f"No {missing[0]} is left, and none has come for {self._settings.start_timeout:g} seconds. "
+                    "Add --resume to go on from the last checkpoint."
+                )
+            if int(waited_s + self._channel.beat_s) // 10 > int(waited_s) // 10:
+                self._channel.notice(f"No {missing[0]} is left. Waiting for a restart, or for `paceline cluster join`.")
+            waited_s += self._channel.beat_s * (self._channel.hear() is None)
+
+    def _await_replacements(self, servers: list[Peer]) -> None:
+        """Before the state is loaded again, give lost servers' replacements a chance to take their part of it."""
+        for _ in range(round(_REPLACEMENT_SECONDS / self._channel.beat_s)):
+            if not any(role == "server" for role, _ in self._membership.awaited):
+                break
+            self._dispatcher.hear()
+        self._membership.awaited = {slot for slot in self._membership.awaited if slot[0] != "server"}
+        if self._membership.present("server") != servers:
+            raise MembershipChanged("A server has come.")
+
+    def _introduce(self) -> None:
+        """Tell each worker its rank and its peers, and its part of the data if the job has parts."""
+        dispatcher, workers = self._dispatcher, self._model_state.workers
+        if self._partitioner is not None and self._parts is None:
+            self._parts, self.partition = self._partitioner(
+                lambda: [each.get("speed", float) for each in dispatcher.ask_all(workers, dispatcher.order("measure"))]
+            )
+        meeting = None
+        if self._settings.allreduce and self._settings.collective == "torch" and len(workers) > 1:
+            meeting = dispatcher.ask_all(workers[:1], dispatcher.order("host"))[0].get("address", str)
+        gpus = {(each.details["host"], each.details["gpu"]) for each in workers if each.details["gpu"]}
+        group: dict[str, Any] = {"meeting": meeting, "nccl": len(gpus) == len(workers), "workers": self.workers}
+        group |= {name: [each.details.get(name) for each in workers] for name in ("address", "features", "mailbox")}
+        arrays = self._parts.arrays if self._parts else None
+        held = dispatcher.ask(
+            [(each, dispatcher.order("group", 0, arrays, rank=rank, **group)) for rank, each in enumerate(workers)]
+        )
+        if self.partition is not None:
+            unreported = not any("cache_bytes" in part for part in self.partition["parts"])
+            for index, part in enumerate(self.partition["parts"]):
+                part |= held[self.workers.index(index)].get("held", dict) if index in self.workers else {}
+            if unreported:
+                self._channel.report_partition(self.partition)
+
+    def _bring_level(self, agreed: RecoveryPlan[Peer], own: dict[Peer, ReplicaStatus]) -> Position:
+        model_state, dispatcher = self._model_state, self._dispatcher
+        model_state.placement = agreed.placement
+        if agreed.leader is not None:
+            ahead = own[agreed.leader]
+            behind = [each for each in model_state.workers if each not in own or own[each].beyond < ahead.beyond]
+            model_state.catch_up(agreed.leader, behind, Position(ahead.beyond, ahead.rows), agreed.age)
+        self._show_servers()
+        if self._settings.slack is None:
+            owed = [*agreed.gaps, *range(agreed.first, agreed.level)]
+            model_state.ask_copies(
+                agreed.placement.primaries()[:1], dispatcher.order("owe", steps=owed, beyond=agreed.level)
+            )
+        if agreed.gaps or agreed.first < agreed.level:
+            deque(self._steps(agreed.first, agreed.level, self._setup.schedule((1.0,) * len(self.workers))), 0)
+        return self._position(agreed.level)
+
+    def _keep_reports(self, rank: int, message: Message) -> None:
+        self._reports.extend(messages.read_reports(rank, message))
+
+    def _steps(
+        self, first: int, stop: int, schedule: Schedule, late: Hearer | None = None
+    ) -> Iterator[tuple[int, Message] | None]:
+        return self._dispatcher.stream(
+            self._model_state.workers, self._dispatcher.order("train", first, stop=stop, **vars(schedule)), late
+        )
+
+    def _position(self, step: int) -> Position:
+        """Answered only once every copy has applied all steps before this one."""
+        model_state, question = self._model_state, self._dispatcher.order("usage", step)
+        if self._settings.allreduce:  # Its workers step last.
+            replies = self._dispatcher.ask_all(model_state.workers[:1], question)
+        else:
+            replies = model_state.ask_copies(model_state.placement.copies(), question)
+        if step > self._level:
+            self._level = step
+            self._dispatcher.progressed()
+        return Position(step, replies[0].get("rows", int))
+
+    def _show_servers(self) -> None:
+        portions = [
+            [[each.details["address"], each.name, each.details.get("shortcut")] for each in holders]
+            for holders in self._model_state.placement.holders
+        ]
+        mailboxes = [server.details.get("mailbox") for server, _ in self._model_state.placement.copies()]
+        order = self._dispatcher.order("servers", portions=portions, mailboxes=mailboxes)
+        self._dispatcher.ask_all(self._model_state.workers, order)
+
+    def _seal(self) -> None:
+        if self._loading:
+            self._model_state.seal()
+            self._loading = False
+
+    def _release_leavers(self) -> None:
+        """Not while a save may still be reading from one."""
+        for peer in [
+            each for each in self._membership.peers.values() if each.retired and self._model_state.saved.is_set()
+        ]:
+            self._channel.release(peer)

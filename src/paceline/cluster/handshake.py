@@ -1,0 +1,90 @@
+"""A member's way into a job."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from paceline import __version__
+from paceline.cluster.connections import NOTICE_SECONDS
+from paceline.cluster.launch_config import LaunchConfig
+from paceline.cluster.process import ProcessInfo
+from paceline.config.schema import Settings
+from paceline.config.sources import read_values
+from paceline.errors import InputError, PacelineError
+from paceline.jobs import kind_of
+from paceline.launch.colocation import is_colocated
+from paceline.machine import usable_cores
+from paceline.trainer.devices import named_for, numbered
+from paceline.trainer.items import UNCHECKED_DATA
+from paceline.trainer.setup import Setup
+from paceline.trainer.trainer import Observer
+from paceline.transport.message import Message
+from paceline.transport.sockets import Link, PeerTimeout
+
+_AGAIN_SECONDS = 0.5
+
+
+def introduce(
+    coordinator: Link, place: ProcessInfo, launch_config: LaunchConfig, tell: Observer
+) -> tuple[Setup, ProcessInfo]:
+    """Return the job's setup and this process's slot, once the coordinator is there and has let it in."""
+    hello = {"role": place.role, "index": place.number, "version": __version__, "typed": launch_config.typed}
+    hello |= {"again": launch_config.life > 0, "guest": launch_config.guest}
+    timeout_s = launch_config.typed.get("start_timeout", Settings.start_timeout)
+    deadline = time.monotonic() + timeout_s
+    while True:  # Its own launcher holds the deadline of a member that it started beside the coordinator.
+        coordinator.offer(Message("hello", hello))  # Again after a silence, since the coordinator may be a new one.
+        try:
+            reply = coordinator.receive(min(NOTICE_SECONDS, timeout_s / 2))
+        except PeerTimeout:
+            if launch_config.spread:
+                tell(
+                    "notice",
+                    {"text": f"{place.role} {place.number} waits for the coordinator at {launch_config.coordinator}."},
+                )
+        except PacelineError as refusal:
+            raise InputError(str(refusal)) from None
+        else:
+            if reply.kind == "admitted":
+                setup = Setup.from_message(Message("setup", reply.get("setup", dict), reply.arrays))
+                tell("admitted", {"colocated": is_colocated(setup.settings, launch_config.typed)})
+                return setup, place._replace(role=reply.get("role", str), number=reply.get("index", int))
+            time.sleep(_AGAIN_SECONDS)
+        if launch_config.spread and time.monotonic() >= deadline:
+            raise PeerTimeout(
+                f"No answer from the coordinator at {launch_config.coordinator} for {timeout_s:g} seconds. Check that "
+                "the first server or rank 0 is running, that the port is open, and that all have the same key "
+                "file; or allow more with --set start_timeout=SECONDS."
+            )
+
+
+def on_this_machine(setup: Setup, place: ProcessInfo, launch_config: LaunchConfig) -> tuple[Setup, str]:
+    """Return the setup with this process's own files, threads and kernel, and its device. Other data is refused."""
+    typed, settings = read_values(launch_config.typed), setup.settings
+    if launch_config.spread:
+        settings = replace(
+            settings, **{name: typed[name] for name in ("data", "valid", "test", "source") if name in typed}
+        )
+    setup = replace(setup, settings=settings, folder=launch_config.folder)
+    if place.role == "server":
+        return setup, "cpu"
+    kind, device = kind_of(settings), named_for(settings.device, place.number)
+    if launch_config.spread:
+        kernel = settings.kernel if settings.exact else typed.get("kernel", "auto")
+        device = named_for(typed.get("device", "auto"), place.number)
+        resolved = kind.on_machine(replace(settings, on="local", device=device, kernel=kernel), lambda _: None)
+        threads = typed.get("threads", max(1, usable_cores() // launch_config.local_workers))
+        own = {"kernel": resolved.kernel, "threads": threads, "prefetch": typed.get("prefetch", settings.prefetch)}
+        settings, device = replace(settings, **own), resolved.device
+    if launch_config.spread or settings.job == "module":
+        datasets = kind.open_datasets(settings, Path(place.private), lambda _: None)
+        for split in sorted(datasets.keys() | setup.datasets.keys()) if not setup.checking else ():
+            ours, theirs = datasets.get(split), setup.datasets.get(split)
+            if ours is None or theirs is None or ours.fingerprint != theirs.fingerprint:
+                raise InputError(
+                    f"Its {split} data differs from the coordinator's: {len(ours or ()):,} rows here and "
+                    f"{len(theirs or ()):,} there, compared by content. Every worker needs all of the same rows; "
+                    "if the job's code makes them, seed it." + f" {UNCHECKED_DATA}" * (settings.job == "module")
+                )
+        setup = replace(setup, datasets=datasets if not setup.checking or settings.job != "module" else setup.datasets)
+    return replace(setup, settings=settings), numbered(device, launch_config.local_rank)

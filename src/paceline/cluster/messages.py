@@ -1,0 +1,59 @@
+"""The messages between the coordinator and its workers that have a shape of their own."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from paceline.metrics.evaluation import Scores, pooled
+from paceline.ps.ledger import Slice
+from paceline.trainer.slicing import Schedule
+from paceline.trainer.worker import SliceReport
+from paceline.transport.message import Message
+
+
+def read_schedule(order: Message) -> Schedule:
+    first_steps, shares = tuple(order.get("first_steps", list)), tuple(map(tuple, order.get("shares", list)))
+    return Schedule(first_steps, shares, order.get("grain", int), order.get("spare", int), order.fields["until"])
+
+
+def scores_message(scores: Scores) -> Message:
+    arrays = {name: array for name, array in vars(scores).items() if isinstance(array, np.ndarray)}
+    return Message(
+        "scores", {"skipped": scores.skipped, "totals": scores.totals, "classes": scores.logits.ndim == 2}, arrays
+    )
+
+
+def read_scores(message: Message) -> Scores:
+    logits = message.array("logits", np.float32, *[None] * (1 + message.get("classes", bool)))
+    labels = message.array("labels", np.float32, len(logits))
+    weights = message.array("weights", np.float32, len(logits)) if "weights" in message.arrays else None
+    groups = message.array("groups", np.uint64, len(logits)) if "groups" in message.arrays else None
+    return Scores(logits, labels, message.get("skipped", int), weights, message.fields.get("totals"), groups)
+
+
+def reports_message(reports: list[SliceReport]) -> Message:
+    scores = scores_message(pooled(report.scores for report in reports))
+    slices = [
+        (
+            [*vars(each.piece).values()],
+            each.scores.count(),
+            each.loss,
+            each.costs,
+            each.inputs,
+            each.steps,
+            each.claimed,
+        )
+        for each in reports
+    ]
+    return Message("reports", {**scores.fields, "slices": slices}, scores.arrays)
+
+
+def read_reports(worker: int, message: Message) -> Iterator[SliceReport]:
+    scores, first = read_scores(message), 0
+    for identity, rows, loss, *rest in message.get("slices", list):
+        piece = Slice(*identity)
+        own = scores.rows(slice(first, first + rows), len(piece) - rows)
+        yield SliceReport(
+            worker, piece, Scores.of_totals({"rows": rows, "loss": loss}) if scores.totals else own, loss, *rest
+        )
+        first += rows

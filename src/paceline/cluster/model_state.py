@@ -1,0 +1,197 @@
+"""The model's state among the members: loading it, reading it, and moving it from one to another."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+
+from paceline.cluster.checkpoint_loading import CheckpointLoader, Copy
+from paceline.cluster.checkpoint_writing import ClusterSnapshot
+from paceline.cluster.dispatcher import Dispatcher, MemberChannel, Question
+from paceline.cluster.membership import Peer
+from paceline.ps.compression import RESIDUAL
+from paceline.ps.drift import check_alike
+from paceline.ps.layout import ModelSpec, Part
+from paceline.ps.placement import Placement
+from paceline.ps.saved import WrittenPart
+from paceline.trainer.checkpoints import Checkpoint
+from paceline.trainer.executor import Position, StateLost, WriteParts
+from paceline.trainer.setup import Setup
+from paceline.transport.message import Message
+from paceline.transport.sockets import PeerTimeout
+
+
+class ModelState:
+    """A copy counts only once it is sealed, so that one whose loading was cut short is never trusted."""
+
+    def __init__(self, channel: MemberChannel, dispatcher: Dispatcher, setup: Setup, spec: ModelSpec) -> None:
+        self._channel, self._dispatcher, self._setup, self._spec = channel, dispatcher, setup, spec
+        self._own, self._compressing = setup.own_layout(spec), setup.settings.compress != "none"
+        self.workers_hold = bool(self._own.spec.dense or self._own.spec.constants or setup.settings.allreduce)
+        self.placement, self.workers = Placement[Peer](), list[Peer]()
+        self.saved = threading.Event()  # Clear while a snapshot is being read.
+        self.saved.set()
+
+    def ask_copies(self, copies: Sequence[tuple[Peer, str]], message: Message) -> list[Message]:
+        return self._dispatcher.ask(_for_copies(copies, message))
+
+    def reset(self, servers: list[Peer], position: Position, age: int) -> None:
+        dispatcher = self._dispatcher
+        dispatcher.ask_all(self._channel.membership.present("server"), dispatcher.order("keep", portions=[]))
+        self.placement, reset = self._spread_over(servers), self._reset(position, age)
+        afresh = Message("reset", {**reset.fields, "residuals": True})
+        dispatcher.ask([*_for_copies(self.placement.copies(), reset), *((each, afresh) for each in self.workers)])
+
+    def load(self, part: Part) -> None:
+        self._stream(part, self.placement.copies())
+
+    def restore(self, checkpoint: Checkpoint) -> Iterator[float]:
+        layout = self._setup.served_layout(self._spec, len(self.placement.holders))
+        loading = CheckpointLoader(self._dispatcher, Path(self._setup.folder), checkpoint, self.placement)
+        return loading.load(layout, lambda part: _has_residuals(part) or bool(self._own.split(part)[0]), self._stream)
+
+    def verify(self, checkpoint: Checkpoint) -> Iterator[float]:
+        return CheckpointLoader(self._dispatcher, Path(self._setup.folder), checkpoint, self.placement).verify()
+
+    def seal(self) -> None:
+        seal = self._dispatcher.order("seal")
+        self._dispatcher.ask([*_for_copies(self.placement.copies(), seal), *((each, seal) for each in self.workers)])
+
+    def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
+        yield from self._workers_parts(gradient)
+        for server, name in self.placement.primaries():
+            yield from self._parts(server, "dump", step, portion=name, gradient=gradient)
+
+    def freeze(self, step: int) -> WriteParts:
+        """Replicas are frozen too, so that a save outlives the loss of the server that writes a portion."""
+        if self._spec.rule is None and self.workers_hold and len(self.workers) > 1:
+            check_alike(
+                [each.arrays for each in self._dispatcher.ask_all(self.workers, self._dispatcher.order("sketch"))], step
+            )
+        held, copies = [part.copy() for part in self._workers_parts(False)], self.placement.copies()
+        self.ask_copies(copies, self._dispatcher.order("reach", step))
+        frozen = zip(copies, self.ask_copies(copies, self._dispatcher.order("freeze", step)), strict=True)
+        sizes = {copy: reply.get("parts", int) for copy, reply in frozen}
+        moment = {"generation": self._dispatcher.generation, "step": step}
+        snapshot = ClusterSnapshot(self._channel, self._setup.settings.timeout, moment, held, sizes)
+
+        def write(draft: Path) -> Iterator[WrittenPart | None]:
+            try:
+                yield from snapshot.write(draft)
+            except StateLost:
+                self.saved.set()
+                raise
+            self.saved.set()
+
+        self.saved.clear()
+        return write
+
+    def catch_up(self, leader: Peer, behind: list[Peer], position: Position, age: int) -> None:
+        """Copy a worker's own tensors to those that have none, or that missed the last step."""
+        dispatcher = self._dispatcher
+        dispatcher.ask_all(behind, self._reset(position, age))
+        for part in self._parts(leader, "dump", 0) if behind else ():
+            dispatcher.ask_all(behind, dispatcher.order("load", 0, self._own.split(part)[0].arrays()))
+        dispatcher.ask_all(behind, dispatcher.order("seal"))
+
+    def inherit_residuals(self, leaver: Peer) -> None:
+        for part in self._parts(leaver, "dump residuals", 0) if self._compressing else ():
+            self.load(part)
+
+    def move(self, servers: list[Peer], position: Position, age: int) -> None:
+        """Spread the state over these servers. Old copies go only once the new ones are sealed."""
+        old, new = self.placement, self._spread_over(servers, self.placement)
+        fresh = [copy for copy in new.copies() if copy not in old.copies()]
+        self.ask_copies(fresh, self._reset(position, age))
+        is_recut = len(old.holders) != len(new.holders)
+        routes = {source: [each for each in fresh if is_recut or each[1] == source[1]] for source in old.primaries()}
+        self._transfer({source: each for source, each in routes.items() if each}, len(new.holders), position.step)
+        self.ask_copies(fresh, self._dispatcher.order("seal"))
+        self.placement = new
+
+    def drop_other_copies(self) -> None:
+        copies, servers = self.placement.copies(), self._channel.membership.present("server")
+        kept = [[name for holder, name in copies if holder is server] for server in servers]
+        self._dispatcher.ask(
+            [(server, self._dispatcher.order("keep", portions=own)) for server, own in zip(servers, kept, strict=True)]
+        )
+
+    def _reset(self, position: Position, age: int) -> Message:
+        return self._dispatcher.order(
+            "reset", position.step, rows=position.rows, age=age, checking=self._setup.checking
+        )
+
+    def _spread_over(self, servers: list[Peer], previous: Placement[Peer] | None = None) -> Placement[Peer]:
+        return Placement.over(servers, self._setup.settings.replicas, lambda each: each.details["host"], previous)
+
+    def _transfer(self, routes: dict[Copy, list[Copy]], portions: int, step: int) -> None:
+        """In each round every source sends one part straight to its targets, who confirm it before the next."""
+        dispatcher, expected = self._dispatcher, Counter[Peer]()
+        self.ask_copies(list(routes), dispatcher.order("reach", step))
+        number = 0
+        while routes:
+            orders = []
+            for (server, name), targets in routes.items():
+                places = [[None if each is server else each.details["address"], own] for each, own in targets]
+                fields = {"portion": name, "number": number, "count": portions, "targets": places}
+                orders.append((server, dispatcher.order("send part", step, None, **fields)))
+            sent = {
+                source: each for source, each in zip(routes, dispatcher.ask(orders), strict=True) if each.kind == "sent"
+            }
+            receivers = [routes[source][at][0] for source, each in sent.items() for at in each.get("targets", list)]
+            expected.update(receivers)
+            routes, number = {source: routes[source] for source in sent}, number + 1
+            try:
+                dispatcher.ask(
+                    [
+                        (each, dispatcher.order("await transfers", parts=expected[each]))
+                        for each in dict.fromkeys(receivers)
+                    ]
+                )
+            except PeerTimeout as error:
+                raise PeerTimeout(
+                    f"{error} It was waiting for rows from other servers, so check that the servers reach each "
+                    "other at the addresses in cluster.json."
+                ) from None
+
+    def _stream(self, part: Part, copies: list[Copy]) -> None:
+        """Send the workers, and these copies, their shares of a part."""
+        if _has_residuals(part):
+            self._dispatcher.ask_all(
+                self.workers * self._compressing, self._dispatcher.order("load residuals", 0, part.arrays())
+            )
+            return
+        if own := self._own.split(part)[0]:
+            self._dispatcher.ask_all(self.workers, self._dispatcher.order("load", 0, own.arrays()))
+        layout = self._setup.served_layout(self._spec, len(self.placement.holders))
+        shares = dict(zip(self.placement.names(), layout.split(part), strict=True))
+        loads = [
+            (each, self._dispatcher.order("load", 0, shares[name].arrays(), portion=name))
+            for each, name in copies
+            if shares[name]
+        ]
+        self._dispatcher.ask(loads)
+
+    def _workers_parts(self, gradient: bool) -> Iterator[Part]:
+        for worker in self.workers[: self.workers_hold]:  # It is idle, and so needs no step to wait for.
+            yield from self._parts(worker, "dump", 0, gradient=gradient)
+        for worker in self.workers if self._compressing and not gradient else ():
+            yield from self._parts(worker, "dump residuals", 0)
+
+    def _parts(self, peer: Peer, kind: str, step: int, **fields: object) -> Iterator[Part]:
+        for number in count():
+            (reply,) = self._dispatcher.ask_all(
+                [peer], self._dispatcher.order(kind, step, None, number=number, **fields)
+            )
+            if reply.kind == "done":
+                return
+            yield Part.from_arrays(dict(reply.arrays))
+
+
+def _has_residuals(part: Part) -> bool:
+    return any(slot == RESIDUAL for _, slot in part.whole)
+
+
+def _for_copies(copies: Sequence[tuple[Peer, str]], message: Message) -> list[Question]:
+    return [(each, Message(message.kind, {**message.fields, "portion": name}, message.arrays)) for each, name in copies]

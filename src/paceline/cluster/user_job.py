@@ -1,0 +1,51 @@
+"""The job that this process is running. One that is not in a file reaches the workers as a serialised job."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+import cloudpickle
+
+from paceline.errors import InputError
+from paceline.models.pytorch.user_job import Job
+
+
+@dataclass
+class RunningJob:
+    job: Job | None = None
+    importing: bool = False
+
+
+GIVEN: ContextVar[RunningJob] = ContextVar("given")
+
+
+@contextmanager
+def running(job: Job | None) -> Iterator[None]:
+    if GIVEN.get(RunningJob()).importing:
+        raise InputError('The job\'s file starts training as it is imported. Put that under if __name__ == "__main__".')
+    token = GIVEN.set(RunningJob(job))
+    try:
+        yield
+    finally:
+        GIVEN.reset(token)
+
+
+def wrap(job: Job) -> bytes:
+    """A serialised job holds code. It may travel only through a pipe that a child inherits, or through Ray."""
+    try:
+        return bytes(cloudpickle.dumps(job))
+    except Exception as error:
+        raise InputError(
+            f"The job cannot be sent to the workers ({error}). Put it in a file, and train that."
+        ) from None
+
+
+def copied(job: Job) -> Job:
+    """Return the job with its own copy of whatever its functions remember, and with the same data."""
+    return replace(unwrap(wrap(replace(job, data=[], valid=None, test=None))), data=job.data)
+
+
+def unwrap(serialised_job: bytes) -> Job:
+    job: Job = cloudpickle.loads(serialised_job)
+    return job

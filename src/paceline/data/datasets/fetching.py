@@ -1,0 +1,126 @@
+"""Downloading, checking and unpacking a public data set. Nothing is unpacked before its checksum is right."""
+
+import hashlib
+import http.client
+import shutil
+import tarfile
+import urllib.error
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from paceline import __version__
+from paceline.data.datasets.catalogue import Download
+from paceline.errors import InputError, PacelineError
+from paceline.storage import replacing
+
+# Hears what is being done, and how many of its bytes are done and due.
+Report = Callable[[str, int, int], None]
+
+_SILENCE_SECONDS, _ATTEMPTS, _PIECE_BYTES = 60, 3, 1 << 20
+
+
+class Unreachable(PacelineError):
+    """The file could not be had from its address, though it may be by hand."""
+
+
+def fetch(download: Download, folder: Path, mirror: str | None, report: Report) -> list[Path]:
+    """Return the files that a download gives. One that lies in the folder already is checked, and used."""
+    file, wanted = folder / download.name, [folder / name for name in download.members]
+    if wanted and all(path.is_file() for path in wanted):
+        return wanted
+    if was_there := file.exists():
+        if fault := _fault(file, download, report):
+            raise InputError(f"{file} {fault}. Remove it, and it is downloaded again.")
+    else:
+        _download(f"{mirror.rstrip('/')}/{download.name}" if mirror else download.url, file, download, report)
+    if wanted:
+        _unpack(file, download.members, report)
+        if not was_there:
+            file.unlink()
+    return wanted or [file]
+
+
+def _download(url: str, file: Path, download: Download, report: Report) -> None:
+    partial = file.with_name(f".{file.name}.partial")  # It stays after a break, and the next attempt goes on from it.
+    partial.touch()
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            _receive(url, partial, download, report)
+            break
+        except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+            refused = isinstance(error, urllib.error.HTTPError) and error.code < 500
+            if refused or not attempts_left:
+                reason = error.reason if type(error) is urllib.error.URLError else error
+                raise Unreachable(f"Cannot download {url}: {reason}.") from None
+    if fault := _fault(partial, download, report):
+        partial.unlink()
+        raise Unreachable(f"What {url} sent {fault}, so it was discarded. The publisher may have changed it.")
+    partial.replace(file)
+
+
+def _receive(url: str, partial: Path, download: Download, report: Report) -> None:
+    if (done := partial.stat().st_size) >= download.size:
+        return
+    headers = {"User-Agent": f"paceline/{__version__}"} | ({"Range": f"bytes={done}-"} if done else {})
+    with (
+        urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_SILENCE_SECONDS) as response,
+        partial.open("ab" if response.status == http.client.PARTIAL_CONTENT else "wb") as target,
+    ):
+        while target.tell() <= download.size and (piece := response.read1(_PIECE_BYTES)):
+            target.write(piece)
+            report(f"Downloading {download.name}", target.tell(), download.size)
+        if response.length and target.tell() < download.size:
+            raise ConnectionError("the connection broke off")
+
+
+def _fault(file: Path, download: Download, report: Report) -> str | None:
+    if (size := file.stat().st_size) != download.size:
+        return f"has {'more than' if size > download.size else f'{size:,} of'} the {download.size:,} bytes expected"
+    algorithm, _, expected = download.checksum.partition(":")
+    hashed = hashlib.new(algorithm, usedforsecurity=False)
+    with file.open("rb") as source:
+        while piece := source.read(_PIECE_BYTES):
+            hashed.update(piece)
+            report(f"Checking {download.name}", source.tell(), size)
+    return None if hashed.hexdigest() == expected else f"does not have the {algorithm} checksum {expected}"
+
+
+def _unpack(archive: Path, members: tuple[str, ...], report: Report) -> None:
+    """Only plain files are taken, and to names of our own, so an archive cannot write anywhere else."""
+    missing = list(members)
+    try:
+        for name, size, source in _files_in(archive):
+            if member := next((each for each in missing if f"/{name}".endswith(f"/{each}")), None):
+                _copy(source, size, archive.parent / member, report)
+                missing.remove(member)
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise PacelineError(f"Cannot unpack {archive} ({error}). Unpack it by hand.") from None
+    if missing:
+        raise PacelineError(f"{archive} does not hold {', '.join(missing)}. Unpack it by hand.")
+
+
+def _files_in(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            for entry in zipped.infolist():
+                with zipped.open(entry) as source:
+                    yield entry.filename, entry.file_size, source
+        return
+    with tarfile.open(archive, "r|*") as packed:
+        for member in packed:
+            if member.isfile() and (content := packed.extractfile(member)):
+                yield member.name, member.size, content
+
+
+def _copy(source: IO[bytes], size: int, path: Path, report: Report) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if size > (free := shutil.disk_usage(path.parent).free):
+        raise PacelineError(f"{path} needs {size:,} bytes, and its disk has {free:,}. Make room, then fetch again.")
+    with replacing(path) as target:
+        while piece := source.read(_PIECE_BYTES):
+            target.write(piece)
+            report(f"Unpacking {path.name}", target.tell(), size)

@@ -1,0 +1,1 @@
+"""Reading, storing, sampling and partitioning graphs."""

@@ -1,0 +1,68 @@
+"""What a private site may tell of its table: the names of its columns and of its classes, and never a cell."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from paceline.arrays import Array
+from paceline.config.schema import Settings
+from paceline.data.dialect import column_key, is_unnamed
+from paceline.data.labels import LABEL_NAMES, label_key
+from paceline.data.number_format import is_blank, is_number
+from paceline.data.tables import LoadedTable
+from paceline.errors import InputError
+
+_MOST_USUAL = 20  # Ages, years and codes lie above it.
+_PAIRS = (("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"))
+USUAL = frozenset([*map(str, range(-1, _MOST_USUAL + 1)), "+1", *(word for pair in _PAIRS for word in pair)])
+
+
+def declared(settings: Settings) -> list[str]:
+    return sorted({*map(label_key, settings.classes)})
+
+
+def classes_to_tell(own: Collection[str], settings: Settings) -> list[str]:
+    """A private site names both of two usual labels, since one row could decide whether it has the rarer."""
+    if settings.classes or settings.epsilon is None:
+        return declared(settings) or sorted(own)
+    others = [word for pair in _PAIRS if not set(pair).isdisjoint(own) for word in pair]
+    return sorted({*own, *others, *["1"] * (set(own) == {"0"})})
+
+
+def check_labels(table: LoadedTable, label: str, labels: Array, settings: Settings) -> None:
+    """The error quotes no cell, since it may be passed on."""
+    if settings.classes:
+        fault = "is not one of --classes. Mend the row, or add its class there"
+    elif settings.epsilon is not None:
+        fault = (
+            f"is not a whole number up to {_MOST_USUAL}, yes or no, or true or false. Under privacy no other cell "
+            "leaves a site. If the classes are public, declare them with --classes A,B,...; if this is the wrong "
+            "column, name the right one with --label"
+        )
+    else:
+        return
+    for row in np.flatnonzero(~np.isin(labels, declared(settings) or list(USUAL)))[:1].tolist():
+        raise InputError(f"{table.place(row)}: the label in the column {label!r} {fault}.")
+
+
+def check_header(table: LoadedTable, kinds: dict[str, str], label: str, labels: Array, settings: Settings) -> None:
+    """Refuse a header that may be someone's row. --header, --label and --columns can each make one of a row."""
+    dialect = table.file.layout.dialect
+    assert dialect is not None
+    written = {column_key(name): name for name in dialect.names if not is_unnamed(name)}
+    if not dialect.header or table.file.is_parquet or written.keys() <= {*map(column_key, settings.columns)}:
+        return
+    are_words = [_is_word(written[name]) for name, kind in kinds.items() if kind == "number"]
+    if 2 * sum(are_words) > len(are_words):
+        return
+    name = label_key(written[label])
+    could_be_a_label = name in labels or name in declared(settings) or (name in USUAL and name not in LABEL_NAMES)
+    if dialect.skipped > 1 or could_be_a_label or not _is_word(name):
+        raise InputError(
+            f"{table.file.name_line(dialect.skipped)} is taken for the header, but may be a row of data. Under "
+            "privacy no cell leaves a site. Declare the names of all its columns with --columns A,B,..."
+        )
+
+
+def _is_word(cell: str) -> bool:
+    return not is_blank(cell) and not is_number(cell)

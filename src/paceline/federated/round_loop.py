@@ -1,0 +1,223 @@
+"""The course of a federated run: pay for a round, gather its updates, apply them, score, and save."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from paceline.errors import PacelineError, Stopped
+from paceline.federated import training_stats
+from paceline.federated.models import Examples, FederatedModel
+from paceline.federated.privacy.ledger import PrivacyLedger
+from paceline.federated.rounds import GlobalModel, Round
+from paceline.federated.setup import FederatedSetup
+from paceline.federated.stopping import Check
+from paceline.federated.strategies import Tensors
+from paceline.trainer import checkpoints, folder, health
+from paceline.trainer.checkpoints import Checkpoint
+from paceline.trainer.progress import Progress
+from paceline.trainer.setup import Setup
+from paceline.trainer.trainer import Observer
+
+_MOST_BARREN_ROUNDS = 10
+_OUTSIDE = "events.jsonl, logs/ and clients/ tell who took part, and are outside the guarantee. Do not share them."
+
+log = logging.getLogger(__name__)
+
+
+class ClientPool(Protocol):
+    def collect(self, round: Round, check: Check) -> None:
+        """Give the round's clients its task, and the round whatever they answer in time."""
+
+
+class RoundLoop:
+    def __init__(
+        self,
+        study: FederatedSetup,
+        run: folder.RunFolder,
+        held_out: dict[str, Examples],
+        ledger: PrivacyLedger | None,
+        observe: Observer,
+        with_sites: bool,
+    ) -> None:
+        self._study, self._settings, self._folder, self._held_out = study, study.settings, run, held_out
+        self._ledger, self._observe, self._model = ledger, observe, FederatedModel(study.settings, study.features)
+        self._setup = Setup(study.settings, study.features, {}, str(run.path))
+        model, self._classes = self._model, self._model.scored_classes
+        self._global = GlobalModel(
+            study.settings, model.initial_values(), model.buffers, study.features["rows"], study.plan, with_sites,
+            self._classes,
+        )  # fmt: skip
+        self._progress, self._bytes, self._set_aside, self._barren = Progress(best_by="accuracy"), 0, 0, 0
+        self._lasting: set[tuple[int, str]] = set()  # The last round's faults that are told once, such as an outage.
+        self._were_finite, self._have_skipped = set[int](), set[int]()
+
+    @property
+    def values(self) -> Tensors:
+        """After `run`, the final model's."""
+        return self._global.values
+
+    @property
+    def _hides_who(self) -> bool:
+        """Where the unit is a client, who was drawn is part of the secret."""
+        return self._study.plan is not None and self._study.plan.unit == "client"
+
+    def run(
+        self, pool: ClientPool, last: Checkpoint | None, stopping: Callable[[], bool], check: Check
+    ) -> dict[str, Any]:
+        if last is not None:
+            self._progress = last.progress
+            for part in last.parts():
+                self._global.load(part)
+        progress, began = self._progress, time.perf_counter() - self._progress.seconds
+        self._folder.summary.unlink(missing_ok=True)
+        self._folder.forget_metrics_after(progress.step)
+        self._folder.record_event("resume" if last else "start", step=progress.step)
+        self._observe("start", {"step": progress.step, "last_step": self._settings.rounds})
+        while progress.step < self._settings.rounds and not health.is_not_a_number(progress.valid):
+            if stopping():
+                raise Stopped(f"Interrupted after round {progress.step:,}, which is saved. Go on with --resume.")
+            if self._ledger is not None and not self._ledger.has_room():
+                self._notify(f"The privacy budget is spent, so training stops after round {progress.step:,}.")
+                break
+            self._take_round(pool, began, check)
+        return self._summary()
+
+    def _take_round(self, pool: ClientPool, began: float, check: Check) -> None:
+        progress, attempt, started = self._progress, time.time_ns(), time.perf_counter()
+        if self._ledger is not None:
+            self._ledger.spend(attempt)
+        pool.collect(round := self._global.begin(progress.step + 1, attempt), check)
+        said = self._global.finish(round)
+        progress.step += 1
+        self._account_for(round, said)
+        rows, hidden = self._study.features["rows"], self._hides_who
+        progress.rows += (
+            0 if hidden else said["applied"] * self._settings.local_epochs * sum(rows[each] for each in round.updates)
+        )
+        loss = round.mean_of("loss", rows)
+        scored = {
+            split: self._model.evaluate(self._global.values, self._held_out[split])
+            for split in list(self._held_out)[:1]
+        }
+        progress.valid, progress.seconds = scored.get("valid"), time.perf_counter() - began
+        self._note_fit(round)
+        line: dict[str, Any] = {
+            "step": progress.step,
+            "round": progress.step,
+            "epoch": progress.step,
+            "rows": None if hidden else progress.rows,
+        }
+        line |= {"seconds": progress.seconds, "loss": loss, "accuracy": next(iter(scored.values()), {}).get("accuracy")}
+        line |= said | {"participants": None if hidden else len(round.updates)}
+        line |= {"epsilon": self._ledger.epsilon} if self._ledger else {}
+        record = {
+            "epoch": progress.step,
+            "step": progress.step,
+            "complete": True,
+            "seconds": time.perf_counter() - started,
+        }
+        progress.epochs.append(record | {"loss": loss, "accuracy": line["accuracy"], "valid": progress.valid})
+        checkpoints.save(self._setup, progress, [self._global.part()])
+        checkpoints.prune(self._setup, progress, per_epoch=None)
+        self._folder.record_metrics(line)
+        self._observe("metrics", line)
+
+    def _note_fit(self, round: Round) -> None:
+        progress, rows = self._progress, self._study.features["rows"]
+        if self._study.plan is None:
+            # A client whose updates were never finite has bad rows, which says nothing of the model.
+            failed = {client for client, why in round.set_aside if why == "not finite"} & self._were_finite
+            has_blown_up = round.mean_of("loss", rows) is None and bool(failed or round.updates)
+            training_stats.note_round(progress.fit, round, rows, has_blown_up)
+            self._were_finite |= round.updates.keys()
+        elif progress.valid and self._classes:
+            progress.fit = training_stats.of_held_out(self._held_out["valid"], progress.valid, self._classes)
+
+    def _account_for(self, round: Round, said: dict[str, Any]) -> None:
+        names, number = self._study.features["names"], self._progress.step
+        self._bytes, self._set_aside = self._bytes + round.update_bytes, self._set_aside + len(round.set_aside)
+        missing = [each for each in round.clients if each not in round.answered]
+        faults = [*round.set_aside, *((each, "missing") for each in missing)]
+        for client, why in faults:
+            self._folder.record_event("set aside", round=number, client=names[client], reason=why)
+            if (client, why) not in self._lasting:
+                self._notify(f"Warning: in round {number}, the update of {names[client]} is {why}, and is left out.")
+        self._lasting = {(client, why) for client, why in faults if why.startswith(("missing", "withheld"))}
+        for client in sorted(round.updates.keys() - self._have_skipped):
+            if skipped := round.figures.get(("skipped_steps", client)):
+                self._have_skipped.add(client)
+                self._notify(
+                    f"Warning: in round {number}, {names[client]} has skipped {skipped:,.0f} steps whose gradients "
+                    "were not finite. Look for NaN in its rows, or lower --lr."
+                )
+        if not said["applied"]:
+            self._folder.record_event("skip", round=number, updates=len(round.updates))
+            self._notify(
+                f"Warning: round {number} has {len(round.updates)} good updates for a quorum of "
+                f"{self._settings.quorum}, and changes nothing."
+            )
+        self._barren = 0 if said["applied"] else self._barren + bool(round.clients)
+        if self._barren >= min(_MOST_BARREN_ROUNDS, self._settings.rounds):
+            last = "".join(f" In the last, the update of {names[client]} is {why}." for client, why in faults[:1])
+            raise PacelineError(
+                f"{self._barren} rounds in a row have missed their quorum.{last} If updates are not finite, lower "
+                "--lr; if sites are missing, start them, or raise --deadline. Then add --resume."
+            )
+
+    def _summary(self) -> dict[str, Any]:
+        progress, plan, hidden = self._progress, self._study.plan, self._hides_who
+        judged = progress
+        if health.is_not_a_number(progress.valid):
+            self._judge(progress, None)
+        if (final := progress.best_step() or progress.step) != progress.step:
+            judged = (best := checkpoints.pick(self._folder.path)).progress
+            for part in best.parts():
+                self._global.load(part)
+        clients = zip(self._study.features["names"], self._study.features["rows"], strict=True)
+        summary: dict[str, Any] = {
+            "format": folder.FORMAT,
+            "steps": progress.step,
+            "rounds": progress.step,
+            "final_step": final,
+            "rows": None if hidden else progress.rows,
+            "skipped_rows": 0,
+            "seconds": progress.seconds,
+            "rows_per_second": progress.rows / progress.seconds if progress.seconds and not hidden else None,
+            "epochs": progress.epochs,
+            "recoveries": sum(each["event"] == "loss" for each in self._folder.events()),
+            "clients": [{"name": name, "rows": rows} for name, rows in clients],
+            "set_aside": None if hidden else self._set_aside,
+            "gradient_bytes": None if hidden else self._bytes,
+            "workers": [],
+            "servers": [],
+            "imbalance": None,
+        }
+        found = {split: self._model.evaluation(self._global.values, rows) for split, rows in self._held_out.items()}
+        summary |= {split: found[split].figures if split in found else None for split in ("valid", "test")}
+        is_scored = {split: not health.is_not_a_number(summary[split]) for split in found}
+        self._folder.record_curves({split: each.curves() for split, each in found.items() if is_scored[split]})
+        self._judge(judged, summary["test"])
+        if self._ledger is not None and plan is not None:
+            summary |= {
+                "epsilon": self._ledger.epsilon,
+                "delta": plan.delta,
+                "privacy_unit": plan.unit,
+                "outside_guarantee": _OUTSIDE,
+            }
+        return summary
+
+    def _judge(self, progress: Progress, test: dict[str, Any] | None) -> None:
+        found = training_stats.judged(progress, self._held_out.get("test"), test, self._classes)
+        if found.failure:
+            raise PacelineError(
+                f"Training has failed, as the model after round {progress.step:,} shows. {found.failure}"
+            )
+        for text in found.warnings + (health.of_labels(progress.fit, 1.0) if self._study.plan is None else []):
+            self._notify(f"Warning: {text}")
+        if self._study.plan is not None and not self._held_out:
+            self._notify("Under privacy no training loss is known. Only valid or test rows can show what was learned.")
+
+    def _notify(self, text: str) -> None:
+        log.info("%s", text)
+        self._observe("notice", {"text": text})

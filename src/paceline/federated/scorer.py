@@ -1,0 +1,54 @@
+"""Scoring with a federated run's model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Array
+from paceline.errors import InputError
+from paceline.federated.models import Examples, FederatedModel, state_of
+from paceline.federated.rows import ClientRows, inputs_of, joined, read_each
+from paceline.metrics import evaluation
+from paceline.serving.scorer import Data, Scorer, paths_of
+from paceline.temporary import scratch_folder
+
+
+class FederatedScorer(Scorer):
+    def arrays(self) -> dict[str, Array]:
+        return {name: each.copy() for name, each in sorted(state_of(self._tensors, self.features).items())}
+
+    def state_dict(self) -> dict[str, Any]:
+        import torch
+
+        state = {name: torch.from_numpy(each) for name, each in self.arrays().items()}
+        sparse = self.features.get("sparse", {})
+        return state | {name: state[name].to_sparse(layout=getattr(torch, layout)) for name, layout in sparse.items()}
+
+    def inputs(self, data: Data) -> Array:
+        if "columns" not in self.features:
+            raise InputError("This run was of the job's own data, so only your code can feed it.")
+        return inputs_of(self._rows(data), self.features)
+
+    def predict_batches(self, data: Data, bad_rows: str) -> Iterator[Array]:
+        """With two classes, the probability of the second. With more, the class."""
+        model, classes = self._built_in(), self.features["classes"]
+        chances = evaluation.probabilities(model.logits(self._tensors, self.inputs(data)))
+        names = np.array(classes, np.int64 if all(name.isdecimal() and len(name) < 18 for name in classes) else str)
+        yield chances[:, 1] if len(classes) == 2 else names[chances.argmax(axis=1)]
+
+    def evaluate(self, data: Data, bad_rows: str, negative_rate: float) -> dict[str, Any]:
+        return self._built_in().evaluate(self._tensors, Examples.of(self._rows(data), self.features))
+
+    def _built_in(self) -> FederatedModel:
+        if self.settings.model.endswith(".py"):  # Opening a run must never run code that it names.
+            raise InputError(
+                "This run is of your own model, which only your code can feed. In Python, write: "
+                "run = paceline.load(RUN); module.load_state_dict(run.state_dict()). run.inputs(DATA) has the rows "
+                "as it saw them."
+            )
+        return FederatedModel(self.settings, self.features)
+
+    def _rows(self, data: Data) -> ClientRows:
+        with scratch_folder() as spool:
+            return joined(read_each(paths_of(data, spool), self.settings, spool, test=True, known=self.features))

@@ -1,0 +1,188 @@
+"""This process's place in a job that torchrun, Slurm or a Paddle script has launched."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from paceline.errors import InputError
+from paceline.transport.addresses import LOOPBACK, Address, is_loopback
+
+# The launcher's own port is taken, so the coordinator's lies this far from it: out of the way of the next few.
+_PORT_OFFSET = 1009
+_SLURM_PORTS = range(20000, 30000)
+
+
+@dataclass(frozen=True)
+class SlotInfo:
+    role: str
+    index: int
+    workers: int
+    servers: int  # among the launcher's processes
+    coordinator: Address
+    hosts_coordinator: bool
+    own: Address = Address("")  # noqa: RUF009
+    local_rank: int = 0
+    local_processes: int = 1
+
+
+def read_slot(environment: Mapping[str, str], given: Mapping[str, Any]) -> SlotInfo:
+    variables = _Variables(environment)
+    if variables.text("PADDLE_TRAINING_ROLE", "TRAINING_ROLE", "PADDLE_TRAINER_ID"):
+        slot = _from_paddle(variables, given)
+    elif variables.text("RANK"):
+        slot = _from_torchrun(variables, given)
+    elif variables.text("SLURM_PROCID"):
+        slot = _from_slurm(variables, given)
+    else:
+        raise InputError(
+            "--on env takes this process's role from RANK (torchrun), SLURM_PROCID (srun) or PADDLE_TRAINING_ROLE, "
+            "and none is set. Start it through one of those launchers, or leave --on out."
+        )
+    if given.get("workers", slot.workers) != slot.workers:
+        raise InputError(f"--workers is {given['workers']}, but the launcher has started {slot.workers}. Leave it out.")
+    slot = replace(slot, coordinator=Address.parse(given.get("coordinator")).over(slot.coordinator))
+    host = slot.coordinator.host
+    if not host or not slot.coordinator.port:
+        raise InputError("The launcher's variables do not say where to meet. Give --set coordinator=HOST:PORT.")
+    if not _means_loopback(host) and is_loopback(host):
+        # Listening there would shut the other machines out.
+        advertise = Address.parse(given.get("advertise")).host
+        if not (advertise and slot.hosts_coordinator):
+            raise InputError(
+                f"{slot.role} {slot.index}: the coordinator's host {host} resolves to loopback here, where other "
+                "machines cannot reach it. Give its address with --set coordinator=HOST."
+            )
+        slot = replace(slot, coordinator=Address(advertise, slot.coordinator.port))
+    return slot
+
+
+class _Variables:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+
+    def text(self, *names: str) -> str:
+        return next(filter(None, (self._environment.get(name, "").strip() for name in names)), "")
+
+    def items(self, *names: str) -> list[str]:
+        return self.text(*names).replace(",", " ").split()
+
+    def number(self, *names: str, default: int | None = None) -> int:
+        name = next((name for name in names if self.text(name)), None)
+        if name is None and default is not None:
+            return default
+        if name is None:
+            raise InputError(f"--on env needs the variable {' or '.join(names)}, which is not set.")
+        if not re.fullmatch(r"[0-9]{1,18}", self.text(name)):
+            raise InputError(f"The variable {name} is {self.text(name)!r}, but must be a whole number.")
+        return int(self.text(name))
+
+
+def _from_paddle(variables: _Variables, given: Mapping[str, Any]) -> SlotInfo:
+    role = variables.text("PADDLE_TRAINING_ROLE", "TRAINING_ROLE").upper() or "TRAINER"
+    if role not in ("TRAINER", "PSERVER"):
+        raise InputError(f"The training role is {role!r}, but must be TRAINER or PSERVER.")
+    servers, trainers = _paddle_servers(variables), [*map(Address.parse, variables.items("PADDLE_TRAINER_ENDPOINTS"))]
+    listed = variables.text("PADDLE_TRAINERS")  # A count, or in some scripts a list of hosts.
+    if listed.isdecimal() or not listed or variables.text("PADDLE_TRAINERS_NUM"):
+        workers = variables.number(*["PADDLE_TRAINERS"] * (listed.isdecimal() or not listed), "PADDLE_TRAINERS_NUM")
+    else:
+        workers = len(variables.items("PADDLE_TRAINERS"))
+    if servers and given.get("servers", len(servers)) != len(servers):
+        raise InputError(f"--servers is {given['servers']}, but the variables list {len(servers)}. Leave it out.")
+    first = next(iter(servers or trainers), Address(""))
+    meeting, own_host = _beside(first), variables.text("POD_IP", "PADDLE_CURRENT_IP")
+    alone = bool(first.host) and all(_means_loopback(each.host) for each in servers + trainers)
+    if role == "PSERVER":
+        index = _paddle_server_index(variables, servers, own_host)
+        return SlotInfo("server", index, workers, len(servers), meeting, index == 0, servers[index])
+    index = variables.number("PADDLE_TRAINER_ID")
+    _check_rank("PADDLE_TRAINER_ID", index, workers)
+    local = (index, workers) if alone else (variables.number("PADDLE_LOCAL_RANK", default=0), 1)
+    return SlotInfo(
+        "worker", index, workers, len(servers), meeting, index == 0 and not servers, Address(own_host), *local
+    )
+
+
+def _paddle_servers(variables: _Variables) -> list[Address]:
+    if listed := variables.items("PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_PSERVER_ENDPOINTS"):
+        servers = list(map(Address.parse, listed))
+    else:
+        hosts = variables.items("PADDLE_PSERVER_IP", "PADDLE_PSERVERS", "PADDLE_PSERVER_IPS")
+        hosts = hosts or [LOOPBACK] * bool(variables.text("PADDLE_PSERVER_PORTS"))  # As Paddle's local scripts mean it.
+        ports = variables.items("PADDLE_PSERVER_PORTS", "PADDLE_PSERVER_PORT", "PADDLE_PORT") or [""]
+        servers = [Address.parse(f"{host}:{port}") for host in hosts for port in ports]
+    if incomplete := [each for each in servers if not (each.host and each.port)]:
+        raise InputError(
+            f"The server {incomplete[0].host} has no host or port. Set PADDLE_PSERVER_PORTS or PADDLE_PORT."
+        )
+    return servers
+
+
+def _paddle_server_index(variables: _Variables, servers: list[Address], own_host: str) -> int:
+    if not servers:
+        raise InputError("The role is PSERVER, but no variable lists the servers. Set PADDLE_PSERVERS_IP_PORT_LIST.")
+    listed_hosts = variables.text(
+        "PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_PSERVER_ENDPOINTS", "PADDLE_PSERVERS", "PADDLE_PSERVER_IPS"
+    )
+    if not variables.text("PADDLE_PSERVER_PORTS") or (listed_hosts and not variables.text("PADDLE_PSERVER_IP")):
+        port = Address.parse(":" + "".join(variables.items("PADDLE_PORT", "PADDLE_PSERVER_PORT")[:1]))
+        own = Address.parse(variables.text("PADDLE_CURRENT_ENDPOINT")).over(Address(own_host, port.port))
+        matches = [index for index, each in enumerate(servers) if own.over(each) == each]
+        if len(matches) == 1:
+            return matches[0]
+        if not matches or not variables.text("PADDLE_TRAINER_ID"):
+            listed = ", ".join(f"{each.host}:{each.port}" for each in servers)
+            raise InputError(f"POD_IP and PADDLE_PORT give {own.host}:{own.port}, which is not one of: {listed}.")
+    index = variables.number("PADDLE_TRAINER_ID", default=0 if len(servers) == 1 else None)
+    _check_rank("PADDLE_TRAINER_ID", index, len(servers))
+    return index
+
+
+def _from_torchrun(variables: _Variables, given: Mapping[str, Any]) -> SlotInfo:
+    rank, size = variables.number("RANK"), variables.number("WORLD_SIZE")
+    master = Address(variables.text("MASTER_ADDR"), variables.number("MASTER_PORT", default=0))
+    alone = _means_loopback(master.host)
+    local = variables.number("LOCAL_WORLD_SIZE", default=size if alone else 1)
+    place = rank, size, variables.number("LOCAL_RANK", default=rank if alone else 0), local
+    return _ranked("RANK", place, _beside(master), given)
+
+
+def _from_slurm(variables: _Variables, given: Mapping[str, Any]) -> SlotInfo:
+    rank, size = variables.number("SLURM_PROCID"), variables.number("SLURM_NTASKS")
+    nodes = variables.text("SLURM_STEP_NODELIST", "SLURM_NODELIST", "SLURM_JOB_NODELIST")
+    first = re.sub(r"\[([^-,\]]*)[^\]]*\]", r"\1", nodes).partition(",")[0]  # node[03-05,09],gpu1 -> node03
+    count = variables.number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", default=1 if first == nodes else size)
+    # By the job's and the step's numbers, so that jobs that share a node do not meet.
+    number = 13 * variables.number("SLURM_JOB_ID", default=0) + variables.number("SLURM_STEP_ID", default=0)
+    port = variables.number("MASTER_PORT", default=_SLURM_PORTS[number % len(_SLURM_PORTS)])
+    place = rank, size, variables.number("SLURM_LOCALID", default=0), -(-size // max(1, count))
+    return _ranked("SLURM_PROCID", place, _beside(Address(variables.text("MASTER_ADDR") or first, port)), given)
+
+
+def _ranked(name: str, place: tuple[int, int, int, int], meeting: Address, given: Mapping[str, Any]) -> SlotInfo:
+    """The last --servers ranks are servers. If every rank is a worker, their commands start the servers too."""
+    rank, size, local_rank, local = place
+    _check_rank(name, rank, size)
+    servers = 0 if given.get("workers") == size else given.get("servers", 0)
+    if (workers := size - servers) < 1:
+        raise InputError(f"--servers {servers} leaves no worker among the {size} processes. Start more.")
+    if local >= size and not meeting.host.startswith("127.") and not {"listen", "advertise"} & given.keys():
+        meeting = Address(LOOPBACK, meeting.port)  # All are on this machine, so no port need be open to others.
+    role, index = ("worker", rank) if rank < workers else ("server", rank - workers)
+    return SlotInfo(role, index, workers, servers, meeting, rank == 0, Address(""), local_rank, min(local, workers))
+
+
+def _means_loopback(host: str) -> bool:
+    """Whether loopback was asked for, and is not just what a machine's name resolves to."""
+    return host == "localhost" or host.startswith("127.")
+
+
+def _beside(taken: Address) -> Address:
+    offset = _PORT_OFFSET if taken.port + _PORT_OFFSET < 65536 else -_PORT_OFFSET
+    return taken.shifted(offset)
+
+
+def _check_rank(name: str, rank: int, count: int) -> None:
+    if rank >= count:
+        raise InputError(f"{name} is {rank}, but there are only {count}, counted from 0.")

@@ -1,0 +1,132 @@
+"""A command that does not host the coordinator: it runs its own members, and starts again those that are lost."""
+
+import math
+import signal
+import time
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from paceline.cluster.launch_config import PROGRAM, LaunchConfig
+from paceline.cluster.process import ProcessInfo
+from paceline.config.schema import Settings
+from paceline.errors import Left, Stopped
+from paceline.launch.private_folder import PrivateFolder
+from paceline.launch.process_pool import Child, ChildSpec, ProcessPool, after_a_loss, failure
+from paceline.launch.rendezvous import Member
+from paceline.launch.supervisor import LOOK_SECONDS
+from paceline.signals import StopRequest, asked_to_stop
+from paceline.trainer.folder import RunFolder
+from paceline.trainer.trainer import Observer
+
+_GOODBYE_SECONDS = 2.0
+
+
+def follow(
+    member: Member,
+    launch_config: LaunchConfig,
+    private: PrivateFolder,
+    observe: Observer,
+    server: LaunchConfig | None = None,
+) -> dict[str, Any]:
+    """Run a member until the job ends, and return the job's summary.
+
+    `server` is for the server of the same index. It is started only if the job turns out to have one beside each
+    worker, which the member learns from the coordinator.
+    """
+    with asked_to_stop(math.inf) as stopping, closing(ProcessPool()) as children:  # A handover takes its time.
+        follower = _Follower(children, private, observe, stopping, server)
+        follower.start(member, launch_config)
+        return follower.watch()
+
+
+class _Follower:
+    def __init__(
+        self,
+        children: ProcessPool,
+        private: PrivateFolder,
+        observe: Observer,
+        stopping: StopRequest,
+        server: LaunchConfig | None,
+    ) -> None:
+        self._children, self._private, self._observe, self._stopping = children, private, observe, stopping
+        self._unstarted_server, self._colocated = server, False
+        self._running: dict[Child, tuple[Member, LaunchConfig]] = {}
+        self._ready: set[Child] = set()
+
+    def start(self, member: Member, launch_config: LaunchConfig) -> None:
+        # It may not touch the run's folder before it is let in, so until then it writes where this does.
+        self._children.start(
+            [ChildSpec(ProcessInfo(*member, PROGRAM, str(self._private.path)), None, launch_config.to_message())]
+        )
+        self._running[self._children.started[-1]] = member, launch_config
+
+    def watch(self) -> dict[str, Any]:
+        ending: tuple[Child, str, dict[str, Any]] | None = None
+        while self._running and ending is None:  # The members keep the deadlines.
+            for child, kind, details in self._children.news(LOOK_SECONDS) or ():
+                if child not in self._running:
+                    continue
+                if kind == "done" or details.get("relayed"):  # The coordinator has ended the job.
+                    ending = ending or (child, kind, details)
+                    self._forget(child)
+                elif ending is None:
+                    self._hear(child, kind, details)
+            if self._colocated and any(launch_config.secret for _, launch_config in self._running.values()):
+                self._private.check()  # It holds the socket by which the worker reaches the server beside it.
+            for child in self._running if self._stopping() else ():
+                self._children.signal(child, signal.SIGTERM)
+        if ending is None:
+            stop = Stopped if self._stopping.signal == signal.SIGINT else Left
+            raise stop("This member has left, and the job goes on without it.")
+        self._await_goodbyes()
+        child, kind, details = ending
+        if kind == "error":
+            raise failure(child.name, kind, details, "")
+        return details
+
+    def _hear(self, child: Child, kind: str, details: dict[str, Any]) -> None:
+        if kind == "admitted":
+            self._colocated = details["colocated"]
+        elif kind == "ready":
+            self._joined(child, details)
+        elif kind == "released" or (kind == "loss" and self._stopping()):
+            self._forget(child)
+        elif kind in ("error", "loss"):
+            self._restart_or_raise(child, kind, details)
+        elif kind != "replaced":  # Its death follows.
+            self._observe(kind, details)
+
+    def _joined(self, child: Child, details: dict[str, Any]) -> None:
+        child.role, child.index = details["role"], details["index"]
+        self._ready.add(child)
+        self._observe("notice", {"text": f"Joined as {child.name}."})
+        # Only now, so that a command whose data is refused never holds a shard.
+        if self._colocated and self._unstarted_server is not None and not self._stopping():
+            (_, rank), _ = self._running[child]
+            self.start(("server", rank), self._unstarted_server)
+            self._unstarted_server = None
+
+    def _restart_or_raise(self, child: Child, kind: str, details: dict[str, Any]) -> None:
+        (member, launch_config), had_joined = self._running[child], child in self._ready
+        self._forget(child)
+        if kind == "loss" and launch_config.life < launch_config.typed.get("max_restarts", Settings.max_restarts):
+            self._observe("notice", {"text": f"Warning: {details['message']} It is started again."})
+            self.start(member, replace(launch_config, life=launch_config.life + 1))
+        elif kind == "loss" and had_joined and self._ready:  # A replica may cover it, so the coordinator decides.
+            self._observe("notice", {"text": f"Warning: {details['message']} No restart is left."})
+        else:
+            log = RunFolder(launch_config.folder).log_file(*member)
+            raise failure(" ".join(map(str, member)), kind, details, after_a_loss(log))
+
+    def _await_goodbyes(self) -> None:
+        """The coordinator waits for each member to answer the ending, so none is killed before it has."""
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        while self._ready and (left_s := deadline - time.monotonic()) > 0:
+            for child, kind, _ in self._children.news(left_s) or ():
+                if kind in ("done", "error", "loss"):
+                    self._ready.discard(child)
+
+    def _forget(self, child: Child) -> None:
+        del self._running[child]
+        self._ready.discard(child)

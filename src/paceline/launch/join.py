@@ -1,0 +1,64 @@
+"""Adding a member to a job that is running."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import Any
+
+from paceline.cluster.launch_config import LaunchConfig, secret_for
+from paceline.errors import InputError
+from paceline.launch.follower import follow
+from paceline.launch.private_folder import PrivateFolder
+from paceline.trainer.folder import RunFolder
+from paceline.trainer.trainer import Observer
+from paceline.transport import keys
+from paceline.transport.addresses import EVERYWHERE, Address, facing
+
+_ANSWER_SECONDS = 60.0
+
+
+def join(target: str, role: str, typed: dict[str, Any], observe: Observer) -> dict[str, Any]:
+    """Work for the job of a run's folder, or at an address, until it ends. Return its summary."""
+    run = Path(target) if "://" not in target and (os.path.exists(target) or ":" not in target) else None
+    endpoint, _, token = (target if run is None else _ticket_in(RunFolder(run))).partition("#")
+    typed = {"start_timeout": _ANSWER_SECONDS} | typed
+    with PrivateFolder.create() as private:
+        if endpoint.startswith("ipc://"):
+            secret, listen, advertise = None, private.address(role, 0), ""
+            token, typed = token or _token_beside(endpoint), {"threads": 1} | typed
+        else:
+            meeting, own = Address.parse(endpoint), Address.parse(typed.get("listen"))
+            secret, host = secret_for([meeting.host], typed.get("keys")), facing(meeting.host)
+            endpoint, token = meeting.endpoint, token or keys.token_at(meeting.port, secret)
+            told = Address.parse(typed.get("advertise")).over(
+                Address(host if own.host in ("", EVERYWHERE) else own.host)
+            )
+            listen, advertise = own.over(Address(host)).endpoint, f"{told.host}:{told.port}"
+        folder = str((run or private.path).absolute())
+        launch_config = LaunchConfig(token, secret, endpoint, listen, advertise, folder, typed, spread=True, guest=True)
+        return follow((role, 0), launch_config, private, observe)
+
+
+def _ticket_in(folder: RunFolder) -> str:
+    try:
+        ticket, descriptor = folder.ticket.read_text().strip(), os.open(folder.path, os.O_RDONLY)
+    except OSError:
+        pass
+    else:
+        try:  # A launcher that was killed leaves its ticket, but not its lock.
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            return ticket
+        finally:
+            os.close(descriptor)
+    raise InputError(
+        f"No cluster of yours is running in {folder.path}. Name the --out of a job that has --workers or --servers, "
+        "or its coordinator's address."
+    )
+
+
+def _token_beside(endpoint: str) -> str:
+    try:
+        return PrivateFolder(Path(endpoint.removeprefix("ipc://")).parent).token
+    except OSError:
+        raise InputError(f"No job of yours is running at {endpoint}. Check the address.") from None

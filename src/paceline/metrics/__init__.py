@@ -1,0 +1,1 @@
+"""Objectives, and the figures that measure a model."""

@@ -1,0 +1,1 @@
+"""The built-in jobs, one folder each, and the layers that they share."""

@@ -1,0 +1,90 @@
+"""A click model's rows: features, each in a field that has its own place among the layers' inputs, and numbers."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Indices
+from paceline.config.schema import Settings
+from paceline.data.lines import Lines
+from paceline.data.reading import columns_of, parser_for
+from paceline.data.records import Records
+from paceline.data.scaling import Scaling
+from paceline.data.sparse import SparseRows, uneven_weights
+from paceline.embedding.index import distinct
+from paceline.embedding.limited import rows_holding
+from paceline.kernels.keyed import key_for
+from paceline.models.rows.protocols import Batch
+
+TABLE = "embedding"
+
+_MOST_FIELDS, _HASHED_FIELDS = 256, 32
+_FIELD_STRIDE = key_for("field") | np.uint64(1)
+
+
+@dataclass(frozen=True)
+class ClickBatch(Batch):
+    offsets: Indices  # of each row's features
+    places: Indices  # of each feature, among the distinct ids
+    fields: Array
+    values: Floats
+    numbers: Floats
+
+    def sightings(self) -> dict[str, Array]:
+        return {TABLE: rows_holding(self.offsets, self.places, len(self.ids[TABLE]))}
+
+
+def describe_inputs(format: str, sample: SparseRows) -> dict[str, Any]:
+    """Return a table's scaling, or the fields of sparse rows: libffm's own, or else ranges of libsvm's indices."""
+    if sample.numbers is not None:
+        return {"scaling": asdict(Scaling.fit(sample.numbers))}
+    if sample.fields is not None:
+        return {"fields": np.unique(sample.fields)[:_MOST_FIELDS].tolist() or [0]}
+    starts = _one_hot_ranges(sample) if format == "libsvm" else []
+    return {"ranges": starts if 1 < len(starts) <= 2 * _HASHED_FIELDS else []}
+
+
+def _one_hot_ranges(sample: SparseRows) -> list[int]:
+    """Cut the indices into the fewest ranges of which no row has two, and return where each starts."""
+    rows = np.repeat(np.arange(len(sample)), np.diff(sample.offsets))
+    order = np.lexsort((sample.ids, rows))
+    together = (np.diff(rows[order]) == 0) & (np.diff(sample.ids[order]) != 0)
+    lower, upper = sample.ids[order][:-1][together], sample.ids[order][1:][together]
+    starts = [0]
+    while len(upper) and len(starts) <= 2 * _HASHED_FIELDS:
+        starts.append(int(upper.min()))
+        lower, upper = lower[(later := lower >= upper.min())], upper[later]
+    return starts
+
+
+class ClickReader:
+    def __init__(self, settings: Settings, features: dict[str, Any]) -> None:
+        self._parse = parser_for(settings.format, features, buckets=settings.embed_numbers, blanks=True)
+        self._scaling = Scaling(**features.get("scaling", {"centres": [], "spreads": []}))
+        self._known, self._ranges = (
+            np.array(features.get("fields", [])),
+            np.array(features.get("ranges", []), np.uint64),
+        )
+        self.numbers, self.fields = len(self._scaling.centres), len(self._known) or len(self._ranges) or _HASHED_FIELDS
+        if (columns := columns_of(features)) is not None:
+            self.fields = len(columns.features) - self.numbers * (not settings.embed_numbers)
+
+    def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> ClickBatch:
+        rows = self._parse(records, lines, need_labels=need_labels, skip_bad=skip_bad)
+        named, fields = self._in_fields(rows)
+        ids, places = distinct(named)
+        numbers = self._scaling.apply(np.empty((len(rows), 0)) if rows.numbers is None else rows.numbers)
+        inputs, weights = (rows.offsets, places, fields, rows.values, numbers), uneven_weights(rows)
+        return ClickBatch(rows.positions, rows.labels, {TABLE: ids}, *inputs, weights=weights, groups=rows.groups)
+
+    def _in_fields(self, rows: SparseRows) -> tuple[Array, Array]:
+        """Return each feature's id and field."""
+        ids, fields = rows.ids, rows.fields
+        if fields is None:
+            fields = self._ranges.searchsorted(ids, "right") - 1 if len(self._ranges) else ids % np.uint64(self.fields)
+        elif rows.numbers is None:
+            # Some files number each field's features from 0. A field that the sample lacked shares a neighbour's place.
+            ids = ids + fields.astype(np.uint64) * _FIELD_STRIDE
+            fields = self._known.searchsorted(fields) % self.fields
+        return ids, fields.astype(np.int32, copy=False)

@@ -1,0 +1,178 @@
+"""GraphSAGE (Hamilton et al., 2017): its parameters, a sample for it, and the mean aggregator without PyTorch.
+
+A layer is lin_l(aggregate of the neighbours) + lin_r(the node itself), with a ReLU and dropout after all
+but the last. Parameters have the names and shapes of PyTorch Geometric's GraphSAGE.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from paceline.arrays import Floats, Indices
+from paceline.data.graph import matrix
+from paceline.data.graph.matrix import Matrix
+from paceline.data.graph.sampling import Block, block_of, neighbours_of
+from paceline.data.graph.store import Graph
+from paceline.kernels.keyed import centred_array, key_for
+from paceline.models.graph import kernels
+from paceline.models.graph.features import Features
+from paceline.models.graph.sparse_layer import SparseLayer
+from paceline.models.layers.dropout import drop, drop_sparse
+from paceline.models.layers.native import NativeKernel
+
+ErrorsOf = Callable[[Floats], Floats]  # the loss's derivative at these logits
+
+
+def shapes(widths: Sequence[int], aggregator: str, pool_width: int) -> dict[str, tuple[int, ...]]:
+    """Last layer first, the order in which a backward pass finishes them."""
+    found: dict[str, tuple[int, ...]] = {}
+    for number, (inputs, outputs) in reversed(list(enumerate(itertools.pairwise(widths)))):
+        pooled = inputs if aggregator == "mean" else min(inputs, pool_width)
+        own = {"lin_l.bias": (outputs,), "lin_l.weight": (outputs, pooled), "lin_r.weight": (outputs, inputs)}
+        if aggregator == "lstm":
+            gates = {"weight_ih": (inputs,), "weight_hh": (pooled,), "bias_ih": (), "bias_hh": ()}
+            own |= {f"aggr_module.lstm.{name}_l0": (4 * pooled, *rest) for name, rest in gates.items()}
+        elif aggregator != "mean":
+            own |= {"lin.bias": (pooled,), "lin.weight": (pooled, inputs)}
+        found |= {f"convs.{number}.{name}": shape for name, shape in own.items()}
+    return found
+
+
+def initial_values(seed: int, layers: Mapping[str, tuple[int, ...]]) -> dict[str, Floats]:
+    """Weights are uniform within 1 / sqrt(inputs), and biases are zero."""
+    return {
+        name: centred_array(key_for(seed, "dense", name), shape[0] * shape[1]).reshape(shape)
+        * np.float32((3 * shape[1]) ** -0.5)
+        if len(shape) == 2
+        else np.zeros(shape, np.float32)
+        for name, shape in layers.items()
+    }
+
+
+@dataclass(frozen=True)
+class StepRandomness:
+    """What is random in one step."""
+
+    seed: int
+    step: int | str
+    dropout: float = 0.0
+    input_dropout: float = 0.0
+
+    def key(self, purpose: str, layer: int) -> np.uint64:
+        return key_for(self.seed, purpose, self.step, layer)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """All that some seeds' outputs depend on. Each layer's targets are the first of `nodes`."""
+
+    nodes: Indices
+    inputs: Matrix
+    blocks: list[Block | None]  # First layer first. None: the inputs are `kernels.joined` already.
+    noise: StepRandomness
+
+    @classmethod
+    def draw(
+        cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: StepRandomness, may_join: bool,
+        counts: Counter[str],
+    ) -> "Sample":  # fmt: skip
+        graph.check_unchanged()  # Reading from a file that was cut would kill the process.
+        sample = cls._gathered(graph, features, seeds, fanouts, noise, may_join, counts)
+        graph.check_unchanged()
+        return sample
+
+    @classmethod
+    def _gathered(
+        cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: StepRandomness, may_join: bool,
+        counts: Counter[str],
+    ) -> "Sample":  # fmt: skip
+        nodes, blocks = seeds, list[Block | None]()
+        for layer, fanout in zip(reversed(range(len(fanouts))), fanouts, strict=True):
+            drawn = neighbours_of(graph, nodes, fanout, noise.key("neighbours", layer))
+            # The outermost hop is most of the work, and its mean needs no parameter.
+            if layer == 0 and may_join and not noise.input_dropout and not matrix.is_sparse(features.held):
+                return cls(nodes, features.joined(nodes, *drawn, counts), [None, *blocks], noise)
+            nodes, block = block_of(nodes, *drawn)
+            blocks.insert(0, block)
+        inputs = features.rows(nodes, counts)
+        if noise.input_dropout:
+            dropping = nodes, noise.key("dropout", -1), noise.input_dropout
+            if matrix.is_sparse(inputs):
+                drop_sparse(inputs.data, inputs.indices, inputs.indptr, *dropping)
+            else:
+                drop(inputs, *dropping)
+        return cls(nodes, inputs, blocks, noise)
+
+
+class Sage(Protocol):
+    """The network at one step's values. Several threads may use it at once."""
+
+    depth: int
+    takes_joined: bool
+
+    def layer(self, number: int, inputs: Matrix, block: Block | None) -> Floats:
+        """Return a layer's outputs, after its ReLU if it has one."""
+
+    def gradients(self, sample: Sample, errors_of: ErrorsOf) -> Iterator[tuple[str, Floats]]:
+        """Yield the gradients in the order of `shapes`."""
+
+
+class MeanSage:
+    """A `Sage`."""
+
+    takes_joined = True
+
+    def __init__(self, values: Mapping[str, Floats], depth: int, sparse: bool) -> None:
+        self.depth, self._kernel = depth, NativeKernel()
+        self._layers: list[Any] = []
+        for number in range(depth):
+            left, right, bias = (
+                values[f"convs.{number}.{name}"] for name in ("lin_l.weight", "lin_r.weight", "lin_l.bias")
+            )
+            if sparse and number == 0:
+                self._layers.append(SparseLayer(left, right, bias))
+            else:
+                self._layers.append(self._kernel.layer(np.concatenate([left, right], axis=1), bias))
+
+    def layer(self, number: int, inputs: Matrix, block: Block | None) -> Floats:
+        return self._forward(number, inputs, block)[0]
+
+    def gradients(self, sample: Sample, errors_of: ErrorsOf) -> Iterator[tuple[str, Floats]]:
+        noise, values, seen = sample.noise, [sample.inputs], []
+        for number, block in enumerate(sample.blocks):
+            outputs, joined = self._forward(number, values[-1], block)
+            if noise.dropout and number < self.depth - 1:
+                drop(outputs, sample.nodes, noise.key("dropout", number), noise.dropout)
+            values.append(outputs)
+            seen.append(joined)
+        errors = errors_of(values.pop())
+        for number, block in reversed(list(enumerate(sample.blocks))):
+            inputs, joined = values.pop(), seen.pop()
+            if joined is None:
+                assert block is not None
+                left, right, bias = self._layers[number].gradients(inputs, block, errors)
+            else:
+                weight, bias = self._kernel.gradients(errors, joined)
+                left, right = np.hsplit(weight, 2)
+            yield f"convs.{number}.lin_l.bias", bias
+            yield f"convs.{number}.lin_l.weight", np.ascontiguousarray(left)
+            yield f"convs.{number}.lin_r.weight", np.ascontiguousarray(right)
+            if number and block is not None:
+                errors = kernels.spread(
+                    self._kernel.backward(self._layers[number], errors, joined, False), block, len(inputs)
+                )
+                kernels.gate(errors, inputs, np.float32(1 / (1 - noise.dropout)))
+
+    def _forward(self, number: int, inputs: Matrix, block: Block | None) -> tuple[Floats, Any]:
+        """Return the outputs, and the joined inputs unless they are sparse."""
+        relu = number < self.depth - 1
+        if not matrix.is_sparse(inputs):
+            joined = inputs if block is None else kernels.joined_block(inputs, block)
+            return self._kernel.forward(self._layers[number], joined, relu), joined
+        assert block is not None
+        outputs = self._layers[number].forward(inputs, block)
+        return np.maximum(outputs, 0, out=outputs) if relu else outputs, None

@@ -1,0 +1,50 @@
+"""Cross layers, x ← x₀ ⊙ (Wx + b) + x, and one linear output."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Floats
+from paceline.models.layers.mlp import Kernel, layer_gradients
+
+
+def shapes(width: int, depth: int) -> dict[str, tuple[int, ...]]:
+    found: dict[str, tuple[int, ...]] = {}
+    for number, outputs in enumerate([width] * depth + [1]):
+        found |= {f"cross.{number}.weight": (outputs, width), f"cross.{number}.bias": (outputs,)}
+    return found
+
+
+class CrossNetwork:
+    """The layers at one step's values. Several threads may use it at once."""
+
+    def __init__(self, kernel: Kernel, values: Mapping[str, Floats], depth: int) -> None:
+        self._kernel = kernel
+        self._layers = [
+            kernel.layer(values[f"cross.{number}.weight"], values[f"cross.{number}.bias"])
+            for number in range(depth + 1)
+        ]
+
+    def forward(self, inputs: Floats) -> tuple[Floats, tuple[list[Any], list[Any]]]:
+        """Return the logits, with each layer's x and each cross layer's Wx + b."""
+        kernel, seen, products = self._kernel, [self._kernel.upload(inputs)], []
+        with np.errstate(all="ignore"):  # The step loop reports divergence, in better words.
+            for layer in self._layers[:-1]:
+                products.append(kernel.forward(layer, seen[-1], False))
+                seen.append(seen[0] * products[-1] + seen[-1])
+        return kernel.download(kernel.forward(self._layers[-1], seen[-1], False)).reshape(-1), (seen, products)
+
+    def backward(
+        self, kept: tuple[list[Any], list[Any]], logit_errors: Floats
+    ) -> tuple[Floats, Iterator[tuple[str, Floats]]]:
+        """Return the errors of the inputs, and the layers' gradients, each computed when asked for."""
+        kernel, (seen, products) = self._kernel, kept
+        errors = [kernel.upload(logit_errors.reshape(-1, 1))]
+        carried, direct = kernel.backward(self._layers[-1], errors[0], seen[-1], False), 0
+        with np.errstate(all="ignore"):
+            for number in reversed(range(len(products))):
+                errors.insert(0, carried * seen[0])
+                direct = direct + carried * products[number]
+                carried = carried + kernel.backward(self._layers[number], errors[0], seen[number], False)
+            return kernel.download(carried + direct), layer_gradients(kernel, "cross", errors, seen)

@@ -1,0 +1,51 @@
+"""Dropout whose draws depend on the row or node and the unit, never on who computes them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Indices
+from paceline.kernels.jit import borrowing
+from paceline.kernels.keyed import draw
+
+
+class Dropout(NamedTuple):
+    """One step's, for some rows."""
+
+    rate: float
+    key: np.uint64
+    rows: Indices  # their positions in the global batch
+
+    def factors(self, layer: int, width: int) -> Floats:
+        """Return 0 for each value that is dropped, and 1 / (1 - rate) for the others."""
+        factors = np.ones((len(self.rows), width), np.float32)
+        drop(factors, self.rows, np.uint64(draw(self.key, layer)), self.rate)
+        return factors
+
+
+@borrowing
+def _is_kept(key: np.uint32, unit: Any, below: np.uint32) -> bool:
+    # In 32 bits, which vector registers can multiply.
+    word = np.uint32(key + np.uint32(np.uint32(unit) * np.uint32(0x9E3779B9)))
+    word = np.uint32(np.uint32(word ^ (word >> np.uint32(16))) * np.uint32(0x85EBCA6B))
+    word = np.uint32(np.uint32(word ^ (word >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+    return bool(word >= below)
+
+
+@borrowing
+def drop(values: Floats, nodes: Indices, key: np.uint64, rate: float) -> None:
+    """Dropout in place, by (key, node, unit)."""
+    below, scale = np.uint32(rate * 2**32), np.float32(1 / (1 - rate))
+    for at in range(len(values)):
+        own, row = np.uint32(draw(key, nodes[at])), values[at]
+        for unit in range(len(row)):
+            row[unit] = row[unit] * scale if _is_kept(own, unit, below) else np.float32(0)
+
+
+@borrowing
+def drop_sparse(values: Floats, columns: Array, offsets: Array, nodes: Indices, key: np.uint64, rate: float) -> None:
+    below, scale = np.uint32(rate * 2**32), np.float32(1 / (1 - rate))
+    for at in range(len(offsets) - 1):
+        own = np.uint32(draw(key, nodes[at]))
+        for place in range(offsets[at], offsets[at + 1]):
+            values[place] = values[place] * scale if _is_kept(own, columns[place], below) else np.float32(0)

@@ -1,0 +1,89 @@
+"""ReLU layers and one linear output, with the backward pass written out.
+
+Without autograd a worker needs no PyTorch import, and can send each gradient the moment it is ready.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from paceline.arrays import Floats
+from paceline.kernels.keyed import centred_array, key_for
+from paceline.models.layers.dropout import Dropout
+
+
+class Kernel(Protocol):
+    """The products of one layer, y = x @ weight.T + bias, on the kernel's own kind of array."""
+
+    def upload(self, values: Floats) -> Any: ...
+
+    def download(self, values: Any) -> Floats: ...
+
+    def layer(self, weight: Floats, bias: Floats) -> Any:
+        """Return a layer in whatever form makes the products fastest."""
+
+    def forward(self, layer: Any, inputs: Any, relu: bool) -> Any: ...
+
+    def backward(self, layer: Any, errors: Any, inputs: Any, relu: bool) -> Any:
+        """Return the errors of the inputs; with `relu`, of what they were before their ReLU."""
+
+    def gradients(self, errors: Any, inputs: Any) -> tuple[Floats, Floats]:
+        """Return the gradients of the weight and the bias, summed over the rows."""
+
+
+def shapes(inputs: int, hidden: Sequence[int], last: int = 1) -> dict[str, tuple[int, ...]]:
+    found: dict[str, tuple[int, ...]] = {}
+    for number, (width, outputs) in enumerate(itertools.pairwise([inputs, *hidden, last])):
+        found |= {f"layers.{number}.weight": (outputs, width), f"layers.{number}.bias": (outputs,)}
+    return found
+
+
+def initial_values(seed: int, layers: Mapping[str, tuple[int, ...]]) -> dict[str, Floats]:
+    """Weights are uniform with variance 1 / inputs, and biases are zero."""
+    return {
+        name: centred_array(key_for(seed, "dense", name), shape[0] * shape[1]).reshape(shape)
+        * np.float32(shape[1] ** -0.5)
+        if name.endswith("weight")
+        else np.zeros(shape, np.float32)
+        for name, shape in layers.items()
+    }
+
+
+class Mlp:
+    """The layers at one step's values. Several threads may use it at once."""
+
+    def __init__(self, kernel: Kernel, values: Mapping[str, Floats], depth: int) -> None:
+        self._kernel = kernel
+        self._layers = [
+            kernel.layer(values[f"layers.{number}.weight"], values[f"layers.{number}.bias"])
+            for number in range(depth + 1)
+        ]
+
+    def forward(self, inputs: Floats, dropout: Dropout | None = None) -> tuple[Floats, list[Any]]:
+        """Return the logits, and each layer's inputs."""
+        seen = [self._kernel.upload(inputs)]
+        for number, layer in enumerate(self._layers):
+            seen.append(self._kernel.forward(layer, seen[-1], is_hidden := layer is not self._layers[-1]))
+            if dropout and is_hidden:
+                seen[-1] *= self._kernel.upload(dropout.factors(number, seen[-1].shape[1]))
+        return self._kernel.download(seen.pop()).reshape(-1), seen
+
+    def backward(
+        self, seen: list[Any], logit_errors: Floats, dropout: Dropout | None = None
+    ) -> tuple[Floats, Iterator[tuple[str, Floats]]]:
+        """Return the errors of the inputs, and the layers' gradients, each computed when asked for."""
+        errors = [self._kernel.upload(logit_errors.reshape(-1, 1))]
+        for number in reversed(range(len(seen))):
+            errors.insert(0, self._kernel.backward(self._layers[number], errors[0], seen[number], number > 0))
+            if dropout and number:  # The ReLU's gate has shut the dropped values out already.
+                errors[0] *= 1 / (1 - dropout.rate)
+        return self._kernel.download(errors.pop(0)), layer_gradients(self._kernel, "layers", errors, seen)
+
+
+def layer_gradients(kernel: Kernel, prefix: str, errors: list[Any], seen: list[Any]) -> Iterator[tuple[str, Floats]]:
+    for number, (error, inputs) in enumerate(zip(errors, seen, strict=True)):
+        weight, bias = kernel.gradients(error, inputs)
+        yield f"{prefix}.{number}.bias", bias
+        yield f"{prefix}.{number}.weight", weight

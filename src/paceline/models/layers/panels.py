@@ -1,0 +1,64 @@
+"""Laying a matrix out as the native products read it."""
+
+import numpy as np
+
+from paceline.arrays import Floats
+from paceline.kernels.jit import compiled
+from paceline.kernels.tile import TILE_COLUMNS, transpose_square
+from paceline.kernels.vectors import LANES
+
+
+@compiled
+def aligned(count: int) -> Floats:
+    """Start on a cache line: a vector that straddles two costs two loads."""
+    spare = np.empty(count + 16, np.float32)
+    skip = (-np.int64(spare.ctypes.data) % 64) // 4
+    return spare[skip : skip + count]
+
+
+@compiled
+def pack(matrix: Floats) -> Floats:
+    """Cut [depth, columns] into contiguous panels of [depth, TILE_COLUMNS], padded with zeros."""
+    depth, columns = matrix.shape
+    whole, count = columns // TILE_COLUMNS, -(-columns // TILE_COLUMNS)
+    panels = aligned(count * depth * TILE_COLUMNS).reshape(count, depth, TILE_COLUMNS)
+    # Unsigned indices, here and below, spare the test for negative ones that stops vectorisation.
+    for row in range(depth):
+        for panel in range(whole):
+            for column in range(TILE_COLUMNS):
+                panels[panel, row, column] = matrix[row, np.uint64(panel * TILE_COLUMNS + column)]
+        for panel in range(whole, count):
+            for column in range(TILE_COLUMNS):
+                panels[count - 1, row, column] = 0
+            for column in range(columns - panel * TILE_COLUMNS):
+                panels[count - 1, row, column] = matrix[row, np.uint64(panel * TILE_COLUMNS + column)]
+    return panels
+
+
+@compiled
+def transpose(source: Floats, target: Floats) -> None:
+    """Write `source.T` to the top left of `target`."""
+    rows, columns = source.shape
+    whole_rows, whole_columns = rows - rows % LANES, columns - columns % LANES
+    for row in range(0, whole_rows, LANES):
+        for column in range(0, whole_columns, LANES):
+            transpose_square(
+                np.int64(source.ctypes.data) + row * source.strides[0] + 4 * column, source.strides[0],
+                np.int64(target.ctypes.data) + column * target.strides[0] + 4 * row, target.strides[0],
+            )  # fmt: skip
+    for row in range(rows):
+        for column in range(whole_columns if row < whole_rows else 0, columns):
+            target[np.uint64(column), row] = source[row, np.uint64(column)]
+
+
+@compiled
+def pack_transposed(matrix: Floats) -> Floats:
+    """Return `pack(matrix.T)`."""
+    columns, depth = matrix.shape
+    count = -(-columns // TILE_COLUMNS)
+    panels = aligned(count * depth * TILE_COLUMNS).reshape(count, depth, TILE_COLUMNS)
+    if columns % TILE_COLUMNS:
+        panels[count - 1].fill(0)
+    for panel in range(count):
+        transpose(matrix[panel * TILE_COLUMNS : (panel + 1) * TILE_COLUMNS], panels[panel])
+    return panels

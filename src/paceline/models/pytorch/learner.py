@@ -1,0 +1,223 @@
+"""What the step loop does with a slice of a user's model: forward, backward, and hand each gradient over."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.arrays import Array, Ids
+from paceline.embedding.repeats import summed_by_id
+from paceline.errors import InputError, PacelineError
+from paceline.metrics.evaluation import Scores
+from paceline.models.pytorch.built import BuiltModel
+from paceline.models.pytorch.changes import ForwardWrites
+from paceline.models.pytorch.features import having, learning_at_start, steps_on_servers
+from paceline.models.pytorch.guards import Guards, thawed
+from paceline.models.pytorch.reading import ItemReader
+from paceline.models.pytorch.source import seed_all, seed_for, user_code
+from paceline.models.pytorch.tensors import arrays_in, moved, to_array, to_tensor
+from paceline.ps.layout import ModelSpec
+from paceline.ps.ledger import Slice
+from paceline.ps.store import Store
+from paceline.trainer.gradient_sums import GradientSum
+from paceline.trainer.items import IndexedDataset, IndexedPlan
+from paceline.trainer.setup import Setup
+from paceline.transport.sockets import GenerationChanged
+
+_MOST_BARREN = 16
+
+
+@dataclass(frozen=True)
+class ModuleBatch:
+    pieces: list[tuple[Slice, Any]]  # The slice's batch or, under --exact, each grain's.
+    ids: dict[str, Ids] = field(default_factory=dict)  # None are known before the model runs.
+
+
+class ModuleLearner:
+    """A `Learner`. It reads on the computing thread, since a data set and dropout share the global generators."""
+
+    step_block, parsers = 1, 0
+
+    def __init__(self, setup: Setup, built: BuiltModel, spec: ModelSpec, alone: bool) -> None:
+        self._setup, self._settings, self._built, self._spec = setup, setup.settings, built, spec
+        plan = setup.plan()
+        assert isinstance(plan, IndexedPlan)
+        self._plan, self._reader = plan, ItemReader(built.job, "data", setup.settings.seed)
+        features, on_servers = setup.features, steps_on_servers(setup.settings)
+        self._changes = ForwardWrites(built, features, spec)
+        self._guards = Guards(built, setup.settings, features, spec, alone)
+        # With the only slice, in floats, the values that the forward pass leaves are the next step's.
+        self._averaged = () if alone and not self._settings.exact else self._changes.names
+        # The job's optimizer may freeze or thaw as it is made, which with servers it is not here.
+        for name, learns in learning_at_start(features).items():
+            built.parameters[name].requires_grad_(learns)
+        learned = [*reversed(having(features, "learned")), *([] if on_servers else having(features, "thawable"))]
+        self._learned = {name: built.parameters[name] for name in learned}
+        self._idle = [built.parameters[name] for name in having(features, "left_out") if name in built.parameters]
+        self._scored = list(dict.fromkeys([*self._changes.names, *having(features, "learned") * (not on_servers)]))
+        self._barren = 0
+        self._schedule = setup.schedule()
+        self._store: Store | None = None
+        self._looked_up: list[tuple[str, Ids, Tensor]] = []
+        self._handed_over: set[str] = set()
+        for name, table in built.tables.items():
+            table._source = partial(self._rows, name, name not in features["frozen_tables"], table.rows.requires_grad)
+        # Each gradient leaves the moment that it is complete, while the rest of the backward pass goes on.
+        self._hooks = [
+            each.register_post_accumulate_grad_hook(partial(self._hand_over, name))  # type: ignore[no-untyped-call]
+            for name, each in self._learned.items()
+            if not alone and not self._settings.exact and each.requires_grad
+        ]
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1 if self._settings.exact else self._settings.threads)
+
+    def close(self) -> None:
+        torch.set_num_threads(self._threads)
+        for hook in self._hooks:
+            hook.remove()
+        for table in self._built.tables.values():
+            table._source = None
+
+    def warm_up(self) -> None:
+        """Running the user's code an extra time could change its state."""
+
+    def read(self, piece: Slice) -> ModuleBatch:
+        epoch = piece.step // self._plan.steps_per_epoch
+        grains = self._schedule.grains_of(piece) if self._settings.exact else [piece]
+        return ModuleBatch([(each, self._reader.read(self._plan.indices(each), epoch)) for each in grains])
+
+    def parse(self, batch: ModuleBatch) -> ModuleBatch:
+        return batch
+
+    def inputs(self, batch: ModuleBatch) -> list[Array]:
+        return list(arrays_in([rows for _, rows in batch.pieces]))
+
+    def learn(self, store: Store, piece: Slice, batch: ModuleBatch) -> Scores:
+        self._take_values(store)
+        before = {name: self._built.tensor(name).detach().clone() for name in self._averaged}
+        try:
+            return self._learn(store, piece, batch, before)
+        except GenerationChanged:  # The slice will be computed again, and must find the model as it was.
+            self._built.module.zero_grad()
+            for name, was in before.items():
+                self._built.tensor(name).data.copy_(was)
+            raise
+
+    def _learn(self, store: Store, piece: Slice, batch: ModuleBatch, before: dict[str, Tensor]) -> Scores:
+        bits, loss = self._spec.fixed_point_bits, 0.0
+        dense: dict[str, GradientSum] = {}
+        extremes: dict[str, Array] = {}
+        tables: dict[str, list[tuple[Ids, Array]]] = defaultdict(list)
+
+        def add(name: str, gradient: Tensor) -> None:
+            if bits is None:
+                store.push(name, gradient)  # type: ignore[arg-type]
+            else:
+                dense.setdefault(name, GradientSum(name, bits, None)).add(to_array(gradient).reshape(-1))
+
+        for grain, rows in batch.pieces:
+            # Fixed point adds sums over rows, which the shard divides. Floats add shares of the batch's mean.
+            weight = len(grain) / (1 if bits else piece.size)
+            loss += len(grain) * self._backward(grain, rows, weight, add)
+            for name, change in self._changes.take(before, grain, weight, extremes):
+                add(name, change)
+            for name, ids, found in self._looked_up:
+                if found.grad is not None:
+                    (total := GradientSum(name, bits, None)).add(found.grad.numpy())
+                    tables[name].append((ids, total.total))
+        for name, total in dense.items():
+            store.push(name, total.total)
+        for name, values in extremes.items():
+            store.push(name, values.reshape(-1))
+        for name, gradients in tables.items():
+            ids, sums = summed_by_id(gradients)
+            store.push(name, sums.astype(self._spec.gradient_dtype, copy=False), ids)
+        store.commit(len(piece))
+        return Scores.of_totals({"rows": len(piece), "loss": loss})
+
+    def evaluate(self, store: Store, split: str, step: int, worker: int, workers: int) -> Iterator[Scores]:
+        items, built, seed = self._setup.datasets[split], self._built, self._settings.seed
+        assert isinstance(items, IndexedDataset)
+        plan, reader = IndexedPlan(items, self._settings.batch), ItemReader(built.job, items.source, seed)
+        store.request(Slice(step, 0, 0, 0), {})
+        self._take_values(store)
+        # Some passes write even in eval mode, and each worker scores other rows.
+        before = {name: built.tensor(name).detach().to("cpu", copy=True) for name in self._scored}
+        built.set_training(False)
+        try:
+            for number in range(worker, plan.steps_per_epoch, workers):
+                rows = moved(reader.read(plan.indices(plan.whole(number)), 0), built.device)
+                seed_all(seed_for(seed, split, number))
+                with torch.no_grad():
+                    means = {"loss": built.loss(rows).item()} | built.metrics(rows)
+                size = plan.size(number)
+                yield Scores.of_totals({name: mean * size for name, mean in means.items()} | {"rows": size})
+        finally:
+            built.set_training(True)
+            for name, was in before.items():
+                built.tensor(name).data.copy_(was)
+
+    def _take_values(self, store: Store) -> None:
+        self._store, self._handed_over = store, set()
+        for name, array in store.receive().dense.items():
+            tensor = self._built.tensor(name)
+            tensor.data.copy_(to_tensor(array, tensor.dtype))
+
+    def _backward(self, grain: Slice, rows: Any, weight: float, add: Callable[[str, Tensor], None]) -> float:
+        built, self._looked_up = self._built, []
+        built.seed("step", grain.step, grain.start)
+        with self._guards.watching(grain.step):
+            loss = built.loss(moved(rows, built.device))
+            if loss.requires_grad:
+                with user_code():
+                    # Handing the weight to `backward` would give the same bits, but import sympy.
+                    (loss * weight).backward()  # type: ignore[no-untyped-call]
+        # A slice's rows may have used nothing that learns, but not a whole batch's, nor slice after slice.
+        self._barren = 0 if loss.requires_grad else self._barren + (_MOST_BARREN if len(grain) == grain.size else 1)
+        if self._barren >= _MOST_BARREN:
+            raise InputError("The job's loss has no gradient. Look for detach, item or no_grad on its way.")
+        if not math.isfinite(value := loss.item()):
+            raise PacelineError(
+                f"Training has diverged: the loss of step {grain.step + 1} is {value}. "
+                "Lower the learning rate, give the job a clip_norm, or check the data for NaN."
+            )
+        for name, parameter in self._learned.items():
+            if parameter.grad is not None:
+                add(name, _taken(parameter))
+        for parameter in self._idle:
+            parameter.grad = None
+        return value
+
+    def _hand_over(self, name: str, parameter: Tensor) -> None:
+        assert self._store is not None
+        if name in self._handed_over:
+            raise InputError(
+                f"{name} got a gradient twice in one step. The loss must not call backward, and "
+                "torch.utils.checkpoint needs use_reentrant=False."
+            )
+        self._handed_over.add(name)
+        self._store.push(name, _taken(parameter))  # type: ignore[arg-type]
+
+    def _rows(self, name: str, learns: bool, could_learn: bool, ids: Ids) -> Tensor:
+        assert self._store is not None
+        can_learn = self._built.tables[name].rows.requires_grad
+        if can_learn and not (learns or could_learn):
+            raise thawed(name or "The model", on_servers=False)
+        rows = torch.from_numpy(
+            self._store.look_up(name, ids) if len(ids) else np.zeros((0, self._spec.tables[name].dim), np.float32)
+        )
+        if learns and can_learn and torch.is_grad_enabled():
+            self._looked_up.append((name, ids, rows.requires_grad_()))
+        return rows
+
+
+def _taken(parameter: Tensor) -> Tensor:
+    gradient, parameter.grad = parameter.grad, None
+    assert gradient is not None
+    return gradient.to_dense() if gradient.is_sparse else gradient

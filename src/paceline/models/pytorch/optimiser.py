@@ -1,0 +1,184 @@
+"""The user's own optimiser, stepping the tensors that one shard holds."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.arrays import Array, Floats, Indices, digest
+from paceline.errors import InputError
+from paceline.models.pytorch.built import BuiltModel
+from paceline.models.pytorch.changes import ForwardWrites
+from paceline.models.pytorch.features import having, learning_at_start
+from paceline.models.pytorch.guards import USE_ALLREDUCE, thawed
+from paceline.models.pytorch.optimiser_state import OptimiserState, numbers_in
+from paceline.models.pytorch.source import user_code
+from paceline.models.pytorch.table_rules import table_rule
+from paceline.models.pytorch.tensors import to_array
+from paceline.models.pytorch.uncompiled import step_of
+from paceline.ps.layout import CONSTANT, OPTIMISER, VALUE, Layout, ModelSpec, Part
+
+_CHUNK_VALUES = 1 << 18
+
+
+class ModuleOptimiser:
+    """An `Optimiser`. It is built over the whole model, and only this shard's tensors ever get a gradient.
+
+    `spec` is the whole model's, of which `layout` may hold only the tables, or only the constants.
+    """
+
+    def __init__(
+        self,
+        built: BuiltModel,
+        features: dict[str, Any],
+        spec: ModelSpec,
+        layout: Layout,
+        index: int,
+        step: int,
+        in_worker: bool,
+    ) -> None:
+        self._built, self._in_worker, self._buffers = built, in_worker, set(layout.spec.buffers)
+        self._names = [name for name in layout.stretches[index] if name not in spec.carriers]
+        self._constants, self._infinite = layout.spec.constants, set(having(features, "infinite"))
+        self._saved = {holder for kind, holder in features["state_dict"].values() if kind == "tensor"}
+        self._changes, self._learning = ForwardWrites(built, features, spec), learning_at_start(features)
+        self._is_custom, self._is_resumed = features["custom_optimizer"], step > 0
+        self._is_untried = self._is_custom
+        self._saves_rest = index == 0 and bool(layout.spec.dense) == bool(spec.dense)
+        # Making one can take seconds of imports, which a worker that holds only constants is spared.
+        self._optimiser: Any = None
+        self._scheduler: Any = None
+        if self._names or layout.spec.tables:
+            self._optimiser, self._scheduler = built.make_optimiser(step)
+            self._step, self._groups = step_of(self._optimiser), len(self._optimiser.param_groups)
+            self._state = OptimiserState(built, self._optimiser, self._learning)
+        self._sparse = isinstance(self._optimiser, torch.optim.SparseAdam)
+        # On a server, whatever a step does to the rest of the model reaches no worker and no checkpoint.
+        self._is_remote = not in_worker and bool(self._names)
+        elsewhere = spec.constants if self._is_remote and (self._is_custom or features["custom_schedule"]) else ()
+        self._versions, self._digests = built.versions(elsewhere), {name: self._digest(name) for name in elsewhere}
+
+    @property
+    def nbytes(self) -> int:
+        held = [self._built.tensor(name) for name in self._names]
+        states = [self._optimiser.state.get(tensor) for tensor in held]
+        held += [each for state in states if isinstance(state, dict) for each in state.values()]
+        return sum(each.nbytes for each in held if isinstance(each, Tensor))
+
+    def values(self) -> dict[str, Array]:
+        """A worker's own module is the one being stepped, and so needs nothing."""
+        return {name: to_array(self._built.tensor(name)).reshape(-1) for name in self._names if not self._in_worker}
+
+    def sketch(self) -> dict[str, Array]:
+        found = {}
+        for name in self._saved.intersection([*self._names, *self._constants]):
+            tensor = self._built.tensor(name).detach()
+            if tensor.layout == torch.strided and not tensor.is_complex():
+                chunks = (each.float().nan_to_num(0, 0, 0) for each in torch.split(tensor.flatten(), _CHUNK_VALUES))
+                found[name] = np.sum([(each.sum().item(), each.abs().sum().item()) for each in chunks], axis=0)
+        return found
+
+    def numbers(self) -> dict[str, float]:
+        return numbers_in(self._optimiser) if self._is_custom and self._names else {}
+
+    def states(self, table: str) -> int:
+        found = table_rule(table, self._built.tables[table], self._optimiser)
+        return 0 if found is None else found.rule.states
+
+    def step_table(self, table: str, rows: Floats, slots: Indices, sums: Array, scale: float, step: int) -> None:
+        if (found := table_rule(table, self._built.tables[table], self._optimiser)) is None:
+            return  # The schedule has frozen it.
+        if found.rule.states >= rows.shape[1]:
+            raise InputError(f"The schedule turns momentum on for the table {table}. Start it above 0.")
+        if found.decay:
+            sums, scale = (sums * scale + found.decay * rows[slots, 0]).astype(np.float32), 1.0
+        if found.shrink != 1:
+            rows[slots, 0] *= np.float32(found.shrink)
+        found.rule.apply(rows, slots, sums, scale, step)
+
+    def step_dense(self, sums: Mapping[str, Array], scale: float, clipped: float, step: int) -> None:
+        if self._optimiser is None:
+            return
+        stepped = []
+        for name, total in sums.items():
+            if name in self._buffers:
+                self._changes.apply(name, total, scale)
+                continue
+            tensor, change = self._built.tensor(name), torch.as_tensor(total)
+            if (factor := scale * clipped) != 1 or not change.is_floating_point():
+                change = (change if change.is_floating_point() else change.double()) * factor
+            change = change.to(tensor).view(tensor.shape)
+            tensor.grad = change.to_sparse(1) if self._sparse else change
+            stepped.append(tensor)
+        with user_code():
+            if self._is_custom:
+                self._built.seed("optimiser", step)  # If it draws, then alike in every process.
+                self._state.watching(self._step)
+            else:
+                self._step()
+            if self._scheduler:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", UserWarning)
+                    self._scheduler.step()
+        for tensor in stepped:
+            tensor.grad = None
+        self._check_step()
+
+    def parts(self) -> Iterator[Part]:
+        self._refuse_lost([name for name, was in self._digests.items() if self._digest(name) != was])
+        whole = {(name, CONSTANT): to_array(self._built.tensor(name)) for name in self._constants}
+        for name in self._names:
+            # A checkpoint is refused if any VALUE is not finite.
+            whole[name, CONSTANT if name in self._infinite else VALUE] = to_array(self._built.tensor(name))
+            whole |= self._state.of_parameter(name)
+        if self._saves_rest and self._optimiser is not None:
+            whole |= self._state.rest(set(self._names))
+        return Part.bounded(whole)
+
+    def load(self, part: Part) -> None:
+        for (name, slot), array in part.whole.items():
+            if name != OPTIMISER and slot in (VALUE, CONSTANT):
+                self._built.assign(name, array)
+            elif self._optimiser is not None:
+                learning = self._state.load(name, slot, array)
+                self._take_up(learning if self._is_resumed else {})  # Under --from, the job's course starts anew.
+
+    def _take_up(self, learning: dict[str, bool]) -> None:
+        for name in learning.keys() & self._learning.keys():
+            if self._in_worker:
+                self._built.tensor(name).requires_grad_(learning[name])
+            elif self._is_remote and learning[name] and not self._learning[name]:
+                raise thawed(name, on_servers=True)
+
+    def _check_step(self) -> None:
+        if len(self._optimiser.param_groups) != self._groups:
+            raise InputError(
+                "The optimiser has gained or lost a group during training, which no checkpoint could hold. Give it "
+                "every parameter at the start: it leaves a frozen one alone until that is thawed."
+            )
+        if self._is_untried:  # State that cannot be saved must not wait for the first checkpoint to show.
+            self._state.rest(set(self._names))
+            self._is_untried = False
+        if not self._is_remote:
+            return
+        parameters = self._built.parameters
+        if changed := [name for name, was in self._learning.items() if parameters[name].requires_grad != was]:
+            raise InputError(
+                f"The optimiser or its schedule freezes or thaws {changed[0]}, but it runs on a server, where the "
+                f"workers cannot see that. {USE_ALLREDUCE}"
+            )
+        versions = self._built.versions(self._versions)
+        self._refuse_lost([name for name, was in self._versions.items() if versions[name] != was])
+
+    def _refuse_lost(self, written: list[str]) -> None:
+        if written:
+            raise InputError(
+                f"The optimiser or its schedule writes to {written[0]}, but did not in its first steps, so the servers "
+                f"do not hold that tensor and the write would be lost. {USE_ALLREDUCE}"
+            )
+
+    def _digest(self, name: str) -> str:
+        return digest([to_array(self._built.tensor(name))])

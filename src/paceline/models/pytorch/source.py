@@ -1,0 +1,93 @@
+"""Getting hold of the user's job, and running their code so that its failures read as theirs."""
+
+import importlib.util
+import random
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from paceline.cluster.user_job import GIVEN, copied
+from paceline.errors import InputError, PacelineError, UserCodeError
+from paceline.kernels.keyed import key_for
+from paceline.models.pytorch.user_job import Job
+
+_OURS = str(Path(__file__).parent.parent)
+_MODULE_NAME = "paceline_job"
+
+
+@contextmanager
+def user_code() -> Iterator[None]:
+    try:
+        yield
+    except PacelineError:
+        raise
+    except Exception as error:
+        account = traceback.TracebackException.from_exception(error)
+        skipped = (_OURS, "<frozen importlib", str(Path(contextmanager.__code__.co_filename)))
+        account.stack[:] = [frame for frame in account.stack if not frame.filename.startswith(skipped)]
+        raise UserCodeError("".join(account.format()).rstrip()) from error
+
+
+def listed(names: Sequence[str]) -> str:
+    """Name a few of a model's parts, for a message."""
+    return ", ".join(name or "the model" for name in names[:4]) + ", ..." * (len(names) > 4)
+
+
+def seed_all(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def seed_for(*purpose: int | str) -> int:
+    return int(key_for(*purpose)) >> 1
+
+
+def job_from(path: str | None) -> Job:
+    """Return the job in a file, which is imported once for each run, or else the job that was handed over."""
+    given = GIVEN.get()
+    if given.job is None:
+        if path is None:
+            raise InputError("This run's job was an object, not a file. Pass it to paceline.train again.")
+        given.job = _imported(Path(path))
+    return given.job
+
+
+def job_anew(path: str | None) -> Job:
+    """Return a second copy of the job, as another process would have it, but with the same data."""
+    job = job_from(path)
+    try:
+        return copied(job) if path is None else replace(_imported(Path(path)), data=job.data, valid=None, test=None)
+    except UserCodeError:  # Such as a file that registers an operator, which can be done only once.
+        return job
+
+
+def _imported(path: Path) -> Job:
+    spec = importlib.util.spec_from_file_location(_MODULE_NAME, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"{path} is not a Python file. Check the path.")
+    module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))  # As for a script, its neighbours can be imported.
+    seed_all(0)  # Whatever the file draws as it loads is then the same in every process, under any --seed.
+    arguments, sys.argv, given = sys.argv, [str(path)], GIVEN.get()
+    try:
+        given.importing = True
+        with user_code():
+            spec.loader.exec_module(module)
+    except SystemExit as stop:
+        raise InputError(f"{path} exited with {stop.code!r} as it was imported. It must only define the job.") from None
+    finally:
+        sys.argv, given.importing = arguments, False
+    jobs = list({id(value): value for value in vars(module).values() if isinstance(value, Job)}.values())
+    if isinstance(named := getattr(module, "job", None), Job):
+        return named
+    if len(jobs) != 1:
+        raise InputError(f"{path} defines {len(jobs) or 'no'} jobs. At its top level, write: job = paceline.Job(...).")
+    return jobs[0]

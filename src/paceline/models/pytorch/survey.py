@@ -1,0 +1,162 @@
+"""Looking a model over before it is trained: what learns, what moves, what is constant, and what cannot work."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.arrays import digest
+from paceline.errors import InputError
+from paceline.models.pytorch.built import BuiltModel
+from paceline.models.pytorch.forking import in_a_copy_or_here
+from paceline.models.pytorch.table_rules import table_rule
+from paceline.models.pytorch.tensors import arrays_in, to_array
+from paceline.models.pytorch.uncompiled import is_standard
+
+_MOST_EXTREMES = 1 << 22  # values in one buffer, times the rows of a batch
+
+
+def survey(built: BuiltModel, example: Callable[[], Any], batch: int) -> dict[str, Any]:
+    """Return the features. `example` gives some rows, on which buffers show whether they move."""
+    optimiser, scheduler = built.make_optimiser(0)
+    _refuse_what_cannot_work(built, optimiser, scheduler)
+    stepped = {id(each) for group in optimiser.param_groups for each in group["params"]}
+    learned = [name for name, each in built.parameters.items() if each.requires_grad and id(each) in stepped]
+    types = {built.parameters[name].dtype for name in learned} or {torch.float32}
+    if types not in ({torch.float32}, {torch.float64}):
+        raise InputError(
+            f"The model learns in {' and '.join(sorted(map(str, types)))}, but must learn all in float32 or all in "
+            "float64. For lower precision, keep float32 parameters and use torch.autocast in the loss."
+        )
+    for table in built.tables.values():
+        table._loaded()
+    rules = {name: table_rule(name, table, optimiser) for name, table in built.tables.items()}
+    if not learned and not any(rules.values()):
+        raise InputError("The job's optimizer holds no parameter that requires a gradient, so nothing would learn.")
+    tensors = {
+        name: _described(built.tensor(name), id(built.tensor(name)) in stepped, types)
+        for name in [*built.parameters, *built.buffer_names]
+    }
+    moving = in_a_copy_or_here(partial(_moving_buffers, built, example(), batch)) if built.buffer_names else {}
+    for name, traits in moving.items():
+        tensors[name] |= {"role": "moving", "left_out": False} | dict.fromkeys(traits, True)
+    return {
+        "tensors": tensors,
+        "tables": {name: asdict(table._spec) for name, table in built.tables.items()},
+        "normalises_batches": "batch normalisation" in acting_on_slices(built),
+        "frozen_tables": [name for name, rule in rules.items() if rule is None],
+        "state_dict": _state_names(built),
+        "double": types == {torch.float64},
+        "clip_norm": None if built.job.clip_norm is None else float(built.job.clip_norm),
+        "optimizer": type(optimiser).__name__,
+        "custom_optimizer": not is_standard(optimiser),
+        "custom_schedule": bool(scheduler) and not type(scheduler).__module__.startswith("torch.optim."),
+        "optimizer_has_eval": callable(getattr(optimiser, "eval", None)),
+    }
+
+
+def acting_on_slices(built: BuiltModel) -> dict[str, list[str]]:
+    """Return the layers whose result depends on how a batch is cut."""
+    found: dict[str, list[str]] = {"batch normalisation": [], "dropout": []}
+    for name, each in built.module.named_modules():
+        if isinstance(each, nn.modules.batchnorm._BatchNorm) and (each.training or each.running_mean is None):
+            found["batch normalisation"].append(name)
+        rate = each.p if isinstance(each, nn.modules.dropout._DropoutNd) else getattr(each, "dropout", 0)
+        if each.training and isinstance(rate, float | int) and rate > 0:
+            found["dropout"].append(name)
+    return {kind: names for kind, names in found.items() if names}
+
+
+def attribute_digests(built: BuiltModel) -> dict[str, str]:
+    """Identify what the modules hold beside their parameters and buffers."""
+    standard = vars(torch.nn.Module()).keys() | {"_spec", "_flat_weights", "_flat_weight_refs"}
+    derived = ("weight", "_orig")  # Recomputed from parameters by weight_norm and its kin.
+    return {
+        f"{name}.{key}".lstrip("."): digest(arrays_in(value))
+        for name, module in built.module.named_modules()
+        for key, value in vars(module).items()
+        if key not in standard and not (key.endswith(derived) and module._forward_pre_hooks)
+    }
+
+
+def _refuse_what_cannot_work(built: BuiltModel, optimiser: torch.optim.Optimizer, scheduler: Any) -> None:
+    if _needs_an_argument(optimiser.step):
+        raise InputError(
+            f"{type(optimiser).__name__} computes the loss several times within a step, but a step here has one "
+            "summed gradient. Use an optimiser that needs no closure, such as SGD or Adam."
+        )
+    if scheduler and _needs_an_argument(scheduler.step):
+        raise InputError(f"{type(scheduler).__name__} needs a metric. Use a schedule that depends on the step alone.")
+    own = set(map(id, built.module.parameters()))
+    if any(id(each) not in own for group in optimiser.param_groups for each in group["params"]):
+        raise InputError(
+            "The job's optimizer holds a tensor of another model. Build it from the parameters that it gets."
+        )
+    for name, each in built.module.named_modules():
+        if isinstance(each, nn.SyncBatchNorm):
+            raise InputError(f"{name} is a SyncBatchNorm, which needs a process group. Use BatchNorm or GroupNorm.")
+        if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm is not None:
+            raise InputError(
+                f"{name} has max_norm, which changes its weights outside the optimiser. Normalise its output."
+            )
+
+
+def _needs_an_argument(step: Callable[..., Any]) -> bool:
+    arguments = inspect.signature(step).parameters.values()
+    return any(
+        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "self"
+        for each in arguments
+    )
+
+
+def _described(tensor: Tensor, is_held: bool, types: set[torch.dtype]) -> dict[str, Any]:
+    """See `features.having`. Traits that a tensor lacks are left out, since every manifest lists them."""
+    frozen = is_held and not tensor.requires_grad
+    traits = {"frozen": frozen, "thawable": frozen and tensor.dtype in types and tensor.layout == torch.strided}
+    traits["infinite"] = _is_infinite(tensor)
+    return {
+        "role": "learned" if is_held and tensor.requires_grad else "constant",
+        "shape": list(tensor.shape),
+        "dtype": str(tensor.dtype)[6:],
+        "left_out": tensor.requires_grad and not is_held,
+    } | {trait: True for trait, has in traits.items() if has}
+
+
+def _is_infinite(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.isfinite().all()
+
+
+def _moving_buffers(built: BuiltModel, rows: Any, batch: int) -> dict[str, list[str]]:
+    """Return the traits of each."""
+    before = {name: built.tensor(name).clone() for name in built.buffer_names}
+    versions = built.versions(before)
+    with torch.no_grad():
+        built.loss(rows)
+        moving, written = {}, built.versions(before)
+        for name, was in before.items():
+            if (now := built.tensor(name)).shape != was.shape:
+                raise InputError(
+                    f"The buffer {name} changes its shape. Give it its final shape when the model is made."
+                )
+            if written[name] != versions[name] or to_array(now).tobytes() != to_array(was).tobytes():
+                moving[name] = ["infinite"] * _is_infinite(now)
+                if _is_infinite(was) and was.numel() * batch <= _MOST_EXTREMES:
+                    moving[name] += ["lowest"] * bool(was.isposinf().all()) + ["highest"] * bool(was.isneginf().all())
+                now.copy_(was)
+    _state_names(built)  # The pass may have registered a buffer, which no checkpoint would hold.
+    return moving
+
+
+def _state_names(built: BuiltModel) -> dict[str, list[str]]:
+    """Return, for each name in the state_dict, what holds it: ["tensor", name], or ["ids" | "rows", table]."""
+    holders = {id(built.tensor(name)): ["tensor", name] for name in [*built.parameters, *built.buffer_names]}
+    for name, table in built.tables.items():
+        holders |= {id(table.ids): ["ids", name], id(table.rows): ["rows", name]}
+    state = built.module.state_dict(keep_vars=True)
+    if strays := [name for name, value in state.items() if id(value) not in holders]:
+        raise InputError(f"The state_dict's {strays[0]} is neither a parameter nor a buffer. Register it as one.")
+    return {name: holders[id(value)] for name, value in state.items()}

@@ -1,0 +1,155 @@
+"""Experiments on a user's model. They change it, so they are run on a copy or on a model that is thrown away."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from paceline.arrays import Indices
+from paceline.models.pytorch.built import BuiltModel
+from paceline.models.pytorch.reading import ItemReader
+from paceline.models.pytorch.source import user_code
+from paceline.models.pytorch.survey import acting_on_slices, attribute_digests
+from paceline.models.pytorch.tensors import moved
+from paceline.models.pytorch.uncompiled import step_of
+
+_STEPS = 12
+# Relative differences that rounding cannot explain: in the loss, in the gradient, and in both at half precision.
+_LOSS, _GRADIENT, _COARSE = 1e-4, 1e-2, 5e-2
+
+
+class _Watch(TorchFunctionMode):
+    """Sees what leaves no other trace: a write through `.data` that changes no value, and half precision."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.aliases: list[tuple[int, Tensor]] = []
+        self.is_coarse = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            self.aliases.append((id(args[0]), result))
+        self.is_coarse |= isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16)
+        return result
+
+
+@contextmanager
+def _noting_writes(built: BuiltModel, names: Sequence[str], written: list[str]) -> Iterator[None]:
+    def marks() -> list[tuple[Any, ...]]:
+        tensors = map(built.tensor, names)
+        return [(id(each), each._version, each.layout == torch.strided and each.data_ptr()) for each in tensors]
+
+    before, kept = marks(), [built.tensor(name).detach() for name in names]  # Kept, so that no address is reused.
+    with _Watch() as watch:
+        yield
+    aliased = {owner for owner, alias in watch.aliases if alias._version}
+    written += [name for name, was, now in zip(names, before, marks(), strict=True) if was != now or now[0] in aliased]
+    del kept
+
+
+def written_by_loss(built: BuiltModel, batch: Any) -> list[str]:
+    """Return the parameters that a forward pass writes to."""
+    written: list[str] = []
+    with _noting_writes(built, list(built.parameters), written):
+        built.loss(batch)
+    return written
+
+
+def written_by_optimiser(built: BuiltModel, learned: list[str], constants: list[str]) -> list[str]:
+    """Return the constants, and the plain attributes of the model, that the first steps write to."""
+    written: list[str] = []
+    optimiser, scheduler = built.make_optimiser(0)
+    attributes = attribute_digests(built)
+    with _noting_writes(built, constants, written), user_code():
+        for _ in range(_STEPS):
+            for parameter in map(built.tensor, learned):
+                parameter.grad = torch.randn_like(parameter)
+            step_of(optimiser)()
+            if scheduler:
+                scheduler.step()
+    return written + [name for name, now in attribute_digests(built).items() if now != attributes.get(name)]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Some rows: as one batch, as the same batch read again, and in slices with their shares of the rows."""
+
+    whole: Any
+    again: Any
+    slices: list[tuple[float, Any]]
+
+    @classmethod
+    def of(cls, reader: ItemReader, indices: Indices) -> "Cut":
+        """The slices are unequal, so that a plain mean of their losses is not right by chance."""
+        rows = len(indices)
+        edges = [0, rows // 5, rows // 2, rows] if rows >= 10 else [0, max(1, rows // 3), rows]
+        spans = [indices[start:stop] for start, stop in itertools.pairwise(edges) if start < stop]
+        slices = [(len(span) / rows, reader.read(span, 0)) for span in spans]
+        return cls(reader.read(indices, 0), reader.read(indices, 0, redraw=True), slices)
+
+
+def form_of_loss(built: BuiltModel, cut: Cut) -> str:
+    """Return "mean" if the slices add up to the whole, else "sum" or "coupled"; or "unknown" if chance hides it.
+
+    Gradients are compared too: at its first values a model gives all rows about the same loss, however they weigh.
+    """
+    try:
+        # First as in training, but for the layers that are known to act on slices. Then all in eval mode.
+        for names in acting_on_slices(built).values():
+            for name in names:
+                built.module.get_submodule(name).training = False
+        if (form := _form(built, cut)) == "unknown":
+            built.set_training(False)
+            form = _form(built, cut)
+        return form
+    finally:
+        built.set_training(True)
+
+
+def _form(built: BuiltModel, cut: Cut) -> str:
+    if acting_on_slices(built):
+        return "unknown"
+    run = _repeatable(built)
+    with _Watch() as watch:
+        loss, gradient = run(cut.whole, 0)
+    limits = (_COARSE, _COARSE) if watch.is_coarse or built.device.type != "cpu" else (_LOSS, _GRADIENT)
+
+    def agrees(other: float, others: Tensor) -> bool:
+        is_near = math.isclose(loss, other, rel_tol=limits[0], abs_tol=1e-6)
+        return is_near and bool((gradient - others).norm() <= limits[1] * gradient.norm() + 1e-7)
+
+    if not (math.isfinite(loss) and gradient.isfinite().all()) or run(cut.again, 1)[0] != loss:
+        return "unknown"
+    total, mean, gradients = 0.0, 0.0, torch.zeros_like(gradient)
+    for share, rows in cut.slices:
+        own, own_gradient = run(rows, 0)
+        total, mean, gradients = total + own, mean + share * own, gradients.add_(own_gradient, alpha=share)
+    if agrees(mean, gradients):
+        return "mean"
+    return "sum" if loss and math.isclose(loss, total, rel_tol=limits[0]) else "coupled"
+
+
+def _repeatable(built: BuiltModel) -> Callable[[Any, int], tuple[float, Tensor]]:
+    """Return a function from rows and a seed to the loss and its flat gradient, which leaves the buffers alone."""
+    buffers = {name: built.tensor(name).clone() for name in built.buffer_names}
+    learning = [each for each in built.parameters.values() if each.requires_grad]
+
+    def run(rows: Any, seed: int) -> tuple[float, Tensor]:
+        built.seed("trial", seed)
+        built.module.zero_grad()
+        if (loss := built.loss(moved(rows, built.device))).requires_grad:
+            with user_code():
+                loss.backward()  # type: ignore[no-untyped-call]
+        for name, was in buffers.items():
+            built.tensor(name).data = was.clone()
+        found = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in learning]
+        return loss.item(), torch.cat([torch.zeros(1, device=built.device), *(each.flatten() for each in found)])
+
+    return run

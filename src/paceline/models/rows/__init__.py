@@ -1,0 +1,1 @@
+"""What the jobs that read rows from files have in common."""

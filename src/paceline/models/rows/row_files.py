@@ -1,0 +1,71 @@
+"""What the jobs that read rows of text share: opening their files, and checking them before the start."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from paceline.config.schema import Settings
+from paceline.data import reading
+from paceline.data.formats import FormatSniffer
+from paceline.data.records import Records, index_records
+from paceline.errors import InputError, warn_of_data
+from paceline.models.rows.protocols import RowJob
+from paceline.trainer import scoring
+from paceline.trainer.plan import RowDataset, cut_for_holdout
+
+SAMPLE_BLOCKS, _GLANCE_BLOCKS = 128, 8
+
+
+def open_rows(settings: Settings, features: dict[str, Any], files: Sequence[str], spool: Path) -> Records:
+    """Open files for a trained model, whose settings hold its format and columns."""
+    records = index_records(files, FormatSniffer(settings), spool, settings.encoding)
+    sample = RowDataset(records, 0, records.count).sample(_GLANCE_BLOCKS)
+    for text in [*records.warnings, *reading.strange_columns(features, records, sample)]:
+        warn_of_data(text)
+    return records
+
+
+def open_datasets(settings: Settings, spool: Path, notify: Callable[[str], None]) -> dict[str, RowDataset]:
+    if not settings.data:
+        raise InputError(f"No training data was given. Name it: paceline train {settings.job} DATA --out RUN.")
+    if settings.valid and settings.holdout:
+        raise InputError("--valid and --holdout both choose the validation rows. Give only one.")
+    datasets, sniff = {}, FormatSniffer(settings)
+    for split, patterns in (("train", settings.data), ("valid", settings.valid), ("test", settings.test)):
+        if patterns:
+            records = index_records(patterns, sniff, spool, settings.encoding)
+            records.require_labels()
+            for text in records.warnings:
+                notify(f"Warning: {text}")
+            datasets[split] = RowDataset(records, 0, records.count)
+    trained_on = {os.path.realpath(file.name) for file in datasets["train"].records.files}
+    for split in sorted(datasets.keys() - {"train"}):
+        if both := [file.name for file in datasets[split].records.files if os.path.realpath(file.name) in trained_on]:
+            notify(f"Warning: {both[0]} is also trained on, so the --{split} figures will flatter the model.")
+    if settings.holdout:
+        records = datasets["train"].records
+        cut = cut_for_holdout(records.count, settings.holdout)
+        datasets |= {"train": RowDataset(records, 0, cut), "valid": RowDataset(records, cut, records.count)}
+    return datasets
+
+
+def describe_rows(settings: Settings, train: RowDataset, notify: Callable[[str], None]) -> dict[str, Any]:
+    return reading.describe(settings, train.records, train.sample(SAMPLE_BLOCKS), notify)
+
+
+def check_rows(
+    settings: Settings,
+    features: dict[str, Any],
+    job: RowJob,
+    datasets: dict[str, RowDataset],
+    notify: Callable[[str], None],
+) -> None:
+    """A lacking column, or a bad row among the held-out ones, would otherwise surface only after hours of training."""
+    reading.check_columns(features, datasets["train"].records, notify)
+    for split, dataset in datasets.items():
+        for text in reading.strange_columns(features, dataset.records, dataset.sample(_GLANCE_BLOCKS)):
+            notify(f"Warning: {text}")
+        if split != "train" and settings.bad_rows == "error":
+            for _ in scoring.batches(job, dataset, need_labels=True, skip_bad=False):
+                pass

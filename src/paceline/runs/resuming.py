@@ -1,0 +1,113 @@
+"""What --resume and --from take over from an earlier run, and what they refuse to change."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from paceline.config.schema import SETTINGS, Scope, Settings, attribute, spelling
+from paceline.config.sources import Given, read_config, read_values
+from paceline.errors import InputError
+from paceline.ps.saved import CheckpointDamaged
+from paceline.serving import exports
+from paceline.storage import refuse_newer
+from paceline.trainer import checkpoints
+from paceline.trainer.checkpoints import Checkpoint
+from paceline.trainer.folder import FORMAT, RunFolder
+from paceline.trainer.items import UNCHECKED_DATA, IndexedDataset
+from paceline.trainer.plan import RowDataset
+from paceline.trainer.setup import Setup
+
+# What --from keeps unless it is given again.
+_CARRIED_ON = {
+    *("lr", "dropout", "input_dropout", "embedding_l2", "weight_decay", "self_decay", "class_weights"),
+    *("half_features", "min_count", "max_ids", "max_age", "negative_rate", "held_out_negative_rate"),
+    *("separator", "header", "decimal", "encoding"),
+}
+
+
+def resumed(given: Given, folder: RunFolder, notify: Callable[[str], None]) -> tuple[Given, Checkpoint | None]:
+    """Return the settings to go on with, and the last checkpoint. With none, the run starts over."""
+    stored = read_config(folder.config)  # It must be a run's own, and no newer, since it is written again.
+    refuse_newer(folder.summary, FORMAT)
+    # A cluster's servers verify the parts as they load them, and its trainer goes back past any damage.
+    on_cluster = (given.get("workers") or given.get("servers")) and stored.get("job") != "federated"
+    if (last := (checkpoints.last_unverified if on_cluster else checkpoints.last_whole)(folder.path, notify)) is None:
+        return given, None
+    # The kernel decides the rounding, so under --exact it is part of the run.
+    pinned = {"kernel"} if last.settings.exact and given.get("kernel") != "auto" else set()
+    fixed = _names(Scope.MODEL, Scope.RUN) | pinned
+    _refuse_changes(given, last.settings, fixed, "--resume", "start a new run")
+    carried = fixed | _names(Scope.FREE) | ({"kernel"} if last.settings.exact else set())
+    kept = _stored(last.settings, carried)
+    return kept | {name: value for name, value in given.items() if name not in kept or name in _names(Scope.FREE)}, last
+
+
+def continued(given: Given) -> tuple[Given, Checkpoint]:
+    """Return the settings of a run that starts from another's final model, and that model."""
+    if (Path(given["from"]) / exports.MANIFEST).exists():
+        raise InputError(f"--from {given['from']} is an export, which has no optimiser state. Name its run.")
+    origin = checkpoints.pick(Path(given["from"]))
+    _refuse_changes(given, origin.settings, _names(Scope.MODEL), "--from", "train from scratch")
+    return _stored(origin.settings, _names(Scope.MODEL) | _CARRIED_ON) | given, origin
+
+
+def check_same_rows(datasets: Mapping[str, RowDataset | IndexedDataset], last: Checkpoint, folder: Path) -> None:
+    for split, rows in (("train", "training"), ("valid", "validation")):
+        data, stored = datasets.get(split), last.fingerprints.get(split)
+        is_own = last.settings.job == "module"
+        if is_own and isinstance(data, IndexedDataset) and stored and data.matches(stored):
+            continue
+        if (data and data.fingerprint) != stored:
+            names = [file.name for file in data.records.files] if isinstance(data, RowDataset) else []
+            where = f" in {', '.join(names[:3])}{' and others' * (len(names) > 3)}" if names else ""
+            raise InputError(
+                f"The data has changed: the {rows} rows are not those that {folder} was started with, so --resume "
+                f"cannot find its place{where}. Give the same rows, or go on with new ones in a new run: "
+                f"--from {folder}." + f" {UNCHECKED_DATA}" * is_own
+            )
+
+
+def check_resumable(setup: Setup, last: Checkpoint) -> None:
+    if setup.last_step() < last.progress.step:
+        raise InputError(
+            f"{setup.folder} is already at step {last.progress.step}, past the {setup.last_step()} asked for. "
+            "Raise --steps or --epochs."
+        )
+
+
+def finished_summary(setup: Setup, last: Checkpoint) -> dict[str, Any] | None:
+    """Return the run's summary if this command asks for no more steps than it took, and no other test rows."""
+    summary, progress = RunFolder(setup.folder).read_summary(), last.progress
+    is_over = progress.step == setup.last_step() or progress.is_out_of_patience(setup.settings.patience)
+    is_current = summary and summary.get("steps") == progress.step and setup.settings.test == last.settings.test
+    if not (is_over and is_current):
+        return None
+    try:
+        deque(checkpoints.pick(Path(setup.folder)).parts(), 0)
+    except CheckpointDamaged:  # It must not pass for a result. Resuming mends it, or names the damage.
+        return None
+    return summary
+
+
+def _names(*scopes: Scope) -> set[str]:
+    return {name for name, about in SETTINGS.items() if about.scope in scopes}
+
+
+def _stored(settings: Settings, names: set[str]) -> Given:
+    return read_values({name: value for name, value in settings.stored().items() if name in names})
+
+
+def _typed(value: object) -> str:
+    if value in (None, ()):
+        return "nothing"
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def _refuse_changes(given: Given, earlier: Settings, fixed: set[str], option: str, remedy: str) -> None:
+    for name in sorted(fixed.intersection(given)):
+        if given[name] != (was := getattr(earlier, attribute(name))):
+            raise InputError(
+                f"{option} cannot change {spelling(name)} from {_typed(was)} to {_typed(given[name])}. "
+                f"Leave it as it was, or {remedy}."
+            )

@@ -1,0 +1,139 @@
+"""What the trainer asks of the workers and servers together, and the answer for one process."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from paceline.errors import PacelineError
+from paceline.metrics.evaluation import Scores
+from paceline.ps.layout import Layout, Part
+from paceline.ps.saved import WrittenPart, write_part
+from paceline.ps.shard import Shard, Snapshot
+from paceline.ps.store import LocalStore
+from paceline.trainer.checkpoints import Checkpoint
+from paceline.trainer.learning import Training
+from paceline.trainer.setup import Setup
+from paceline.trainer.slicing import Schedule
+from paceline.trainer.worker import SliceReport, Worker
+
+# Fills a draft of a checkpoint, and yields each part once it is on disk; or None, while it waits for others.
+WriteParts = Callable[[Path], Iterator[WrittenPart | None]]
+
+
+class MembershipChanged(PacelineError):
+    """The members have changed, or gone quiet. Any of an executor's methods may raise it, and `regroup` is the remedy."""
+
+
+class StateLost(MembershipChanged):
+    """A checkpoint that was being written cannot be completed, so its steps must be taken again."""
+
+
+class Position(NamedTuple):
+    step: int
+    rows: int
+
+
+class Executor(Protocol):
+    workers: list[int]  # each rank's index
+    partition: dict[str, Any] | None  # the report on the workers' parts of the data, if they have any
+
+    def regroup(self) -> Position | None:
+        """Stop what is under way, take in the changes, and return where the state stands. None if any is lost."""
+
+    def reset(self, position: Position, age: int) -> None:
+        """Forget all parameters, and stand there."""
+
+    def load(self, part: Part) -> None: ...
+
+    def restore(self, checkpoint: Checkpoint) -> Iterator[float]:
+        """Load every part, and yield the share that is done as it grows. Damage is raised as `CheckpointDamaged`."""
+
+    def verify(self, checkpoint: Checkpoint) -> Iterator[float]:
+        """Read the parts as `restore` does, but keep the state as it is."""
+
+    def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
+        """Yield the whole state after `step`; or in a check, that step's gradient."""
+
+    def freeze(self, step: int) -> WriteParts:
+        """Return a way for another thread to have the state after `step` written, while training goes on.
+
+        If one attempt is disturbed, another may succeed.
+        """
+
+    def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[SliceReport | Position | None]:
+        """Take these steps. None says that nothing has come for a while; a position, that all are applied."""
+
+    def late_reports(self) -> Iterator[SliceReport]:
+        """After `regroup`, yield the reports that a disturbed `train` did not. Their ranks are of that time."""
+
+    def reschedule(self, schedule: Schedule) -> None:
+        """During `train`, pass on a schedule that is settled further."""
+
+    def evaluate(self, split: str, step: int) -> Iterator[Scores]: ...
+
+    def usage(self, step: int) -> list[dict[str, Any]]:
+        """Return each server's ids, bytes and the staleness that it has seen."""
+
+    def look(self) -> None:
+        """Keep watch over the members, while the trainer waits for something else."""
+
+
+class LocalExecutor:
+    def __init__(self, setup: Setup, training: Training) -> None:
+        self._layout, self._training, self._checking = Layout(training.spec, 1), training, setup.checking
+        self._store = LocalStore(self._shard(0, 0))
+        self.learner, self.workers = training.learner(alone=not setup.checking), [0]
+        self.partition: dict[str, Any] | None = None
+        self._worker = Worker(setup, self.learner, self._store)
+        self.learner.warm_up()
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def regroup(self) -> Position | None:
+        """It is at rest between any two reports, and needs this only to start."""
+        return None
+
+    def reset(self, position: Position, age: int) -> None:
+        self._store.shard = self._shard(position.step, age)
+
+    def load(self, part: Part) -> None:
+        self._store.shard.load(part if not part.whole else self._layout.split(part)[0])
+
+    def restore(self, checkpoint: Checkpoint) -> Iterator[float]:
+        for number, part in enumerate(checkpoint.parts(), 1):
+            self.load(part)
+            yield number / len(checkpoint.checksums)
+
+    def verify(self, checkpoint: Checkpoint) -> Iterator[float]:
+        return (number / len(checkpoint.checksums) for number, _ in enumerate(checkpoint.parts(), 1))
+
+    def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
+        return iter([self._store.shard.gradient()]) if gradient else self._store.shard.parts()
+
+    def freeze(self, step: int) -> WriteParts:
+        snapshot = Snapshot(self._store.shard)
+        return lambda draft: (write_part(draft, number, snapshot[number]) for number in range(len(snapshot)))
+
+    def _shard(self, step: int, age: int) -> Shard:
+        shard = Shard(self._layout, 0, step, age, self._training.optimiser(self._layout, 0, step, in_worker=True))
+        shard.keeps_last = self._checking
+        return shard
+
+    def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[SliceReport]:
+        return self._worker.train(first, stop, schedule)
+
+    def late_reports(self) -> Iterator[SliceReport]:
+        return iter(())
+
+    def reschedule(self, schedule: Schedule) -> None:
+        raise AssertionError("one worker is never balanced")
+
+    def evaluate(self, split: str, step: int) -> Iterator[Scores]:
+        return self._worker.evaluate(split, step)
+
+    def usage(self, step: int) -> list[dict[str, Any]]:
+        return [self._store.shard.usage()]
+
+    def look(self) -> None:
+        """It has no other members."""

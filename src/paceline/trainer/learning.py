@@ -1,0 +1,116 @@
+"""What the step loop, the servers and the trainer need from any kind of job."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from paceline.arrays import Array
+from paceline.metrics.evaluation import Scores
+from paceline.ps.layout import Layout, ModelSpec, Part
+from paceline.ps.ledger import Slice
+from paceline.ps.optimiser import Optimiser
+from paceline.ps.step_blocks import TakeStepBlock
+from paceline.ps.store import Store
+from paceline.transport.message import Message
+from paceline.transport.sockets import Listener
+
+
+class Learner(Protocol):
+    """A worker's side of a job."""
+
+    step_block: int  # The most steps that one slice may hold.
+    parsers: int  # Threads that work ahead of the step. With 0, each slice is read when it is needed.
+
+    @property
+    def read(self) -> Callable[[Slice], Any]: ...
+
+    def parse(self, read: Any, /) -> Any:
+        """Return a batch, whose `ids` are the table rows that it is known to need."""
+
+    def inputs(self, batch: Any) -> list[Array]:
+        """Return arrays that tell this batch from any other."""
+
+    def learn(self, store: Store, piece: Slice, batch: Any) -> Scores:
+        """Take a slice from the store's `receive` to its `commit`."""
+
+    def evaluate(self, store: Store, split: str, step: int, worker: int, workers: int) -> Iterator[Scores]:
+        """Score this worker's batches of a split. No row is padded or repeated."""
+
+    def warm_up(self) -> None:
+        """Compile a step on throwaway state, so that the first real one meets no deadline late."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class StepBlockLearner(Protocol):
+    """A `Learner` whose steps may be so light that it only parses, and the server takes them."""
+
+    def step_blocks(self, first: int, stop: int) -> list[Slice]:
+        """Cut these steps into slices of many whole steps, in the same way on every worker."""
+
+    def delegate(self, store: Store, piece: Slice) -> Callable[[], Scores]:
+        """Read a step block, submit it and commit it. The result waits for its scores."""
+
+
+class Training(Protocol):
+    """A job as one process holds it."""
+
+    spec: ModelSpec
+    counts_nonzero: bool  # Whether the summary tells how many of the tables' values are not zero.
+
+    take_step_block: (
+        TakeStepBlock | None
+    )  # How a server takes the steps that a `StepBlockLearner` learner sends, if it can.
+
+    def initial_parts(self) -> Iterator[Part]: ...
+
+    def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> Optimiser:
+        """Return an empty one that stands after `step`. In a worker it may step the learner's own tensors."""
+
+    def learner(self, alone: bool) -> Learner: ...
+
+    def digests(self) -> dict[str, str]:
+        """Identify what this process made for itself, and so might have made differently from the others."""
+
+    def diagnose(self, piece: Slice) -> list[str]:
+        """Return the reasons why slices of this batch might not add up to the whole, each with its remedy."""
+
+
+class Reference(Protocol):
+    """A plain loop over a job's batches."""
+
+    def step(self, batch: Slice, start: list[Part], pushed: Part) -> tuple[float, Part, Part]:
+        """Take a step from these values. Return the loss, what `Shard.gradient` would, and the new values.
+
+        It computes its own gradient, but steps by the run's, `pushed`, since an optimiser may magnify rounding.
+        """
+
+
+@runtime_checkable
+class Referenced(Protocol):
+    """A `Training` that its user could also have written as a plain loop."""
+
+    def reference(self, origin: list[Part], age: int) -> Reference:
+        """`origin` is the state that the run starts from, after `age` earlier steps."""
+
+
+@runtime_checkable
+class PartitionedTraining(Protocol):
+    """A `Training` whose workers each hold a part of the data, and fetch the rest from each other."""
+
+    def partition(self, measure: Callable[[], Sequence[float]]) -> tuple[Message, dict[str, Any]]:
+        """Return the order that tells the workers their parts, and a report with the `speeds` that these are for."""
+
+
+@runtime_checkable
+class PartitionedLearner(Protocol):
+    """Its `Learner`."""
+
+    def rehearse(self, store_around: Callable[[Store], Store]) -> None:
+        """Take an equal share of a step, on throwaway state."""
+
+    def occupy(self, order: Message, worker: int, listener: Listener) -> None:
+        """Load this worker's part, unless it has, and serve it at the listener."""
+
+    def meet(self, peers: Mapping[int, str], generation: int) -> dict[str, int]:
+        """Learn where the other workers serve their parts. Return the bytes that this one holds."""
