@@ -11,10 +11,10 @@ import numpy as np
 from harness import CORES, HERE, PACELINE, Timed, generate, peer_python, print_ratio, run, take_turns
 
 import paceline
-from paceline.config.schema import Settings
 from paceline.data.columns import CRITEO
 from paceline.data.delimited import TableParser
 from paceline.data.formats import FormatSniffer
+from paceline.data.options import ReadOptions
 from paceline.data.records import index_records
 from paceline.data.scaling import Scaling
 from paceline.models.layers.choice import has_bfloat16
@@ -30,7 +30,7 @@ TORCHREC_NEEDS = ("importlib-metadata", "iopath", "lightning-utilities", "orjson
 
 def write_arrays(data, scratch):
     """Give the peers the same rows, parsed and scaled, with ids folded into Paddle's table of 1,000,001."""
-    records = index_records([str(data)], FormatSniffer(Settings()), scratch)
+    records = index_records([str(data)], FormatSniffer(ReadOptions()), scratch)
     lines = records.load(RowDataset(records, 0, records.count).blocks)
     rows = TableParser(CRITEO, buckets=False, blanks=True)(records, lines, need_labels=True, skip_bad=False)
     numbers = Scaling.fit(rows.numbers).apply(rows.numbers)

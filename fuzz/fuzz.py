@@ -49,9 +49,9 @@ if not COMPILED:
     memory.prefetch = lambda address: None
 
 with nullcontext() if COMPILED else atheris.instrument_imports(include=["paceline"]):
-    from paceline.config.schema import Settings
     from paceline.data import cells
     from paceline.data.formats import FormatSniffer
+    from paceline.data.options import ReadOptions
     from paceline.data.reading import describe, parser_for, with_found
     from paceline.data.requests import in_memory
     from paceline.decoding import cleaned
@@ -99,11 +99,11 @@ def rows(format, data):
         return
     for chosen in ("auto", format):
         with suppress(InputError):
-            layout = FormatSniffer(Settings(format=chosen))("fuzz", head)
+            layout = FormatSniffer(ReadOptions(format=chosen))("fuzz", head)
             text = b"\n".join(head[layout.dialect.skipped :] if layout.dialect else head)
             TEXT = None  # Finding the lines is checked with their parsing.
             given = in_memory(layout.dialect.tidying(True).whole(text) if layout.dialect else text, layout, True)
-            TEXT, settings = given.lines.text, with_found(Settings(), given.records)
+            TEXT, settings = given.lines.text, with_found(ReadOptions(), given.records)
             parse = parser_for(settings.format, describe(settings, given.records, given.lines, lambda _: None))
             for labelled in (False, True):
                 check(partial(parse, given.records, given.lines, need_labels=labelled), len(given))

@@ -33,7 +33,7 @@ from paceline.config.schema import Settings
 from paceline.embedding.rules import Add
 from paceline.embedding.table import TableSpec
 from paceline.errors import PacelineError
-from paceline.metrics.evaluation import Scores
+from paceline.metrics.scores import Scores
 from paceline.ps import client
 from paceline.ps.files import CheckpointFiles
 from paceline.ps.host import ShardHost

@@ -16,11 +16,11 @@ import psutil
 import pytest
 
 import paceline
-from paceline.config.schema import Settings
 from paceline.config.sources import gather
 from paceline.data.columns import CRITEO
 from paceline.data.delimited import TableParser
 from paceline.data.formats import FormatSniffer
+from paceline.data.options import ReadOptions
 from paceline.data.records import index_records
 from paceline.data.synthetic import criteo_text
 from paceline.runs.train import train as train_run
@@ -55,7 +55,7 @@ def write(path, lines):
 
 
 def dataset(spool, *paths):
-    records = index_records(list(map(str, paths)), FormatSniffer(Settings(format="criteo")), spool)
+    records = index_records(list(map(str, paths)), FormatSniffer(ReadOptions(format="criteo")), spool)
     return RowDataset(records, 0, records.count)
 
 

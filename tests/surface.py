@@ -9,7 +9,7 @@ import click
 
 import paceline
 from paceline.cli.main import paceline as command
-from paceline.config.schema import SETTINGS
+from paceline.config.catalogue import built_in_settings
 from paceline.embedding.rules import Rule
 from paceline.serving.app import METHODS
 
@@ -71,7 +71,7 @@ def is_internal(line):
 
 def lines():
     routes = [f"{method} {path}" for path, methods in METHODS.items() for method in methods]
-    settings = [f"setting {name}" for name in SETTINGS]
+    settings = [f"setting {name}" for name in built_in_settings()]
     names = [name for name in python_names("paceline", paceline) if not is_internal(name)]
     return sorted({*names, *command_names("$ paceline", command), *routes, *settings})
 

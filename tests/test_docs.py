@@ -24,7 +24,7 @@ from support import COMMAND, DEADLINE_S, ROOT
 
 import paceline
 from paceline.cli.main import paceline as command_line
-from paceline.config.schema import SETTINGS
+from paceline.config.catalogue import built_in_settings
 from paceline.config.sources import gather
 from paceline.data.synthetic import rows_text
 
@@ -94,7 +94,7 @@ def parsed(words):
         name, command, words = command.resolve_command(click.Context(command), words)
     given = command.make_context(name, list(words)).params
     if name in ("train", "check", "coordinator"):
-        settings = {key: value for key, value in given.items() if key in SETTINGS.keys() - {"job"}}
+        settings = {key: value for key, value in given.items() if key in built_in_settings().keys() - {"job"}}
         gather({key: value for key, value in settings.items() if value not in (None, ())}, given["assignments"])
     return given
 

@@ -7,19 +7,25 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from support import ROOT
 
-from paceline.config.schema import SETTINGS
+from paceline.config.catalogue import built_in_settings
+from paceline.jobs import BUILT_IN
 
 SOURCE = ROOT / "src" / "paceline"
-LAYERS = ["cli", "experiments", "runs", "reports", "serving", "federated", "library"]
-LAYERS += ["cluster", "jobs", "modules", "training", "ps", "graph", "wire", "dense", "data", "tables", "compiled"]
+LAYERS = ["cli", "experiments", "federated", "models", "runs", "reports", "serving", "library", "launch", "cluster"]
+LAYERS += ["trainer", "metrics", "ps", "transport", "data", "embedding", "kernels", "config"]
+CORE = LAYERS[LAYERS.index("runs") : LAYERS.index("data")]
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Those that run. One that is only for the type checker may point up."""
+    tree = ast.parse(path.read_text())
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
@@ -27,24 +33,36 @@ def imports(path):
 
 
 def test_imports_point_down_the_layers():
-    order = [*LAYERS, "settings"]
-    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(order)
-    for rank, layer in enumerate(order):
-        for path in (SOURCE / layer).glob("*.py"):
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(LAYERS)
+    for rank, layer in enumerate(LAYERS):
+        for path in (SOURCE / layer).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("paceline.")}
-            assert not used & set(order[:rank]), path
+            assert not used & set(LAYERS[:rank]), path
+
+
+def test_the_core_names_no_job():
+    for path in (path for layer in CORE for path in (SOURCE / layer).rglob("*.py")):
+        compared = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Compare))
+        words = {each.value for node in compared for each in ast.walk(node) if isinstance(each, ast.Constant)}
+        assert not words & set(BUILT_IN), path
+
+
+def test_each_class_name_has_one_meaning():
+    names = Counter(name for path in SOURCE.rglob("*.py") for name in re.findall(r"(?m)^class (\w+)", path.read_text()))
+    # The first release made both paceline.Client and paceline.federated.Client public.
+    assert [name for name, count in names.items() if count > 1] == ["Client"]
 
 
 def test_nothing_is_unpickled_but_a_job_from_the_launchers_pipe():
     found = [path for path in SOURCE.rglob("*.py") if re.search(r"pickle|pyobj|torch\.load", path.read_text())]
-    assert found == [SOURCE / "modules" / "given.py"]
+    assert found == [SOURCE / "cluster" / "running_job.py"]
     # Its one caller takes the serialised job from the pipe that the process inherited from its launcher.
     assert [path.name for path in SOURCE.rglob("*.py") if ".unwrap(" in path.read_text()] == ["roles.py"]
 
 
 def test_every_setting_is_documented():
     documented = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
-    assert sorted(documented) == sorted(SETTINGS)
+    assert sorted(documented) == sorted(built_in_settings())
 
 
 def test_the_docs_links_lead_somewhere():

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from paceline.library.reader import read_rows
     from paceline.library.service import Cluster, start
     from paceline.library.table import LocalCopy, Table, Ticket
-    from paceline.models.pytorch.user_job import Job
     from paceline.serving.model import Model, load
+    from paceline.user_job import Job
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,8 +25,8 @@ __all__ = [
 # Imported on first use, so that `paceline --help` does not wait for the compiler.
 _MODULES = ("federated", "init", "nn", "optim")
 _HOMES = {
-    "cli.api": ("check", "train"),
-    "modules.job": ("Job",),
+    "api": ("check", "train"),
+    "user_job": ("Job",),
     "data.sparse": ("SparseRows",),
     "library.client": ("Client", "Clock", "connect"),
     "library.reader": ("read_rows",),

@@ -13,10 +13,11 @@ from paceline.cli.display import Display
 from paceline.cli.options import job_settings
 from paceline.config.sources import Given, gather
 from paceline.data.files import as_files
-from paceline.models.pytorch.user_job import Job
+from paceline.jobs import USERS_OWN
 from paceline.runs import train as runs
 from paceline.storage import local_path
 from paceline.temporary import scratch_folder
+from paceline.user_job import Job
 
 PathLike = str | os.PathLike[str]
 
@@ -77,7 +78,7 @@ def _given(job: Job | PathLike, data: Any, config: PathLike | None, settings: di
     named = {name.rstrip("_"): value for name, value in (settings | {"data": data}).items() if value is not None}
     if "no_shuffle" in named:
         named["shuffle"] = not named.pop("no_shuffle")
-    kind = {"job": "module"} if isinstance(job, Job) else job_settings(str(job))
+    kind = {"job": USERS_OWN} if isinstance(job, Job) else job_settings(str(job))
     with scratch_folder() as spool:
         named |= {name: as_files(named[name], spool, name) for name in ("data", "valid", "test") if name in named}
         yield gather(named | kind, (), None if config is None else local_path(config))

@@ -1,54 +1,53 @@
-"""The kinds of job. Each is only a model, a reader and defaults."""
+"""The registry of jobs. It is the only place where the core learns a job's name."""
 
-from collections.abc import Callable
-from importlib import import_module
-from pathlib import Path
-from typing import Any, Protocol, cast
+from functools import cache
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from paceline.config.schema import Settings
-from paceline.models.rows.protocols import RowJob
-from paceline.trainer.learning import Training
-from paceline.trainer.plan import RowDataset
-from paceline.trainer.setup import Setup
-
-Notify = Callable[[str], None]
+if TYPE_CHECKING:
+    from paceline.config.schema import Settings
+    from paceline.trainer.job_type import JobType
 
 
-class JobKind(Protocol):
-    """What each job's module provides."""
-
-    def on_machine(self, settings: Settings, notify: Notify) -> Settings:
-        """Return the settings with the device, and whatever depends on it, resolved."""
-
-    def open_datasets(self, settings: Settings, spool: Path, notify: Notify) -> dict[str, Any]: ...
-
-    def defaults(self, settings: Settings, train: Any, rows: int, features: dict[str, Any] | None) -> dict[str, Any]:
-        """Return the automatic settings for training on `rows` of these. They never depend on the cluster.
-
-        `features` are those of the model that it starts from, or what `RowKind.describe` gave.
-        """
-
-    def settle(
-        self, settings: Settings, datasets: dict[str, Any], stored: dict[str, Any] | None, notify: Notify
-    ) -> dict[str, Any]:
-        """Refuse what cannot work, and return the features: what the model must remember, or has `stored`."""
-
-    def has_tables(self, features: dict[str, Any]) -> bool: ...
-
-    def row_seconds(self, setup: Setup) -> float | None:
-        """Estimate one core's time to learn from a row, to within a few times. None if that cannot be known."""
-
-    def training(self, setup: Setup, device: str) -> Training: ...
+class Entry(NamedTuple):
+    job_type: str
+    settings: str  # Named apart, so that the command can list its flags without importing the compiler.
 
 
-class RowKind(JobKind, Protocol):
-    """A built-in job, which can also score files."""
+BUILT_IN = {
+    "ctr": Entry("paceline.models.ctr.job:CtrJob", "paceline.models.ctr.settings:CtrSettings"),
+    "linear": Entry("paceline.models.linear.job:LinearJob", "paceline.models.linear.settings:LinearSettings"),
+    "graph": Entry("paceline.models.graph.job:GraphJob", "paceline.models.graph.settings:GraphSettings"),
+    "federated": Entry("paceline.federated.job:FederatedJob", "paceline.federated.settings:FederatedSettings"),
+    "module": Entry("paceline.models.pytorch.job:ModuleJob", "paceline.models.pytorch.settings:ModuleSettings"),
+}
+DEFAULT = "ctr"
+USERS_OWN = "module"  # which users name by their JOB.py
+NAMED = tuple(name for name in BUILT_IN if name != USERS_OWN)
 
-    def describe(self, settings: Settings, train: RowDataset, notify: Notify) -> dict[str, Any]:
-        """Return a new model's features: how rows become its inputs."""
-
-    def create(self, settings: Settings, features: dict[str, Any], device: str = "cpu") -> RowJob: ...
+_ENTRY_POINT_GROUP = "paceline.jobs"
 
 
-def kind_of(settings: Settings) -> JobKind:
-    return cast(JobKind, import_module(f"paceline.jobs.{settings.job}"))
+@cache
+def installed() -> dict[str, str]:
+    """Return the jobs that other packages register, each with the place of its `JobType`."""
+    from importlib.metadata import entry_points  # It takes a noticeable time, and most commands never need it.
+
+    return {each.name: each.value for each in entry_points(group=_ENTRY_POINT_GROUP) if each.name not in BUILT_IN}
+
+
+def known_name(value: Any) -> str:
+    if (name := str(value).lower()) in BUILT_IN or (name := str(value)) in installed():
+        return name
+    raise ValueError(f"one of {', '.join([*BUILT_IN, *installed()])}. Install the package that provides it")
+
+
+@cache
+def job_type(name: str) -> "JobType[Any]":
+    found: JobType[Any] = resolve_name(BUILT_IN[name].job_type if name in BUILT_IN else installed()[name])()
+    return found
+
+
+def settings_class(name: str) -> "type[Settings]":
+    found: type[Settings] = resolve_name(BUILT_IN[name].settings) if name in BUILT_IN else job_type(name).settings
+    return found

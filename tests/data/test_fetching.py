@@ -17,9 +17,9 @@ from scipy import sparse
 from support import dataset, synthetic_lines
 
 from paceline.cli.fetch import fetch
-from paceline.config.schema import Settings
 from paceline.data.datasets.catalogue import DATA_SETS
 from paceline.data.graph.layouts import read_graph
+from paceline.data.options import GraphOptions
 from paceline.errors import InputError, PacelineError
 from paceline.federated.rows import has_test_images
 
@@ -119,7 +119,7 @@ def test_the_graphs_arrive_in_layouts_that_train_reads(publisher, tmp_path):
     publisher.publish("reddit", zipped({"reddit_data.npz": nodes, "reddit_graph.npz": edges}))
     for name in ("ogbn-arxiv", "reddit"):
         publisher.run(name)
-        graph = read_graph((tmp_path / "out").rename(tmp_path / name), tmp_path, Settings())
+        graph = read_graph((tmp_path / "out").rename(tmp_path / name), tmp_path, GraphOptions())
         assert (graph.sources.tolist(), graph.targets.tolist(), graph.splits.tolist()) == ([0, 1], [1, 2], [0, 1, 2])
 
 

@@ -12,10 +12,10 @@ from scipy import sparse
 from support import write
 
 from paceline import InputError
-from paceline.config.schema import Settings
 from paceline.config.sources import build, gather
 from paceline.data.graph import saved
 from paceline.data.graph.importing import describe, open_graph
+from paceline.data.options import GraphOptions
 
 NODES = ["node,label,split,x,y", "0,5,train,1.5,2", "1,10,train,0,-1", "2,5,valid,3,4", "3,10,test,5,6", "4,,,7,8"]
 EDGES = ["source,target", "0,1", "2,1", "1,0", "3,3"]
@@ -23,7 +23,7 @@ FEATURES = np.array([[1.5, 2], [0, -1], [3, 4], [5, 6], [7, 8]], np.float32)
 
 
 def opened(folder, symmetric=False, notify=print):
-    return open_graph([folder], folder.parent, Settings(symmetric=symmetric), notify)
+    return open_graph([folder], folder.parent, GraphOptions(symmetric=symmetric), notify)
 
 
 def tables(tmp_path, nodes=NODES, edges=EDGES):
@@ -127,7 +127,7 @@ def test_ignored_columns_are_no_features_and_need_not_be_there_for_scoring(tmp_p
     (parts := tmp_path / "parts").mkdir()
     saved.save(opened(folder), np.zeros(5, np.int16), {"speeds": [1]}, parts)
     with pytest.raises(InputError, match="was saved with the feature X"):
-        open_graph([parts], tmp_path, Settings(ignore=("X",)), print)
+        open_graph([parts], tmp_path, GraphOptions(ignore=("X",)), print)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 from support import command, row, write
 
 import paceline
-from paceline.config.schema import Settings
 from paceline.data.formats import FormatSniffer
+from paceline.data.options import ReadOptions
 from paceline.data.records import index_records
 from paceline.errors import InputError
 from paceline.models.linear.compiled import distinct_by_step
@@ -136,7 +136,7 @@ def test_splits_hold_every_row_once(tmp_path, splits):
 @pytest.mark.parametrize("format", ["libsvm", "libffm", "vw", "criteo"])
 def test_generated_rows_are_read_as_their_format(tmp_path, format):
     command("data", "generate", "linear", "--rows", 200, "--format", format, "--out", tmp_path)
-    assert index_records([str(tmp_path)], FormatSniffer(Settings()), tmp_path).format == format
+    assert index_records([str(tmp_path)], FormatSniffer(ReadOptions()), tmp_path).format == format
     assert [20 < len(features) < 40 for _, _, features in read(tmp_path)] == [True] * 200
 
 

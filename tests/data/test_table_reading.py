@@ -17,14 +17,15 @@ import xxhash
 from support import arrays, assert_same_bits, command, train, write
 
 import paceline
+from paceline.cli import data_inspection
 from paceline.config.sources import build, read_config, read_values
 from paceline.data import reading
 from paceline.data.counting import DistinctCounter
 from paceline.data.normalising import CELL_MARK, Normaliser
 from paceline.data.requests import RequestReader
 from paceline.errors import InputError, PacelineError
+from paceline.models.linear.job import LinearJob
 from paceline.models.rows import row_files
-from paceline.runs import data_inspection
 
 NAMES = ["clicked", "price", "user_id", "city", "tags", "paid", "visits"]
 CITIES = ["Zürich", "São Paulo", 'The "Hub"', "Paris, Texas", None]
@@ -83,7 +84,7 @@ class Model:
         settings = build(read_values({"job": "linear", "data": self.saved(content)} | given))
         rows = row_files.open_datasets(settings, folder, self.notices.append)["train"]
         self.settings = reading.with_found(settings, rows.records)
-        self.features = json.loads(json.dumps(row_files.describe_rows(self.settings, rows, self.notices.append)))
+        self.features = json.loads(json.dumps(LinearJob().new_features(self.settings, rows, self.notices.append)))
         self.columns = reading.columns_of(self.features)
         self.parse = reading.parser_for(self.settings.format, self.features, blanks=True)
 

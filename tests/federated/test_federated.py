@@ -13,10 +13,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import paceline
-from paceline.config.schema import Settings
 from paceline.federated import Client, fused
 from paceline.federated.clipping import Bound, clipped
 from paceline.federated.rounds import GlobalModel
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.splits import split_rows
 from paceline.federated.synthetic import write_sites
 from paceline.transport.message import Message
@@ -137,7 +137,7 @@ def model_of(rows, **settings):
         "var": np.ones(1, np.float32),
         "count": np.array(0),
     }
-    given = Settings(job="federated", clients=len(rows), per_round=len(rows), **settings)
+    given = FederatedSettings(job="federated", clients=len(rows), per_round=len(rows), **settings)
     return GlobalModel(given, values, ["mean", "var", "count"], rows, None)
 
 

@@ -13,13 +13,13 @@ from scipy.stats import norm
 from support import arrays, command, json_lines, write
 
 import paceline
-from paceline.config.schema import Settings
 from paceline.errors import InputError
 from paceline.federated.clipping import Bound
 from paceline.federated.local import LocalTrainer, usual_loss
 from paceline.federated.privacy import accounting, ledger, noise
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.rounds import GlobalModel
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
 from paceline.federated.site import Site, keeps_budget
 from paceline.federated.synthetic import write_sites
@@ -57,7 +57,7 @@ def test_too_little_noise_on_the_count_is_refused_with_the_workable_range():
 
 
 def test_zero_updates_and_empty_rounds_get_the_promised_noise_unrelated_everywhere():
-    settings = Settings(job="federated", clients=8, per_round=2, clip="adaptive:0.5", first_bound=3)
+    settings = FederatedSettings(job="federated", clients=8, per_round=2, clip="adaptive:0.5", first_bound=3)
     plan, draws, counts = plan_with(1.5, 0.25, count_noise=1), [], []
     for number in range(20):
         state = GlobalModel(settings, {name: np.zeros(20_000, np.float32) for name in "ab"}, [], [1] * 8, plan)
@@ -161,19 +161,19 @@ def test_many_unsampled_rounds_cost_what_was_planned():
 )
 def test_a_site_refuses_a_plan_that_does_not_cover_what_it_sends(of_settings, of_plan):
     plan = accounting.PrivacyPlan("row", 1.0, 1e-5, 1, 1, 1.0, 5.0, 0.0, "rdp", 0.0)
-    settings = Settings(epsilon=1.0, delta=1e-5, privacy_unit="row", clip="fixed:1", buffers="local")
+    settings = FederatedSettings(epsilon=1.0, delta=1e-5, privacy_unit="row", clip="fixed:1", buffers="local")
     assert keeps_budget(FederatedSetup(settings, {}, plan), 1.0)
     assert not keeps_budget(FederatedSetup(replace(settings, **of_settings), {}, replace(plan, **of_plan)), 1.0)
 
 
 def test_a_site_refuses_a_larger_delta_than_its_own(tmp_path):
-    offered = Settings(epsilon=1.0, delta=0.01, privacy_unit="row")
+    offered = FederatedSettings(epsilon=1.0, delta=0.01, privacy_unit="row")
     with pytest.raises(InputError, match=r"offers delta 0\.01, and this site asks for 1e-05"):
         Site("", None, None, {"epsilon": 1.0}, tmp_path, tmp_path, print)._here(offered)
 
 
 def test_a_round_tells_the_mean_of_the_sites_own_bounds():
-    settings = Settings(clients=2, per_round=2, sampling="fixed", clip="adaptive:0.5")
+    settings = FederatedSettings(clients=2, per_round=2, sampling="fixed", clip="adaptive:0.5")
     state = GlobalModel(settings, {"w": np.zeros(1, np.float32)}, [], [10, 30], plan_with(1.0, unit="row"))
     taken = state.begin(1, 1)
     for client, figures in enumerate([{"bound": 1.0, "clipped_share": 0.0}, {"bound": 3.0, "clipped_share": 1.0}]):

@@ -14,8 +14,7 @@ import torch
 from support import DEADLINE_S, arrays, assert_close, free_ports, json_lines, write
 
 import paceline
-from paceline.cluster.user_job import running
-from paceline.config.schema import Settings
+from paceline.cluster.running_job import running
 from paceline.config.sources import build, gather
 from paceline.errors import InputError, PacelineError, Stopped
 from paceline.federated import stopping
@@ -26,9 +25,10 @@ from paceline.federated.privacy import ledger, noise
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.privacy.preflight import try_model
 from paceline.federated.rounds import GlobalModel
+from paceline.federated.run import federate, take_part
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
 from paceline.federated.site_server import SiteServer
-from paceline.runs.federate import federate, take_part
 from paceline.storage import json_checksum, write_json
 from paceline.transport.message import Message
 from paceline.transport.sockets import Listener
@@ -231,7 +231,7 @@ def test_every_real_site_gets_every_round_and_no_cell_is_on_the_wire_or_in_the_r
 
 def test_only_a_secret_sample_of_the_updates_that_real_sites_send_is_used(no_noise):
     settings, plan = (
-        Settings(clients=400, per_round=100, clip="fixed:1"),
+        FederatedSettings(clients=400, per_round=100, clip="fixed:1"),
         PrivacyPlan("client", 1, 1, 1, 1, 0.25, 1, 0, "", 0),
     )
     state = GlobalModel(settings, {"w": np.zeros(400, np.float32)}, [], [1] * 400, plan, is_watched=True)
@@ -252,14 +252,14 @@ def test_a_private_coordinators_error_is_not_passed_on(sites):
 
 
 def test_a_private_study_admits_no_site_of_the_first_release():
-    site_server = SiteServer(None, None, Settings(**PRIVATE), None, None, print)
+    site_server = SiteServer(None, None, FederatedSettings(**PRIVATE), None, None, print)
     with pytest.raises(InputError, match="its paceline is of another release"):
         site_server._admit("a", {"rows": 2, "units": 2})
 
 
 def test_a_coordinator_refuses_a_coupled_loss_on_rows_that_it_makes_up(tmp_path):
     file = write(tmp_path / "job.py", [JOB.format(model="nn.Linear(3, 2)", loss="contrastive", collate=None, data="")])
-    settings = Settings(job="federated", model=str(file), batch=4, device="cpu", **PRIVATE)
+    settings = FederatedSettings(job="federated", model=str(file), batch=4, device="cpu", **PRIVATE)
     features = {"columns": dict.fromkeys("abc", "number"), "classes": ["0", "1"]}
     with running(None), pytest.raises(InputError, match="compares the rows"):
         try_model(FederatedSetup(settings, features, None), None, print)

@@ -10,7 +10,9 @@ from support import command, train, write
 import paceline
 from paceline.cluster.messages import read_scores, scores_message
 from paceline.errors import InputError
-from paceline.metrics.evaluation import Evaluation, Scores, evaluate, probabilities
+from paceline.metrics.evaluation import Evaluation, evaluate
+from paceline.metrics.objectives import BINARY, MULTICLASS
+from paceline.metrics.scores import Scores
 
 LINEAR = {"job": "linear", "batch": 100, "epochs": 1}
 
@@ -38,23 +40,23 @@ def drawn(seed, weighted, rows=600):
     """Rows with many ties, in groups whose ids differ only in bits that a float would lose."""
     rng = np.random.default_rng(seed)
     logits = (rng.integers(-40, 10, rows) / 10).astype(np.float32)
-    labels = (rng.random(rows) < probabilities(logits)).astype(np.float32)
+    labels = (rng.random(rows) < BINARY.predictions(logits)).astype(np.float32)
     weights = rng.uniform(0.1, 3, rows).astype(np.float32) if weighted else None
-    return Scores(logits, labels, 0, weights, groups=~rng.zipf(1.5, rows).astype(np.uint64))
+    return Scores(BINARY, logits, labels, 0, weights, groups=~rng.zipf(1.5, rows).astype(np.uint64))
 
 
 def cut(scores, count):
     columns = [scores.logits, scores.labels, scores.weights, scores.groups]
     for own in np.array_split(np.arange(scores.count()), count):
         logits, labels, weights, groups = (None if each is None else each[own] for each in columns)
-        yield read_scores(scores_message(Scores(logits, labels, 0, weights, groups=groups)))
+        yield read_scores(scores_message(Scores(BINARY, logits, labels, 0, weights, groups=groups)))
 
 
 @pytest.mark.parametrize("rate", [1, 0.2])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_figures_match_a_plain_computation_in_any_order_of_arrival(weighted, rate):
     scores = drawn(0, weighted)
-    chances, labels = probabilities(scores.logits).astype(np.float64), scores.labels.astype(np.float64)
+    chances, labels = BINARY.predictions(scores.logits).astype(np.float64), scores.labels.astype(np.float64)
     weights = np.where(labels > 0, 1, 1 / rate) * (scores.weights if weighted else 1)
     groups = [scores.groups == each for each in np.unique(scores.groups)]
     mixed = [own for own in groups if len(set(labels[own])) == 2]
@@ -87,7 +89,7 @@ def test_a_cluster_and_eval_give_the_group_auc_of_the_predictions(tmp_path):
 
 def test_groups_of_one_class_have_no_auc():
     labels = np.array([0, 0, 1], np.float32)
-    figures = evaluate([Scores(labels, labels, groups=np.array([5, 5, 6], np.uint64))])
+    figures = evaluate([Scores(BINARY, labels, labels, groups=np.array([5, 5, 6], np.uint64))])
     assert [figures[name] for name in ("auc", "group_auc", "groups", "one_class_groups")] == [1, None, 0, 2]
 
 
@@ -100,7 +102,10 @@ def test_the_roc_points_lie_on_the_exact_curve():
 
 def test_many_classes_are_calibrated_by_the_predicted_one():
     logits = np.log(np.tile(np.array([0.2, 0.7, 0.1], np.float32), (4, 1)))
-    assert Evaluation([Scores(logits, np.array([1, 1, 1, 2], np.float32))]).curves()["calibration"] == [[0.7], [0.75]]
+    assert Evaluation([Scores(MULTICLASS, logits, np.array([1, 1, 1, 2], np.float32))]).curves()["calibration"] == [
+        [0.7],
+        [0.75],
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,10 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from paceline.config.schema import Settings
-from paceline.metrics.evaluation import Meter, Scores, auc, evaluate, probabilities
+from paceline.metrics.evaluation import Meter, evaluate
+from paceline.metrics.objectives import BINARY
+from paceline.metrics.ranking import auc
+from paceline.metrics.scores import Scores
 from paceline.ps.ledger import Slice
 from paceline.trainer.executor import Position
 from paceline.trainer.plan import Batches
@@ -14,7 +17,7 @@ from paceline.trainer.worker import SliceReport
 
 def scores(chances, labels):
     chances = np.array(chances)
-    return Scores(np.log(chances / (1 - chances)).astype(np.float32), np.array(labels, np.float32))
+    return Scores(BINARY, np.log(chances / (1 - chances)).astype(np.float32), np.array(labels, np.float32))
 
 
 def test_auc_is_pooled_over_shards_and_not_averaged():
@@ -40,8 +43,8 @@ def test_undefined_figures_are_none():
 
 def test_extreme_logits_stay_finite():
     logits = np.array([-1e30, 1e30], np.float32)
-    assert probabilities(logits).tolist() == [0, 1]
-    assert Scores(logits, np.array([1, 1], np.float32)).loss() == pytest.approx(1e30)
+    assert BINARY.predictions(logits).tolist() == [0, 1]
+    assert Scores(BINARY, logits, np.array([1, 1], np.float32)).loss() == pytest.approx(1e30)
 
 
 def test_the_running_auc_forgets_old_batches():

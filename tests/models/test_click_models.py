@@ -9,7 +9,7 @@ from support import SHARED, arrays, assert_close, assert_same_bits, needs_real_r
 import paceline
 from paceline.embedding.table import HashTable
 from paceline.kernels.keyed import key_for
-from paceline.models.ctr.job import create
+from paceline.models.ctr.job import CtrJob
 from paceline.models.layers.dropout import Dropout
 from paceline.models.rows.row_files import open_rows
 from paceline.trainer import checkpoints
@@ -33,7 +33,7 @@ def plain_loop(file, run, spool):
     start = checkpoints.pick(run, "step:0")
     settings, job, records = (
         start.settings,
-        create(start.settings, start.features),
+        CtrJob().model(start.settings, start.features),
         open_rows(start.settings, start.features, [str(file)], spool),
     )
     rows = job.parse(records, records.load(np.arange(3)), need_labels=True, skip_bad=False)

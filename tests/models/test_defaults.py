@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from paceline.config.schema import Settings
 from paceline.config.sources import gather
-from paceline.models.ctr import job
+from paceline.models.ctr.job import CtrJob
+from paceline.models.ctr.settings import CtrSettings
 from paceline.runs.cluster_gain import too_small
 from paceline.runs.prepare import prepare
 
@@ -24,7 +24,7 @@ def test_the_batch_grows_with_the_rows_and_never_with_the_cluster(setup_of, coun
     for workers in (0, 64):
         for optimizer, batch in (("adam", adam), ("adagrad", others)):
             settings = replace(setup.settings, optimizer=optimizer, workers=workers)
-            assert job.defaults(settings, setup.datasets["train"], count, setup.features)["batch"] == batch
+            assert CtrJob().defaults(settings, setup.datasets["train"], count, setup.features)["batch"] == batch
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,8 @@ def test_the_batch_grows_with_the_rows_and_never_with_the_cluster(setup_of, coun
 )
 def test_the_largest_batch_comes_only_with_its_own_rate(setup_of, given, expected):
     setup = setup_of()
-    settings = replace(setup.settings, **{"batch": Settings.batch, "lr": Settings.lr} | given)
-    found = job.defaults(settings, setup.datasets["train"], 2_000_000, setup.features)
+    settings = replace(setup.settings, **{"batch": CtrSettings.batch, "lr": CtrSettings.lr} | given)
+    found = CtrJob().defaults(settings, setup.datasets["train"], 2_000_000, setup.features)
     assert (found["batch"], found["lr"]) == expected
 
 

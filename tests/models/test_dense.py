@@ -8,11 +8,11 @@ import pytest
 import torch
 from support import ROOT
 
-from paceline.config.schema import Settings
 from paceline.errors import InputError
 from paceline.kernels.tile import GATED, PLAIN, RELU
 from paceline.kernels.vectors import FEATURES
-from paceline.models.ctr import job
+from paceline.models.ctr.job import CtrJob
+from paceline.models.ctr.settings import CtrSettings
 from paceline.models.layers import choice, mlp, products
 from paceline.models.layers.panels import pack
 from paceline.trainer import devices
@@ -134,7 +134,7 @@ def test_every_kernel_takes_part_in_the_timing():
 
 def test_a_gpu_is_used_where_there_is_one_and_refused_where_not(monkeypatch):
     def placed(device):
-        settings = job.on_machine(Settings(device=device), print)
+        settings = CtrJob().on_machine(CtrSettings(device=device), print)
         return settings.device, settings.kernel
 
     monkeypatch.setattr(devices, "count_gpus", lambda: 2)

@@ -13,9 +13,9 @@ from support import SHARED, arrays, assert_close, assert_same_bits, command, sta
 from torch_geometric.nn import GraphSAGE
 
 import paceline
-from paceline.config.schema import Settings
 from paceline.data.graph.importing import open_graph
 from paceline.data.graph.sampling import Block, neighbours_of
+from paceline.data.options import GraphOptions
 from paceline.kernels.keyed import key_for
 from paceline.models.graph import inference, kernels
 from paceline.models.layers.dropout import drop
@@ -98,7 +98,7 @@ def test_weight_decay_is_added_once_to_the_mean_gradient(tmp_path):
 
 def test_a_draw_is_uniform_without_repeats_and_depends_only_on_the_key_and_the_node(tmp_path):
     edges, _, _ = awkward(tmp_path / "graph")
-    graph, nodes = open_graph([tmp_path / "graph"], tmp_path, Settings(), print), np.arange(120)
+    graph, nodes = open_graph([tmp_path / "graph"], tmp_path, GraphOptions(), print), np.arange(120)
     hub, seen = edges[edges[:, 1] == 0, 0], Counter()
     for step in range(600):
         seen.update(neighbours_of(graph, nodes[:1], 10, key_for(step))[1].tolist())

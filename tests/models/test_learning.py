@@ -20,8 +20,8 @@ from support import (
 from paceline.data.scaling import Scaling
 from paceline.embedding.table import HashTable, TableSpec
 from paceline.errors import PacelineError
-from paceline.models.rows.protocols import RowGradients
 from paceline.trainer import checkpoints
+from paceline.trainer.batch import RowGradients
 from paceline.trainer.gradient_sums import GradientSum
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 import paceline
 from paceline import InputError
-from paceline.cluster.user_job import running
+from paceline.cluster.running_job import running
 from paceline.config.sources import gather
 from paceline.models.pytorch import forking
 from paceline.models.pytorch.data_digest import DataDigest

@@ -13,10 +13,10 @@ from torch import nn
 
 import paceline
 from paceline import InputError
-from paceline.config.schema import Settings
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import spec_of
 from paceline.models.pytorch.optimiser import ModuleOptimiser
+from paceline.models.pytorch.settings import ModuleSettings
 from paceline.models.pytorch.survey import survey
 from paceline.ps.drift import check_alike
 from paceline.ps.layout import Layout
@@ -119,7 +119,7 @@ def test_what_no_trial_could_see_stops_the_run_at_once(tmp_path, own, reason):
 
 def optimiser_of(own, **cluster):
     """The optimiser that a server, or under all-reduce a worker, would have. No trial has been run."""
-    built, settings = BuiltModel(own, 0), Settings(job="module", batch=BATCH, workers=2, **cluster)
+    built, settings = BuiltModel(own, 0), ModuleSettings(job="module", batch=BATCH, workers=2, **cluster)
     features = survey(built, lambda: own.data[:8], BATCH)
     spec = spec_of(settings, features)
     layout = Layout(spec.divided(settings.allreduce)[not settings.allreduce], 1)

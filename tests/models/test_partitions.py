@@ -22,10 +22,10 @@ from support import (
 )
 
 import paceline
-from paceline.config.schema import Settings
 from paceline.data.graph.importing import open_graph
 from paceline.data.graph.partition import partition
 from paceline.data.graph.synthetic import write_graph
+from paceline.data.options import GraphOptions
 
 SGD = {"optimizer": "sgd", "lr": 0.1, "input_dropout": 0.0}
 RING = {"collective": "ring"}
@@ -34,7 +34,7 @@ RING = {"collective": "ring"}
 @pytest.fixture(scope="module")
 def clustered(tmp_path_factory):
     write_graph(folder := tmp_path_factory.mktemp("clustered"), 3000, 0)
-    return open_graph([folder], tmp_path_factory.mktemp("spool"), Settings(), print)
+    return open_graph([folder], tmp_path_factory.mktemp("spool"), GraphOptions(), print)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def test_awkward_graphs_are_partitioned_without_a_crash_or_a_word_from_metis(tmp
     pairs = {"none": "", "loops": "{0},{0}", "star": "{0},0\n{0},0", "chain": "{0},{1}"}[edges]
     write(tmp_path / "graph/nodes.csv", ["node,label,x", *(f"{n},{n % 2 if n < 70 else ''},1" for n in range(210))])
     write(tmp_path / "graph/edges.csv", ["source,target", *(pairs.format(n, n + 1) for n in range(209))])
-    graph = open_graph([tmp_path / "graph"], tmp_path, Settings(), print)
+    graph = open_graph([tmp_path / "graph"], tmp_path, GraphOptions(), print)
     owners, report = partition(graph, "equal", [1] * parts, graph.row_bytes(False))
     assert [part["nodes"] for part in report["parts"]] == np.bincount(owners, minlength=parts).tolist()
     assert len(owners) == 210

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from support import assert_same_bits
 
-from paceline.config.schema import Settings
 from paceline.data.reading import HASH_NAME
 from paceline.embedding.limited import Limits
 from paceline.embedding.rules import Adam
 from paceline.embedding.table import TableSpec
-from paceline.models.linear.job import LinearJob
+from paceline.models.linear.model import CompiledLinearModel
+from paceline.models.linear.settings import LinearSettings
 from paceline.ps import client
 from paceline.ps.allreduce import AllReduceStore
 from paceline.ps.layout import Layout, ModelSpec
@@ -220,7 +220,7 @@ STEP_BLOCK = {
     ],
 )
 def test_a_step_block_that_points_outside_its_arrays_is_refused(name, values):
-    job = LinearJob(Settings(job="linear", format="libsvm", optimizer="ftrl"), {"hash": HASH_NAME})
+    job = CompiledLinearModel(LinearSettings(job="linear", format="libsvm", optimizer="ftrl"), {"hash": HASH_NAME})
     assert len(job.steps_from_message(Message("step_block", arrays=STEP_BLOCK))) == 3
     with pytest.raises(BadMessage):
         job.steps_from_message(

@@ -10,7 +10,7 @@ from support import arrays, assert_close, json_lines, train
 
 from paceline import InputError
 from paceline.config.schema import Settings
-from paceline.metrics.evaluation import Scores
+from paceline.metrics.scores import Scores
 from paceline.ps.ledger import Slice
 from paceline.trainer.balance import Balancer, SliceTiming, allot
 from paceline.trainer.costs import CostSummary

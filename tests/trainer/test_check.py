@@ -19,15 +19,15 @@ from torch import nn
 from torch.nn import functional
 
 import paceline
-from paceline.cluster.user_job import running
+from paceline.cluster.running_job import running
 from paceline.config.sources import gather
 from paceline.models.pytorch import learner
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.changes import ForwardWrites
 from paceline.models.pytorch.diagnosis import diagnose
-from paceline.models.pytorch.job import ModuleTraining
 from paceline.models.pytorch.optimiser_state import OptimiserState
 from paceline.models.pytorch.reading import ItemReader
+from paceline.models.pytorch.training import ModuleTraining
 from paceline.runs.prepare import prepare
 from paceline.trainer.check import Checker
 from paceline.trainer.executor import LocalExecutor

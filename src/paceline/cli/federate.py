@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from paceline.cli.options import PATH, echo, given_flags, json_option, print_json, setting_flags
-from paceline.config.schema import SETTINGS
-from paceline.config.sources import build, gather
+from paceline.config.sources import build_as, gather
 from paceline.errors import InputError
+from paceline.federated.settings import FederatedSettings
 
 _SIMULATED = ("workers", "on", "compare", "split")
 _say = partial(echo, err=True)
@@ -27,7 +27,7 @@ def federate() -> None:
 @click.option("--auto-resume", is_flag=True, help="Resume if --out holds a run, and otherwise start it.")
 @click.option("--config", type=PATH, metavar="FILE.toml", help="Settings.")
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated.")
-@setting_flags([name for name, about in SETTINGS.items() if "federated" in about.jobs and name not in _SIMULATED])
+@setting_flags([name for name in FederatedSettings.declared() if name not in _SIMULATED], "federated")
 @json_option
 def coordinator(
     out: Path, resume: bool, auto_resume: bool, config: Path | None, assignments: list[str], as_json: bool, **flags: Any
@@ -37,13 +37,13 @@ def coordinator(
     --listen is 127.0.0.1:7745 by default.
     """
     from paceline.cli.display import Display
-    from paceline.runs import federate
+    from paceline.federated import run as federated_run
     from paceline.trainer.folder import RunFolder
 
     given = gather(given_flags(flags) | {"job": "federated"}, assignments, config)
     resume = resume or (auto_resume and RunFolder(out).config.is_file())
     with Display() as display:
-        _show(federate.federate(given, out, resume=resume, observe=display.observe, with_sites=True), as_json)
+        _show(federated_run.federate(given, out, resume=resume, observe=display.observe, with_sites=True), as_json)
 
 
 @federate.command(short_help="Take part, with this site's rows.")
@@ -64,7 +64,7 @@ def coordinator(
 @json_option
 def site(address: str, key: Path, out: Path | None, as_json: bool, **flags: Any) -> None:
     """Connect to the coordinator, and train on DATA until the study ends. After a stop, run the same command again."""
-    from paceline.runs.federate import take_part
+    from paceline.federated.run import take_part
 
     _show(take_part(address, key, gather(given_flags(flags)), out, _say), as_json)
 
@@ -93,7 +93,7 @@ def plan(units: float | None, assignments: list[str], as_json: bool, **flags: An
         raise InputError("A plan needs a budget. Give --epsilon and --delta, such as 3 and 1e-6.")
     if (unit := given["privacy_unit"]) != "client" and units is None:
         raise InputError(f"The noise depends on how many {unit}s a site has. Give their mean count with --units N.")
-    settings = build(given)
+    settings = build_as(FederatedSettings, given)
     setup.check_privacy(settings, given)
     settings = replace(
         settings, clip=given.get("clip", setup.private_clip(settings)), batch=settings.batch or setup.TABLE_BATCH

@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 from paceline.cli.options import echo, given_flags, json_option, print_json, setting_flags
-from paceline.config.schema import OF_COLUMNS, spelling
+from paceline.config.catalogue import as_typed
 from paceline.config.sources import gather
+from paceline.data.options import OF_COLUMNS
 
 _READING = ("format", *OF_COLUMNS, "separator", "header", "decimal", "encoding")
 
@@ -17,10 +18,10 @@ _READING = ("format", *OF_COLUMNS, "separator", "header", "decimal", "encoding")
 @json_option
 def inspect(as_json: bool, **flags: Any) -> None:
     """Count rows, labels, blanks, distinct values and bad lines, and say what training will need."""
-    from paceline.runs import data_inspection
+    from paceline.cli import data_inspection
 
     typed = given_flags(flags)
-    options = [word for name in _READING if name in typed for word in (spelling(name), typed[name])]
+    options = [word for name in _READING if name in typed for word in (as_typed(name), typed[name])]
     found = data_inspection.inspect(gather(typed), [*flags["data"], *options], lambda text: echo(text, err=True))
     if as_json:
         print_json(found)

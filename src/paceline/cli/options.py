@@ -9,9 +9,11 @@ from typing import IO, Any
 
 import click
 
-from paceline.config.schema import JOBS, SETTINGS, STEP_JOBS, Settings, attribute, spelling
+from paceline.config.catalogue import built_in_settings, declarations
+from paceline.config.options import Scope, SettingInfo, attribute, flag_name
 from paceline.config.sources import Given, gather
 from paceline.errors import InputError, printable
+from paceline.jobs import NAMED, USERS_OWN, installed, settings_class
 from paceline.storage import local_path
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -66,37 +68,41 @@ def drop_messages() -> None:
         os.dup2(nowhere.fileno(), 2)
 
 
-def setting_flags(names: Iterable[str]) -> Decorator:
-    """Add these settings' flags. Values arrive as typed, and as None or () where not given."""
+def setting_flags(names: Iterable[str], job: str | None = None) -> Decorator:
+    """Add these settings' flags, as one job or all built-in jobs declare them."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for name in reversed([name for name in names if SETTINGS[name].flag is not None]):
-            about, flag = SETTINGS[name], spelling(name)
-            default = getattr(Settings, attribute(name))
-            if about.flag == "":
-                help = f"{_only_for(name)}{about.help}  [default: {'on' if default else 'off'}]"
-                option = click.option(f"{flag}/--no-{flag[2:]}", attribute(name), default=None, help=help)
-            else:
-                help = _only_for(name) + about.help + (f"  [default: {shown}]" if (shown := default_text(name)) else "")
-                option = click.option(
-                    flag, attribute(name), metavar=about.flag, help=help, multiple=about.flag == "DATA"
-                )
-            command = option(command)
+        for name in reversed(list(names)):
+            every = built_in_settings()[name]
+            if (option := _option(name, every if job is None else {job: every[job]}, job is None)) is not None:
+                command = click.option(*option[0], **option[1])(command)
         return command
 
     return decorate
 
 
-def _only_for(name: str) -> str:
-    jobs = SETTINGS[name].jobs
-    return "" if set(jobs) >= set(STEP_JOBS) else f"({', '.join(jobs)}) "
+def _option(name: str, by_job: dict[str, SettingInfo], names_jobs: bool) -> tuple[list[str], dict[str, Any]] | None:
+    """Return click's arguments for a setting's flag. Values arrive as typed, and as None or () where not given."""
+    first, flag = next(iter(by_job.values())), flag_name(name)
+    if first.flag is None:
+        return None
+    helps: dict[str, list[str]] = {}
+    for job, info in by_job.items():
+        helps.setdefault(info.help + _default_text(info), []).append(job)
+    is_general = not names_jobs or (len(helps) == 1 and len(by_job) >= len(NAMED))
+    help = " ".join(("" if is_general else f"({', '.join(jobs)}) ") + text for text, jobs in helps.items())
+    if first.flag == "":
+        return [f"{flag}/--no-{flag[2:]}", attribute(name)], {"default": None, "help": help}
+    return [flag, attribute(name)], {"metavar": first.flag, "help": help, "multiple": first.flag == "DATA"}
 
 
-def default_text(name: str) -> str:
-    default = getattr(Settings, attribute(name))
-    if SETTINGS[name].automatic:
-        return "automatic"
-    return ",".join(map(str, default)) if isinstance(default, tuple) else "" if default is None else str(default)
+def _default_text(info: SettingInfo) -> str:
+    if info.flag == "":
+        return f"  [default: {'on' if info.default else 'off'}]"
+    if info.automatic:
+        return "  [default: automatic]"
+    shown = ",".join(map(str, info.default)) if isinstance(info.default, tuple) else info.default
+    return "" if shown in (None, "") else f"  [default: {shown}]"
 
 
 def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
@@ -107,6 +113,7 @@ class TrainCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Refuse `--test days/*`: the shell expands it, and all files but the first would be trained on."""
         typed = list(args)
+        self._add_flags_of_installed_job(typed)
         rest = super().parse_args(ctx, args)
         data = ctx.params.get("data") or ()
         for flag, stray in zip(typed, typed[2:], strict=False):
@@ -117,16 +124,29 @@ class TrainCommand(click.Command):
                 )
         return rest
 
+    def _add_flags_of_installed_job(self, args: list[str]) -> None:
+        if any(each in NAMED or each.endswith(".py") for each in args):
+            return
+        for job in (each for each in args if each in installed()):
+            for name, info in settings_class(job).declared().items():
+                option = _option(name, {job: info}, names_jobs=True)
+                if option is not None and all(each.name != attribute(name) for each in self.params):
+                    self.params.append(click.Option(option[0], **option[1]))
+
+
+def _is_of_launch(name: str) -> bool:
+    return declarations(name)[0].scope is Scope.LAUNCH
+
 
 def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add what `train` and `check` both take."""
     for option in (
         json_option,
-        setting_flags(SETTINGS),
+        setting_flags(sorted(built_in_settings(), key=_is_of_launch)),
         click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated."),
         click.option("--config", type=PATH, metavar="FILE.toml", help="Settings, such as a run's own config.toml."),
         click.argument("data", nargs=-1, metavar="[DATA...]"),
-        click.argument("job", required=False, metavar="|".join([*JOBS, "JOB.py"])),
+        click.argument("job", required=False, metavar="|".join([*NAMED, "JOB.py"])),
     ):
         command = option(command)
     return command
@@ -140,8 +160,10 @@ def requested(flags: dict[str, Any], assignments: list[str], config: Path | None
 
 def job_settings(job: str | None) -> dict[str, str]:
     if job is not None and job.endswith(".py"):
-        return {"job": "module", "source": job}
-    if job is None or job not in JOBS:
+        return {"job": USERS_OWN, "source": job}
+    if job is None or (job not in NAMED and job not in installed()):
         problem = "No job was named" if job is None else f"{job!r:.80} is not a job"
-        raise InputError(f"{problem}. Write {'|'.join(JOBS)} and its DATA, or the JOB.py of your own model.")
+        raise InputError(
+            f"{problem}. Write {'|'.join([*NAMED, *installed()])} and its DATA, or the JOB.py of your own model."
+        )
     return {"job": job}

@@ -8,9 +8,9 @@ import click
 
 from paceline.cli.data import empty_folder
 from paceline.cli.options import PATH, echo, given_flags, json_option, print_json, setting_flags
-from paceline.config.schema import PARTITIONERS, Settings
 from paceline.config.sources import read_values
 from paceline.errors import InputError
+from paceline.models.graph.settings import PARTITIONERS, GraphSettings
 from paceline.temporary import scratch_folder
 
 
@@ -30,14 +30,13 @@ def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -
     from paceline.cli.display import partition_lines
     from paceline.data.graph import saved
     from paceline.data.graph.importing import describe, open_graph
-    from paceline.data.graph.partition import cache_room
     from paceline.data.graph.partition import partition as cut
 
     given, notify = read_values(given_flags(flags)), partial(echo, err=True)
     speeds, limits = given["speeds"] if method == "capacity" else [1.0] * len(given["speeds"]), given.get("memory", ())
     if len(limits) not in (0, 1, len(speeds)) or len(speeds) > 1024:
         raise InputError(f"Give at most 1024 --speeds, and one --memory for all {len(speeds)} parts or one for each.")
-    settings = Settings(**given, workers=len(speeds))
+    settings = GraphSettings(**given, workers=len(speeds))
     with scratch_folder() as spool:
         graph = open_graph([str(data)], spool, settings, notify)
         notify("\n".join(describe(graph)))
@@ -46,7 +45,7 @@ def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -
         owners, report = cut(graph, method, speeds, sizes, limits, settings.seed)
         saved.save(graph, owners, report, out)
     for number, part in enumerate(report["parts"]):  # Not saved, since each job sizes its own caches.
-        part["cache_bytes"] = cache_room(settings, number, part["feature_bytes"], report["feature_bytes"])
+        part["cache_bytes"] = settings.cache_room(number, part["feature_bytes"], report["feature_bytes"])
     if as_json:
         print_json(report)
     else:

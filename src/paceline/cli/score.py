@@ -90,7 +90,7 @@ def predict(
     if output is not None:
         _check_output(output, run, data)
     model = _load(run, checkpoint, base)
-    if model.job == "graph" or embeddings:
+    if model._scorer.predicts_nodes or embeddings:
         _predict_nodes(model.predict_nodes(data, embeddings=embeddings), output, as_json)
         return
     batches = model.predict_batches(data, bad_rows=bad_rows or "error")
@@ -115,7 +115,7 @@ def predict(
 
 
 def _predict_nodes(found: dict[str, Any], output: Path | None, as_json: bool) -> None:
-    from paceline.models.graph.predictions import write_csv
+    from paceline.cli.nodes import write_csv
 
     if output is not None or not as_json:
         with _opened(output) as file:

@@ -18,8 +18,8 @@ from paceline.cli.options import (
     requested,
     setting_flags,
 )
-from paceline.config.schema import JOBS
 from paceline.config.sources import Given, gather
+from paceline.jobs import NAMED, USERS_OWN
 from paceline.temporary import scratch_folder
 
 # Enough for a cluster to pay. A federated demo has sites, and no cluster.
@@ -39,14 +39,14 @@ def train(
     given = requested(flags, assignments, config, needs_job=auto_resume or not resume)
     _run(given, out, as_json, resume, auto_resume)
     _name_report(out, as_json)
-    built_in = given.get("job") in JOBS and not given.get("model", "").endswith(".py")
+    built_in = given.get("job", USERS_OWN) != USERS_OWN and not given.get("model", "").endswith(".py")
     if built_in and not as_json and (out / "summary.json").exists():
         what = ("nodes", "GRAPH") if given["job"] == "graph" else ("rows", "FILE")
         echo(f"Score new {what[0]} with: paceline predict {shlex.quote(str(out))} {what[1]}")
 
 
 @click.command(short_help="Train on synthetic rows, on 2 servers and 2 workers.")
-@click.argument("job", type=click.Choice(JOBS), default="ctr")
+@click.argument("job", type=click.Choice(NAMED), default="ctr")
 @click.option(
     "--rows",
     type=click.IntRange(1),
@@ -66,7 +66,7 @@ def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> Non
         echo("Generating synthetic rows. The first run also compiles, for about a minute.", err=True)
         job = given["job"]
         rows = rows or _DEMO_ROWS[job]
-        given |= gather({"data": write_rows(job, scratch / "train", rows, seed=0, files=3)})
+        given |= gather({"data": write_rows(job, scratch / "train", rows, seed=0, files=None if job == "graph" else 3)})
         if job != "graph":
             given |= gather({"test": write_rows(job, scratch / "test", _DEMO_TEST_ROWS, seed=1, files=1)})
         _run(given, out or scratch / "run", as_json)

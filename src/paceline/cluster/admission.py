@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from paceline import __version__
-from paceline.config.schema import SETTINGS, Settings, attribute, spelling
-from paceline.launch.rendezvous import Member
+from paceline.config.catalogue import as_typed
+from paceline.config.options import SettingInfo
+from paceline.config.schema import Settings
+
+Member = tuple[str, int]  # a role and an index
 
 # Each process may have its own. The data is compared by content instead.
 _PERSONAL = {"data", "valid", "test", "source", "from", "threads", "device", "kernel", "keys", "shared_memory"}
@@ -15,7 +18,7 @@ _REMEMBERED = 8
 
 class Admission:
     def __init__(self, settings: Settings, typed: Mapping[str, Any]) -> None:
-        self._typed = typed
+        self._typed, self._declared = typed, settings.declared()
         self.expected = slots_of(settings)
         self.assigned: dict[bytes, Member] = {}
         self.turned_away: list[str] = []
@@ -43,9 +46,10 @@ class Admission:
         if hello.get("guest"):  # It takes the job's settings as they are.
             return None
         theirs = hello["typed"] if isinstance(hello.get("typed"), dict) else {}
-        for name in (name for name in SETTINGS if name not in _PERSONAL):
-            if (their_value := _value(theirs, name)) != (ours := _value(self._typed, name)):
-                return f"its {spelling(name)} is {their_value!s:.80}, and the coordinator's {ours}. Give all the same"
+        for name, info in self._declared.items():
+            their_value, ours = _value(theirs, name, info), _value(self._typed, name, info)
+            if their_value != ours and name not in _PERSONAL:
+                return f"its {as_typed(name)} is {their_value!s:.80}, and the coordinator's {ours}. Give all the same"
         return None
 
 
@@ -58,6 +62,15 @@ def name_of(member: Member) -> str:
     return f"{member[0]} {member[1]}"
 
 
-def _value(typed: Mapping[str, Any], name: str) -> Any:
-    value = typed.get(name, "automatic" if SETTINGS[name].automatic else getattr(Settings, attribute(name)))
+def _value(typed: Mapping[str, Any], name: str, info: SettingInfo) -> Any:
+    value = typed.get(name, "automatic" if info.automatic else info.default)
     return list(value) if isinstance(value, tuple) else value
+
+
+def is_colocated(settings: Settings, typed: Mapping[str, Any]) -> bool:
+    """Whether each rank starts the server of its own index. Otherwise rank 0 starts them all.
+
+    Servers that were asked for by number stay with rank 0 unless they have replicas, so that the loss of another
+    rank replays no step. A run's own config asks for them by number, and with replicas.
+    """
+    return settings.servers == settings.workers > 1 and (settings.replicas > 1 or not typed.get("servers"))

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class MemberConnections:
-    """A `MemberChannel`. Each member has a link for orders, and a heartbeat link, on which it says who and how it is."""
+    """A `MemberChannel`. Each member has one link for orders, and one for its heartbeats and status."""
 
     beat_s = 0.1
 
@@ -104,7 +104,7 @@ class MemberConnections:
             self._servers[peer].send(message)
 
     def hear(self) -> tuple[Peer, Message] | None:
-        """Return a ready member's message, or None within a beat. Changes go to the membership, and a failure is raised."""
+        """Wait up to `beat_s` for a ready member's message. Record joins and losses, and raise a member's error."""
         self._keep_watch()
         servers = {link.socket: peer for peer, link in self._servers.items()}
         ready = zmq.select([self._listener.socket, self._closings, *servers], [], [], self.beat_s)[0]

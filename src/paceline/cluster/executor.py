@@ -12,7 +12,7 @@ from paceline.cluster import messages
 from paceline.cluster.dispatcher import Dispatcher, Hearer, MemberChannel
 from paceline.cluster.membership import Peer
 from paceline.cluster.model_state import ModelState
-from paceline.metrics.evaluation import Scores
+from paceline.metrics.scores import Scores
 from paceline.ps.layout import ModelSpec, Part
 from paceline.ps.placement import RecoveryPlan, ReplicaStatus, agree
 from paceline.trainer.checkpoints import Checkpoint

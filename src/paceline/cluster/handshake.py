@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from paceline import __version__
+from paceline.cluster.admission import is_colocated
 from paceline.cluster.connections import NOTICE_SECONDS
 from paceline.cluster.launch_config import LaunchConfig
 from paceline.cluster.process import ProcessInfo
 from paceline.config.schema import Settings
 from paceline.config.sources import read_values
 from paceline.errors import InputError, PacelineError
-from paceline.jobs import kind_of
-from paceline.launch.colocation import is_colocated
 from paceline.machine import usable_cores
 from paceline.trainer.devices import named_for, numbered
 from paceline.trainer.items import UNCHECKED_DATA
+from paceline.trainer.job_type import step_job
 from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer
 from paceline.transport.message import Message
@@ -68,7 +68,7 @@ def on_this_machine(setup: Setup, place: ProcessInfo, launch_config: LaunchConfi
     setup = replace(setup, settings=settings, folder=launch_config.folder)
     if place.role == "server":
         return setup, "cpu"
-    kind, device = kind_of(settings), named_for(settings.device, place.number)
+    kind, device = step_job(settings), named_for(settings.device, place.number)
     if launch_config.spread:
         kernel = settings.kernel if settings.exact else typed.get("kernel", "auto")
         device = named_for(typed.get("device", "auto"), place.number)
@@ -76,7 +76,7 @@ def on_this_machine(setup: Setup, place: ProcessInfo, launch_config: LaunchConfi
         threads = typed.get("threads", max(1, usable_cores() // launch_config.local_workers))
         own = {"kernel": resolved.kernel, "threads": threads, "prefetch": typed.get("prefetch", settings.prefetch)}
         settings, device = replace(settings, **own), resolved.device
-    if launch_config.spread or settings.job == "module":
+    if launch_config.spread or kind.runs_user_code:
         datasets = kind.open_datasets(settings, Path(place.private), lambda _: None)
         for split in sorted(datasets.keys() | setup.datasets.keys()) if not setup.checking else ():
             ours, theirs = datasets.get(split), setup.datasets.get(split)
@@ -84,7 +84,7 @@ def on_this_machine(setup: Setup, place: ProcessInfo, launch_config: LaunchConfi
                 raise InputError(
                     f"Its {split} data differs from the coordinator's: {len(ours or ()):,} rows here and "
                     f"{len(theirs or ()):,} there, compared by content. Every worker needs all of the same rows; "
-                    "if the job's code makes them, seed it." + f" {UNCHECKED_DATA}" * (settings.job == "module")
+                    "if the job's code makes them, seed it." + f" {UNCHECKED_DATA}" * kind.runs_user_code
                 )
-        setup = replace(setup, datasets=datasets if not setup.checking or settings.job != "module" else setup.datasets)
+        setup = replace(setup, datasets=datasets if not setup.checking or not kind.runs_user_code else setup.datasets)
     return replace(setup, settings=settings), numbered(device, launch_config.local_rank)

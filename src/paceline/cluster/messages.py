@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paceline.metrics.evaluation import Scores, pooled
+from paceline.metrics.objectives import OBJECTIVES
+from paceline.metrics.scores import Scores, pooled
 from paceline.ps.ledger import Slice
 from paceline.trainer.slicing import Schedule
 from paceline.trainer.worker import SliceReport
@@ -18,17 +19,17 @@ def read_schedule(order: Message) -> Schedule:
 
 def scores_message(scores: Scores) -> Message:
     arrays = {name: array for name, array in vars(scores).items() if isinstance(array, np.ndarray)}
-    return Message(
-        "scores", {"skipped": scores.skipped, "totals": scores.totals, "classes": scores.logits.ndim == 2}, arrays
-    )
+    fields = {"objective": scores.objective.name, "skipped": scores.skipped, "totals": scores.totals}
+    return Message("scores", fields, arrays)
 
 
 def read_scores(message: Message) -> Scores:
-    logits = message.array("logits", np.float32, *[None] * (1 + message.get("classes", bool)))
+    objective = OBJECTIVES[message.get("objective", str)]
+    logits = message.array("logits", np.float32, *[None] * objective.output_axes)
     labels = message.array("labels", np.float32, len(logits))
     weights = message.array("weights", np.float32, len(logits)) if "weights" in message.arrays else None
     groups = message.array("groups", np.uint64, len(logits)) if "groups" in message.arrays else None
-    return Scores(logits, labels, message.get("skipped", int), weights, message.fields.get("totals"), groups)
+    return Scores(objective, logits, labels, message.get("skipped", int), weights, message.fields.get("totals"), groups)
 
 
 def reports_message(reports: list[SliceReport]) -> Message:

@@ -13,7 +13,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from paceline.cluster import user_job
+from paceline.cluster import running_job
 from paceline.cluster.connections import MemberConnections
 from paceline.cluster.dispatcher import Dispatcher
 from paceline.cluster.executor import ClusterExecutor
@@ -23,7 +23,6 @@ from paceline.cluster.launch_config import LaunchConfig
 from paceline.cluster.process import ProcessInfo, described
 from paceline.cluster.worker_process import WorkerProcess
 from paceline.config.schema import Settings
-from paceline.jobs import kind_of
 from paceline.machine import wake_without_preempting
 from paceline.ps.files import CheckpointFiles
 from paceline.ps.host import ShardHost
@@ -33,6 +32,7 @@ from paceline.signals import StopRequest, asked_to_stop
 from paceline.storage import replacing
 from paceline.trainer.check import Checker
 from paceline.trainer.folder import RunFolder, this_process
+from paceline.trainer.job_type import step_job
 from paceline.trainer.learning import PartitionedTraining, Training
 from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer, Trainer
@@ -54,7 +54,7 @@ def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack
         wake_without_preempting()
     launch_config = LaunchConfig.from_message(told)
     resources.enter_context(
-        user_job.running(user_job.unwrap(launch_config.serialised_job) if launch_config.serialised_job else None)
+        running_job.running(running_job.unwrap(launch_config.serialised_job) if launch_config.serialised_job else None)
     )
     timeout_s = launch_config.typed.get("timeout", Settings.timeout)
     patience = timeout_s if place.role == "coordinator" else 2 * timeout_s + _GRACE_SECONDS
@@ -80,7 +80,7 @@ def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack
         # Shared storage may be mounted at the path that this command names, or at the coordinator's.
         files = CheckpointFiles([launch_config.folder, setup.folder], setup.origin)
         setup, device = on_this_machine(setup, place, launch_config)
-        training = kind_of(setup.settings).training(setup, device)
+        training = step_job(setup.settings).training(setup, device)
         if place.role == "server":
             _serve(
                 setup, training, Listener(network, launch_config.listen), launch_config, files, announce, place.private
@@ -125,7 +125,7 @@ def _lead(
     workers = [each.details for each in members.membership.present("worker")]
     # A check's reference runs here, on the first worker's kind of device if this machine has it.
     device = workers[0]["device"] if setup.checking and not launch_config.spread else "cpu"
-    training = kind_of(setup.settings).training(setup, device)
+    training = step_job(setup.settings).training(setup, device)
     partitioner = (
         partial(_partition_once, training, private / "partition") if isinstance(training, PartitionedTraining) else None
     )

@@ -42,6 +42,11 @@ def number(expected: str, allowed: Callable[[float], bool]) -> Kind:
 
 positive = number("a number above 0", lambda value: value > 0)
 not_negative = number("a number of at least 0", lambda value: value >= 0)
+share = number("a number above 0 and at most 1", lambda value: 0 < value <= 1)
+below_one = number("a number of at least 0 and below 1", lambda value: 0 <= value < 1)
+seconds = number("a number of seconds above 0 and at most 1000000", lambda value: 0 < value <= 1e6)
+strength = number("a number from 0 to 1e12", lambda value: 0 <= value <= 1e12)
+rate = number("a number above 0 and below 1e38", lambda value: 0 < value < 1e38)
 
 
 def matching(pattern: str, expected: str) -> Kind:

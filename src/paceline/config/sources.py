@@ -8,7 +8,10 @@ from typing import Any
 
 import tomli_w
 
-from paceline.config.schema import CHOICES, SETTINGS, Settings, attribute, spelling, why_inapplicable
+from paceline import jobs
+from paceline.config.catalogue import as_typed, built_in_settings, declarations
+from paceline.config.options import SettingInfo, attribute
+from paceline.config.schema import JobSettings, Settings
 from paceline.decoding import decoded, wide_encoding
 from paceline.errors import InputError, describe_os_error
 from paceline.storage import check_format, replacing
@@ -17,56 +20,40 @@ CONFIG_FORMAT = 1
 
 Given = dict[str, Any]
 
-# A run's config holds resolved values. When the command changes what one was worked out from, it is
-# worked out again.
-_DERIVED_FROM = {
-    **dict.fromkeys(("lr", "alpha", "beta", "l1", "l2"), ("optimizer",)),
-    "format": ("data",),
-    **dict.fromkeys(("cross_layers", "embed_numbers"), ("model",)),
-    "embedding_init": ("optimizer",),
-    "threads": ("workers", "servers"),
-    "servers": ("allreduce",),
-    "allreduce": ("workers", "servers", "sync"),
-    "collective": ("workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network", "compress"),
-    "shares": ("workers", "sync", "balance", "speeds"),
-    "speeds": ("workers", "sync", "partition", "shares"),
-    **dict.fromkeys(("slowdown", "memory", "standby"), ("workers",)),
-    "replicas": ("workers", "servers"),
-    "balance": ("workers", "servers", "sync", "shares", "partition"),
-    "compress_pulls": ("compress", "workers", "servers", "allreduce"),
-    "per_round": ("clients",),
-    "clients": ("split", "data"),
-    "hidden": ("model",),
-    **dict.fromkeys(("proximal", "server_lr"), ("strategy",)),
-    **dict.fromkeys(("sampling", "buffers", "clip"), ("epsilon",)),
-    "pool_width": ("aggregator",),
-    "kernel": ("device", "precision", "aggregator"),
-    "device": ("kernel",),
-    "grain": ("batch", "exact"),
-    "exact_bits": ("exact",),
-    "holdout": ("valid",),
-    "valid": ("holdout",),
-}
-
 
 def read_values(values: Mapping[str, Any], place: str = "") -> Given:
-    """Check names and values, and return them in their proper types."""
+    """Check names and values, and return them in their proper types. `build` then holds them to one job."""
     given = {}
     for typed, value in values.items():
         name = typed.strip().replace("-", "_")
-        if name not in SETTINGS:
-            near = difflib.get_close_matches(name.lower(), SETTINGS, 1)
-            others = ", ".join(name for name, about in SETTINGS.items() if about.flag is None)
-            advice = f"Did you mean {near[0]!r}?" if near else f"Beside the flags of train --help, there are {others}."
-            raise InputError(f"{place}There is no setting {typed!r}. {advice}")
+        if name == "job" or "job" not in values:
+            infos = declarations(name)
+        else:
+            own = jobs.settings_class(read_values({"job": values["job"]}, place)["job"]).declared()
+            infos = [own[name]] if name in own else declarations(name)
+        if not infos:
+            raise InputError(f"{place}There is no setting {typed!r}. {_advice(name)}")
+        given[name] = _parsed(infos, value, f"{place}{name if place else as_typed(name)}")
+    return given
+
+
+def _parsed(infos: list[SettingInfo], value: Any, shown: str) -> Any:
+    expected = []
+    for info in infos:
         try:
-            given[name] = SETTINGS[name].kind(value)
+            return info.kind(value)
         except InputError:
             raise
-        except ValueError as expected:
-            shown = name if place else spelling(name)
-            raise InputError(f"{place}{shown} is {value!r}, but must be {expected}.") from None
-    return given
+        except ValueError as error:
+            expected.append(str(error))
+    raise InputError(f"{shown} is {value!r}, but must be {'; or '.join(dict.fromkeys(expected))}.")
+
+
+def _advice(unknown: str) -> str:
+    if near := difflib.get_close_matches(unknown.lower(), built_in_settings(), 1):
+        return f"Did you mean {near[0]!r}?"
+    flagless = ", ".join(name for name in built_in_settings() if as_typed(name) == name)
+    return f"Beside the flags of train --help, there are {flagless}."
 
 
 def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Path | None = None) -> Given:
@@ -78,13 +65,16 @@ def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Pa
             raise InputError(f"--set {assignment!r} has no value. Write it as --set name=value.")
         ((name, value),) = read_values({name: text.strip().strip("\"'")}, "--set: ").items()
         if name in flags and given[name] != value:
-            raise InputError(f"{spelling(name)} and --set {assignment} disagree. Give only one.")
+            raise InputError(f"{as_typed(name)} and --set {assignment} disagree. Give only one.")
         given[name] = value
     if config is None:
         return given
     filed, resolved = _read_toml(config)
+    # A run's config holds resolved values. Those that follow from what the command changes are worked out again.
     changed = {name for name in given if given[name] != filed.get(name)}
-    outdated = {name for name, sources in _DERIVED_FROM.items() if resolved and changed.intersection(sources)}
+    outdated = {
+        name for name in filed if resolved and any(changed & {*each.derived_from} for each in declarations(name))
+    }
     outdated |= {"steps"} if "epochs" in given else set()  # Or the file would overrule the command.
     if resolved and not filed.get("servers"):  # It had none, which is not to forbid the one that a job may need.
         outdated |= {"servers"} if changed & {"workers", "sync", "on"} else set()
@@ -94,20 +84,33 @@ def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Pa
 
 
 def build(given: Mapping[str, Any]) -> Settings:
-    choices = CHOICES[job := given.get("job", Settings.job)]
-    for name, allowed in choices.items():
-        if given.get(name, allowed[0]) not in allowed:
-            raise InputError(f"{spelling(name)} is {given[name]!r}, but {job} takes {' or '.join(allowed)}.")
-    values: Given = {name: allowed[0] for name, allowed in choices.items()} | dict(given)
-    settings = Settings(**{attribute(name): value for name, value in values.items()})
-    if settings.exact and settings.slack != 0:
-        raise InputError(f"--exact cannot hold under --sync {settings.sync}, where timing matters. Leave one out.")
-    if settings.exact and job != "federated" and (settings.compress != "none" or settings.compress_pulls):
-        raise InputError("--exact cannot hold under compression, which rounds each worker's sums. Leave one out.")
+    """Return the job's own settings, refusing any that it does not take."""
+    job = given.get("job", jobs.DEFAULT)
+    for name in (name for name in given if name not in jobs.settings_class(job).declared()):
+        reason = "is the job's own to define" if job == jobs.USERS_OWN else f"does not apply to {job}"
+        raise InputError(f"{as_typed(name)} {reason}. Leave it out.")
+    settings = unchecked(given)
+    settings.check()
     for name in given:
-        if reason := why_inapplicable(name, settings):
-            raise InputError(f"{spelling(name)} {reason}. Leave it out.")
+        if why := settings.why_inapplicable(name):
+            raise InputError(f"{as_typed(name)} {why}. Leave it out.")
     return settings
+
+
+def build_as(kind: type[JobSettings], given: Mapping[str, Any]) -> JobSettings:
+    return build(given).as_type(kind)
+
+
+def unchecked(given: Mapping[str, Any]) -> Settings:
+    """Return the job's settings, even if some contradict others. Those of other jobs are left out."""
+    kind = jobs.settings_class(given.get("job", jobs.DEFAULT))
+    values = {}
+    for name in given.keys() & kind.declared().keys():
+        info, value = kind.declared()[name], given[name]
+        # A value that was read before the job was known may suit only another job.
+        is_shared = any(each.kind is not info.kind for each in declarations(name))
+        values[attribute(name)] = _parsed([info], value, as_typed(name)) if is_shared else value
+    return kind(**values)
 
 
 def read_config(path: Path) -> Given:

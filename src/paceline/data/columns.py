@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.config.schema import Settings
 from paceline.data import criteo
 from paceline.data.buckets import fit_edges
 from paceline.data.dialect import column_key, in_natural_order, is_unnamed
@@ -17,6 +16,7 @@ from paceline.data.headers import is_rounded_id, listed, resolved_name
 from paceline.data.labels import Labels, describe_labels, label_key
 from paceline.data.normalising import ITEM_MARK
 from paceline.data.number_format import NUMBER, is_blank
+from paceline.data.options import ReadOptions
 from paceline.errors import InputError
 
 LIST_MARKS = "|;^, "
@@ -71,7 +71,9 @@ CRITEO = Columns(
 )
 
 
-def named_kinds(settings: Settings, names: Sequence[str], source: str, optional: Sequence[str] = ()) -> dict[str, str]:
+def named_kinds(
+    settings: ReadOptions, names: Sequence[str], source: str, optional: Sequence[str] = ()
+) -> dict[str, str]:
     """Return the kind of each column that the settings name. Those of `optional` options may be absent.
 
     A group may be a feature too.
@@ -93,7 +95,7 @@ def named_kinds(settings: Settings, names: Sequence[str], source: str, optional:
 
 
 def describe_columns(
-    settings: Settings, source: str, cells: dict[str, Sequence[str]], rows: int, warn: Callable[[str], None]
+    settings: ReadOptions, source: str, cells: dict[str, Sequence[str]], rows: int, warn: Callable[[str], None]
 ) -> Columns:
     """`cells` are each column's in a sample of so many `rows`."""
     names = list(cells)

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from paceline.config.schema import Settings
 from paceline.data.normalising import CELL_MARK, Normaliser
 from paceline.data.number_format import find_spelling, is_blank, is_number
+from paceline.data.options import ReadOptions
 from paceline.errors import InputError
 
 MAX_COLUMNS = 20_000
@@ -58,7 +58,7 @@ def split_rows(lines: Sequence[bytes], separator: str, width: int = 0) -> list[R
 
 
 def find_dialect(
-    name: str, head: Sequence[bytes], settings: Settings, known: Collection[str] = ()
+    name: str, head: Sequence[bytes], settings: ReadOptions, known: Collection[str] = ()
 ) -> tuple[Dialect, list[Row]]:
     """Return the dialect, and the rows of `head`. `known` are names that a header may be recognised by."""
     separator, lines = _separated(name, head, settings.separator)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from paceline.config.schema import Settings
 from paceline.data import libsvm, wabbit
 from paceline.data.headers import TableSniffer
 from paceline.data.lines import Lines
 from paceline.data.normalising import CELL_MARK
+from paceline.data.options import ReadOptions
 from paceline.data.records import Records
 from paceline.data.sparse import SparseRows
 from paceline.data.text_files import FileLayout
@@ -44,7 +44,7 @@ _HEADER = re.compile(rb'\s*"?[^-+0-9#\s|\'][^:]*|[^:]*\|[^\s|:]+\|[^\s|:]+\|[^\s
 class FormatSniffer:
     """Holds every file to one format. With `auto`, that is the first file's."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ReadOptions) -> None:
         self._tables, self._format = TableSniffer(settings), settings.format
 
     def __call__(self, name: str, head: list[bytes]) -> FileLayout:

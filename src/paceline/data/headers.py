@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from paceline.config.schema import Settings
 from paceline.data import criteo
 from paceline.data.dialect import Dialect, Row, column_key, find_dialect, is_unnamed
 from paceline.data.labels import guess_label, two_valued
 from paceline.data.normalising import CELL_MARK
+from paceline.data.options import ReadOptions
 from paceline.data.text_files import FileLayout
 from paceline.errors import InputError
 
@@ -20,7 +20,7 @@ _ROUNDED_ID = re.compile(r"[1-9]([.,][0-9]{1,5})?E\+(1[1-9]|2[0-9])|[1-9](\.[0-9
 class TableSniffer:
     """Remembers the first file's format, columns and label, unless the settings hold them."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ReadOptions) -> None:
         self._settings = settings
         self.format, self.columns = settings.format, settings.columns
         self.label = settings.label and resolved_name(settings.label, self.columns)

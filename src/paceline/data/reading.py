@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from paceline.config.schema import OF_COLUMNS, Settings, spelling, why_inapplicable
+from paceline.config.catalogue import as_typed
 from paceline.data.columns import Columns, describe_columns
 from paceline.data.delimited import TableParser
 from paceline.data.dialect import SEPARATORS, column_key, is_unnamed
@@ -12,6 +12,7 @@ from paceline.data.drift import changes, habits, merged
 from paceline.data.formats import SPARSE_FORMATS, Parser
 from paceline.data.headers import all_named, listed, resolved_name
 from paceline.data.lines import Lines
+from paceline.data.options import OF_COLUMNS, ReadOptions
 from paceline.data.records import Records
 from paceline.errors import InputError
 from paceline.kernels.hashing import HASH_NAME
@@ -19,8 +20,12 @@ from paceline.kernels.hashing import HASH_NAME
 _SAMPLE_CELLS, _FAMILIAR_ROWS = 700_000, 2000
 _PLURALS = {"number": "Numbers", "category": "Categories", "list": "Lists", "weight": "Weight", "group": "Group"}
 
+Reading = TypeVar("Reading", bound=ReadOptions)
 
-def describe(settings: Settings, records: Records, sample: Lines, warn: Callable[[str], None]) -> dict[str, Any]:
+SAMPLE_BLOCKS = 128  # of the rows from which columns are described and defaults chosen
+
+
+def describe(settings: ReadOptions, records: Records, sample: Lines, warn: Callable[[str], None]) -> dict[str, Any]:
     """Return the features that say how rows become ids and numbers."""
     if settings.format in SPARSE_FORMATS:
         return {"hash": HASH_NAME}
@@ -55,7 +60,7 @@ def strange_columns(features: dict[str, Any], records: Records, sample: Lines) -
     ]
 
 
-def regrouped(settings: Settings, features: dict[str, Any]) -> dict[str, Any]:
+def regrouped(settings: ReadOptions, features: dict[str, Any]) -> dict[str, Any]:
     """The group only sorts the results, so a run that starts from another's model may name its own."""
     if "columns" not in features or settings.group is None:
         return features
@@ -74,7 +79,7 @@ def parser_for(format: str, features: dict[str, Any], *, buckets: bool = True, b
     return TableParser(Columns.from_stored(features["columns"]), buckets=buckets, blanks=blanks)
 
 
-def with_found(settings: Settings, records: Records) -> Settings:
+def with_found(settings: Reading, records: Records) -> Reading:
     """Return the settings with what the first file has shown, to which later files are held."""
     layout = next(file.layout for file in records.files if file.layout.format)
     columns = all_named(layout.dialect.names) if layout.dialect and layout.format == "table" else ()
@@ -82,7 +87,7 @@ def with_found(settings: Settings, records: Records) -> Settings:
         settings, format=layout.format, label=settings.label or layout.label, columns=settings.columns or columns
     )
     for name in (name for name in OF_COLUMNS if layout.dialect is None and getattr(settings, name)):
-        raise InputError(f"{spelling(name)} {why_inapplicable(name, found)}. Leave it out.")
+        raise InputError(f"{as_typed(name)} {found.why_inapplicable(name)}. Leave it out.")
     return found
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from paceline.config.schema import Settings
 from paceline.data.columns import Columns
 from paceline.data.dialect import SEPARATORS, Dialect, column_key, split_rows
 from paceline.data.headers import listed
 from paceline.data.lines import MAX_LINE_BYTES, Lines, split
 from paceline.data.normalising import CELL_MARK, ITEM_MARK
+from paceline.data.options import ReadOptions
 from paceline.data.reading import columns_of
 from paceline.data.records import WITH_COMMENTS, Records
 from paceline.data.text_files import FileLayout, TextFile
@@ -53,7 +53,7 @@ def in_memory(text: bytes, layout: FileLayout, is_tidy: bool = False) -> Request
 class RequestReader:
     """A few rows show little of how they are written, so what they do not say is as it was in training."""
 
-    def __init__(self, settings: Settings, features: dict[str, Any]) -> None:
+    def __init__(self, settings: ReadOptions, features: dict[str, Any]) -> None:
         self._settings, self._columns = settings, columns_of(features)
         self._trained: dict[str, Any] = features.get("dialect", {})
         self._with_header = lru_cache(64)(self._dialect_of_header)

@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.config.schema import Settings
 from paceline.data.dialect import Dialect, column_key, find_dialect, in_natural_order, is_unnamed
 from paceline.data.headers import TableSniffer, table_warnings
 from paceline.data.number_format import NUMBER
 from paceline.data.numbers import BLANKS
+from paceline.data.options import ReadOptions
 from paceline.data.text_files import FileLayout, Sniffer, TextFile, open_text, tidied
 from paceline.errors import InputError, warn_of_data
 
@@ -52,7 +52,7 @@ class LoadedTable:
 def read_table(
     path: Path,
     spool: Path,
-    settings: Settings,
+    settings: ReadOptions,
     needed: Sequence[str],
     optional: Sequence[str] = (),
     numbers: bool | Collection[str] = False,
@@ -73,7 +73,7 @@ def read_table(
     return _read(file, settings, spool, text, in_natural_order(floats))
 
 
-def read_text(path: Path, spool: Path, settings: Settings) -> LoadedTable:
+def read_text(path: Path, spool: Path, settings: ReadOptions) -> LoadedTable:
     """Read every column that has a name as text."""
 
     def sniff(name: str, head: list[bytes]) -> FileLayout:
@@ -94,9 +94,9 @@ def read_numbers(path: Path, spool: Path, whole: bool = False) -> LoadedTable:
         names = tuple(str(number + 1) for number in range(head[0].count(b",") + 1))
         return FileLayout("table", None, Dialect(",", names, False, 0))
 
-    file = _open(path, sniff, Settings(), spool) or TextFile(str(path), str(path), 0, 0, sniff("", [b""]))
+    file = _open(path, sniff, ReadOptions(), spool) or TextFile(str(path), str(path), 0, 0, sniff("", [b""]))
     names = list(_dialect(file).names)
-    return _read(file, Settings(), spool, *((names, []) if whole else ([], names)))
+    return _read(file, ReadOptions(), spool, *((names, []) if whole else ([], names)))
 
 
 def as_numbers(column: Any) -> tuple[Array, int | None]:
@@ -133,7 +133,7 @@ def _dialect(file: TextFile) -> Dialect:
     return file.layout.dialect
 
 
-def _open(path: Path, sniff: Sniffer, settings: Settings, spool: Path) -> TextFile | None:
+def _open(path: Path, sniff: Sniffer, settings: ReadOptions, spool: Path) -> TextFile | None:
     file = open_text(str(path), sniff, spool, settings.encoding)
     if any(file.looks_untidy(text) for _, text in file.stretches()):
         file = tidied(file, settings.encoding, spool)
@@ -142,7 +142,7 @@ def _open(path: Path, sniff: Sniffer, settings: Settings, spool: Path) -> TextFi
     return file if file.layout.dialect else None
 
 
-def _read(file: TextFile, settings: Settings, spool: Path, text: list[str], floats: list[str]) -> LoadedTable:
+def _read(file: TextFile, settings: ReadOptions, spool: Path, text: list[str], floats: list[str]) -> LoadedTable:
     with suppress(pa.ArrowInvalid):
         return _without_empty_rows(file, _parsed(file, text, floats), text, floats)
     file, faults = file if file.is_tidy else tidied(file, settings.encoding, spool), []

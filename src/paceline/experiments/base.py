@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from paceline.config import kinds
-from paceline.config.schema import JOBS, ROW_JOBS, SETTINGS, Settings
+from paceline.config.schema import Settings
 from paceline.config.sources import Given, build
 from paceline.data.files import expand
 from paceline.errors import InputError, describe_os_error
 from paceline.experiments.toml_tables import TomlTable
+from paceline.jobs import USERS_OWN, settings_class
+from paceline.models.rows.settings import RowSettings
 
 # Writes (job, folder, rows, seed, files).
-Generate = Callable[[str, Path, int, int, int], object]
+Generate = Callable[[str, Path, int, int, int | None], object]
 Notify = Callable[[str], None]
 
 _ROWS, _HOLDOUT, _SAMPLED_BYTES = 10_000, 0.1, 1 << 20
@@ -57,7 +59,7 @@ class BaseJob:
     ) -> "BaseJob":
         settings = _merged(sheet.table("base").settings(), request.settings)
         if "source" in settings:
-            settings.setdefault("job", "module")
+            settings.setdefault("job", USERS_OWN)
         job, wanted = settings.setdefault("job", Settings.job), sheet.table("synthetic")
         rows = wanted.take("rows", kinds.whole(1), _ROWS)
         held_out = wanted.take("held_out_rows", kinds.whole(1), max(1, rows // 10))
@@ -65,7 +67,7 @@ class BaseJob:
         synthetic = {}
         if "data" in settings:
             settings = _with_splits(settings, request.notify)
-        elif needs_data and job in JOBS and not settings.get("model", "").endswith(".py"):
+        elif needs_data and job != USERS_OWN and not settings.get("model", "").endswith(".py"):
             if settings.keys() & {"valid", "test"}:
                 raise InputError("Held-out rows were given, but none to train on. Add --data.")
             synthetic = {"data": rows} | ({} if job == "graph" else {"test": held_out})
@@ -86,7 +88,13 @@ class BaseJob:
             if not (folder := Path(self.settings[name][0])).is_dir():
                 request.notify(f"Generating {rows:,} synthetic {_SPLITS[name]} rows. For your own, give --data.")
                 shutil.rmtree(draft := folder.with_name(f".{folder.name}.partial"), ignore_errors=True)
-                request.generate(self.settings["job"], draft, rows, list(_SPLITS).index(name), 1)
+                request.generate(
+                    self.settings["job"],
+                    draft,
+                    rows,
+                    list(_SPLITS).index(name),
+                    None if self.settings["job"] == "graph" else 1,
+                )
                 draft.rename(folder)
 
     def identity(self, settings: Given) -> dict[str, Any]:
@@ -104,7 +112,7 @@ class BaseJob:
 
 
 def with_holdout(settings: Given, notify: Notify) -> Given:
-    if settings["job"] not in ROW_JOBS or settings.keys() & {"valid", "holdout"}:
+    if not issubclass(settings_class(settings["job"]), RowSettings) or settings.keys() & {"valid", "holdout"}:
         return settings
     notify(f"The last {_HOLDOUT:.0%} of the training rows are held out for validation.")
     return settings | {"holdout": _HOLDOUT}
@@ -130,7 +138,7 @@ def _with_splits(settings: Given, notify: Notify) -> Given:
     """A folder that holds `train` and `test`, as files or folders, is not all for training."""
     data, found = settings["data"], {}
     expand(data)
-    if len(data) == 1 and os.path.isdir(data[0]) and settings["job"] in SETTINGS["test"].jobs:
+    if len(data) == 1 and os.path.isdir(data[0]) and "test" in settings_class(settings["job"]).declared():
         entries = sorted(Path(data[0]).iterdir())
         for name, stem in _SPLITS.items():
             if paths := tuple(str(each) for each in entries if each.name.partition(".")[0] == stem):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paceline.config import kinds
-from paceline.config.schema import SETTINGS, Settings
+from paceline.config.schema import Settings
 from paceline.config.sources import Given
 from paceline.errors import InputError
 from paceline.experiments import figures
@@ -14,6 +14,7 @@ from paceline.experiments.ablation import Ablation
 from paceline.experiments.base import BaseJob, ExperimentRequest, checked, with_holdout
 from paceline.experiments.scaling import ScalingStudy
 from paceline.experiments.toml_tables import TomlTable, listed, settings_text
+from paceline.jobs import settings_class
 
 MOST_SEEDS = 10_000
 _MOST_VARIANTS = 10_000
@@ -130,7 +131,7 @@ def _named(name: str, sheet: TomlTable) -> Variant:
         raise InputError(f"{sheet.place}{name!r} is no name. Use printable text, with no space at either end.")
     if any(isinstance(value, dict) for value in sheet.values.values()):
         raise InputError(f'{sheet.place}A name with a full stop needs quotes, as in [variants."lr0.1"].')
-    role, at = sheet.take("kill", kinds.one_of(*_ROLES)), sheet.take("kill_at", SETTINGS["holdout"].kind, 0.5)
+    role, at = sheet.take("kill", kinds.one_of(*_ROLES)), sheet.take("kill_at", kinds.below_one, 0.5)
     if role is None and "kill_at" in sheet.values:
         raise InputError(f"{sheet.place}kill_at needs kill, the role to kill. Add it.")
     return Variant(name, sheet.settings(), role and {"role": role, "at": at})
@@ -144,7 +145,10 @@ def _grid(sheet: TomlTable) -> list[Given]:
 
 
 def _plot(sheet: TomlTable, base: Given) -> tuple[str, str]:
-    x, y = sheet.require("x", kinds.one_of(*SETTINGS)), sheet.require("y", figures.kind_for(base))
+    x, y = (
+        sheet.require("x", kinds.one_of(*settings_class(base["job"]).declared())),
+        sheet.require("y", figures.kind_for(base)),
+    )
     sheet.close()
     return x, y
 

@@ -7,15 +7,14 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from paceline.config import kinds
-from paceline.config.schema import CHOICES, SETTINGS, Settings, attribute, why_inapplicable
-from paceline.config.sources import Given, build, read_values
+from paceline.config.sources import Given, build, read_values, unchecked
 from paceline.errors import InputError
 from paceline.experiments import figures
 from paceline.experiments.base import BaseJob, ExperimentRequest, checked, with_holdout
 from paceline.experiments.toml_tables import TomlTable
+from paceline.jobs import job_type, settings_class
 
 _FIXED = ("job", "source", "data", "valid", "test", "holdout", "seed")  # Trials are comparable only with these alike.
-_USUAL_METRICS = {"ctr": "auc", "linear": "auc", "graph": "accuracy", "federated": "accuracy", "module": "loss"}
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,8 @@ class Search:
 
     def job(self, chosen: Given) -> Given:
         given = {name: value for name, value in self.base.settings.items() if name not in self.space} | chosen
-        defaults: Given = {name: allowed[0] for name, allowed in CHOICES[given["job"]].items()}
-        merged = Settings(**{attribute(name): value for name, value in (defaults | given).items()})
-        return {name: value for name, value in given.items() if not why_inapplicable(name, merged)}
+        merged = unchecked(given)
+        return {name: value for name, value in given.items() if not merged.why_inapplicable(name)}
 
     def starting_point(self) -> dict[str, Any]:
         """Return what the base job says of the searched settings, where that lies in the space."""
@@ -75,7 +73,7 @@ def read_search(request: ExperimentRequest, trials: int | None, target: float | 
         raise InputError("Trials are judged on validation rows, and never on test rows. Add --valid DATA.")
     space = dict(_axis(table, key) for key in table.values)
     for name in space:
-        if name in _FIXED or job not in SETTINGS[name].jobs:
+        if name in _FIXED or name not in settings_class(job).declared():
             why = "must be the same in every trial" if name in _FIXED else f"does not apply to {job}"
             raise InputError(f"{table.place}{name} {why}. Leave it out.")
         if name in request.settings:
@@ -103,15 +101,15 @@ def _check_applicable(search: Search, place: str) -> None:
     first = lowest | {name: each[0] for name, each in choices.items()}
     points = [first, *(first | {name: choice} for name, each in choices.items() for choice in each)]
     for name in sorted(search.space.keys() - {name for point in points for name in search.settings(point)}):
-        why = why_inapplicable(name, build(search.job(search.settings(first))))
+        why = build(search.job(search.settings(first))).why_inapplicable(name)
         raise InputError(f"{place}{name} {why}. Leave it out.")
     if "epochs" in search.space and "steps" in search.base.settings:
         raise InputError(f"{place}epochs has no effect beside steps. Leave one out.")
 
 
 def _goal(sheet: TomlTable, base: Given, target: float | None) -> Goal:
-    names = ("auc", "logloss", *["accuracy"] * (base["job"] in ("graph", "federated")))
-    metric = sheet.take("metric", figures.kind_for(base, names), _USUAL_METRICS[base["job"]])
+    job = job_type(base["job"])
+    metric = sheet.take("metric", figures.kind_for(base, job.metrics), job.goal_metric)
     usual = "higher" if figures.about(metric).higher_is_better else "lower"
     if metric not in figures.METRICS and "better" not in sheet.values:
         raise InputError(f'{sheet.place}Say which way {metric} improves: better = "higher" or "lower".')

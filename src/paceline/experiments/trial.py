@@ -19,6 +19,7 @@ from paceline.arrays import digest
 from paceline.cluster.process import described, tell
 from paceline.config.sources import read_values
 from paceline.errors import PacelineError
+from paceline.jobs import job_type
 from paceline.machine import keep_freed_memory
 from paceline.runs.train import train
 from paceline.trainer import checkpoints
@@ -26,15 +27,13 @@ from paceline.trainer.folder import RunFolder, is_local
 
 STOP_SECONDS = 10.0
 
-_SLOW_IMPORTS = {"federated": ["paceline.runs.federate"], "module": ["paceline.models.pytorch.job"]}
-
 
 def main() -> NoReturn:
     news = os.dup(1)
     os.dup2(2, 1)
     keep_freed_memory()
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
-    for name in _SLOW_IMPORTS.get(sys.argv[1], [f"paceline.jobs.{sys.argv[1]}"]):
+    for name in job_type(sys.argv[1]).imports():
         import_module(name)
     gc.freeze()
     with open(0, "rb", buffering=0) as orders:  # A buffer could hide a line from `select`.

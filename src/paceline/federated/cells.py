@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.config.schema import Settings
 from paceline.data.columns import LIST_MARKS, is_id, named_kinds
 from paceline.data.delimited import add_items
 from paceline.data.headers import resolved_name
@@ -15,6 +14,7 @@ from paceline.data.sparse import LARGEST_WEIGHT
 from paceline.data.tables import LoadedTable, as_numbers, is_blank, read_text
 from paceline.errors import InputError
 from paceline.federated.privacy import public_columns
+from paceline.federated.settings import FederatedSettings
 
 BUCKETS = 32  # A category is hashed to one of these, so that no site need list its values.
 
@@ -23,7 +23,7 @@ _LARGEST = 1e30
 _KINDS = {"numbers": "number", "categories": "category", "lists": "category"}
 
 
-def read_cells(path: Path, settings: Settings, spool: Path, known: dict[str, Any] | None) -> dict[str, Any]:
+def read_cells(path: Path, settings: FederatedSettings, spool: Path, known: dict[str, Any] | None) -> dict[str, Any]:
     """Return the fields of `Rows`. A model's `known` features say what the columns are; the rest may then be absent."""
     table = read_text(path, spool, settings)
     names = list(table.text)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from paceline.config.schema import Settings
 from paceline.errors import InputError
 from paceline.federated.models import Examples, FederatedModel
 from paceline.federated.participant import Participant
 from paceline.federated.rounds import Round
 from paceline.federated.rows import ClientRows, joined, read_each
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
 from paceline.federated.splits import split_rows
 from paceline.federated.stopping import Check, go_on
@@ -22,7 +22,7 @@ from paceline.transport.message import Message
 Holding = ClientRows | Examples  # one client's
 
 
-def cut_up(settings: Settings, spool: Path) -> dict[str, Holding]:
+def cut_up(settings: FederatedSettings, spool: Path) -> dict[str, Holding]:
     """Return each client's rows, by its name. With no DATA, they are items of the data of the user's job."""
     if not settings.data:
         labels = _jobs_labels(settings)
@@ -40,7 +40,7 @@ def cut_up(settings: Settings, spool: Path) -> dict[str, Holding]:
     return {f"client {number}": whole.take(own) for number, own in enumerate(shares)}
 
 
-def describe(holding: Holding, settings: Settings) -> dict[str, Any]:
+def describe(holding: Holding, settings: FederatedSettings) -> dict[str, Any]:
     """Return all that a client tells before the rounds."""
     return (
         holding.describe(settings) if isinstance(holding, ClientRows) else {"rows": len(holding), "units": len(holding)}
@@ -75,7 +75,7 @@ class SimulatedClients:
             round.take(update.get("client", int), update)
 
 
-def _jobs_labels(settings: Settings) -> Any:
+def _jobs_labels(settings: FederatedSettings) -> Any:
     if not settings.model.endswith(".py"):
         raise InputError("No training data was given. Name it: paceline train federated DATA --out RUN.")
     from paceline.models.pytorch.source import job_from, user_code

@@ -81,8 +81,8 @@ def _to_step(logits: Floats, label: int, rate: np.float32) -> float:
         total += np.exp(np.float64(each - largest))
     loss = np.log(total) - (logits[label] - largest)
     for at in range(len(logits)):
-        error = np.exp(np.float64(logits[at] - largest)) / total - (at == label)
-        logits[at] = 0 if abs(error) < 1e-12 else -rate * error  # Smaller ones would make slow denormal numbers.
+        grad = np.exp(np.float64(logits[at] - largest)) / total - (at == label)
+        logits[at] = 0 if abs(grad) < 1e-12 else -rate * grad  # Smaller ones would make slow denormal numbers.
     return float(loss)
 
 

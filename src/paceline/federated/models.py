@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.config.schema import Settings
 from paceline.errors import InputError
 from paceline.federated.rows import ClientRows, classes_of, inputs_of, width_of
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.strategies import Tensors
 from paceline.metrics import evaluation
+from paceline.metrics.objectives import MULTICLASS
+from paceline.metrics.scores import Scores
 from paceline.models.layers import mlp
 from paceline.models.layers.native import NativeKernel
 
@@ -47,7 +49,7 @@ class Examples:
 
 
 class FederatedModel:
-    def __init__(self, settings: Settings, features: dict[str, Any]) -> None:
+    def __init__(self, settings: FederatedSettings, features: dict[str, Any]) -> None:
         self.settings, self.features = settings, features
         self.is_layers = settings.model in ("linear", "mlp")
         if settings.model == "cnn" and (features["columns"] or min(features["shape"]) < 4):
@@ -103,7 +105,7 @@ class FederatedModel:
         with np.errstate(invalid="ignore", over="ignore"):  # The verdict tells of a model that has blown up.
             logits = self.logits(values, examples.inputs)
             found = evaluation.Evaluation(
-                [evaluation.Scores(logits, examples.labels.astype(np.float32), 0, examples.weights)]
+                [Scores(MULTICLASS, logits, examples.labels.astype(np.float32), 0, examples.weights)]
             )
         found.figures = {
             name: each if each is None or math.isfinite(each) else None for name, each in found.figures.items()

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from paceline.arrays import Array, Floats, Indices, on_host
-from paceline.config.schema import Settings
 from paceline.errors import InputError, PacelineError
 from paceline.federated.local import LocalTrainer, Read, batch_norms, usual_loss
 from paceline.federated.models import Examples
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.snapshot import ModuleSnapshot, overwrite
 from paceline.federated.stopping import Check, go_on
 from paceline.federated.strategies import Tensors
 from paceline.federated.updates import has_changed
 from paceline.metrics import evaluation
+from paceline.metrics.objectives import MULTICLASS
+from paceline.metrics.scores import Scores
+from paceline.models.layers.modules import MLP
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.reading import ItemReader
 from paceline.models.pytorch.source import job_from, seed_all, user_code
@@ -29,12 +32,12 @@ _SCORED_ITEMS = 256
 class _Layers(nn.Module):
     def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(*shape[::-1]) for shape in shapes.values() if len(shape) == 2)
+        weights = [shape for shape in shapes.values() if len(shape) == 2]
+        self.layers = MLP([weights[0][1], *(outputs for outputs, _ in weights)])
 
     def forward(self, values: Tensor) -> Tensor:
-        for number, layer in enumerate(self.layers):
-            values = layer(values.flatten(1).relu() if number else values.flatten(1))
-        return values
+        logits: Tensor = self.layers(values.flatten(1))
+        return logits
 
 
 def _cnn(shape: list[int], classes: int) -> nn.Module:
@@ -50,7 +53,8 @@ def _cnn(shape: list[int], classes: int) -> nn.Module:
 
 def _weighted_loss(module: nn.Module, batch: list[Tensor]) -> Tensor:
     inputs, labels, weights = batch
-    return (nn.functional.cross_entropy(module(inputs), labels, reduction="none") * weights).mean()
+    total, count = MULTICLASS.loss(module(inputs), labels, weights)
+    return total / count
 
 
 def _freeze_what_is_not_optimised(built: BuiltModel) -> None:
@@ -73,7 +77,9 @@ def _as_array(tensor: Tensor) -> Array:
 
 
 class FederatedModule:
-    def __init__(self, settings: Settings, features: dict[str, Any], shapes: dict[str, tuple[int, ...]] | None) -> None:
+    def __init__(
+        self, settings: FederatedSettings, features: dict[str, Any], shapes: dict[str, tuple[int, ...]] | None
+    ) -> None:
         torch.set_num_threads(1 if settings.exact else settings.threads)
         self._settings, self._device, self._built = settings, torch.device(settings.device), None
         self._image = None if features.get("columns", True) else (1, *features["shape"])
@@ -184,9 +190,7 @@ class FederatedModule:
             with torch.no_grad():
                 means = {"loss": self._built.loss(batch := read(rows)).item()} | self._built.metrics(batch)
             parts.append(
-                evaluation.Scores.of_totals(
-                    {name: mean * len(rows) for name, mean in means.items()} | {"rows": len(rows)}
-                )
+                Scores.of_totals({name: mean * len(rows) for name, mean in means.items()} | {"rows": len(rows)})
             )
         return evaluation.Evaluation(parts)
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.config.schema import Settings
 from paceline.federated import updates
 from paceline.federated.clipping import Bound, clipped
 from paceline.federated.privacy import noise
 from paceline.federated.privacy.accounting import PrivacyPlan
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.strategies import STRATEGIES, Tensors
 from paceline.kernels.keyed import key_for, permutation, unit
 from paceline.ps.layout import CONSTANT, VALUE, Part
@@ -92,7 +92,8 @@ class GlobalModel:
     """
 
     def __init__(
-        self, settings: Settings, values: Tensors, buffers: list[str], rows: list[int], plan: PrivacyPlan | None,
+        self, settings: FederatedSettings, values: Tensors, buffers: list[str], rows: list[int],
+        plan: PrivacyPlan | None,
         is_watched: bool = False, classes: int = 0,
     ) -> None:  # fmt: skip
         self.values, self._settings, self._rows = values, settings, rows

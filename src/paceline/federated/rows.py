@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.config.schema import Settings
 from paceline.data.dialect import column_key
 from paceline.data.files import expand, unpacked
 from paceline.data.labels import UnclearLabels, describe_labels
@@ -22,6 +21,7 @@ from paceline.data.tables import read_table
 from paceline.errors import InputError
 from paceline.federated.cells import BUCKETS, read_cells
 from paceline.federated.privacy import public_columns
+from paceline.federated.settings import FederatedSettings
 
 _MOST_CLASSES = 1000
 _MODEL = "the model"
@@ -46,7 +46,7 @@ class ClientRows:
     def take(self, places: Indices) -> "ClientRows":
         return replace(self, **{name: each[places] for name in _BY_ROW if (each := getattr(self, name)) is not None})
 
-    def describe(self, settings: Settings) -> dict[str, Any]:
+    def describe(self, settings: FederatedSettings) -> dict[str, Any]:
         """Under privacy, it holds no statistic of the values."""
         assert self.labels is not None
         told: dict[str, Any] = {
@@ -69,7 +69,11 @@ class ClientRows:
 
 
 def read_each(
-    patterns: Sequence[str], settings: Settings, spool: Path, test: bool = False, known: dict[str, Any] | None = None
+    patterns: Sequence[str],
+    settings: FederatedSettings,
+    spool: Path,
+    test: bool = False,
+    known: dict[str, Any] | None = None,
 ) -> list[ClientRows]:
     """Return each file's rows. Of a folder of images, its training set or its `test` set.
 
@@ -208,7 +212,7 @@ def classes_of(rows: ClientRows, features: dict[str, Any]) -> Indices:
     return np.array([features["classes"].index(name) for name in names], np.int64)[places]
 
 
-def read_scaling(path: str, spool: Path, settings: Settings) -> dict[str, list[float]]:
+def read_scaling(path: str, spool: Path, settings: FederatedSettings) -> dict[str, list[float]]:
     table = read_table(Path(path), spool, settings, ["column"], numbers=True)
     figures = {name: column.to_pylist() for name, column in table.numbers.items()}
     pairs = [*map(list, zip(figures.get("mean", []), figures.get("deviation", []), strict=False))]

@@ -9,12 +9,15 @@ from paceline.arrays import Array
 from paceline.errors import InputError
 from paceline.federated.models import Examples, FederatedModel, state_of
 from paceline.federated.rows import ClientRows, inputs_of, joined, read_each
-from paceline.metrics import evaluation
+from paceline.federated.settings import FederatedSettings
+from paceline.metrics.objectives import MULTICLASS
 from paceline.serving.scorer import Data, Scorer, paths_of
 from paceline.temporary import scratch_folder
 
 
 class FederatedScorer(Scorer):
+    settings: FederatedSettings
+
     def arrays(self) -> dict[str, Array]:
         return {name: each.copy() for name, each in sorted(state_of(self._tensors, self.features).items())}
 
@@ -33,7 +36,7 @@ class FederatedScorer(Scorer):
     def predict_batches(self, data: Data, bad_rows: str) -> Iterator[Array]:
         """With two classes, the probability of the second. With more, the class."""
         model, classes = self._built_in(), self.features["classes"]
-        chances = evaluation.probabilities(model.logits(self._tensors, self.inputs(data)))
+        chances = MULTICLASS.predictions(model.logits(self._tensors, self.inputs(data)))
         names = np.array(classes, np.int64 if all(name.isdecimal() and len(name) < 18 for name in classes) else str)
         yield chances[:, 1] if len(classes) == 2 else names[chances.argmax(axis=1)]
 

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from paceline.config.schema import CHOICES, Settings
-from paceline.config.sources import Given, build, read_values
+from paceline.config.sources import Given, build_as, read_values
 from paceline.errors import InputError
 from paceline.federated.models import FederatedModel
 from paceline.federated.privacy import accounting, public_columns
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.rows import features_of, read_scaling, unlike_classes
+from paceline.federated.settings import FederatedSettings
 from paceline.machine import usable_cores
 from paceline.trainer.devices import resolved_devices
 
@@ -26,7 +26,7 @@ _FEW_CLIENTS = 100
 class FederatedSetup:
     """All that a client needs to take part. `features` also hold the clients' `names` and `rows`."""
 
-    settings: Settings
+    settings: FederatedSettings
     features: dict[str, Any]
     plan: PrivacyPlan | None
 
@@ -35,17 +35,21 @@ class FederatedSetup:
 
     @classmethod
     def from_description(cls, told: dict[str, Any]) -> "FederatedSetup":
-        return cls(build(read_values(told["settings"])), told["features"], told["plan"] and PrivacyPlan(**told["plan"]))
+        return cls(
+            build_as(FederatedSettings, read_values(told["settings"])),
+            told["features"],
+            told["plan"] and PrivacyPlan(**told["plan"]),
+        )
 
 
-def on_machine(settings: Settings, given: Given) -> Settings:
+def on_machine(settings: FederatedSettings, given: Given) -> FederatedSettings:
     """Fully connected layers on small batches are faster on a CPU."""
     small = settings.model in ("linear", "mlp", "dnn") and settings.device == "auto"
     threads = given.get("threads", max(1, usable_cores() // max(1, settings.workers)))
     return replace(settings, device="cpu" if small else resolved_devices(settings), threads=threads)
 
 
-def check_privacy(settings: Settings, given: Given) -> None:
+def check_privacy(settings: FederatedSettings, given: Given) -> None:
     if settings.classes and len(public_columns.declared(settings)) < 2:
         raise InputError("--classes needs two classes or more, with commas between, such as --classes ill,well.")
     if settings.epsilon is None:
@@ -72,7 +76,7 @@ def check_privacy(settings: Settings, given: Given) -> None:
 
 
 def settle(
-    settings: Settings, given: Given, described: dict[str, dict[str, Any]], spool: Path, notify: Notify
+    settings: FederatedSettings, given: Given, described: dict[str, dict[str, Any]], spool: Path, notify: Notify
 ) -> FederatedSetup:
     """`described` is what each client has told, by name, in their order. The result has no plan yet."""
     first, private = next(iter(described.values())), settings.epsilon is not None
@@ -100,8 +104,6 @@ def settle(
     settings = replace(
         settings, clients=len(described), **{name: value for name, value in defaults.items() if name not in given}
     )
-    if settings.model in CHOICES["ctr"]["model"]:
-        raise InputError(f"--model is {settings.model!r}, but federated takes linear, mlp, cnn or a JOB.py.")
     if settings.weight and (settings.model.endswith(".py") or not features.get("columns")):
         raise InputError("--weight needs a table, and a built-in model, whose loss it changes. Leave it out.")
     if settings.classes and "columns" not in features:
@@ -131,11 +133,11 @@ def settle(
     return FederatedSetup(settings, features, None)
 
 
-def private_clip(settings: Settings) -> str:
+def private_clip(settings: FederatedSettings) -> str:
     return "adaptive:0.5" if settings.privacy_unit == "client" else "fixed:1.0"
 
 
-def planned(settings: Settings, units: float, notify: Notify) -> PrivacyPlan:
+def planned(settings: FederatedSettings, units: float, notify: Notify) -> PrivacyPlan:
     """`units` is the mean count of rows or groups at a site. All sites sample at one rate, so one ledger serves."""
     assert settings.epsilon and settings.delta and settings.privacy_unit  # noqa: PT018
     if settings.privacy_unit == "client":

@@ -12,8 +12,7 @@ import safetensors.numpy
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from paceline.config.schema import Settings
-from paceline.config.sources import Given, build, read_values
+from paceline.config.sources import Given, build_as, read_values
 from paceline.data.files import expand
 from paceline.errors import InputError, PacelineError
 from paceline.federated.cohort import Holding, describe, examples_of
@@ -24,6 +23,7 @@ from paceline.federated.privacy import ledger
 from paceline.federated.privacy.ledger import PrivacyLedger
 from paceline.federated.privacy.preflight import try_model
 from paceline.federated.rows import joined, read_each
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup, Notify, on_machine, plan_text
 from paceline.federated.site_server import HOLD_SECONDS, PROTOCOL
 from paceline.federated.stopping import Check, at_once
@@ -57,7 +57,9 @@ class Site:
         return summary
 
     def _take_part(self) -> Message:
-        settings = self._here(build(read_values(self._ask(Message("hello")).get("settings", dict))))
+        settings = self._here(
+            build_as(FederatedSettings, read_values(self._ask(Message("hello")).get("settings", dict)))
+        )
         holding = self._holding(settings)
         tests = expand(self._own["test"]) if "test" in self._own else []
         told = describe(holding, settings) | {"shapes": shapes_of(settings), "protocol": PROTOCOL}
@@ -108,7 +110,7 @@ class Site:
         rows = joined(read_each(files, study.settings, self._spool, test=True, known=study.features))
         return Examples.of(rows, study.features)
 
-    def _here(self, settings: Settings) -> Settings:
+    def _here(self, settings: FederatedSettings) -> FederatedSettings:
         """A site runs only code that its own command names."""
         if settings.model.endswith(".py") != ("model" in self._own):
             has = (
@@ -136,7 +138,7 @@ class Site:
         settings = replace(settings, classes=settings.classes or self._own.get("classes", ()))
         return on_machine(replace(settings, device=self._own.get("device", "auto"), workers=0, **own), self._own)
 
-    def _holding(self, settings: Settings) -> Holding:
+    def _holding(self, settings: FederatedSettings) -> Holding:
         if settings.data:
             return joined(read_each(settings.data, settings, self._spool))
         if "model" not in self._own:
@@ -176,7 +178,7 @@ class Site:
 
     def _answer_to(self, question: Message, check: Check) -> Message:
         """Ask until there is an answer, through any restart or broken connection."""
-        patience_s, said_at = self._own.get("start_timeout", Settings.start_timeout), time.monotonic()
+        patience_s, said_at = self._own.get("start_timeout", FederatedSettings.start_timeout), time.monotonic()
         deadline = time.monotonic() + patience_s
         connected = self._link is not None
         while True:
@@ -238,7 +240,7 @@ def keeps_budget(study: FederatedSetup, most_epsilon: float) -> bool:
     )
 
 
-def shapes_of(settings: Settings) -> dict[str, Any] | None:
+def shapes_of(settings: FederatedSettings) -> dict[str, Any] | None:
     if not settings.model.endswith(".py"):
         return None
     return {name: list(each.shape) for name, each in FederatedModel(settings, {}).initial_values().items()}

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from paceline.config.schema import Settings
 from paceline.errors import InputError
 from paceline.federated.keyring import Keyring
 from paceline.federated.rounds import Round
 from paceline.federated.rows import merged_columns, unlike_classes
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
 from paceline.federated.stopping import Check, at_once, go_on
 from paceline.trainer.folder import RunFolder
@@ -33,7 +33,7 @@ class SiteServer:
         self,
         listener: Listener,
         keyring: Keyring,
-        settings: Settings,
+        settings: FederatedSettings,
         shapes: dict[str, Any] | None,
         folder: RunFolder,
         notify: Callable[[str], None],

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.config.schema import Settings
+from paceline.federated.settings import FederatedSettings
 
 Tensors = dict[str, Array]
 
@@ -15,7 +15,7 @@ _BETAS, _TAU = (0.9, 0.99), 1e-3
 class FedAvg:
     """McMahan et al., 2017. FedProx (Li et al., 2020) differs only in what clients do."""
 
-    def __init__(self, settings: Settings, state: Tensors) -> None:
+    def __init__(self, settings: FederatedSettings, state: Tensors) -> None:
         self.state, self._settings = state, settings  # The state is checkpointed.
 
     def combine(self, updates: Sequence[Mapping[str, Array]], weights: Sequence[float]) -> Tensors:

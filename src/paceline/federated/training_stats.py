@@ -1,4 +1,4 @@
-"""Keeping a federated run's `TrainingStats`, by which its model is judged as any other is. No privacy is spent on it."""
+"""A federated run's `TrainingStats`, by which its model is judged as any other is. No privacy is spent on it."""
 
 from typing import Any
 

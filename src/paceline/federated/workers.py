@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from paceline.cluster import user_job
+from paceline.cluster import running_job
 from paceline.cluster.process import ProcessInfo
 from paceline.errors import PacelineError
 from paceline.federated.cohort import SimulatedClients, cut_up
@@ -99,7 +99,7 @@ def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack
 
 def _cohort(told: dict[str, Any], index: int, spool: Path, resources: ExitStack) -> SimulatedClients:
     study, folder = FederatedSetup.from_description(told["study"]), RunFolder(told["folder"])
-    resources.enter_context(user_job.running(None))
+    resources.enter_context(running_job.running(None))
     resources.enter_context(folder.logging_as("worker", index))
     return SimulatedClients(study, list(cut_up(study.settings, spool).values()), folder.path)
 
@@ -117,7 +117,7 @@ class _Actor:
                 spool = self._resources.enter_context(PrivateFolder.create()).path
                 self._cohort = _cohort(self._told, self._index, spool, self._resources)
             arrays = {name: each.copy() for name, each in task.arrays.items()}  # Ray's own are read-only.
-            with user_job.running(None):
+            with running_job.running(None):
                 return list(self._cohort.answers(Message(task.kind, task.fields, arrays), clients))
         except PacelineError as error:
             return error

@@ -1,21 +1,9 @@
 """Which command starts which server where every rank is a worker, and how far each port lies from a given one."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from paceline.cluster.admission import slots_of
+from paceline.cluster.admission import Member, is_colocated, slots_of
 from paceline.config.schema import Settings
 from paceline.launch.environment import SlotInfo
-from paceline.launch.rendezvous import Member, Rendezvous
-
-
-def is_colocated(settings: Settings, typed: Mapping[str, Any]) -> bool:
-    """Whether each rank starts the server of its own index. Otherwise rank 0 starts them all.
-
-    Servers that were asked for by number stay with rank 0 unless they have replicas, so that the loss of another
-    rank replays no step. A run's own config asks for them by number, and with replicas.
-    """
-    return settings.servers == settings.workers > 1 and (settings.replicas > 1 or not typed.get("servers"))
+from paceline.launch.rendezvous import Rendezvous
 
 
 def server_offset(slot: SlotInfo) -> int:

@@ -7,13 +7,13 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from paceline.cluster.admission import Member
 from paceline.cluster.launch_config import PROGRAM, LaunchConfig
 from paceline.cluster.process import ProcessInfo
 from paceline.config.schema import Settings
 from paceline.errors import Left, Stopped
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.process_pool import Child, ChildSpec, ProcessPool, after_a_loss, failure
-from paceline.launch.rendezvous import Member
 from paceline.launch.supervisor import LOOK_SECONDS
 from paceline.signals import StopRequest, asked_to_stop
 from paceline.trainer.folder import RunFolder

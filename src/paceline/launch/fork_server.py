@@ -1,4 +1,4 @@
-"""The process that a launcher starts: `fork_server PLAN`. It imports once what its children need, forks them, and reaps them.
+"""The process that a launcher starts. It imports what its children need, forks them, and reaps them.
 
 Imports take from half a second to several, so each child doing its own would cost a job most of its
 start. The launcher holds this process's standard input open; when that closes, every child is killed.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Protocol
 
+from paceline.cluster.admission import Member
 from paceline.cluster.launch_config import PROGRAM, LaunchConfig
 from paceline.cluster.process import ProcessInfo
 from paceline.config.schema import Settings
@@ -16,10 +17,11 @@ from paceline.launch.colocation import leader_offsets, server_offset
 from paceline.launch.follower import follow
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.process_pool import Child, ChildSpec, ProcessPool
-from paceline.launch.rendezvous import COORDINATOR, Member, Rendezvous
+from paceline.launch.rendezvous import COORDINATOR, Rendezvous
 from paceline.launch.supervisor import Supervisor
 from paceline.signals import asked_to_stop
 from paceline.trainer.folder import RunFolder
+from paceline.trainer.job_type import step_job
 from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer
 from paceline.transport import shared_memory
@@ -160,5 +162,5 @@ def _ticket(folder: RunFolder, coordinator: LaunchConfig) -> Iterator[None]:
 
 def _imports(settings: Settings) -> list[str]:
     """Return the slow imports that several of a job's processes need."""
-    needs_torch = settings.kernel == "torch" or (settings.allreduce and settings.collective == "torch")
-    return [f"paceline.jobs.{settings.job}", *["torch"] * needs_torch]
+    needs_torch = settings.kernel in ("torch", "autograd") or (settings.allreduce and settings.collective == "torch")
+    return [*step_job(settings).imports(), *["torch"] * needs_torch]

@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from paceline.cluster.admission import Member
 from paceline.cluster.launch_config import PROGRAM, LaunchConfig, secret_for
 from paceline.cluster.process import ProcessInfo
 from paceline.errors import InputError, PacelineError
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.process_pool import ChildSpec, ProcessPool, after_a_loss, failure
-from paceline.launch.rendezvous import Member
 from paceline.machine import cache_folder
 from paceline.trainer.folder import RunFolder
 from paceline.trainer.setup import Setup

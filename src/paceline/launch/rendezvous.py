@@ -4,6 +4,7 @@ import socket
 from dataclasses import dataclass, replace
 from typing import Any
 
+from paceline.cluster.admission import Member
 from paceline.cluster.launch_config import LaunchConfig, secret_for
 from paceline.errors import InputError
 from paceline.launch.environment import SlotInfo
@@ -11,7 +12,6 @@ from paceline.launch.private_folder import PrivateFolder
 from paceline.transport import keys
 from paceline.transport.addresses import EVERYWHERE, LOOPBACK, Address, facing, is_loopback
 
-Member = tuple[str, int]
 COORDINATOR = "coordinator", 0
 
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
+from paceline.cluster.admission import Member
 from paceline.cluster.connections import CLOSED
 from paceline.cluster.membership import no_restart_left
 from paceline.config.schema import Settings
 from paceline.errors import PacelineError, Stopped
 from paceline.launch.process_pool import EXIT_SECONDS, Child, ProcessPool, failure
-from paceline.launch.rendezvous import COORDINATOR, Member
+from paceline.launch.rendezvous import COORDINATOR
 from paceline.machine import is_frozen
 from paceline.trainer.folder import RunFolder, is_local
 from paceline.trainer.trainer import Observer

@@ -9,12 +9,13 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from paceline.cluster.admission import Member
 from paceline.cluster.process import ProcessInfo
 from paceline.config.schema import Settings
 from paceline.errors import PacelineError
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.process_pool import Child, ChildSpec, ProcessPool, failure
-from paceline.launch.rendezvous import Member, Rendezvous
+from paceline.launch.rendezvous import Rendezvous
 from paceline.machine import is_frozen
 
 _LOOK_SECONDS = 0.05

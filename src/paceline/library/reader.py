@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from paceline.config.sources import build, read_values
+from paceline.config.sources import read_values
 from paceline.data.formats import FormatSniffer
-from paceline.data.reading import describe, parser_for, with_found
+from paceline.data.options import ReadOptions
+from paceline.data.reading import SAMPLE_BLOCKS, describe, parser_for, with_found
 from paceline.data.records import index_records
 from paceline.data.sparse import SparseRows
 from paceline.errors import warn_of_data
 from paceline.library.definition import whole
-from paceline.models.rows.row_files import SAMPLE_BLOCKS
 from paceline.temporary import scratch_folder
 from paceline.trainer.plan import BatchPlan, RowDataset
 
@@ -33,7 +33,7 @@ def read_rows(
     given = read_values(
         {"data": data, "batch": whole("batch", batch, 1), "format": format, "bad_rows": bad_rows}, "read_rows: "
     )
-    settings = build({"job": "linear", "format": given["format"]})
+    settings = ReadOptions(format=given["format"])
     splits = whole("splits", splits, 1)
     split = whole("split", split, 0, splits - 1)
     with scratch_folder() as spool:

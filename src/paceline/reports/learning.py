@@ -41,7 +41,7 @@ def learning_charts(runs: Sequence[Run]) -> Iterator[LineChart]:
 def _figure_chart(runs: Sequence[Run], name: str) -> LineChart:
     series, alone = [], len(runs) == 1
     # Batches may differ between runs, so steps would not compare.
-    by_rows = not alone and not any(run.is_federated for run in runs)
+    by_rows = not alone and not any(run.has_rounds for run in runs)
     for number, run in enumerate(runs):
         scale = run.total("rows") / run.total("steps") if by_rows and run.total("steps") else 1
         own = [(split, points) for split, points in _histories(run, name).items() if points]
@@ -51,7 +51,7 @@ def _figure_chart(runs: Sequence[Run], name: str) -> LineChart:
             series.append(
                 replace(drawn, dashed=True, dots=False) if split == "train" and own[1:] and not alone else drawn
             )
-    across = "rows trained on" if by_rows else "round" if all(run.is_federated for run in runs) else "step"
+    across = "rows trained on" if by_rows else "round" if all(run.has_rounds for run in runs) else "step"
     markers = list(_markers(runs[0])) if alone else []
     corrected = name == "loss" and any(run.settings.get("negative_rate", 1) < 1 and run.validations for run in runs)
     note = "The training loss is of the rows as they are. The valid loss counts the dropped negatives." * corrected
@@ -63,7 +63,7 @@ def _histories(run: Run, name: str) -> dict[str, list[tuple[int, float]]]:
         return [(line["step"], line[name]) for line in lines if line.get(name) is not None]
 
     valid = known({"loss": each.get("logloss")} | each | {"step": step} for step, each in run.validations.items())
-    if run.is_federated and name != "loss":  # Its lines hold figures of the held-out rows.
+    if run.has_rounds and name != "loss":  # Its lines hold figures of the held-out rows.
         return {"valid": valid} if run.validations else {"test": known(run.metrics)}
     # Where epochs are short, there are more of them than lines.
     return {"train": max(known(run.metrics), known(run.progress.epochs), key=len), "valid": valid}

@@ -59,8 +59,8 @@ class Run:
         return run
 
     @property
-    def is_federated(self) -> bool:
-        return self.settings.get("job") == "federated"
+    def has_rounds(self) -> bool:
+        return "rounds" in self.settings
 
     @property
     def is_private(self) -> bool:

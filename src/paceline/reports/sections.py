@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paceline import __version__
-from paceline.config.schema import SETTINGS
+from paceline.jobs import USERS_OWN
 from paceline.reports import learning
 from paceline.reports.charts import bytes_text
 from paceline.reports.page import Block, Cell, Headline, HtmlPage, Notice, PageTable, Section
@@ -31,7 +31,7 @@ def page_of(runs: Sequence[Run]) -> HtmlPage:
     first, alone = runs[0], len(runs) == 1
     overview = list(_headlines(first)) if alone else [_overview(runs)]
     private = _PRIVATE * any(run.is_private for run in runs)
-    federated = [run for run in runs if run.is_federated]
+    federated = [run for run in runs if run.has_rounds]
     sections = [
         Section("", [*filter(None, (_notice(run, alone) for run in runs)), *overview]),
         Section("Settings that differ", [] if alone else [_settings(runs, differing=True)]),
@@ -49,7 +49,7 @@ def page_of(runs: Sequence[Run]) -> HtmlPage:
 
 def _about(run: Run) -> str:
     settings = run.settings
-    job = "own model" if settings.get("job") == "module" else settings.get("job", "")
+    job = "own model" if settings.get("job") == USERS_OWN else settings.get("job", "")
     counts = [(settings.get(f"{role}s"), role) for role in ("client", "worker", "server")]
     cluster = ", ".join(f"{count:,} {role}{'s' * (count > 1)}" for count, role in counts if count) or "one process"
     modes = [
@@ -83,7 +83,7 @@ def _headlines(run: Run) -> Iterator[Headline]:
     if not figures and run.metrics[-1].get("loss") is not None:
         yield Headline("Loss", _fixed(run.metrics[-1]["loss"]), "on the latest training rows")
     rows, seconds = run.total("rows"), run.total("seconds")
-    yield Headline("Time", _duration(seconds), f"{run.total('steps'):,} {'rounds' if run.is_federated else 'steps'}")
+    yield Headline("Time", _duration(seconds), f"{run.total('steps'):,} {'rounds' if run.has_rounds else 'steps'}")
     if rows and seconds:
         yield Headline("Rows a second", f"{rows / seconds:,.0f}", f"{rows:,} rows")
     if (epsilon := summary.get("epsilon", run.metrics[-1].get("epsilon"))) is not None:
@@ -183,7 +183,7 @@ def _event_text(event: Line) -> str | None:
 
 def _settings(runs: Sequence[Run], differing: bool) -> PageTable:
     rows = []
-    for name in SETTINGS:
+    for name in dict.fromkeys(name for run in runs for name in run.settings):
         values = [run.settings.get(name) for run in runs]
         if any(value != values[0] for value in values) == differing and (differing or values[0] is not None):
             rows.append([name, *map(_setting_text, values if differing else values[:1])])

@@ -3,45 +3,37 @@
 from dataclasses import replace
 from math import lcm
 from pathlib import Path
-from typing import cast
 
-from paceline.config.schema import Settings, spelling
+from paceline.config.catalogue import as_typed
+from paceline.config.schema import Settings
 from paceline.config.sources import Given, build
-from paceline.data import reading
 from paceline.errors import InputError
-from paceline.jobs import Notify, RowKind, kind_of
 from paceline.machine import usable_cores
-from paceline.models.rows.row_files import SAMPLE_BLOCKS
 from paceline.runs.resuming import check_same_rows
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.gradient_sums import MAX_EXACT_THREADS
-from paceline.trainer.plan import RowDataset, kept_rows
+from paceline.trainer.job_type import Notify, step_job
+from paceline.trainer.plan import kept_rows
 from paceline.trainer.setup import Setup
 from paceline.trainer.slicing import default_grain
 
 
 def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, resumed: bool, notify: Notify) -> Setup:
     settings = _place_on_machine(build(given), given, notify)
-    kind = kind_of(settings)
-    datasets = kind.open_datasets(settings, spool, notify)
+    job = step_job(settings)
+    datasets = job.open_datasets(settings, spool, notify)
     if origin and resumed:  # First, since a file that was cut would otherwise be refused for its last row.
         check_same_rows(datasets, origin, folder)
-    stored = origin.features if origin else None
-    if isinstance(train := datasets["train"], RowDataset):
-        settings = reading.with_found(settings, train.records)
-        stored = (
-            reading.regrouped(settings, stored) if stored else cast(RowKind, kind).describe(settings, train, notify)
-        )
-        for line in reading.summary(stored) if settings.format == "table" else ():
-            notify(line)
-    defaults = kind.defaults(settings, train, kept_rows(len(train), settings.fraction), stored)
+    train = datasets["train"]
+    settings, described = job.describe(settings, train, origin.features if origin else None, notify)
+    defaults = job.defaults(settings, train, kept_rows(len(train), settings.fraction), described)
     settings = replace(settings, **{name: value for name, value in defaults.items() if name not in given})
     if settings.exact and "grain" not in given:
         settings = replace(settings, grain=default_grain(settings.batch))
-    features = kind.settle(settings, datasets, stored, notify)
-    if isinstance(train, RowDataset) and origin and not resumed:
-        features = reading.with_habits_of(features, train.records, train.sample(SAMPLE_BLOCKS))
-    settings = _place_parameters(settings, given, kind.has_tables(features))
+    features = job.validate(settings, datasets, described, notify)
+    if origin and not resumed:
+        features = job.with_new_data(features, train)
+    settings = _place_parameters(settings, given, job.has_tables(features))
     settings = _plan_traffic(settings, given)
     setup = Setup(settings, features, datasets, str(folder), str(origin.path.absolute()) if origin else None, resumed)
     _check_validation(setup, notify)
@@ -60,7 +52,7 @@ def with_collective(setup: Setup, off_loopback: bool) -> Setup:
     if not settings.allreduce or settings.collective != "auto":
         return setup
     # On CPUs the built-in jobs need PyTorch for nothing else, and importing it takes seconds.
-    spares_torch = settings.job != "module" and "cuda" not in settings.device and not off_loopback
+    spares_torch = not step_job(settings).runs_user_code and "cuda" not in settings.device and not off_loopback
     collective = "ring" if exposed or compressed or spares_torch else "torch"
     return replace(setup, settings=replace(settings, collective=collective))
 
@@ -74,12 +66,12 @@ def _place_on_machine(settings: Settings, given: Given, notify: Notify) -> Setti
     if not workers and (unused := [name for name in ("listen", "advertise", "coordinator") if name in given]):
         raise InputError(f"One process opens no socket, so {unused[0]} does not apply. Add --workers, or leave it out.")
     computing, cores, devices = max(1, workers), usable_cores(), settings.device.split(",")
-    for name in ("shares", "speeds", "slowdown", "memory"):
-        if (count := len(getattr(settings, name))) not in (0, computing, name == "memory"):
-            raise InputError(f"{spelling(name)} has {count} values for {computing} workers. Give one for each.")
+    for name in ("shares", "speeds", "slowdown"):
+        if (count := len(getattr(settings, name))) not in (0, computing):
+            raise InputError(f"{as_typed(name)} has {count} values for {computing} workers. Give one for each.")
     if len(devices) not in (1, computing):
         raise InputError(f"--device lists {len(devices)} devices for {computing} workers. Give one, or one for each.")
-    settings = kind_of(settings).on_machine(settings, notify)
+    settings = step_job(settings).on_machine(settings, notify)
     # Servers get no cores of their own: most of their work falls while the workers wait for it.
     threads = given.get("threads", max(1, cores // computing) if "cpu" in settings.device else 1)
     awake = sum(1 / factor for factor in settings.slowdown) or computing  # A slowed worker mostly sleeps.
@@ -94,10 +86,10 @@ def _place_parameters(settings: Settings, given: Given, has_tables: bool) -> Set
     """Workers alone sum their dense gradients among themselves, and shard any tables over one server for each."""
     if not settings.workers:
         return settings
-    # The linear job's one dense value is not worth a ring, and its steps are too short to share among servers.
-    workers_alone = not settings.servers and settings.sync == "sync" and settings.job != "linear"
+    job = step_job(settings)
+    workers_alone = not settings.servers and settings.sync == "sync" and job.default_layout != "one server"
     # Under all-reduce every worker steps the whole dense model. Where they share cores, servers step it once for all.
-    shards_dense = (settings.job, settings.on) == ("ctr", "local") and "cuda" not in settings.device
+    shards_dense = (job.default_layout, settings.on) == ("shards", "local") and "cuda" not in settings.device
     allreduce = given.get("allreduce", workers_alone and (not shards_dense or "collective" in given))
     if allreduce and settings.slack != 0:
         raise InputError(f"--sync {settings.sync} needs every parameter on servers. Leave allreduce out.")
@@ -114,7 +106,7 @@ def _place_parameters(settings: Settings, given: Given, has_tables: bool) -> Set
         raise InputError(f"replicas={settings.replicas} needs as many servers. Raise --servers.")
     servers, replicas = settings.servers, settings.replicas
     # Without all-reduce, several servers would each run a user's optimiser on a part of its tensors.
-    if workers_alone and has_tables and (allreduce or settings.job != "module"):
+    if workers_alone and has_tables and (allreduce or not job.runs_user_code):
         servers = settings.workers
         if servers > 1 and settings.on != "local":  # A lost machine takes a server with its worker.
             replicas = given.get("replicas", 2)
@@ -123,16 +115,16 @@ def _place_parameters(settings: Settings, given: Given, has_tables: bool) -> Set
 
 def _plan_traffic(settings: Settings, given: Given) -> Settings:
     compressed = settings.compress != "none"
-    for name, used in (("compress", compressed), ("slowdown", settings.slowdown), ("memory", settings.memory)):
+    for name, used in (("compress", compressed), ("slowdown", settings.slowdown)):
         if used and not settings.workers:
-            raise InputError(f"{spelling(name)} applies only to a cluster. Add --workers, or leave it out.")
+            raise InputError(f"{as_typed(name)} applies only to a cluster. Add --workers, or leave it out.")
     if settings.compress_pulls and not settings.servers:
         raise InputError("compress_pulls applies only where there are servers to pull from. Leave it out.")
     if settings.shares and (settings.speeds or given.get("balance")):
         raise InputError("shares fixes the slices, so --balance and --speeds do not apply. Give --speeds instead.")
     if settings.slack is None and given.get("balance"):
         raise InputError("--balance does not apply to --sync async, where faster workers take more batches.")
-    fixed = settings.shares or settings.slack is None or settings.partition in ("equal", "random")
+    fixed = settings.shares or settings.slack is None or not step_job(settings).may_balance(settings)
     return replace(
         settings,
         balance=given.get("balance", not fixed),
@@ -144,9 +136,8 @@ def _check_validation(setup: Setup, notify: Notify) -> None:
     given, last_step, per_epoch = setup.settings, setup.last_step(), setup.plan().steps_per_epoch
     for name in ("patience", "validate_every"):
         if getattr(given, name) and "valid" not in setup.datasets:
-            own = {"graph": "the graph a valid split", "module": "the job a valid set"}
-            source = own.get(given.job, "--valid DATA")
-            raise InputError(f"{spelling(name)} needs validation rows. Give {source}, or add --holdout 0.1.")
+            source = step_job(given).validation_source
+            raise InputError(f"{as_typed(name)} needs validation rows. Give {source}, or add --holdout 0.1.")
     every = given.validate_every or per_epoch
     ends, within, both = ((last_step - 1) // period for period in (per_epoch, every, lcm(per_epoch, every)))
     before_the_end = ends + within - both

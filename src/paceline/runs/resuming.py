@@ -5,9 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.config.schema import SETTINGS, Scope, Settings, attribute, spelling
+from paceline.config.catalogue import as_typed
+from paceline.config.options import Scope, attribute
+from paceline.config.schema import Settings
 from paceline.config.sources import Given, read_config, read_values
 from paceline.errors import InputError
+from paceline.jobs import job_type
 from paceline.ps.saved import CheckpointDamaged
 from paceline.serving import exports
 from paceline.storage import refuse_newer
@@ -15,15 +18,9 @@ from paceline.trainer import checkpoints
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.folder import FORMAT, RunFolder
 from paceline.trainer.items import UNCHECKED_DATA, IndexedDataset
+from paceline.trainer.job_type import StepJob
 from paceline.trainer.plan import RowDataset
 from paceline.trainer.setup import Setup
-
-# What --from keeps unless it is given again.
-_CARRIED_ON = {
-    *("lr", "dropout", "input_dropout", "embedding_l2", "weight_decay", "self_decay", "class_weights"),
-    *("half_features", "min_count", "max_ids", "max_age", "negative_rate", "held_out_negative_rate"),
-    *("separator", "header", "decimal", "encoding"),
-}
 
 
 def resumed(given: Given, folder: RunFolder, notify: Callable[[str], None]) -> tuple[Given, Checkpoint | None]:
@@ -31,16 +28,16 @@ def resumed(given: Given, folder: RunFolder, notify: Callable[[str], None]) -> t
     stored = read_config(folder.config)  # It must be a run's own, and no newer, since it is written again.
     refuse_newer(folder.summary, FORMAT)
     # A cluster's servers verify the parts as they load them, and its trainer goes back past any damage.
-    on_cluster = (given.get("workers") or given.get("servers")) and stored.get("job") != "federated"
+    on_cluster = (given.get("workers") or given.get("servers")) and isinstance(job_type(stored["job"]), StepJob)
     if (last := (checkpoints.last_unverified if on_cluster else checkpoints.last_whole)(folder.path, notify)) is None:
         return given, None
     # The kernel decides the rounding, so under --exact it is part of the run.
     pinned = {"kernel"} if last.settings.exact and given.get("kernel") != "auto" else set()
-    fixed = _names(Scope.MODEL, Scope.RUN) | pinned
+    fixed = _names(last.settings, Scope.MODEL, Scope.RUN) | pinned
     _refuse_changes(given, last.settings, fixed, "--resume", "start a new run")
-    carried = fixed | _names(Scope.FREE) | ({"kernel"} if last.settings.exact else set())
+    carried = fixed | (free := _names(last.settings, Scope.FREE)) | ({"kernel"} if last.settings.exact else set())
     kept = _stored(last.settings, carried)
-    return kept | {name: value for name, value in given.items() if name not in kept or name in _names(Scope.FREE)}, last
+    return kept | {name: value for name, value in given.items() if name not in kept or name in free}, last
 
 
 def continued(given: Given) -> tuple[Given, Checkpoint]:
@@ -48,14 +45,16 @@ def continued(given: Given) -> tuple[Given, Checkpoint]:
     if (Path(given["from"]) / exports.MANIFEST).exists():
         raise InputError(f"--from {given['from']} is an export, which has no optimiser state. Name its run.")
     origin = checkpoints.pick(Path(given["from"]))
-    _refuse_changes(given, origin.settings, _names(Scope.MODEL), "--from", "train from scratch")
-    return _stored(origin.settings, _names(Scope.MODEL) | _CARRIED_ON) | given, origin
+    fixed = _names(origin.settings, Scope.MODEL)
+    _refuse_changes(given, origin.settings, fixed, "--from", "train from scratch")
+    inherited = {name for name, info in origin.settings.declared().items() if info.inherited}
+    return _stored(origin.settings, fixed | inherited) | given, origin
 
 
 def check_same_rows(datasets: Mapping[str, RowDataset | IndexedDataset], last: Checkpoint, folder: Path) -> None:
     for split, rows in (("train", "training"), ("valid", "validation")):
         data, stored = datasets.get(split), last.fingerprints.get(split)
-        is_own = last.settings.job == "module"
+        is_own = job_type(last.settings.job).runs_user_code
         if is_own and isinstance(data, IndexedDataset) and stored and data.matches(stored):
             continue
         if (data and data.fingerprint) != stored:
@@ -80,7 +79,8 @@ def finished_summary(setup: Setup, last: Checkpoint) -> dict[str, Any] | None:
     """Return the run's summary if this command asks for no more steps than it took, and no other test rows."""
     summary, progress = RunFolder(setup.folder).read_summary(), last.progress
     is_over = progress.step == setup.last_step() or progress.is_out_of_patience(setup.settings.patience)
-    is_current = summary and summary.get("steps") == progress.step and setup.settings.test == last.settings.test
+    is_current = summary and summary.get("steps") == progress.step
+    is_current = is_current and setup.settings.stored().get("test") == last.settings.stored().get("test")
     if not (is_over and is_current):
         return None
     try:
@@ -90,8 +90,8 @@ def finished_summary(setup: Setup, last: Checkpoint) -> dict[str, Any] | None:
     return summary
 
 
-def _names(*scopes: Scope) -> set[str]:
-    return {name for name, about in SETTINGS.items() if about.scope in scopes}
+def _names(settings: Settings, *scopes: Scope) -> set[str]:
+    return {name for name, info in settings.declared().items() if info.scope in scopes}
 
 
 def _stored(settings: Settings, names: set[str]) -> Given:
@@ -108,6 +108,6 @@ def _refuse_changes(given: Given, earlier: Settings, fixed: set[str], option: st
     for name in sorted(fixed.intersection(given)):
         if given[name] != (was := getattr(earlier, attribute(name))):
             raise InputError(
-                f"{option} cannot change {spelling(name)} from {_typed(was)} to {_typed(given[name])}. "
+                f"{option} cannot change {as_typed(name)} from {_typed(was)} to {_typed(given[name])}. "
                 f"Leave it as it was, or {remedy}."
             )

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.cluster import user_job as given_job
+from paceline.cluster import running_job
 from paceline.config.sources import Given, build, read_config, write_config
 from paceline.errors import InputError
-from paceline.jobs import kind_of
+from paceline.jobs import DEFAULT, job_type
 from paceline.launch.environment import read_slot
 from paceline.launch.launcher import Launcher
 from paceline.launch.private_folder import PrivateFolder
@@ -25,11 +25,12 @@ from paceline.trainer import health
 from paceline.trainer.devices import numbered
 from paceline.trainer.executor import LocalExecutor
 from paceline.trainer.folder import RunFolder, this_process
+from paceline.trainer.job_type import RoundJob, step_job
 from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer, Trainer
 
 if TYPE_CHECKING:
-    from paceline.models.pytorch.user_job import Job
+    from paceline.user_job import Job
 
 _CHECK_STEPS = 10
 _PREDECESSOR_SECONDS = 10.0  # A job that is started again may find the one before it still ending.
@@ -54,12 +55,10 @@ def train(
     folder, last = RunFolder(out.absolute()), None
     resume = folder.config.is_file() if auto_resume else resume
     stored = read_config(folder.config) if resume and "job" not in given and folder.config.is_file() else given
-    if stored.get("job") == "federated":
+    if isinstance(kind := job_type(name := stored.get("job", DEFAULT)), RoundJob):
         if checking:
-            raise InputError("check compares steps on one global batch, which a federated job lacks. Use --compare.")
-        from paceline.runs.federate import federate
-
-        return federate(given | {"job": "federated"}, out, resume=resume, observe=observe)
+            raise InputError(f"check compares steps on one global batch, which a {name} job lacks. Use --compare.")
+        return kind.run(given | {"job": name}, out, resume, observe)
     slot = read_slot(os.environ, given) if given.get("on") == "env" else None
     if slot is not None:
         given = given | {"workers": slot.workers} | ({"servers": slot.servers} if slot.servers else {})
@@ -69,11 +68,11 @@ def train(
         )
     typed = given
     with ExitStack() as held:
-        held.enter_context(given_job.running(job))
+        held.enter_context(running_job.running(job))
         private = held.enter_context(PrivateFolder.create())
         site = Rendezvous.of(typed, slot) if given.get("on") != "ray" else Rendezvous(typed)
         if slot is not None and not slot.hosts_coordinator:
-            return Launcher(site, private, folder, observe, given_job.wrap(job) if job else b"").follow()
+            return Launcher(site, private, folder, observe, running_job.wrap(job) if job else b"").follow()
         if resume:
             if not folder.config.is_file():
                 raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
@@ -94,7 +93,7 @@ def train(
             placer = held.enter_context(ray_placer(private.path))
             site = Rendezvous.of(typed, host=placer.host)
         setup = replace(with_collective(setup, site.is_open), checking=checking)
-        serialised_job = given_job.wrap(job) if job and setup.settings.workers else b""
+        serialised_job = running_job.wrap(job) if job and setup.settings.workers else b""
         if last is not None:
             resuming.check_resumable(setup, last)
             if auto_resume and (summary := resuming.finished_summary(setup, last)):
@@ -139,7 +138,7 @@ def check(given: Given, scratch: Path, *, observe: Observer, job: "Job | None" =
 
 def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
     folder = RunFolder(setup.folder)
-    training = kind_of(setup.settings).training(setup, numbered(setup.settings.device, 0))
+    training = step_job(setup.settings).training(setup, numbered(setup.settings.device, 0))
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:

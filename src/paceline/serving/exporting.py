@@ -11,7 +11,8 @@ import safetensors.numpy
 
 from paceline import __version__
 from paceline.config import kinds
-from paceline.config.schema import SETTINGS, Scope, Settings
+from paceline.config.options import Scope
+from paceline.config.schema import Settings
 from paceline.errors import InputError
 from paceline.ps import saved
 from paceline.serving import exports, tensor_files
@@ -76,10 +77,11 @@ def _earlier(since: Path, bases: Sequence[Path], out: Path, later: StoredModel) 
 
 def _portable(settings: Settings) -> dict[str, Any]:
     """Leave out whatever tells of the machines that trained it: their paths, addresses and count."""
+    declared = settings.declared()
     kept = {
         name: value
         for name, value in settings.stored().items()
-        if SETTINGS[name].scope != Scope.LAUNCH and SETTINGS[name].kind not in (kinds.path, kinds.paths)
+        if declared[name].scope != Scope.LAUNCH and declared[name].kind not in (kinds.path, kinds.paths)
     }
     return kept | ({"model": Path(kept["model"]).name} if "model" in kept else {})
 

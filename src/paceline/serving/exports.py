@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from paceline.config.schema import ROW_JOBS
 from paceline.config.sources import build, read_values
 from paceline.errors import InputError
+from paceline.jobs import job_type
 from paceline.ps import saved
 from paceline.serving.deltas import Changes, applied
 from paceline.serving.mapped import MappedFile, Opener
@@ -163,10 +163,7 @@ def is_same_kind(one: StoredModel, other: StoredModel) -> bool:
     def kind(stored: StoredModel) -> tuple[str, str, dict[str, Any]]:
         shapes = {name: each.shape for name, each in stored.tensors.items()}
         widths = {name: stored.tables[name].dim for name in one.tables.keys() & other.tables.keys()}
-        features = stored.features
-        if stored.settings.job in ROW_JOBS and "columns" in features:
-            # The group only sorts the results, and the habits only give warnings.
-            features = features | {"columns": features["columns"] | {"group": None}, "habits": None}
+        features = job_type(stored.settings.job).defining_features(stored.features)
         return stored.settings.job, json.dumps(features, sort_keys=True), {"shapes": shapes, "widths": widths}
 
     return kind(one) == kind(other)

@@ -1,28 +1,19 @@
 """A trained model in this process. It needs no cluster, and scoring never changes it."""
 
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from paceline.arrays import Array
 from paceline.config.sources import build, read_values
 from paceline.errors import warn_of_data
+from paceline.jobs import job_type
 from paceline.serving import exports
-from paceline.serving.scorer import Data, PathLike, Scorer, paths_of
+from paceline.serving.scorer import Data, PathLike, paths_of
 from paceline.serving.stored import StoredModel
 from paceline.storage import local_path
-
-# Each job's module and class. They are imported on first use, since some need PyTorch or Arrow.
-_SCORERS = {
-    "ctr": ("rows", "RowScorer"),
-    "linear": ("rows", "RowScorer"),
-    "graph": ("graph", "GraphScorer"),
-    "federated": ("federated", "FederatedScorer"),
-    "module": ("module", "ModuleScorer"),
-}
 
 
 def load(run: PathLike, checkpoint: str | None = None, *, base: Data = ()) -> "Model":
@@ -38,11 +29,6 @@ def load(run: PathLike, checkpoint: str | None = None, *, base: Data = ()) -> "M
     return Model(stored)
 
 
-def scorer_of(stored: StoredModel) -> Scorer:
-    module, name = _SCORERS[stored.settings.job]
-    return cast(Scorer, getattr(import_module(f"paceline.serving.{module}"), name)(stored))
-
-
 class Model:
     """Made by `paceline.load`. `data` is a file, a folder, a glob, or a list of them.
 
@@ -50,7 +36,8 @@ class Model:
     """
 
     def __init__(self, stored: StoredModel) -> None:
-        self.job, self.step, self._scorer = stored.settings.job, stored.step, scorer_of(stored)
+        self.job, self.step = stored.settings.job, stored.step
+        self._scorer = job_type(self.job).scorer(stored)
 
     def predict(self, data: Data, *, bad_rows: str = "error") -> Array:
         """Return each row's probability of a positive label, in order. With bad_rows="skip", NaN for bad rows.
@@ -80,7 +67,7 @@ class Model:
         """
         kept = self._scorer.settings.negative_rate_of("test")
         if negative_rate is not None:
-            kept = build(read_values({"job": self.job, "negative_rate": negative_rate})).negative_rate
+            kept = build(read_values({"job": self.job, "negative_rate": negative_rate})).negative_rate_of("train")
         return (
             self._scorer.evaluate(data, bad_rows, kept) if split is None else self._scorer.evaluate_split(data, split)
         )

@@ -31,6 +31,8 @@ def paths_of(data: Data, spool: Path | None = None) -> tuple[str, ...]:
 class Scorer:
     """It keeps the tensors. Tables are for each kind to hold in its own way."""
 
+    predicts_nodes = False  # Whether `predict` writes what `predict_nodes` gives, and not one value a line.
+
     def __init__(self, stored: StoredModel) -> None:
         self.settings, self.features, self.step = stored.settings, stored.features, stored.step
         self._tensors = stored.tensors

@@ -2,13 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from paceline.arrays import Array
 from paceline.config.schema import Settings
-from paceline.jobs import RowKind, kind_of
+from paceline.jobs import job_type
 from paceline.ps.layout import CONSTANT, VALUE, Part
 from paceline.serving.mapped import MappedFile, Opener
 from paceline.serving.sorted_table import SortedTable, TableRows
@@ -31,7 +31,8 @@ class StoredModel:
     @classmethod
     def of(cls, checkpoint: Checkpoint, open_file: Opener = MappedFile) -> "StoredModel":
         settings, features = replace(checkpoint.settings, device="cpu"), checkpoint.features
-        tensors: dict[str, Array] = {name: np.zeros(shape, np.float32) for name, shape in _shapes(settings, features)}
+        shapes = job_type(settings.job).dense_shapes(settings, features)
+        tensors: dict[str, Array] = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         sorters: dict[str, Sorter] = {}
         for file_name, checksum in checkpoint.checksums.items():
             file = open_file(checkpoint.path / file_name, checksum)
@@ -68,14 +69,3 @@ class StoredModel:
             for piece in pieces:
                 hashed.update(np.ascontiguousarray(piece).data)
         return hashed.hexdigest()
-
-
-def _shapes(settings: Settings, features: dict[str, Any]) -> list[tuple[str, tuple[int, ...]]]:
-    """Return the shapes of the tensors that checkpoints hold flat, and in stretches."""
-    if settings.job in ("module", "federated"):
-        return []
-    if settings.job == "graph":
-        from paceline.models.graph.model import GraphModel
-
-        return list(GraphModel(settings, features).spec.dense.items())
-    return list(cast(RowKind, kind_of(settings)).create(settings, features).spec.dense.items())

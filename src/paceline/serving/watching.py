@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paceline.errors import PacelineError
+from paceline.jobs import job_type
 from paceline.serving import exports
 from paceline.serving.leases import LeaseHolder
-from paceline.serving.predictor import Predictor, answerer_of
+from paceline.serving.predictor import Predictor
 from paceline.serving.prometheus import ServerMetrics
 from paceline.serving.stored import StoredModel
 
@@ -84,7 +85,10 @@ class Watcher:
         if stored.failure:
             log.warning("Warning: this model has failed. %s", stored.failure)
         self.served = ServedModel(
-            answerer_of(stored), stored.settings.job, stored.step, export.model if export else None
+            job_type(stored.settings.job).predictor(stored),
+            stored.settings.job,
+            stored.step,
+            export.model if export else None,
         )
         self._export = export
         self._gauges.loaded_at.set_to_current_time()

@@ -63,7 +63,7 @@ class Checker:
     ) -> None:
         self._setup, self._training, self._cluster, self._observe = setup, training, cluster, observe
         self._alone = replace(setup, settings=replace(setup.settings, workers=0, shares=(), speeds=(), sync="sync"))
-        coarse = setup.settings.precision == "bf16" or any(each["device"] != "cpu" for each in workers)
+        coarse = setup.settings.stored().get("precision") == "bf16" or any(each["device"] != "cpu" for each in workers)
         self._slack = _COARSE if coarse else 1
         ours = training.digests()
         self._other_starts = sorted(

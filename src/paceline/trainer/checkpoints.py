@@ -28,8 +28,8 @@ from paceline.ps.saved import (
 )
 from paceline.storage import sync_folder
 from paceline.trainer.folder import RunFolder
+from paceline.trainer.health import diverged
 from paceline.trainer.progress import Progress, TrainingStats
-from paceline.trainer.scoring import diverged
 from paceline.trainer.setup import Setup
 
 _CHOICES = "epoch:N, step:N, best or last"

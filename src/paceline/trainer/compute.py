@@ -12,8 +12,8 @@ from typing import TypeVar
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.models.rows.protocols import Batch, Differentiable, Gradient, RowGradients, RowNetwork
 from paceline.ps.layout import ModelSpec
+from paceline.trainer.batch import Batch, Differentiable, Gradient, RowGradients, RowNetwork
 from paceline.trainer.gradient_sums import GradientSum
 
 Item = TypeVar("Item")

@@ -6,6 +6,7 @@ from typing import Any
 from paceline.config.schema import Settings
 from paceline.ps.shard import Staleness
 from paceline.trainer.balance import SliceTiming
+from paceline.trainer.job_type import step_job
 from paceline.trainer.worker import SliceReport
 
 _WARM_UP_STEPS = 3
@@ -49,7 +50,7 @@ class CostSummary:
         figures: dict[str, Any] = {"rows": int(totals["rows"])} | {name: totals[name] for name in TIMES}
         figures["utilisation"] = self._share(totals["compute_seconds"]) if self.training_seconds else None
         figures |= {name: int(totals[name]) for name in ("gradient_bytes", "feature_bytes")}
-        if self._settings.job == "graph":
+        if step_job(self._settings).fetches_features:
             remote = totals["cache_hits"] + totals["cache_misses"]
             figures["cache_hit_rate"] = totals["cache_hits"] / remote if remote else None
         return figures
@@ -84,7 +85,7 @@ class CostSummary:
                 f"Limited by worker {last}, which is busy {busy[last]:.0%} of the time; the mean is {mean:.0%}.{remedy}"
             )
         if reading > 0.3 * busy[last]:
-            what = "fetching features" if features > gradients else "sampling" if settings.job == "graph" else "reading"
+            what = "fetching features" if features > gradients else step_job(settings).reading
             return f"Limited by {what}, for which worker {last} waits {reading:.0%} of the time."
         return f"Limited by computing, which takes {busy[last] - reading:.0%} of the busiest worker's time."
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from paceline.errors import PacelineError
-from paceline.metrics.evaluation import Scores
+from paceline.metrics.scores import Scores
 from paceline.ps.layout import Layout, Part
 from paceline.ps.saved import WrittenPart, write_part
 from paceline.ps.shard import Shard, Snapshot
@@ -21,7 +21,7 @@ WriteParts = Callable[[Path], Iterator[WrittenPart | None]]
 
 
 class MembershipChanged(PacelineError):
-    """The members have changed, or gone quiet. Any of an executor's methods may raise it, and `regroup` is the remedy."""
+    """A member has come, left or stopped answering. Any method of an executor may raise it; then call `regroup`."""
 
 
 class StateLost(MembershipChanged):

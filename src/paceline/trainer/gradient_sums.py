@@ -6,7 +6,7 @@ from paceline.arrays import Array, Floats, Indices
 from paceline.embedding.repeats import add_rows
 from paceline.errors import PacelineError
 from paceline.kernels.jit import compiled
-from paceline.models.rows.protocols import Gradient, RowGradients
+from paceline.trainer.batch import Gradient, RowGradients
 
 # Every thread's sum stays below this, so that the sums of MAX_EXACT_THREADS fit 64 bits.
 FIXED_LIMIT = 1 << 50

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from paceline.metrics.evaluation import Scores
+from paceline.arrays import Floats
+from paceline.errors import PacelineError
+from paceline.metrics.scores import Scores
 from paceline.trainer.progress import Progress, TrainingStats
 
 _FAILS_AT, _WARNS_AT = 10.0, 2.0  # times a constant's loss
@@ -31,9 +33,7 @@ def note_step(fit: TrainingStats, scores: Scores, loss: float, epoch_rows: int) 
     kept = math.exp(-scores.count() / min(20_000, max(200, epoch_rows / 20)))
     fit.recent_loss, fit.recent_weight = kept * fit.recent_loss + loss, kept * fit.recent_weight + weight
     fit.first_loss = loss / weight if fit.first_loss is None else fit.first_loss
-    if not scores.totals:
-        classes = scores.logits.shape[1] if scores.logits.ndim == 2 else 2
-        labels = np.bincount(scores.labels.astype(np.int64), scores.weights, classes)
+    if (labels := scores.objective.label_weights(scores)) is not None:
         fit.labels = (labels + (fit.labels or 0)).tolist()
         fit.recent_labels = (labels + kept * np.array(fit.recent_labels or 0)).tolist()
 
@@ -111,3 +111,15 @@ def of_labels(fit: TrainingStats, negative_rate: float) -> list[str]:
 def _constant_of(figures: dict[str, Any], labels: Sequence[float]) -> float:
     rate = figures.get("observed_rate")
     return constant_loss(labels if rate is None else [1 - rate, rate])
+
+
+def check_finite(values: Floats, step: int) -> None:
+    if not np.isfinite(values).all():
+        raise diverged(step)
+
+
+def diverged(step: int) -> PacelineError:
+    return PacelineError(
+        f"Training has diverged: after step {step} the model is no longer finite. "
+        "Lower the learning rate: --lr, --alpha, or your optimiser's."
+    )

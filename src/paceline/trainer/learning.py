@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from paceline.arrays import Array
-from paceline.metrics.evaluation import Scores
+from paceline.metrics.scores import Scores
 from paceline.ps.layout import Layout, ModelSpec, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.optimiser import Optimiser

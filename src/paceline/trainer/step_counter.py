@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.config.schema import Settings
-from paceline.metrics.evaluation import Meter, pooled
+from paceline.metrics.evaluation import Meter
+from paceline.metrics.scores import pooled
 from paceline.trainer.executor import Position
 from paceline.trainer.health import note_step
 from paceline.trainer.plan import Batches

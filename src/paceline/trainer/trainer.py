@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import PacelineError, Stopped
-from paceline.metrics.evaluation import Evaluation, Scores
+from paceline.metrics.evaluation import Evaluation
+from paceline.metrics.scores import Scores
 from paceline.signals import StopRequest
 from paceline.storage import write_json
 from paceline.trainer import checkpoints, folder, health
@@ -140,10 +141,10 @@ class Trainer:
         self._origin = own or (Checkpoint.open(Path(self._setup.origin)) if self._setup.origin else None)
         self._progress = self._origin.progress if self._origin else Progress()
         if not (is_saved := own is not None or self._setup.resumed):
-            kept = self._origin.settings.negative_rate if self._origin else 1.0
+            kept = self._origin.settings.negative_rate_of("train") if self._origin else 1.0
             fit = TrainingStats(earlier_labels=self._progress.fit.labels, earlier_negative_rate=kept)
             self._progress = Progress(age=self._progress.age + self._progress.step, fit=fit)
-        self._progress.best_by = self._setup.settings.best_by if self._setup.settings.job == "graph" else None
+        self._progress.best_by = self._setup.settings.best_metric()
         self._settle_last_step()
         self._paused_at, self._is_saved = self._progress.step, is_saved or self._last_step > 0
 
@@ -321,7 +322,7 @@ class Trainer:
             raise PacelineError(
                 f"Training has failed, as the model after step {progress.step:,} shows. {found.failure}"
             )
-        for text in (*found.warnings, *health.of_labels(progress.fit, self._setup.settings.negative_rate)):
+        for text in (*found.warnings, *health.of_labels(progress.fit, self._setup.settings.negative_rate_of("train"))):
             self._notify(f"Warning: {text}")
 
     def _evaluate(self, split: str, step: int, paced: Callable[[Any], Any] = iter) -> Evaluation | None:

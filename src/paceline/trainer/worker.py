@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from paceline.arrays import Ids, digest
-from paceline.metrics.evaluation import Meter, Scores, running_text
+from paceline.metrics.evaluation import Meter, running_text
+from paceline.metrics.scores import Scores
 from paceline.ps.ledger import Slice
 from paceline.ps.step_blocks import IN_FLIGHT
 from paceline.ps.store import LocalStore, Store, computing_clock

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from paceline.config.schema import Settings
 from paceline.data.dialect import column_key, find_dialect, is_unnamed
 from paceline.data.headers import listed, resolved_name
 from paceline.data.numbers import BLANKS
+from paceline.data.options import GraphOptions
 from paceline.data.text_files import FileLayout, open_text
 from paceline.errors import InputError
 
@@ -15,7 +15,7 @@ _ROLES = ("node", "label", "split")
 _ANY_NUMBER = re.compile(r"[-+]?[0-9.,'\s]+(e[-+]?[0-9]+)?")  # with any country's marks
 
 
-def feature_columns(file: Path, spool: Path, settings: Settings, remarks: list[str], training: bool) -> list[str]:
+def feature_columns(file: Path, spool: Path, settings: GraphOptions, remarks: list[str], training: bool) -> list[str]:
     """Return all but those ignored, and those whose first rows hold only text. Text among numbers stays a fault."""
     names, rows = _head(file, spool, settings)
     ignored = {resolved_name(typed, names) for typed in settings.ignore}
@@ -33,7 +33,7 @@ def feature_columns(file: Path, spool: Path, settings: Settings, remarks: list[s
     return list(map(column_key, features))
 
 
-def _head(file: Path, spool: Path, settings: Settings) -> tuple[Sequence[str], list[list[str]]]:
+def _head(file: Path, spool: Path, settings: GraphOptions) -> tuple[Sequence[str], list[list[str]]]:
     names, rows = list[str](), list[list[str]]()
 
     def sniff(name: str, head: list[bytes]) -> FileLayout:

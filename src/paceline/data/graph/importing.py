@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paceline.arrays import Array, digest
-from paceline.config.schema import Settings
 from paceline.data.dialect import column_key
 from paceline.data.graph import matrix, saved
 from paceline.data.graph.store import ABOUT, SPLITS, Graph, by_target, linked_stamps, save_part, targets_of
+from paceline.data.options import GraphOptions
 from paceline.errors import InputError
 from paceline.storage import writing_to
 
@@ -28,7 +28,7 @@ _MOST_CLASSES = 10_000
 def open_graph(
     data: Sequence[str],
     spool: Path,
-    settings: Settings,
+    settings: GraphOptions,
     notify: Callable[[str], None],
     columns: Sequence[str] | None = None,
 ) -> Graph:
@@ -41,7 +41,7 @@ def open_graph(
 
 
 def _imported(
-    source: Path, folder: Path, settings: Settings, notify: Callable[[str], None], columns: Sequence[str] | None
+    source: Path, folder: Path, settings: GraphOptions, notify: Callable[[str], None], columns: Sequence[str] | None
 ) -> Graph:
     if saved.is_partition(source):
         about = saved.link(source, folder)

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from paceline.arrays import Array, Indices
-from paceline.config.schema import Settings
 from paceline.data.graph.columns import feature_columns
 from paceline.data.graph.matrix import Matrix, is_sparse
 from paceline.data.graph.store import SPLITS
+from paceline.data.options import GraphOptions
 from paceline.data.tables import LoadedTable, first, indices, is_blank, read_numbers, read_table
 from paceline.errors import InputError
 
@@ -42,7 +42,7 @@ class RawGraph:
     remarks: list[str] = field(default_factory=list)
 
 
-def read_graph(path: Path, spool: Path, settings: Settings, columns: Sequence[str] | None = None) -> RawGraph:
+def read_graph(path: Path, spool: Path, settings: GraphOptions, columns: Sequence[str] | None = None) -> RawGraph:
     """For scoring, `columns` are those of the nodes' table that the model was trained on."""
     folder = path.parent if path.is_file() else path
     if nodes := _table(folder, "nodes"):
@@ -72,7 +72,7 @@ def _needed(folder: Path, name: str) -> Path:
 
 
 def _from_tables(
-    node_file: Path, edge_file: Path, spool: Path, settings: Settings, columns: Sequence[str] | None
+    node_file: Path, edge_file: Path, spool: Path, settings: GraphOptions, columns: Sequence[str] | None
 ) -> RawGraph:
     remarks: list[str] = []
     columns = columns or feature_columns(node_file, spool, settings, remarks, training=columns is None)

@@ -7,7 +7,6 @@ import numpy as np
 from scipy import sparse
 
 from paceline.arrays import Array, Indices
-from paceline.config.schema import Settings
 from paceline.data.graph.sampling import neighbours_of
 from paceline.data.graph.store import Graph, by_target, targets_of
 from paceline.errors import InputError
@@ -37,14 +36,6 @@ def partition(
     check_limits(owners, sizes, limits)
     shares = np.array(speeds) / sum(speeds)
     return owners, {"method": method, "speeds": shares.tolist()} | _report(graph, owners, targets, sizes)
-
-
-def cache_room(settings: Settings, part: int, own_bytes: int, all_bytes: int) -> int:
-    """Return the bytes that a part's worker may fill with copies of the others' nodes."""
-    room = min(
-        all_bytes - own_bytes, all_bytes * (0.5 / settings.workers if settings.cache is None else settings.cache)
-    )
-    return int(min(room, settings.memory[part % len(settings.memory)] - own_bytes) if settings.memory else room)
 
 
 def most_read(reads: Array, sizes: Indices, room: int) -> Indices:

@@ -5,23 +5,23 @@ from collections.abc import Collection
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.config.schema import Settings
 from paceline.data.dialect import column_key, is_unnamed
 from paceline.data.labels import LABEL_NAMES, label_key
 from paceline.data.number_format import is_blank, is_number
 from paceline.data.tables import LoadedTable
 from paceline.errors import InputError
+from paceline.federated.settings import FederatedSettings
 
 _MOST_USUAL = 20  # Ages, years and codes lie above it.
 _PAIRS = (("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"))
 USUAL = frozenset([*map(str, range(-1, _MOST_USUAL + 1)), "+1", *(word for pair in _PAIRS for word in pair)])
 
 
-def declared(settings: Settings) -> list[str]:
+def declared(settings: FederatedSettings) -> list[str]:
     return sorted({*map(label_key, settings.classes)})
 
 
-def classes_to_tell(own: Collection[str], settings: Settings) -> list[str]:
+def classes_to_tell(own: Collection[str], settings: FederatedSettings) -> list[str]:
     """A private site names both of two usual labels, since one row could decide whether it has the rarer."""
     if settings.classes or settings.epsilon is None:
         return declared(settings) or sorted(own)
@@ -29,7 +29,7 @@ def classes_to_tell(own: Collection[str], settings: Settings) -> list[str]:
     return sorted({*own, *others, *["1"] * (set(own) == {"0"})})
 
 
-def check_labels(table: LoadedTable, label: str, labels: Array, settings: Settings) -> None:
+def check_labels(table: LoadedTable, label: str, labels: Array, settings: FederatedSettings) -> None:
     """The error quotes no cell, since it may be passed on."""
     if settings.classes:
         fault = "is not one of --classes. Mend the row, or add its class there"
@@ -45,7 +45,9 @@ def check_labels(table: LoadedTable, label: str, labels: Array, settings: Settin
         raise InputError(f"{table.place(row)}: the label in the column {label!r} {fault}.")
 
 
-def check_header(table: LoadedTable, kinds: dict[str, str], label: str, labels: Array, settings: Settings) -> None:
+def check_header(
+    table: LoadedTable, kinds: dict[str, str], label: str, labels: Array, settings: FederatedSettings
+) -> None:
     """Refuse a header that may be someone's row. --header, --label and --columns can each make one of a row."""
     dialect = table.file.layout.dialect
     assert dialect is not None

@@ -1,4 +1,4 @@
-"""The click models. Each is a sum of branches over the same embeddings, with the backward pass written out."""
+"""The fast path of the click models in `module.py`: a sum of branches, with the backward pass written out."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -7,16 +7,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.config.schema import Settings
 from paceline.kernels.jit import compiled
-from paceline.kernels.keyed import key_for
-from paceline.models.ctr.inputs import TABLE, ClickBatch
+from paceline.metrics.objectives import BINARY
+from paceline.models.ctr.settings import CtrSettings
 from paceline.models.layers import cross, mlp
 from paceline.models.layers.dropout import Dropout
-from paceline.models.layers.logistic import logit_error
-from paceline.models.rows.protocols import Gradient, RowGradients
+from paceline.models.rows.fields import TABLE, FieldBatch
 from paceline.ps.layout import Values
-from paceline.ps.ledger import Slice
+from paceline.trainer.batch import Gradient, RowGradients
 
 Features = tuple[Indices, Indices, Array, Floats]  # each row's offset; each feature's place, field and value
 
@@ -39,16 +37,16 @@ class BranchGradients(NamedTuple):
     of_features: Floats | None = None  # each one's row of the table
 
 
-Backward = Callable[[Floats], BranchGradients]  # from the logits' errors
+Backward = Callable[[Floats], BranchGradients]  # from the logits' gradients
 
 
 class Branch(Protocol):
     spare_columns: int  # How many values it needs in an id's row, after the embedding.
 
-    def __init__(self, settings: Settings, kernel: mlp.Kernel, dense: dict[str, Floats]) -> None: ...
+    def __init__(self, settings: CtrSettings, kernel: mlp.Kernel, dense: dict[str, Floats]) -> None: ...
 
     @staticmethod
-    def shapes(settings: Settings, width: int) -> dict[str, tuple[int, ...]]: ...
+    def shapes(settings: CtrSettings, width: int) -> dict[str, tuple[int, ...]]: ...
 
     def forward(self, rows: BranchInputs) -> tuple[Floats, Backward]: ...
 
@@ -58,16 +56,16 @@ class Deep:
 
     spare_columns = 0
 
-    def __init__(self, settings: Settings, kernel: mlp.Kernel, dense: dict[str, Floats]) -> None:
+    def __init__(self, settings: CtrSettings, kernel: mlp.Kernel, dense: dict[str, Floats]) -> None:
         self._layers = mlp.Mlp(kernel, dense, len(settings.hidden))
 
     @staticmethod
-    def shapes(settings: Settings, width: int) -> dict[str, tuple[int, ...]]:
+    def shapes(settings: CtrSettings, width: int) -> dict[str, tuple[int, ...]]:
         return mlp.shapes(width, settings.hidden)
 
     def forward(self, rows: BranchInputs) -> tuple[Floats, Backward]:
         logits, seen = self._layers.forward(rows.inputs, rows.dropout)
-        return logits, lambda errors: BranchGradients(*self._layers.backward(seen, errors, rows.dropout))
+        return logits, lambda grads: BranchGradients(*self._layers.backward(seen, grads, rows.dropout))
 
 
 class FactorisationMachine:
@@ -75,17 +73,17 @@ class FactorisationMachine:
 
     spare_columns = 1
 
-    def __init__(self, settings: Settings, kernel: mlp.Kernel, dense: dict[str, Floats]) -> None:
+    def __init__(self, settings: CtrSettings, kernel: mlp.Kernel, dense: dict[str, Floats]) -> None:
         pass
 
     @staticmethod
-    def shapes(settings: Settings, width: int) -> dict[str, tuple[int, ...]]:
+    def shapes(settings: CtrSettings, width: int) -> dict[str, tuple[int, ...]]:
         return {}
 
     def forward(self, rows: BranchInputs) -> tuple[Floats, Backward]:
         logits, sums = _factorised(rows.features, rows.embeddings)
-        return logits, lambda errors: BranchGradients(
-            of_features=_factor_errors(rows.features, rows.embeddings, sums, errors)
+        return logits, lambda grads: BranchGradients(
+            of_features=_factor_grads(rows.features, rows.embeddings, sums, grads)
         )
 
 
@@ -94,16 +92,16 @@ class Cross:
 
     spare_columns = 0
 
-    def __init__(self, settings: Settings, kernel: mlp.Kernel, dense: dict[str, Floats]) -> None:
+    def __init__(self, settings: CtrSettings, kernel: mlp.Kernel, dense: dict[str, Floats]) -> None:
         self._layers = cross.CrossNetwork(kernel, dense, settings.cross_layers)
 
     @staticmethod
-    def shapes(settings: Settings, width: int) -> dict[str, tuple[int, ...]]:
+    def shapes(settings: CtrSettings, width: int) -> dict[str, tuple[int, ...]]:
         return cross.shapes(width, settings.cross_layers)
 
     def forward(self, rows: BranchInputs) -> tuple[Floats, Backward]:
         logits, seen = self._layers.forward(rows.inputs)
-        return logits, lambda errors: BranchGradients(*self._layers.backward(seen, errors))
+        return logits, lambda grads: BranchGradients(*self._layers.backward(seen, grads))
 
 
 MODELS: dict[str, tuple[type[Branch], ...]] = {
@@ -114,38 +112,40 @@ MODELS: dict[str, tuple[type[Branch], ...]] = {
 
 
 class ClickNetwork:
-    """A model at one step's values. `piece` is the slice that it learns from, if it does."""
+    """A model at one step's values. `dropout` gives that of the rows at some positions in the slice."""
 
     def __init__(
-        self, settings: Settings, fields: int, kernel: mlp.Kernel, values: Values, piece: Slice | None
+        self,
+        settings: CtrSettings,
+        fields: int,
+        kernel: mlp.Kernel,
+        values: Values,
+        dropout: Callable[[Indices], Dropout | None],
     ) -> None:
-        self._settings, self._fields, self._embeddings, self._piece = settings, fields, values.rows[TABLE], piece
+        self._settings, self._fields, self._embeddings, self._dropout = settings, fields, values.rows[TABLE], dropout
         self._branches = [branch(settings, kernel, values.dense) for branch in MODELS[settings.model]]
 
-    def logits(self, batch: ClickBatch, rows: slice) -> Floats:
+    def logits(self, batch: FieldBatch, rows: slice) -> Floats:
         return self._forward(self._pass(batch, rows))[0]
 
-    def gradients(self, batch: ClickBatch, rows: slice, logits: Floats) -> Iterator[tuple[str, Gradient]]:
+    def gradients(self, batch: FieldBatch, rows: slice, logits: Floats) -> Iterator[tuple[str, Gradient]]:
         seen, weights = self._pass(batch, rows), batch.every_weight()[rows]
         logits[rows], backwards = self._forward(seen)
-        errors = _logit_errors(logits[rows], batch.labels[rows], weights)
-        of_inputs, dense, of_features = zip(*(backward(errors) for backward in backwards), strict=True)
+        grads = BINARY.gradient(logits[rows], batch.labels[rows], weights)
+        of_inputs, dense, of_features = zip(*(backward(grads) for backward in backwards), strict=True)
         penalties, dim = weights * np.float32(self._settings.embedding_l2), self._settings.embedding_dim
-        own = _feature_errors(seen.features, self._embeddings, dim, _total(of_inputs), penalties)
+        own = _feature_grads(seen.features, self._embeddings, dim, _total(of_inputs), penalties)
         offsets = seen.features[0]
         # The table's goes first, since servers take longest over it.
         yield TABLE, RowGradients(batch.places[offsets[0] : offsets[-1]], _total([own, *of_features]))
         for gradients in dense:
             yield from gradients
 
-    def _pass(self, batch: ClickBatch, rows: slice) -> BranchInputs:
-        settings, piece, dropout = self._settings, self._piece, None
+    def _pass(self, batch: FieldBatch, rows: slice) -> BranchInputs:
+        dim = self._settings.embedding_dim
         features = batch.offsets[rows.start : rows.stop + 1], batch.places, batch.fields, batch.values
-        inputs = _inputs(features, self._embeddings, self._fields, settings.embedding_dim, batch.numbers[rows])
-        if piece is not None and settings.dropout:
-            key = key_for(settings.seed, "dropout", piece.step)
-            dropout = Dropout(settings.dropout, key, piece.start + batch.positions[rows])
-        return BranchInputs(features, self._embeddings, inputs, dropout)
+        inputs = _inputs(features, self._embeddings, self._fields, dim, batch.numbers[rows])
+        return BranchInputs(features, self._embeddings, inputs, self._dropout(batch.positions[rows]))
 
     def _forward(self, rows: BranchInputs) -> tuple[Floats, tuple[Backward, ...]]:
         logits, backwards = zip(*(branch.forward(rows) for branch in self._branches), strict=True)
@@ -173,18 +173,18 @@ def _inputs(features: Features, embeddings: Floats, count: int, dim: int, number
 
 
 @compiled
-def _feature_errors(features: Features, embeddings: Floats, dim: int, of_inputs: Floats, penalties: Floats) -> Floats:
+def _feature_grads(features: Features, embeddings: Floats, dim: int, of_inputs: Floats, penalties: Floats) -> Floats:
     """The penalty is a part of each row's loss, so that it too is the same under any slicing."""
     offsets, places, fields, values = features
-    errors = np.zeros((offsets[-1] - offsets[0], embeddings.shape[1]), np.float32)
+    grads = np.zeros((offsets[-1] - offsets[0], embeddings.shape[1]), np.float32)
     for row in range(len(penalties)):
         for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
             first, value, own = fields[at] * dim, values[at], at - np.uint64(offsets[0])
             for column in range(dim):
-                errors[own, column] = value * of_inputs[row, np.uint64(first + column)]
+                grads[own, column] = value * of_inputs[row, np.uint64(first + column)]
             for column in range(embeddings.shape[1] if penalties[row] else 0):
-                errors[own, column] += penalties[row] * embeddings[places[at], column]
-    return errors
+                grads[own, column] += penalties[row] * embeddings[places[at], column]
+    return grads
 
 
 @compiled
@@ -208,22 +208,14 @@ def _factorised(features: Features, embeddings: Floats) -> tuple[Floats, Floats]
 
 
 @compiled
-def _factor_errors(features: Features, embeddings: Floats, sums: Floats, of_logits: Floats) -> Floats:
+def _factor_grads(features: Features, embeddings: Floats, sums: Floats, of_logits: Floats) -> Floats:
     offsets, places, _, values = features
     dim = embeddings.shape[1] - 1
-    errors = np.empty((offsets[-1] - offsets[0], dim + 1), np.float32)
+    grads = np.empty((offsets[-1] - offsets[0], dim + 1), np.float32)
     for row in range(len(of_logits)):
         for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
             place, value, own = np.uint64(places[at]), values[at], at - np.uint64(offsets[0])
             for column in range(dim):
-                errors[own, column] = of_logits[row] * value * (sums[row, column] - value * embeddings[place, column])
-            errors[own, dim] = of_logits[row] * value
-    return errors
-
-
-@compiled
-def _logit_errors(logits: Floats, labels: Floats, weights: Floats) -> Floats:
-    errors = np.empty(len(logits), np.float32)
-    for row in range(len(logits)):
-        errors[row] = logit_error(logits[row], labels[row], weights[row])
-    return errors
+                grads[own, column] = of_logits[row] * value * (sums[row, column] - value * embeddings[place, column])
+            grads[own, dim] = of_logits[row] * value
+    return grads

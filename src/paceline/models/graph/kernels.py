@@ -21,10 +21,10 @@ def joined_block(rows: Floats, block: Block) -> Floats:
     return joined((rows, rows), np.arange(block.targets), block)
 
 
-def spread(errors: Floats, block: Block, sources: int) -> Floats:
+def spread(grads: Floats, block: Block, sources: int) -> Floats:
     """The backward pass of `joined_block`."""
-    out = np.zeros((sources, errors.shape[1] // 2), np.float32)
-    _spread(errors.reshape(len(errors), 2, out.shape[1]), block.offsets, block.places, out)
+    out = np.zeros((sources, grads.shape[1] // 2), np.float32)
+    _spread(grads.reshape(len(grads), 2, out.shape[1]), block.offsets, block.places, out)
     return out
 
 
@@ -61,20 +61,20 @@ def _join(held: Array, more: Array, own: Indices, offsets: Indices, places: Indi
 
 
 @borrowing
-def _spread(errors: Floats, offsets: Indices, places: Indices, out: Floats) -> None:
-    for target in range(len(errors)):
-        share, error = np.float32(1 / max(1, offsets[target + 1] - offsets[target])), errors[target, 0]
+def _spread(grads: Floats, offsets: Indices, places: Indices, out: Floats) -> None:
+    for target in range(len(grads)):
+        share, grad = np.float32(1 / max(1, offsets[target + 1] - offsets[target])), grads[target, 0]
         for edge in range(offsets[target], offsets[target + 1]):
             row = out[np.uint64(places[edge])]
             for column in range(len(row)):
-                row[column] += share * error[column]
+                row[column] += share * grad[column]
         for column in range(out.shape[1]):
-            out[target, column] += errors[target, 1, column]
+            out[target, column] += grads[target, 1, column]
 
 
 @borrowing
-def gate(errors: Floats, outputs: Floats, scale: np.float32) -> None:
-    """Take errors back through dropout and a ReLU, both of which leave a zero where they let nothing pass."""
-    for row in range(len(errors)):
-        for column in range(errors.shape[1]):
-            errors[row, column] = errors[row, column] * scale if outputs[row, column] > 0 else np.float32(0)
+def gate(grads: Floats, outputs: Floats, scale: np.float32) -> None:
+    """Take gradients back through dropout and a ReLU, both of which leave a zero where they let nothing pass."""
+    for row in range(len(grads)):
+        for column in range(grads.shape[1]):
+            grads[row, column] = grads[row, column] * scale if outputs[row, column] > 0 else np.float32(0)

@@ -10,29 +10,30 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.config.schema import PARTITIONERS, Settings
 from paceline.data.graph import matrix, saved
-from paceline.data.graph.partition import cache_room, check_limits, most_read, partition
+from paceline.data.graph.partition import check_limits, most_read, partition
 from paceline.data.graph.sampling import expected_reads
 from paceline.data.graph.store import Graph
 from paceline.embedding.rules import Adam
-from paceline.metrics.evaluation import Scores, log_softmax
+from paceline.metrics.objectives import MULTICLASS
+from paceline.metrics.scores import Scores
 from paceline.models.graph import sage
 from paceline.models.graph.exchange import FeatureExchange
 from paceline.models.graph.features import Features
 from paceline.models.graph.inference import infer, sampled_logits
 from paceline.models.graph.model import GraphModel
 from paceline.models.graph.sage import Sample, StepRandomness
-from paceline.models.rows.protocols import Batch
+from paceline.models.graph.settings import PARTITIONERS, GraphSettings
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.optimiser import RuleOptimiser
 from paceline.ps.shard import Shard
 from paceline.ps.step_blocks import TakeStepBlock
 from paceline.ps.store import LocalStore, Store
+from paceline.trainer.batch import Batch
 from paceline.trainer.compute import ComputePool
+from paceline.trainer.health import check_finite
 from paceline.trainer.items import IndexedDataset, IndexedPlan
-from paceline.trainer.scoring import check_finite
 from paceline.trainer.setup import Setup
 from paceline.transport.message import Message
 from paceline.transport.sockets import Listener
@@ -46,7 +47,7 @@ def graph_of(items: IndexedDataset) -> Graph:
     return Graph(Path(items.source).parent)
 
 
-def _maps_all_features(settings: Settings, graph: Graph) -> bool:
+def _maps_all_features(settings: GraphSettings, graph: Graph) -> bool:
     """Workers on one machine read one mapped file, which costs no copy and no fetch, unless told how to hold parts."""
     is_one_machine = settings.on == "local" and settings.shared_memory and not settings.slowdown
     is_left_open = settings.partition == "capacity" and settings.cache is None and not settings.memory
@@ -61,7 +62,8 @@ class GraphTraining:
     take_step_block: TakeStepBlock | None = None
 
     def __init__(self, setup: Setup, device: str) -> None:
-        self.setup, self.model = setup, GraphModel(setup.settings, setup.features, device)
+        self.setup, self.settings = setup, setup.settings.as_type(GraphSettings)
+        self.model = GraphModel(self.settings, setup.features, device)
         self.spec = self.model.spec
         self.owners: Array | None = None
 
@@ -91,7 +93,7 @@ class GraphTraining:
         return []
 
     def partition(self, measure: Callable[[], Sequence[float]]) -> tuple[Message, dict[str, Any]]:
-        settings, graph = self.setup.settings, self.graph
+        settings, graph = self.settings, self.graph
         sizes, given = graph.row_bytes(settings.half_features), settings.shares or settings.speeds
         is_its_own = settings.partition == "capacity" and graph.about["parts"] == settings.workers > 1
         if is_its_own or settings.partition not in PARTITIONERS:
@@ -120,7 +122,7 @@ class GraphLearner:
     step_block = 1
 
     def __init__(self, training: GraphTraining) -> None:
-        self._training, self._settings = training, training.setup.settings
+        self._training, self._settings = training, training.settings
         self._graph, self._model, plan = training.graph, training.model, training.setup.plan()
         assert isinstance(plan, IndexedPlan)
         self._plan, self._nodes, self._labels = plan, self._graph.nodes_in("train"), self._model.labels_of(self._graph)
@@ -157,7 +159,7 @@ class GraphLearner:
         vars(self).pop("_stand_ins", None)
         if _maps_all_features(settings, graph):
             return
-        room = cache_room(settings, worker, self._own_bytes, int(sizes.sum()))
+        room = settings.cache_room(worker, self._own_bytes, int(sizes.sum()))
         seeds = self._nodes[owners[self._nodes] == worker] if self._own_bytes else self._nodes
         cached = others[most_read(expected_reads(graph, seeds, settings.fanouts)[others], sizes[others], room)]
         self._exchange = FeatureExchange(graph, self._model.form, owners, worker, cached, listener)
@@ -207,7 +209,7 @@ class GraphLearner:
         store.commit(len(batch))
         for name, count in batch.counts.items():
             store.costs[name] += count
-        return Scores(logits, batch.labels, 0, batch.weights)
+        return Scores(MULTICLASS, logits, batch.labels, 0, batch.weights)
 
     def evaluate(self, store: Store, split: str, step: int, worker: int, workers: int) -> Iterator[Scores]:
         items, owners = self._training.items(split), self._training.owners
@@ -260,13 +262,8 @@ class _Classifier:
         self._network = network
 
     def gradients(self, batch: GraphBatch, rows: slice, logits: Floats) -> Iterator[tuple[str, Floats]]:
-        def errors_of(found: Floats) -> Floats:
+        def loss_gradient(found: Floats) -> Floats:
             logits[rows] = found
-            with np.errstate(invalid="ignore"):  # The step loop reports divergence, in better words.
-                errors = np.exp(log_softmax(found))
-            errors[np.arange(len(found)), batch.labels[rows].astype(np.int64)] -= 1
-            errors *= 1 if batch.weights is None else batch.weights[rows, None]
-            # Smaller errors teach nothing, and their products would be slow denormal numbers.
-            return np.where(np.abs(errors) < 1e-12, 0, errors).astype(np.float32)
+            return MULTICLASS.gradient(found, batch.labels[rows], batch.every_weight()[rows])
 
-        yield from self._network.gradients(batch.samples[rows.start], errors_of)
+        yield from self._network.gradients(batch.samples[rows.start], loss_gradient)

@@ -1,27 +1,33 @@
 """A graph model as its settings and stored features define it: for training and for scoring alike."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paceline.arrays import Array, Floats
-from paceline.config.schema import Settings
 from paceline.data.graph.store import Graph
 from paceline.embedding.rules import rule_named
 from paceline.errors import InputError
-from paceline.metrics.evaluation import Scores
+from paceline.metrics.objectives import MULTICLASS
+from paceline.metrics.scores import Scores
 from paceline.models.graph import sage
 from paceline.models.graph.features import FeatureTransform
+from paceline.models.graph.settings import GraphSettings
 from paceline.ps.layout import ModelSpec
+
+if TYPE_CHECKING:
+    from paceline.models.graph.module import GraphSage
 
 
 class GraphModel:
-    def __init__(self, settings: Settings, features: dict[str, Any], device: str = "cpu") -> None:
+    def __init__(self, settings: GraphSettings, features: dict[str, Any], device: str = "cpu") -> None:
         self._settings, self._features, self._device = settings, features, device
         self._depth, self.classes = len(settings.fanouts), list[str](features["classes"])
         hidden = np.resize(settings.hidden, self._depth - 1).tolist()
-        shapes = sage.shapes([features["width"], *hidden, len(self.classes)], settings.aggregator, settings.pool_width)
+        self._widths = [features["width"], *hidden, len(self.classes)]
+        shapes = sage.shapes(self._widths, settings.aggregator, settings.pool_width)
         self.spec = ModelSpec(
             shapes,
             {},
@@ -38,11 +44,17 @@ class GraphModel:
         settings = self._settings
         if settings.aggregator == "mean" and self._device == "cpu" and not (training and settings.kernel == "torch"):
             return sage.MeanSage(values, self._depth, self._features["sparse"])
-        from paceline.models.graph import sage_torch
+        from paceline.models.graph.module import TorchSage
 
-        sage_torch.prepare(self._device, settings.exact)
         ordered = {name: values[name] for name in self.spec.dense}
-        return sage_torch.TorchSage(ordered, self._depth, settings.aggregator, self._device)
+        return TorchSage(self.module, ordered, settings.aggregator, self._device)
+
+    @cached_property
+    def module(self) -> "GraphSage":
+        from paceline.models.graph.module import empty_module
+
+        settings = self._settings
+        return empty_module(self._widths, settings.aggregator, settings.pool_width, self._device, settings.exact)
 
     def arranged(self, graph: Graph) -> Graph:
         """An LSTM reads neighbours in the order of their ids. One of the first release keeps that of the file."""
@@ -60,7 +72,7 @@ class GraphModel:
         """Of two classes, figures and curves are of the second, so the positive one is put there."""
         if len(self.classes) == 2 and self._features["positive"] == 0:
             logits, labels = np.ascontiguousarray(logits[:, ::-1]), 1 - labels
-        return Scores(logits, labels.astype(np.float32))
+        return Scores(MULTICLASS, logits, labels.astype(np.float32))
 
 
 def check_same_features(graph: Graph, stored: dict[str, Any], need_labels: bool) -> None:

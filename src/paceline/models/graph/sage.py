@@ -24,7 +24,7 @@ from paceline.models.graph.sparse_layer import SparseLayer
 from paceline.models.layers.dropout import drop, drop_sparse
 from paceline.models.layers.native import NativeKernel
 
-ErrorsOf = Callable[[Floats], Floats]  # the loss's derivative at these logits
+LossGradient = Callable[[Floats], Floats]  # the loss's derivative at these logits
 
 
 def shapes(widths: Sequence[int], aggregator: str, pool_width: int) -> dict[str, tuple[int, ...]]:
@@ -77,8 +77,8 @@ class Sample:
 
     @classmethod
     def draw(
-        cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: StepRandomness, may_join: bool,
-        counts: Counter[str],
+        cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: StepRandomness,
+        may_join: bool, counts: Counter[str],
     ) -> "Sample":  # fmt: skip
         graph.check_unchanged()  # Reading from a file that was cut would kill the process.
         sample = cls._gathered(graph, features, seeds, fanouts, noise, may_join, counts)
@@ -87,8 +87,8 @@ class Sample:
 
     @classmethod
     def _gathered(
-        cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: StepRandomness, may_join: bool,
-        counts: Counter[str],
+        cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: StepRandomness,
+        may_join: bool, counts: Counter[str],
     ) -> "Sample":  # fmt: skip
         nodes, blocks = seeds, list[Block | None]()
         for layer, fanout in zip(reversed(range(len(fanouts))), fanouts, strict=True):
@@ -117,7 +117,7 @@ class Sage(Protocol):
     def layer(self, number: int, inputs: Matrix, block: Block | None) -> Floats:
         """Return a layer's outputs, after its ReLU if it has one."""
 
-    def gradients(self, sample: Sample, errors_of: ErrorsOf) -> Iterator[tuple[str, Floats]]:
+    def gradients(self, sample: Sample, loss_gradient: LossGradient) -> Iterator[tuple[str, Floats]]:
         """Yield the gradients in the order of `shapes`."""
 
 
@@ -141,7 +141,7 @@ class MeanSage:
     def layer(self, number: int, inputs: Matrix, block: Block | None) -> Floats:
         return self._forward(number, inputs, block)[0]
 
-    def gradients(self, sample: Sample, errors_of: ErrorsOf) -> Iterator[tuple[str, Floats]]:
+    def gradients(self, sample: Sample, loss_gradient: LossGradient) -> Iterator[tuple[str, Floats]]:
         noise, values, seen = sample.noise, [sample.inputs], []
         for number, block in enumerate(sample.blocks):
             outputs, joined = self._forward(number, values[-1], block)
@@ -149,23 +149,23 @@ class MeanSage:
                 drop(outputs, sample.nodes, noise.key("dropout", number), noise.dropout)
             values.append(outputs)
             seen.append(joined)
-        errors = errors_of(values.pop())
+        grads = loss_gradient(values.pop())
         for number, block in reversed(list(enumerate(sample.blocks))):
             inputs, joined = values.pop(), seen.pop()
             if joined is None:
                 assert block is not None
-                left, right, bias = self._layers[number].gradients(inputs, block, errors)
+                left, right, bias = self._layers[number].gradients(inputs, block, grads)
             else:
-                weight, bias = self._kernel.gradients(errors, joined)
+                weight, bias = self._kernel.gradients(grads, joined)
                 left, right = np.hsplit(weight, 2)
             yield f"convs.{number}.lin_l.bias", bias
             yield f"convs.{number}.lin_l.weight", np.ascontiguousarray(left)
             yield f"convs.{number}.lin_r.weight", np.ascontiguousarray(right)
             if number and block is not None:
-                errors = kernels.spread(
-                    self._kernel.backward(self._layers[number], errors, joined, False), block, len(inputs)
+                grads = kernels.spread(
+                    self._kernel.backward(self._layers[number], grads, joined, False), block, len(inputs)
                 )
-                kernels.gate(errors, inputs, np.float32(1 / (1 - noise.dropout)))
+                kernels.gate(grads, inputs, np.float32(1 / (1 - noise.dropout)))
 
     def _forward(self, number: int, inputs: Matrix, block: Block | None) -> tuple[Floats, Any]:
         """Return the outputs, and the joined inputs unless they are sparse."""

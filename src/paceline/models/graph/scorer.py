@@ -12,19 +12,24 @@ from paceline.data.graph.importing import open_graph
 from paceline.data.graph.store import SPLITS, Graph
 from paceline.errors import InputError, warn_of_data
 from paceline.metrics import evaluation
+from paceline.metrics.objectives import MULTICLASS
 from paceline.models.graph.features import Features
 from paceline.models.graph.inference import infer
 from paceline.models.graph.model import GraphModel, check_same_features
+from paceline.models.graph.settings import GraphSettings
 from paceline.serving.scorer import Data, Scorer, paths_of
 from paceline.serving.stored import StoredModel
 from paceline.temporary import scratch_folder
-from paceline.trainer.scoring import check_finite
+from paceline.trainer.health import check_finite
 
 
 class GraphScorer(Scorer):
+    predicts_nodes = True
+
     def __init__(self, stored: StoredModel) -> None:
         super().__init__(stored)
-        self._model = GraphModel(self.settings, self.features)
+        self._settings = self.settings.as_type(GraphSettings)
+        self._model = GraphModel(self._settings, self.features)
 
     def predict_batches(self, data: Data, bad_rows: str) -> Iterator[Array]:
         yield self.predict_nodes(data, embeddings=False)["prediction"]
@@ -33,7 +38,7 @@ class GraphScorer(Scorer):
         with self._opened(data, need_labels=False) as graph:
             logits, hidden = self._infer(graph, np.arange(graph.count))
             nodes = np.array(graph.ids, object)
-        classes, chances = self._model.classes, evaluation.probabilities(logits)
+        classes, chances = self._model.classes, MULTICLASS.predictions(logits)
         whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in classes)
         found = {"node": nodes, "prediction": np.array(classes, np.int64 if whole else str)[chances.argmax(axis=1)]}
         found["probability"] = chances[:, self.features["positive"]] if len(classes) == 2 else chances.max(axis=1)
@@ -57,7 +62,7 @@ class GraphScorer(Scorer):
     @contextmanager
     def _opened(self, data: Data, need_labels: bool) -> Iterator[Graph]:
         with scratch_folder() as spool:
-            graph = open_graph(paths_of(data), spool, self.settings, warn_of_data, self.features["feature_names"])
+            graph = open_graph(paths_of(data), spool, self._settings, warn_of_data, self.features["feature_names"])
             check_same_features(graph, self.features, need_labels)
             yield self._model.arranged(graph)
 

@@ -23,11 +23,11 @@ class SparseLayer:
         _add_means(outputs, self._bias, _product(rows, inputs.shape[0], self._left), block.offsets, block.places)
         return outputs
 
-    def gradients(self, inputs: Matrix, block: Block, errors: Floats) -> tuple[Floats, Floats, Floats]:
+    def gradients(self, inputs: Matrix, block: Block, grads: Floats) -> tuple[Floats, Floats, Floats]:
         """Return those of the left weight, the right weight and the bias."""
-        rows, of_sources = _rows_of(inputs), _through_means(errors, block.offsets, block.places, inputs.shape[0])
-        left, right = (_transposed(_gradient(rows, each, len(self._left))) for each in (of_sources, errors))
-        return left, right, errors.sum(axis=0)
+        rows, of_sources = _rows_of(inputs), _through_means(grads, block.offsets, block.places, inputs.shape[0])
+        left, right = (_transposed(_gradient(rows, each, len(self._left))) for each in (of_sources, grads))
+        return left, right, grads.sum(axis=0)
 
 
 def _rows_of(inputs: Matrix) -> _Rows:
@@ -55,14 +55,14 @@ def _product(rows: _Rows, count: int, weights: Floats) -> Floats:
 
 
 @compiled
-def _gradient(rows: _Rows, errors: Floats, width: int) -> Floats:
+def _gradient(rows: _Rows, grads: Floats, width: int) -> Floats:
     offsets, columns, values = rows
-    out = np.zeros((width, errors.shape[1]), np.float32)
-    for row in range(len(errors)):
+    out = np.zeros((width, grads.shape[1]), np.float32)
+    for row in range(len(grads)):
         for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
             column, value = columns[at], values[at]
-            for unit in range(errors.shape[1]):
-                out[column, unit] += value * errors[row, unit]
+            for unit in range(grads.shape[1]):
+                out[column, unit] += value * grads[row, unit]
     return out
 
 
@@ -81,12 +81,12 @@ def _add_means(outputs: Floats, bias: Floats, sources: Floats, offsets: Indices,
 
 
 @compiled
-def _through_means(errors: Floats, offsets: Indices, places: Indices, sources: int) -> Floats:
-    out = np.zeros((sources, errors.shape[1]), np.float32)
-    for target in range(len(errors)):
+def _through_means(grads: Floats, offsets: Indices, places: Indices, sources: int) -> Floats:
+    out = np.zeros((sources, grads.shape[1]), np.float32)
+    for target in range(len(grads)):
         share = np.float32(1 / max(1, offsets[target + 1] - offsets[target]))
         for edge in range(np.uint64(offsets[target]), np.uint64(offsets[target + 1])):
             place = np.uint64(places[edge])
-            for unit in range(errors.shape[1]):
-                out[place, unit] += share * errors[target, unit]
+            for unit in range(grads.shape[1]):
+                out[place, unit] += share * grads[target, unit]
     return out

@@ -25,11 +25,11 @@ class BlasKernel:
             outputs += layer[1]
         return np.maximum(outputs, 0, out=outputs) if relu else outputs
 
-    def backward(self, layer: tuple[Floats, Floats], errors: Floats, inputs: Floats, relu: bool) -> Floats:
-        passed: Floats = np.dot(errors, layer[0])
+    def backward(self, layer: tuple[Floats, Floats], grads: Floats, inputs: Floats, relu: bool) -> Floats:
+        passed: Floats = np.dot(grads, layer[0])
         if relu:
             passed *= inputs > 0
         return passed
 
-    def gradients(self, errors: Floats, inputs: Floats) -> tuple[Floats, Floats]:
-        return errors.T @ inputs, errors.sum(axis=0)
+    def gradients(self, grads: Floats, inputs: Floats) -> tuple[Floats, Floats]:
+        return grads.T @ inputs, grads.sum(axis=0)

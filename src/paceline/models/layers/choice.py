@@ -34,6 +34,8 @@ def make_kernel(name: str, device: str = "cpu", precision: str = "fp32") -> mlp.
 
 def choose(on_gpu: bool, kernel: str, precision: str, exact: bool) -> str:
     """Return the kernel, with `auto` resolved."""
+    if kernel == "autograd" and precision == "fp32":
+        return kernel
     if on_gpu or precision == "bf16":
         if kernel not in ("auto", "torch"):
             raise InputError(f"kernel={kernel} computes only fp32 on the CPU. Set kernel=torch for this job.")

@@ -36,15 +36,15 @@ class CrossNetwork:
         return kernel.download(kernel.forward(self._layers[-1], seen[-1], False)).reshape(-1), (seen, products)
 
     def backward(
-        self, kept: tuple[list[Any], list[Any]], logit_errors: Floats
+        self, kept: tuple[list[Any], list[Any]], logit_grads: Floats
     ) -> tuple[Floats, Iterator[tuple[str, Floats]]]:
-        """Return the errors of the inputs, and the layers' gradients, each computed when asked for."""
+        """Return the gradients of the inputs, and the layers' gradients, each computed when asked for."""
         kernel, (seen, products) = self._kernel, kept
-        errors = [kernel.upload(logit_errors.reshape(-1, 1))]
-        carried, direct = kernel.backward(self._layers[-1], errors[0], seen[-1], False), 0
+        grads = [kernel.upload(logit_grads.reshape(-1, 1))]
+        carried, direct = kernel.backward(self._layers[-1], grads[0], seen[-1], False), 0
         with np.errstate(all="ignore"):
             for number in reversed(range(len(products))):
-                errors.insert(0, carried * seen[0])
+                grads.insert(0, carried * seen[0])
                 direct = direct + carried * products[number]
-                carried = carried + kernel.backward(self._layers[number], errors[0], seen[number], False)
-            return kernel.download(carried + direct), layer_gradients(kernel, "cross", errors, seen)
+                carried = carried + kernel.backward(self._layers[number], grads[0], seen[number], False)
+            return kernel.download(carried + direct), layer_gradients(kernel, "cross", grads, seen)

@@ -26,10 +26,10 @@ class Kernel(Protocol):
 
     def forward(self, layer: Any, inputs: Any, relu: bool) -> Any: ...
 
-    def backward(self, layer: Any, errors: Any, inputs: Any, relu: bool) -> Any:
-        """Return the errors of the inputs; with `relu`, of what they were before their ReLU."""
+    def backward(self, layer: Any, grads: Any, inputs: Any, relu: bool) -> Any:
+        """Return the gradients of the inputs; with `relu`, of what they were before their ReLU."""
 
-    def gradients(self, errors: Any, inputs: Any) -> tuple[Floats, Floats]:
+    def gradients(self, grads: Any, inputs: Any) -> tuple[Floats, Floats]:
         """Return the gradients of the weight and the bias, summed over the rows."""
 
 
@@ -71,19 +71,19 @@ class Mlp:
         return self._kernel.download(seen.pop()).reshape(-1), seen
 
     def backward(
-        self, seen: list[Any], logit_errors: Floats, dropout: Dropout | None = None
+        self, seen: list[Any], logit_grads: Floats, dropout: Dropout | None = None
     ) -> tuple[Floats, Iterator[tuple[str, Floats]]]:
-        """Return the errors of the inputs, and the layers' gradients, each computed when asked for."""
-        errors = [self._kernel.upload(logit_errors.reshape(-1, 1))]
+        """Return the gradients of the inputs, and the layers' gradients, each computed when asked for."""
+        grads = [self._kernel.upload(logit_grads.reshape(-1, 1))]
         for number in reversed(range(len(seen))):
-            errors.insert(0, self._kernel.backward(self._layers[number], errors[0], seen[number], number > 0))
+            grads.insert(0, self._kernel.backward(self._layers[number], grads[0], seen[number], number > 0))
             if dropout and number:  # The ReLU's gate has shut the dropped values out already.
-                errors[0] *= 1 / (1 - dropout.rate)
-        return self._kernel.download(errors.pop(0)), layer_gradients(self._kernel, "layers", errors, seen)
+                grads[0] *= 1 / (1 - dropout.rate)
+        return self._kernel.download(grads.pop(0)), layer_gradients(self._kernel, "layers", grads, seen)
 
 
-def layer_gradients(kernel: Kernel, prefix: str, errors: list[Any], seen: list[Any]) -> Iterator[tuple[str, Floats]]:
-    for number, (error, inputs) in enumerate(zip(errors, seen, strict=True)):
-        weight, bias = kernel.gradients(error, inputs)
+def layer_gradients(kernel: Kernel, prefix: str, grads: list[Any], seen: list[Any]) -> Iterator[tuple[str, Floats]]:
+    for number, (grad, inputs) in enumerate(zip(grads, seen, strict=True)):
+        weight, bias = kernel.gradients(grad, inputs)
         yield f"{prefix}.{number}.bias", bias
         yield f"{prefix}.{number}.weight", weight

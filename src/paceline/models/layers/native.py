@@ -35,12 +35,12 @@ class NativeKernel:
     def forward(self, layer: _Layer, inputs: Floats, relu: bool) -> Floats:
         return _product(inputs, layer.forward_panels, layer.bias, RELU if relu else PLAIN, inputs)
 
-    def backward(self, layer: _Layer, errors: Floats, inputs: Floats, relu: bool) -> Floats:
+    def backward(self, layer: _Layer, grads: Floats, inputs: Floats, relu: bool) -> Floats:
         zeros = np.zeros(inputs.shape[1], np.float32)
-        return _product(errors, layer.backward_panels, zeros, GATED if relu else PLAIN, inputs)
+        return _product(grads, layer.backward_panels, zeros, GATED if relu else PLAIN, inputs)
 
-    def gradients(self, errors: Floats, inputs: Floats) -> tuple[Floats, Floats]:
-        return _gradients(errors, inputs, PLAIN)  # An argument, since a constant would compile the tiles again.
+    def gradients(self, grads: Floats, inputs: Floats) -> tuple[Floats, Floats]:
+        return _gradients(grads, inputs, PLAIN)  # An argument, since a constant would compile the tiles again.
 
 
 @compiled
@@ -51,12 +51,12 @@ def _product(left: Floats, panels: Floats, bias: Floats, finish: int, gate: Floa
 
 
 @compiled
-def _gradients(errors: Floats, inputs: Floats, finish: int) -> tuple[Floats, Floats]:
-    (rows, outputs), width = errors.shape, inputs.shape[1]
+def _gradients(grads: Floats, inputs: Floats, finish: int) -> tuple[Floats, Floats]:
+    (rows, outputs), width = grads.shape, inputs.shape[1]
     weight = aligned(outputs * width).reshape(outputs, width)
     bias = np.zeros(outputs, np.float32)
     for first in range(0, max(1, rows), _BLOCK_DEPTH):
-        block = errors[first : first + _BLOCK_DEPTH]
+        block = grads[first : first + _BLOCK_DEPTH]
         for row in range(len(block)):
             for output in range(outputs):
                 bias[output] += block[row, output]

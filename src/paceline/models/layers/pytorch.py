@@ -32,11 +32,11 @@ class TorchKernel:
         outputs = torch.nn.functional.linear(inputs.to(weight.dtype), weight, bias)
         return outputs.relu_() if relu else outputs
 
-    def backward(self, layer: tuple[Tensor, Tensor], errors: Tensor, inputs: Tensor, relu: bool) -> Tensor:
-        passed = (errors @ layer[0]).to(inputs.dtype)
+    def backward(self, layer: tuple[Tensor, Tensor], grads: Tensor, inputs: Tensor, relu: bool) -> Tensor:
+        passed = (grads @ layer[0]).to(inputs.dtype)
         if relu:
             torch.ops.aten.threshold_backward(passed, inputs, 0, grad_input=passed)
         return passed
 
-    def gradients(self, errors: Tensor, inputs: Tensor) -> tuple[Floats, Floats]:
-        return self.download(errors.T @ inputs.to(errors.dtype)), self.download(errors.sum(dim=0))
+    def gradients(self, grads: Tensor, inputs: Tensor) -> tuple[Floats, Floats]:
+        return self.download(grads.T @ inputs.to(grads.dtype)), self.download(grads.sum(dim=0))

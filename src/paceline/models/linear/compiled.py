@@ -8,8 +8,8 @@ from paceline.arrays import Array, Floats, Ids, Indices
 from paceline.embedding.limited import LimitedTable, rows_holding
 from paceline.embedding.rules import step_row
 from paceline.kernels.jit import borrowing, compiled, inlined
+from paceline.kernels.logistic import logit_gradient
 from paceline.kernels.memory import prefetch
-from paceline.models.layers.logistic import logit_error
 from paceline.ps.shard import Shard
 from paceline.trainer.gradient_sums import FIXED_LIMIT, fixed
 
@@ -71,12 +71,12 @@ def logits(features: Features, weights: Floats, intercept: np.float32) -> Floats
 @compiled
 def terms(offsets: Indices, values: Floats, logits: Floats, labels: Floats, weights: Floats) -> tuple[Floats, Floats]:
     """Return each row's term of the intercept's gradient, and each feature's term of its weight's."""
-    errors, found = np.empty(len(logits), np.float32), np.empty(offsets[-1] - offsets[0], np.float32)
+    grads, found = np.empty(len(logits), np.float32), np.empty(offsets[-1] - offsets[0], np.float32)
     for row in range(len(logits)):
-        errors[row] = logit_error(logits[row], labels[row], weights[row])
+        grads[row] = logit_gradient(logits[row], labels[row], weights[row])
         for at in range(offsets[row], offsets[row + 1]):
-            found[at - offsets[0]] = errors[row] * values[at]
-    return errors, found
+            found[at - offsets[0]] = grads[row] * values[at]
+    return grads, found
 
 
 def is_consistent(features: Features, cuts: Cuts, ids: int) -> bool:
@@ -147,17 +147,17 @@ def take_steps(
         for row in range(step_rows[step], step_rows[step + 1]):
             found[row] = _logit(features, row, weights, weights[count])
         for row in range(step_rows[step], step_rows[step + 1]):
-            error = logit_error(found[row], labels[row], row_weights[row])
+            grad = logit_gradient(found[row], labels[row], row_weights[row])
             if bits:
-                exact[count] += fixed(error, scale)
+                exact[count] += fixed(grad, scale)
                 largest = max(largest, abs(exact[count]))
                 for at in range(offsets[row], offsets[row + 1]):
-                    exact[places[at]] += fixed(error * values[at], scale)
+                    exact[places[at]] += fixed(grad * values[at], scale)
                     largest = max(largest, abs(exact[places[at]]))
             else:
-                gradient[count] += error
+                gradient[count] += grad
                 for feature in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-                    gradient[np.uint64(places[feature])] += error * values[feature]
+                    gradient[np.uint64(places[feature])] += grad * values[feature]
         if largest >= FIXED_LIMIT:
             return False
         if bits or takes_mean:

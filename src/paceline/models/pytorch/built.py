@@ -14,7 +14,7 @@ from paceline.models.pytorch.embedding import _TableModule
 from paceline.models.pytorch.source import seed_all, seed_for, user_code
 from paceline.models.pytorch.tensors import to_tensor
 from paceline.models.pytorch.uncompiled import making_optimisers
-from paceline.models.pytorch.user_job import Job
+from paceline.user_job import Job
 
 
 class Parameters(list[torch.nn.Parameter]):

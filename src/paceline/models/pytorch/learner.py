@@ -14,7 +14,7 @@ from torch import Tensor
 from paceline.arrays import Array, Ids
 from paceline.embedding.repeats import summed_by_id
 from paceline.errors import InputError, PacelineError
-from paceline.metrics.evaluation import Scores
+from paceline.metrics.scores import Scores
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.changes import ForwardWrites
 from paceline.models.pytorch.features import having, learning_at_start, steps_on_servers

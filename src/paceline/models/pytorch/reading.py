@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset, default_collate
 from paceline.arrays import Indices, digest
 from paceline.models.pytorch.source import seed_all, seed_for, user_code
 from paceline.models.pytorch.tensors import arrays_in
-from paceline.models.pytorch.user_job import Job
+from paceline.user_job import Job
 
 SAMPLED_ITEMS = 32
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from paceline.cluster.user_job import GIVEN, copied
+from paceline.cluster.running_job import GIVEN, copied
 from paceline.errors import InputError, PacelineError, UserCodeError
 from paceline.kernels.keyed import key_for
-from paceline.models.pytorch.user_job import Job
+from paceline.user_job import Job
 
 _OURS = str(Path(__file__).parent.parent)
 _MODULE_NAME = "paceline_job"

@@ -1,4 +1,4 @@
-"""Learning from rows of text: what the step loop does with a slice of a built-in job."""
+"""Learning from rows of text: what the step loop does with a slice of a built-in model."""
 
 from collections.abc import Callable, Iterator
 from copy import copy
@@ -8,19 +8,20 @@ from functools import partial
 import numpy as np
 
 from paceline.arrays import Array, Floats
-from paceline.config.schema import Settings
 from paceline.data.lines import Lines
 from paceline.embedding.limited import Limits
-from paceline.metrics.evaluation import Scores
-from paceline.models.rows.protocols import Batch, RowJob, StepBlockModel
+from paceline.metrics.scores import Scores
+from paceline.models.rows import scoring
+from paceline.models.rows.model import FeatureBatch, RowModel, StepBlockModel
+from paceline.models.rows.settings import RowSettings
 from paceline.ps.layout import Layout, ModelSpec, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.optimiser import RuleOptimiser
 from paceline.ps.shard import Shard
 from paceline.ps.step_blocks import TakeStepBlock
 from paceline.ps.store import LocalStore, Store
-from paceline.trainer import scoring
 from paceline.trainer.compute import ComputePool
+from paceline.trainer.health import check_finite
 from paceline.trainer.plan import BatchPlan, RowDataset
 from paceline.trainer.setup import Setup
 from paceline.transport.message import Message
@@ -29,7 +30,7 @@ _STEP_BLOCK_ROWS = 8192
 _MOST_PARSERS = 4
 
 
-def _limited(spec: ModelSpec, settings: Settings) -> ModelSpec:
+def _limited(spec: ModelSpec, settings: RowSettings) -> ModelSpec:
     limits = Limits(settings.min_count, settings.max_ids, settings.max_age)
     return spec if limits == Limits() else replace(spec, limits=limits)
 
@@ -37,24 +38,24 @@ def _limited(spec: ModelSpec, settings: Settings) -> ModelSpec:
 class RowTraining:
     """A `Training`."""
 
-    def __init__(self, setup: Setup, job: RowJob) -> None:
-        self._setup, self._job = setup, job
-        self.spec, self.counts_nonzero = _limited(job.spec, setup.settings), job.counts_nonzero
+    def __init__(self, setup: Setup, model: RowModel) -> None:
+        self._setup, self._model = setup, model
+        self.spec, self.counts_nonzero = _limited(model.spec, model.settings), model.counts_nonzero
         settings = setup.settings
         # Otherwise the slices, the staleness or the traffic of single steps were asked for.
         plain = settings.sync == "sync" and settings.compress == "none" and not (settings.shares or setup.checking)
         self.take_step_block: TakeStepBlock | None = None
-        if isinstance(job, StepBlockModel) and plain and not (settings.allreduce or settings.compress_pulls):
-            self.take_step_block = partial(_take_step_block, job)
+        if isinstance(model, StepBlockModel) and plain and not (settings.allreduce or settings.compress_pulls):
+            self.take_step_block = partial(_take_step_block, model)
 
     def initial_parts(self) -> Iterator[Part]:
-        yield Part({(name, 0): array.reshape(1, -1) for name, array in self._job.initial_values().items()}, {})
+        yield Part({(name, 0): array.reshape(1, -1) for name, array in self._model.initial_values().items()}, {})
 
     def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> RuleOptimiser:
         return RuleOptimiser(layout, index)
 
     def learner(self, alone: bool) -> "RowLearner":
-        return RowLearner(self._setup, self._job, alone)
+        return RowLearner(self._setup, self._model, alone)
 
     def digests(self) -> dict[str, str]:
         return {}
@@ -63,23 +64,23 @@ class RowTraining:
         return []
 
 
-def _take_step_block(job: StepBlockModel, shard: Shard, message: Message) -> Floats:
-    return job.take_steps(shard, job.steps_from_message(message))
+def _take_step_block(model: StepBlockModel, shard: Shard, message: Message) -> Floats:
+    return model.take_steps(shard, model.steps_from_message(message))
 
 
 class RowLearner:
-    """A `Learner`, and `StepBlockLearner` if its job is `StepBlockModel`."""
+    """A `Learner`, and `StepBlockLearner` if its model is `StepBlockModel`."""
 
-    def __init__(self, setup: Setup, job: RowJob, alone: bool) -> None:
-        settings, plan = setup.settings, setup.plan()
+    def __init__(self, setup: Setup, model: RowModel, alone: bool) -> None:
+        settings, plan = model.settings, setup.plan()
         assert isinstance(plan, BatchPlan)
-        self._setup, self._job, self._plan, self.read = setup, job, plan, plan.read
+        self._setup, self._model, self._plan, self.read = setup, model, plan, plan.read
         self._step_block_plan = copy(plan)  # A plan holds one window, and the reader's thread may be using the other.
         self._grain = settings.grain if settings.exact else None
         self._skip_bad = settings.bad_rows == "skip"
-        self._spec = _limited(job.spec, settings)
-        self._compute = ComputePool(job.spec, settings.threads, job.rows_per_thread)
-        self._block_model = job if isinstance(job, StepBlockModel) and alone else None
+        self._spec = _limited(model.spec, settings)
+        self._compute = ComputePool(model.spec, settings.threads, model.rows_per_thread)
+        self._block_model = model if isinstance(model, StepBlockModel) and alone else None
         self.step_block = max(1, _STEP_BLOCK_ROWS // settings.batch) if self._block_model else 1
         # Steps in a step block follow each other on one thread, so the others parse.
         self.parsers = min(settings.threads, _MOST_PARSERS) if self._block_model else 1
@@ -94,36 +95,40 @@ class RowLearner:
         store.request(piece, batch.ids)
         self.learn(store, piece, batch)
         if (
-            isinstance(job := self._job, StepBlockModel) and not self._block_model
+            isinstance(model := self._model, StepBlockModel) and not self._block_model
         ):  # A server then finds these compiled.
-            job.take_steps(store.shard, job.parse_steps(self._plan.dataset.records, lines, len(lines), skip_bad=True))
+            model.take_steps(
+                store.shard, model.parse_steps(self._plan.dataset.records, lines, len(lines), skip_bad=True)
+            )
 
-    def parse(self, lines: Lines, skip_bad: bool = False) -> Batch:
+    def parse(self, lines: Lines, skip_bad: bool = False) -> FeatureBatch:
         records, skip_bad = self._plan.dataset.records, skip_bad or self._skip_bad
         if self._block_model:
             return self._block_model.parse_steps(records, lines, self._plan.batch, skip_bad=skip_bad)
-        return self._job.parse(records, lines, need_labels=True, skip_bad=skip_bad)
+        return self._model.parse(records, lines, need_labels=True, skip_bad=skip_bad)
 
-    def inputs(self, batch: Batch) -> list[Array]:
+    def inputs(self, batch: FeatureBatch) -> list[Array]:
         return [batch.positions, batch.labels, *batch.ids.values()]
 
-    def learn(self, store: Store, piece: Slice, batch: Batch) -> Scores:
-        return Scores(self._logits(store, piece, batch), batch.labels, len(piece) - len(batch), batch.weights)
+    def learn(self, store: Store, piece: Slice, batch: FeatureBatch) -> Scores:
+        logits = self._logits(store, piece, batch)
+        return Scores(self._model.objective, logits, batch.labels, len(piece) - len(batch), batch.weights)
 
     def step_blocks(self, first: int, stop: int) -> list[Slice]:
         return self._step_block_plan.window_step_blocks(first, stop, 2 * _STEP_BLOCK_ROWS)
 
     def delegate(self, store: Store, piece: Slice) -> Callable[[], Scores]:
-        job, plan = self._job, self._step_block_plan
-        assert isinstance(job, StepBlockModel)
+        model, plan = self._model, self._step_block_plan
+        assert isinstance(model, StepBlockModel)
         lines = plan.read(piece, only_its_blocks=True)
-        steps = job.parse_steps(plan.dataset.records, lines, plan.batch, skip_bad=self._skip_bad)
-        later, labels, weights = store.submit(job.steps_to_arrays(steps)), steps.labels, steps.weights
+        steps = model.parse_steps(plan.dataset.records, lines, plan.batch, skip_bad=self._skip_bad)
+        later, labels, weights = store.submit(model.steps_to_arrays(steps)), steps.labels, steps.weights
         store.commit(len(steps))
 
         def scores() -> Scores:
-            scoring.check_finite(logits := later(), piece.step + plan.steps_in(piece))
-            return Scores(logits.copy(), labels, len(piece) - len(labels), weights)  # The copy frees shared memory.
+            check_finite(logits := later(), piece.step + plan.steps_in(piece))
+            # The copy frees shared memory.
+            return Scores(self._model.objective, logits.copy(), labels, len(piece) - len(labels), weights)
 
         return scores
 
@@ -131,16 +136,16 @@ class RowLearner:
         dataset = self._setup.datasets[split]
         assert isinstance(dataset, RowDataset)
         for batch, size in scoring.batches(
-            self._job, dataset, need_labels=True, skip_bad=self._skip_bad, worker=worker, workers=workers
+            self._model, dataset, need_labels=True, skip_bad=self._skip_bad, worker=worker, workers=workers
         ):
-            yield scoring.score(self._job, self._compute, store, step, batch, size)
+            yield scoring.score(self._model, self._compute, store, step, batch, size)
 
-    def _logits(self, store: Store, piece: Slice, batch: Batch) -> Floats:
+    def _logits(self, store: Store, piece: Slice, batch: FeatureBatch) -> Floats:
         if self._block_model and isinstance(store, LocalStore):
             logits = self._block_model.take_steps(store.shard, batch)
-            scoring.check_finite(logits, store.shard.ledger.step)
+            check_finite(logits, store.shard.ledger.step)
             return logits
-        network = self._job.network(store.receive(), piece)
+        network = self._model.network(store.receive(), piece)
         logits = np.empty(len(batch), np.float32)
         for name, sightings in batch.sightings().items() if self._spec.counts_sightings else ():
             store.sight(name, sightings)
@@ -151,6 +156,6 @@ class RowLearner:
                 tables_to_come.remove(name)
                 if not tables_to_come:
                     store.commit_tables(len(batch))
-        scoring.check_finite(logits, piece.step)
+        check_finite(logits, piece.step)
         store.commit(len(batch))
         return logits

@@ -5,19 +5,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from paceline.config.schema import Settings
 from paceline.data import reading
 from paceline.data.formats import FormatSniffer
+from paceline.data.options import ReadOptions
 from paceline.data.records import Records, index_records
 from paceline.errors import InputError, warn_of_data
-from paceline.models.rows.protocols import RowJob
-from paceline.trainer import scoring
+from paceline.models.rows import scoring
+from paceline.models.rows.model import RowModel
+from paceline.models.rows.settings import RowSettings
 from paceline.trainer.plan import RowDataset, cut_for_holdout
 
-SAMPLE_BLOCKS, _GLANCE_BLOCKS = 128, 8
+_GLANCE_BLOCKS = 8
 
 
-def open_rows(settings: Settings, features: dict[str, Any], files: Sequence[str], spool: Path) -> Records:
+def open_rows(settings: ReadOptions, features: dict[str, Any], files: Sequence[str], spool: Path) -> Records:
     """Open files for a trained model, whose settings hold its format and columns."""
     records = index_records(files, FormatSniffer(settings), spool, settings.encoding)
     sample = RowDataset(records, 0, records.count).sample(_GLANCE_BLOCKS)
@@ -26,7 +27,7 @@ def open_rows(settings: Settings, features: dict[str, Any], files: Sequence[str]
     return records
 
 
-def open_datasets(settings: Settings, spool: Path, notify: Callable[[str], None]) -> dict[str, RowDataset]:
+def open_datasets(settings: RowSettings, spool: Path, notify: Callable[[str], None]) -> dict[str, RowDataset]:
     if not settings.data:
         raise InputError(f"No training data was given. Name it: paceline train {settings.job} DATA --out RUN.")
     if settings.valid and settings.holdout:
@@ -50,14 +51,10 @@ def open_datasets(settings: Settings, spool: Path, notify: Callable[[str], None]
     return datasets
 
 
-def describe_rows(settings: Settings, train: RowDataset, notify: Callable[[str], None]) -> dict[str, Any]:
-    return reading.describe(settings, train.records, train.sample(SAMPLE_BLOCKS), notify)
-
-
 def check_rows(
-    settings: Settings,
+    settings: RowSettings,
     features: dict[str, Any],
-    job: RowJob,
+    model: RowModel,
     datasets: dict[str, RowDataset],
     notify: Callable[[str], None],
 ) -> None:
@@ -67,5 +64,5 @@ def check_rows(
         for text in reading.strange_columns(features, dataset.records, dataset.sample(_GLANCE_BLOCKS)):
             notify(f"Warning: {text}")
         if split != "train" and settings.bad_rows == "error":
-            for _ in scoring.batches(job, dataset, need_labels=True, skip_bad=False):
+            for _ in scoring.batches(model, dataset, need_labels=True, skip_bad=False):
                 pass

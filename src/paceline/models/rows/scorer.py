@@ -11,10 +11,11 @@ from paceline.config.sources import read_values
 from paceline.data.lines import Lines
 from paceline.data.records import Records
 from paceline.errors import InputError
-from paceline.jobs import RowKind, kind_of
 from paceline.machine import usable_cores
 from paceline.metrics import evaluation
-from paceline.models.rows.protocols import Batch
+from paceline.metrics.scores import Scores
+from paceline.models.rows import scoring
+from paceline.models.rows.model import FeatureBatch, RowModel
 from paceline.models.rows.row_files import open_rows
 from paceline.ps.layout import Values
 from paceline.ps.store import Store
@@ -22,7 +23,6 @@ from paceline.serving.lookup import Lookup
 from paceline.serving.scorer import Data, Scorer, paths_of
 from paceline.serving.stored import StoredModel
 from paceline.temporary import scratch_folder
-from paceline.trainer import scoring
 from paceline.trainer.compute import ComputePool
 from paceline.trainer.plan import RowDataset
 
@@ -41,10 +41,10 @@ class _ReadOnlyStore:
 
 
 class RowScorer(Scorer):
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: StoredModel, model: RowModel) -> None:
         super().__init__(stored)
-        self._job = cast(RowKind, kind_of(self.settings)).create(self.settings, self.features)
-        spec = self._job.spec
+        self._model = model
+        spec = self._model.spec
         self._dense = {name: stored.tensors[name].reshape(shape) for name, shape in spec.dense.items()}
         self._tables = {name: stored.table(name, each.dim) for name, each in spec.tables.items()}
         self._lookups = {name: Lookup(self._tables[name], each) for name, each in spec.tables.items()}
@@ -54,10 +54,10 @@ class RowScorer(Scorer):
 
     def threads(self) -> ComputePool:
         """Whoever asks keeps them. A model holds none, so that its process may fork."""
-        return ComputePool(self._job.spec, usable_cores(), self._job.rows_per_thread)
+        return ComputePool(self._model.spec, usable_cores(), self._model.rows_per_thread)
 
     def predict_lines(self, compute: ComputePool, records: Records, lines: Lines, skip_bad: bool) -> Floats:
-        batch = self._job.parse(records, lines, need_labels=False, skip_bad=skip_bad)
+        batch = self._model.parse(records, lines, need_labels=False, skip_bad=skip_bad)
         return _chances(*self._scored(compute, batch, len(lines)))
 
     def evaluate(self, data: Data, bad_rows: str, negative_rate: float) -> dict[str, Any]:
@@ -73,23 +73,23 @@ class RowScorer(Scorer):
             arrays |= {f"{name}.ids": table.copy("ids"), f"{name}.rows": table.copy("rows")}
         return arrays
 
-    def _score(self, data: Data, bad_rows: str, need_labels: bool) -> Iterator[tuple[Indices, evaluation.Scores]]:
+    def _score(self, data: Data, bad_rows: str, need_labels: bool) -> Iterator[tuple[Indices, Scores]]:
         skip_bad = read_values({"bad_rows": bad_rows})["bad_rows"] == "skip"
         with scratch_folder() as spool, closing(self.threads()) as compute:
-            records = open_rows(self.settings, self.features, paths_of(data, spool), spool)
+            records = open_rows(self._model.settings, self.features, paths_of(data, spool), spool)
             if need_labels:
                 records.require_labels()
             dataset = RowDataset(records, 0, records.count)
-            for batch, size in scoring.batches(self._job, dataset, need_labels=need_labels, skip_bad=skip_bad):
+            for batch, size in scoring.batches(self._model, dataset, need_labels=need_labels, skip_bad=skip_bad):
                 yield self._scored(compute, batch, size)
 
-    def _scored(self, compute: ComputePool, batch: Batch, size: int) -> tuple[Indices, evaluation.Scores]:
+    def _scored(self, compute: ComputePool, batch: FeatureBatch, size: int) -> tuple[Indices, Scores]:
         store = cast(Store, _ReadOnlyStore(self._dense, self._lookups))
-        return batch.positions, scoring.score(self._job, compute, store, self.step, batch, size)
+        return batch.positions, scoring.score(self._model, compute, store, self.step, batch, size)
 
 
-def _chances(positions: Indices, scores: evaluation.Scores) -> Floats:
+def _chances(positions: Indices, scores: Scores) -> Floats:
     """With NaN for each row that was skipped."""
     chances = np.full(len(positions) + scores.skipped, np.nan, np.float32)
-    chances[positions] = evaluation.probabilities(scores.logits)
+    chances[positions] = scores.objective.predictions(scores.logits)
     return chances

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import cloudpickle
 
 from paceline.errors import InputError
-from paceline.models.pytorch.user_job import Job
+from paceline.user_job import Job
 
 
 @dataclass

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from paceline.cluster import user_job as given_job
+from paceline.cluster import running_job
 from paceline.cluster.process import described
-from paceline.config.schema import Settings, spelling
-from paceline.config.sources import Given, build, write_config
+from paceline.config.catalogue import as_typed
+from paceline.config.sources import Given, build_as, write_config
 from paceline.data.files import expand
 from paceline.errors import InputError, Stopped
 from paceline.federated import setup
@@ -24,6 +24,7 @@ from paceline.federated.privacy.ledger import PrivacyLedger
 from paceline.federated.privacy.preflight import try_model
 from paceline.federated.round_loop import ClientPool, RoundLoop
 from paceline.federated.rows import has_test_images, joined, read_each, width_of
+from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup, Notify
 from paceline.federated.site import Site, shapes_of
 from paceline.federated.site_server import SiteServer
@@ -54,11 +55,11 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
     for name in ("data", "workers", "on", "compare", "split") if with_sites else ("listen", "keys"):
         if given.get(name):
             raise InputError(
-                f"{spelling(name)} applies only to {'a simulation' if with_sites else '`paceline federate`'}. "
+                f"{as_typed(name)} applies only to {'a simulation' if with_sites else '`paceline federate`'}. "
                 "Leave it out."
             )
     with ExitStack() as held:
-        held.enter_context(given_job.running(None))
+        held.enter_context(running_job.running(None))
         private = held.enter_context(PrivateFolder.create())
         # A coordinator that was stopped while its sites were joining has left only the record of that.
         was_gathering = with_sites and [each.name for each in folder.path.glob("*")] == ["events.jsonl"]
@@ -70,7 +71,7 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
         if resume and not was_gathering:
             given, last = resuming.resumed(given, folder, notify)
             given = _with_classes(given, last)
-        settings = build(given)
+        settings = build_as(FederatedSettings, given)
         settings = setup.on_machine(replace(settings, workers=settings.workers or int(settings.on == "ray")), given)
         setup.check_privacy(settings, given)
         recording, site_server, client_rows = Recording(settings, folder, observe), None, {}
@@ -143,11 +144,11 @@ def take_part(address: str, key_file: Path, own: Given, out: Path | None, notify
     key, endpoint = SiteKey.read(key_file), Address.parse(address).over(Address(LOOPBACK, PORT)).endpoint
     folder = RunFolder((out or key_file.with_name(f"{key.name}-site")).absolute())
     with (
-        given_job.running(None),
+        running_job.running(None),
         scratch_folder() as spool,
         folder.claimed(),
         folder.logging_as("site", 0),
-        key.network(Settings.timeout) as network,
+        key.network(FederatedSettings.timeout) as network,
     ):
         return Site(endpoint, key, network, own, folder.path, spool, notify).run()
 
@@ -163,7 +164,7 @@ def _with_classes(given: Given, last: Checkpoint | None) -> Given:
     )
 
 
-def _split(settings: Settings, given: Given) -> str:
+def _split(settings: FederatedSettings, given: Given) -> str:
     files = len(expand(settings.data)) if settings.data and not has_test_images(settings.data) else 1
     how = given.get("split", "files" if files > 1 and "clients" not in given else "iid")
     if how == "files" and given.get("clients", files) != files:
@@ -175,7 +176,7 @@ def _split(settings: Settings, given: Given) -> str:
 
 
 def _gathered(
-    settings: Settings,
+    settings: FederatedSettings,
     given: Given,
     folder: RunFolder,
     last: Checkpoint | None,
@@ -196,7 +197,7 @@ def _gathered(
     return site_server, {} if last is not None else site_server.gather(count, _own_columns(settings, spool))
 
 
-def _own_columns(settings: Settings, spool: Path) -> dict[str, Any] | None:
+def _own_columns(settings: FederatedSettings, spool: Path) -> dict[str, Any] | None:
     if not (patterns := settings.valid or settings.test):
         return None
     ungrouped = replace(
@@ -207,7 +208,12 @@ def _own_columns(settings: Settings, spool: Path) -> dict[str, Any] | None:
 
 
 def _settled(
-    settings: Settings, given: Given, told: dict[str, Any], last: Checkpoint | None, spool: Path, notify: Notify
+    settings: FederatedSettings,
+    given: Given,
+    told: dict[str, Any],
+    last: Checkpoint | None,
+    spool: Path,
+    notify: Notify,
 ) -> FederatedSetup:
     if last is None:
         return setup.settle(settings, given, told, spool, notify)

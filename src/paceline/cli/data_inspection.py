@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Ids
-from paceline.config.schema import Settings
-from paceline.config.sources import Given, build
+from paceline.config.sources import Given, build_as, unchecked
 from paceline.data import reading
 from paceline.data.columns import Columns
 from paceline.data.counting import DistinctCounter
@@ -26,9 +25,11 @@ from paceline.data.records import Records, index_records
 from paceline.data.sparse import SparseRows, by_field, filled_cells
 from paceline.embedding.index import distinct
 from paceline.errors import BadRow
-from paceline.jobs import Notify
-from paceline.models.rows.row_files import describe_rows
+from paceline.federated.settings import FederatedSettings
+from paceline.models.graph.settings import GraphSettings
+from paceline.models.rows.settings import RowSettings
 from paceline.temporary import scratch_folder
+from paceline.trainer.job_type import Notify
 from paceline.trainer.plan import BatchPlan, RowDataset
 
 _BATCH_ROWS, _LISTED_FAULTS, _KEPT_HASHES, _ALL_KEPT_HASHES = 16_384, 10, 1 << 16, 1 << 24
@@ -39,20 +40,20 @@ _GRAPH_FILES = ("nodes.", "edge.csv", "reddit_data")
 
 def inspect(given: Given, typed: list[str], notify: Notify) -> dict[str, Any]:
     """`typed` is DATA and the options as the user wrote them, for the command to run next."""
-    settings = build(given | {"job": "ctr"})
+    settings = build_as(RowSettings, given | {"job": "ctr"})
     names = [Path(file).name.lower() for file in expand(settings.data)]
     with scratch_folder() as spool:
         if any(name.startswith(_GRAPH_FILES) for name in names):
-            found, job = _graph(settings, spool, notify), "graph"
+            found, job = _graph(unchecked(given | {"job": "graph"}).as_type(GraphSettings), spool, notify), "graph"
         elif any("idx3" in name for name in names):
-            found, job = _images(settings, spool), "federated"
+            found, job = _images(unchecked(given | {"job": "federated"}).as_type(FederatedSettings), spool), "federated"
         else:
             found, needed = _rows(settings, spool, notify)
             job, typed = "ctr" if found["columns"] or found["format"] == "libffm" else "linear", typed + needed
     return found | {"command": shlex.join(["paceline", "train", job, *typed, "--out", "run"])}
 
 
-def _graph(settings: Settings, spool: Path, notify: Notify) -> dict[str, Any]:
+def _graph(settings: GraphSettings, spool: Path, notify: Notify) -> dict[str, Any]:
     from paceline.data.graph.importing import describe, open_graph
 
     graph = open_graph(settings.data, spool, settings, notify)
@@ -65,7 +66,7 @@ def _graph(settings: Settings, spool: Path, notify: Notify) -> dict[str, Any]:
     }
 
 
-def _images(settings: Settings, spool: Path) -> dict[str, Any]:
+def _images(settings: FederatedSettings, spool: Path) -> dict[str, Any]:
     from paceline.federated.rows import joined, read_each
 
     images = joined(read_each(settings.data, settings, spool)).inputs
@@ -78,7 +79,7 @@ def _images(settings: Settings, spool: Path) -> dict[str, Any]:
     }
 
 
-def _rows(settings: Settings, spool: Path, notify: Notify) -> tuple[dict[str, Any], list[str]]:
+def _rows(settings: RowSettings, spool: Path, notify: Notify) -> tuple[dict[str, Any], list[str]]:
     """Return the findings, and the options that training will need."""
     records = index_records(settings.data, FormatSniffer(settings), spool, settings.encoding)
     if not records.count:
@@ -89,10 +90,13 @@ def _rows(settings: Settings, spool: Path, notify: Notify) -> tuple[dict[str, An
         notify(f"{file.name} has no label column{file.layout.unlabelled}")
     settings, dataset, unclear = reading.with_found(settings, records), RowDataset(records, 0, records.count), False
     try:
-        features = describe_rows(settings, dataset, notify)
+        features = reading.describe(settings, records, sample := dataset.sample(reading.SAMPLE_BLOCKS), notify)
     except UnclearLabels as error:
         notify(str(error))
-        features, unclear = describe_rows(replace(settings, label=None, positive=None), dataset, notify), True
+        features, unclear = (
+            reading.describe(replace(settings, label=None, positive=None), records, sample, notify),
+            True,
+        )
     found = {"format": settings.format, "about": reading.summary(features)[:1], "files": len(records.files)}
     found |= {"label": settings.label} | _counted(settings.format, features, dataset)
     is_unlabelled = found["label_rate"] is None and not settings.label and settings.format == "table"

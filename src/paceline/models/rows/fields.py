@@ -1,21 +1,20 @@
-"""A click model's rows: features, each in a field that has its own place among the layers' inputs, and numbers."""
+"""The inputs of a model with embeddings: numbers, and features that each belong to a field, such as a column."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Indices
-from paceline.config.schema import Settings
+from paceline.arrays import Array, Floats
 from paceline.data.lines import Lines
 from paceline.data.reading import columns_of, parser_for
 from paceline.data.records import Records
 from paceline.data.scaling import Scaling
 from paceline.data.sparse import SparseRows, uneven_weights
 from paceline.embedding.index import distinct
-from paceline.embedding.limited import rows_holding
 from paceline.kernels.keyed import key_for
-from paceline.models.rows.protocols import Batch
+from paceline.models.rows.model import FeatureBatch
+from paceline.models.rows.settings import EmbeddingSettings
 
 TABLE = "embedding"
 
@@ -24,15 +23,9 @@ _FIELD_STRIDE = key_for("field") | np.uint64(1)
 
 
 @dataclass(frozen=True)
-class ClickBatch(Batch):
-    offsets: Indices  # of each row's features
-    places: Indices  # of each feature, among the distinct ids
+class FieldBatch(FeatureBatch):
     fields: Array
-    values: Floats
     numbers: Floats
-
-    def sightings(self) -> dict[str, Array]:
-        return {TABLE: rows_holding(self.offsets, self.places, len(self.ids[TABLE]))}
 
 
 def describe_inputs(format: str, sample: SparseRows) -> dict[str, Any]:
@@ -58,8 +51,8 @@ def _one_hot_ranges(sample: SparseRows) -> list[int]:
     return starts
 
 
-class ClickReader:
-    def __init__(self, settings: Settings, features: dict[str, Any]) -> None:
+class FieldReader:
+    def __init__(self, settings: EmbeddingSettings, features: dict[str, Any]) -> None:
         self._parse = parser_for(settings.format, features, buckets=settings.embed_numbers, blanks=True)
         self._scaling = Scaling(**features.get("scaling", {"centres": [], "spreads": []}))
         self._known, self._ranges = (
@@ -70,13 +63,13 @@ class ClickReader:
         if (columns := columns_of(features)) is not None:
             self.fields = len(columns.features) - self.numbers * (not settings.embed_numbers)
 
-    def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> ClickBatch:
+    def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> FieldBatch:
         rows = self._parse(records, lines, need_labels=need_labels, skip_bad=skip_bad)
         named, fields = self._in_fields(rows)
         ids, places = distinct(named)
         numbers = self._scaling.apply(np.empty((len(rows), 0)) if rows.numbers is None else rows.numbers)
-        inputs, weights = (rows.offsets, places, fields, rows.values, numbers), uneven_weights(rows)
-        return ClickBatch(rows.positions, rows.labels, {TABLE: ids}, *inputs, weights=weights, groups=rows.groups)
+        inputs, weights = (rows.offsets, places, rows.values, fields, numbers), uneven_weights(rows)
+        return FieldBatch(rows.positions, rows.labels, {TABLE: ids}, *inputs, weights=weights, groups=rows.groups)
 
     def _in_fields(self, rows: SparseRows) -> tuple[Array, Array]:
         """Return each feature's id and field."""

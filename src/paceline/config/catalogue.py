@@ -1,0 +1,29 @@
+"""All jobs' settings together, for reading values before the job is known."""
+
+from functools import cache
+
+from paceline import jobs
+from paceline.config.options import SettingInfo, flag_name
+
+
+@cache
+def built_in_settings() -> dict[str, dict[str, SettingInfo]]:
+    """Return each setting's declarations, by its name and then by job."""
+    found: dict[str, dict[str, SettingInfo]] = {}
+    for job in jobs.BUILT_IN:
+        for name, info in jobs.settings_class(job).declared().items():
+            found.setdefault(name, {})[job] = info
+    return found
+
+
+def declarations(name: str) -> list[SettingInfo]:
+    """Return how the jobs declare a setting. Other packages' jobs are imported only for a name that is new."""
+    if name in built_in_settings():
+        return list(built_in_settings()[name].values())
+    every = (jobs.settings_class(job).declared() for job in jobs.installed())
+    return [declared[name] for declared in every if name in declared]
+
+
+def as_typed(name: str) -> str:
+    """Return a setting's flag, or its name if it has none."""
+    return name if declarations(name)[0].flag is None else flag_name(name)

@@ -1,0 +1,71 @@
+"""The settings that say how files are read."""
+
+from dataclasses import dataclass
+
+from paceline.config import kinds
+from paceline.config.kinds import list_of, one_of, switch
+from paceline.config.options import FREE, MODEL, RUN, Options, setting
+
+SPARSE_FORMAT_NAMES = ("libsvm", "libffm", "vw")
+FORMATS = (*SPARSE_FORMAT_NAMES, "criteo", "table")  # A table has named columns: CSV, TSV or Parquet.
+OF_COLUMNS = ("label", "positive", "weight", "group", "ignore", "numbers", "categories", "lists", "columns")
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Options):
+    data: tuple[str, ...] = setting((), kinds.paths, FREE, "Training files, folders or globs.")
+    valid: tuple[str, ...] = setting(
+        (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA",
+        derived_from=("holdout",))
+    test: tuple[str, ...] = setting(
+        (), kinds.paths, FREE, "Rows that score the final model. Can be repeated.", flag="DATA")
+    format: str = setting(
+        "auto", kinds.format_name(FORMATS), MODEL,
+        "How rows are written: table (CSV, TSV or Parquet), criteo, libsvm, libffm or vw.", flag="NAME",
+        derived_from=("data",))
+
+    label: str | None = setting(
+        None, kinds.text, MODEL, "The label's column. By default one named like label, target or click.", flag="COLUMN")
+    positive: str | None = setting(
+        None, kinds.label_value, MODEL, "The label that counts as a click, where that is not clear.", flag="VALUE")
+    weight: str | None = setting(None, kinds.text, MODEL, "The column that holds each row's weight.", flag="COLUMN")
+    group: str | None = setting(
+        None, kinds.text, RUN, "The column that names a row's group, such as its user or patient.", flag="COLUMN")
+    ignore: tuple[str, ...] = setting((), list_of(kinds.text), MODEL, "Columns that are no features.", flag="A,B,...")
+    numbers: tuple[str, ...] = setting(
+        (), list_of(kinds.text), MODEL, "Columns to read as numbers, whatever they look like.", flag="A,B,...")
+    categories: tuple[str, ...] = setting(
+        (), list_of(kinds.text), MODEL, "Columns to read as categories.", flag="A,B,...")
+    lists: tuple[str, ...] = setting(
+        (), list_of(kinds.text), MODEL, "Columns that hold several categories in a cell.", flag="A,B,...")
+    list_separator: str | None = setting(
+        None, kinds.character, MODEL, "What parts a cell's categories, if that is not detected.")
+    columns: tuple[str, ...] = setting(
+        (), list_of(kinds.text), MODEL, "The columns of files that have no header. By default the first file's.",
+        flag="A,B,...")
+    separator: str | None = setting(
+        None, kinds.character, FREE, "What parts a table's cells, if that is not detected.", flag="CHARACTER",
+        inherited=True)
+    header: bool | None = setting(
+        None, switch, FREE, "Whether a table starts with its columns' names, if that is not detected.", flag="on|off",
+        inherited=True)
+    decimal: str = setting(
+        "auto", one_of("auto", "point", "comma"), FREE, "The decimal mark, where a table leaves it unclear.",
+        flag="point|comma", inherited=True)
+    encoding: str | None = setting(
+        None, kinds.encoding, FREE, "Of text that is not Unicode. By default Windows-1252.", flag="NAME",
+        inherited=True)
+# fmt: on
+
+    def why_inapplicable(self, name: str) -> str | None:
+        if name in OF_COLUMNS and self.format in SPARSE_FORMAT_NAMES:
+            return f"applies to a table's columns, and {self.format} has none"
+        return super().why_inapplicable(name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphOptions(ReadOptions):
+    unused = frozenset(ReadOptions.declared()) - {"data", "ignore", "separator", "decimal", "encoding"}
+
+    symmetric: bool = setting(False, switch, MODEL, "Let every edge run both ways.", flag="")

@@ -1,0 +1,93 @@
+"""The federated job's settings."""
+
+from dataclasses import dataclass
+
+from paceline.config import kinds
+from paceline.config.kinds import list_of, number, one_of, switch, whole
+from paceline.config.options import FREE, LAUNCH, MODEL, RUN, setting
+from paceline.config.schema import Settings
+from paceline.data.options import ReadOptions
+
+# Rounds have no global batch, so most settings of steps and clusters do not apply.
+_OF_RUNNING = {"job", "batch", "seed", "workers", "threads", "device", "on", "listen", "keys", "compress", "exact"}
+_OF_RUNNING |= {"start_timeout", "stop_timeout", "keep_checkpoints", "tensorboard"}
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class FederatedSettings(ReadOptions, Settings):
+    unused = frozenset(Settings.declared()) - _OF_RUNNING | {"format", "positive"}
+
+    model: str = setting(
+        "mlp", kinds.model("linear", "mlp", "cnn"), MODEL, "The model: linear, mlp, cnn or a JOB.py.", flag="NAME",
+        automatic=True)
+    hidden: tuple[int, ...] = setting(
+        (400, 400, 400), list_of(whole(1, 16384)), MODEL, "Widths of the ReLU layers of --model mlp.", flag="N,N,...",
+        automatic=True, derived_from=("model",))
+    lr: float = setting(
+        1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
+    classes: tuple[str, ...] = setting(
+        (), list_of(kinds.label_value), MODEL,
+        "All the label's classes, which this declares public. Privacy needs it, unless they are the usual ones.",
+        flag="A,B,...")
+    scaling: str | None = setting(
+        None, kinds.path, FREE, "A table of each column's mean and deviation, from public knowledge.", flag="FILE")
+    clients: int = setting(
+        10, whole(1, 1_000_000), RUN, "How many clients or sites.", flag="N", automatic=True,
+        derived_from=("split", "data"))
+    per_round: int = setting(
+        0, whole(1), RUN, "Clients in a round. By default all.", flag="N", automatic=True, derived_from=("clients",))
+    sampling: str = setting(
+        "fixed", one_of("fixed", "poisson"), RUN, "Draw exactly --per-round clients, or each by itself.",
+        automatic=True, derived_from=("epsilon",))
+    split: str = setting(
+        "iid", kinds.word_or(("iid", "shards", "files"), kinds.tagged("dirichlet", 1e-3, 1e6)), RUN,
+        "How a simulation shares the rows out.", flag="iid|shards|dirichlet:A|files", automatic=True)
+    rounds: int = setting(50, whole(1, 1_000_000), FREE, "Rounds to run.", flag="N")
+    local_epochs: int = setting(1, whole(1, 100_000), RUN, "A client's passes over its rows in a round.", flag="N")
+    momentum: float = setting(0.0, kinds.below_one, RUN, "Of a client's SGD.", flag="X")
+    strategy: str = setting(
+        "fedavg", one_of("fedavg", "fedprox", "fedadam", "median"), RUN, "How updates are combined.",
+        flag="fedavg|fedprox|fedadam|median")
+    proximal: float = setting(
+        0.01, kinds.strength, RUN, "FedProx's pull towards the global weights.", derived_from=("strategy",))
+    server_lr: float = setting(0.01, kinds.rate, RUN, "FedAdam's learning rate.", derived_from=("strategy",))
+    buffers: str = setting(
+        "average", one_of("average", "local"), RUN, "Average a model's buffers by rows, or keep each client's own.",
+        automatic=True, derived_from=("epsilon",))
+    clip: str = setting(
+        "none", kinds.clipping, RUN, "Bound each update or, by a percentile, each gradient.",
+        flag="none|fixed:C|percentile:P|adaptive:Q", automatic=True, derived_from=("epsilon",))
+    first_bound: float = setting(0.1, kinds.rate, RUN, "Where an adaptive bound starts.")
+    quorum: int = setting(1, whole(1), FREE, "A round with fewer good updates changes nothing.", flag="N")
+    deadline: float = setting(
+        600.0, kinds.seconds, FREE, "How long a round waits for its sites or workers.", flag="SECONDS")
+    compare: bool = setting(False, switch, LAUNCH, "Also train on the pooled rows, and on each site's alone.", flag="")
+    epsilon: float | None = setting(
+        None, number("a number from 0.01 to 1000", lambda value: 0.01 <= value <= 1000), RUN,
+        "The privacy budget of the whole run.", flag="X")
+    delta: float | None = setting(
+        None, number("a number from 1e-12 to 0.1", lambda value: 1e-12 <= value <= 0.1), RUN,
+        "The budget's delta: well under one over the count of units.", flag="X")
+    privacy_unit: str | None = setting(
+        None, one_of("client", "row", "group"), RUN, "What the budget protects.", flag="client|row|group")
+    count_noise: float | None = setting(
+        None, kinds.positive, RUN, "The deviation of the noise on an adaptive bound's count.")
+    on: str = setting("local", one_of("local", "ray"), LAUNCH, "Who starts the processes.", flag="local|ray")
+    device: str = setting(
+        "auto", one_of("auto", "cpu", "cuda"), LAUNCH, "auto, cpu or cuda.", flag="NAME", derived_from=("kernel",))
+# fmt: on
+
+    def check(self) -> None:
+        """A client compresses its own update, so --exact holds under compression."""
+
+    def why_inapplicable(self, name: str) -> str | None:
+        needs = {
+            "hidden": ("--model mlp", self.model == "mlp"),
+            "proximal": ("--strategy fedprox", self.strategy == "fedprox"),
+            "server_lr": ("--strategy fedadam", self.strategy == "fedadam"),
+            **dict.fromkeys(("delta", "privacy_unit", "count_noise"), ("--epsilon", self.epsilon is not None)),
+        }
+        if name in needs and not needs[name][1]:
+            return f"applies only with {needs[name][0]}"
+        return super().why_inapplicable(name)

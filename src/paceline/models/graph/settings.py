@@ -1,0 +1,85 @@
+"""The graph job's settings."""
+
+from dataclasses import dataclass
+
+from paceline.config import kinds
+from paceline.config.kinds import list_of, number, one_of, switch, whole
+from paceline.config.options import LAUNCH, MODEL, RUN, setting
+from paceline.config.schema import Settings
+from paceline.data.options import GraphOptions
+
+PARTITIONERS = ("capacity", "equal", "random")
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class GraphSettings(GraphOptions, Settings):
+    optimizer: str = setting(
+        "adam", one_of("adam", "adagrad", "sgd"), MODEL, "The optimiser: adam, adagrad or sgd.", flag="NAME")
+    lr: float = setting(
+        1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
+    hidden: tuple[int, ...] = setting(
+        (400, 400, 400), list_of(whole(1, 16384)), MODEL, "Widths of the hidden layers, or one width for all.",
+        flag="N,N,...", automatic=True, derived_from=("model",))
+    aggregator: str = setting(
+        "mean", one_of("mean", "meanpool", "maxpool", "lstm"), MODEL, "How a node's neighbours are combined.",
+        flag="mean|meanpool|maxpool|lstm")
+    pool_width: int = setting(
+        256, whole(1, 16384), MODEL, "The most values that a pooling or LSTM aggregator gives.",
+        derived_from=("aggregator",))
+    fanouts: tuple[int, ...] = setting(
+        (25, 10), list_of(kinds.fanout), MODEL,
+        "Neighbours drawn at each hop, nearest first: one for each layer. -1: all.", flag="N,N,...")
+    normalize: bool = setting(
+        False, switch, MODEL, "Standardise dense features, or scale sparse rows to length 1.", flag="")
+    dropout: float = setting(
+        0.5, kinds.below_one, RUN, "The share of hidden values dropped in training.", flag="X", automatic=True,
+        inherited=True)
+    input_dropout: float = setting(
+        0.0, kinds.below_one, RUN, "The share of features dropped in training.", automatic=True, inherited=True)
+    weight_decay: float = setting(
+        0.0, kinds.strength, RUN, "This times each weight is added to its gradient.", flag="X", automatic=True,
+        inherited=True)
+    self_decay: float = setting(
+        1.0, kinds.strength, RUN, "How many times as much the weights of a node's own features decay.", automatic=True,
+        inherited=True)
+    class_weights: str | tuple[float, ...] = setting(
+        "none", kinds.word_or(("none", "balanced"), list_of(kinds.positive)), RUN,
+        "Weigh each class's nodes in the loss.", flag="none|balanced|X,X,...", inherited=True)
+    best_by: str = setting(
+        "accuracy", one_of("accuracy", "auc", "logloss"), RUN, "The validation figure that chooses the best epoch.",
+        automatic=True)
+    validation: str = setting(
+        "exact", one_of("exact", "sampled"), RUN, "Validate on all neighbours, or on one fixed draw of them.",
+        automatic=True)
+    half_features: bool = setting(
+        False, switch, RUN, "Hold and send features in half precision.", flag="", inherited=True)
+    partition: str = setting(
+        "capacity", kinds.word_or(PARTITIONERS, kinds.path), LAUNCH,
+        "METIS parts by speed, equal METIS parts, random ones, or saved ones.", flag="capacity|equal|random|DIR")
+    cache: float | None = setting(
+        None, number("a number from 0 to 1", lambda value: 0 <= value <= 1), LAUNCH,
+        "The share of all features that a worker copies from others. 0.5 / workers if not given.")
+    memory: tuple[int, ...] = setting(
+        (), list_of(kinds.size), LAUNCH, "The most that each worker may hold of features, cache included.",
+        flag="4G,1G,...", derived_from=("workers",))
+    kernel: str = setting(
+        "auto", one_of("auto", "native", "torch"), LAUNCH,
+        "What computes the model: auto, native, or torch for its PyTorch module.",
+        derived_from=("device", "precision", "aggregator"))
+# fmt: on
+
+    def cache_room(self, part: int, own_bytes: int, all_bytes: int) -> int:
+        """Return the bytes that a part's worker may fill with copies of the others' nodes."""
+        room = min(
+            all_bytes - own_bytes, all_bytes * (0.5 / self.workers if self.cache is None else self.cache)
+        )
+        return int(min(room, self.memory[part % len(self.memory)] - own_bytes) if self.memory else room)
+
+    def best_metric(self) -> str:
+        return self.best_by
+
+    def why_inapplicable(self, name: str) -> str | None:
+        if name == "pool_width" and self.aggregator == "mean":
+            return "does not apply to --aggregator mean"
+        return None if name == "speeds" else super().why_inapplicable(name)  # Speeds also size the partitions.

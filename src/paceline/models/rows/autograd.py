@@ -1,0 +1,136 @@
+"""Computing a `RowModel` from its PyTorch module. The compiled fast paths are tested against this."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline.arrays import Array, Floats, on_host
+from paceline.errors import InputError
+from paceline.models.layers.dropout import Dropout
+from paceline.models.layers.modules import bind
+from paceline.ps.layout import Values
+from paceline.ps.ledger import Slice
+from paceline.trainer.batch import Gradient, RowGradients
+
+if TYPE_CHECKING:
+    from paceline.models.rows.model import RowModel
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a module is given. A feature is one category of one row, or one item of a list."""
+
+    size: int  # the number of rows
+    embeddings: Tensor  # [features, dim]: each feature's row of the table
+    values: Tensor  # [features]: 1, unless the files give another weight
+    rows: Tensor  # [features]: the row that each belongs to
+    fields: Tensor  # [features]: the column that each came from
+    numbers: Tensor  # [rows, numbers]: the numeric columns, scaled
+    _dropout: Dropout | None = None
+
+    def sum_by_row(self, terms: Tensor) -> Tensor:
+        """Add up a tensor that has an entry for each feature."""
+        return terms.new_zeros((self.size, *terms.shape[1:])).index_add(0, self.rows, terms)
+
+    def by_field(self, fields: int) -> Tensor:
+        """Return [rows, fields, dim]: in each field, the sum of its features' values times their embeddings."""
+        sums = self.embeddings.new_zeros((self.size * fields, self.embeddings.shape[1]))
+        terms = self.embeddings * self.values[:, None]
+        return sums.index_add(0, self.rows * fields + self.fields, terms).view(self.size, fields, -1)
+
+    def dropout(self, hidden: Tensor, layer: int) -> Tensor:
+        """Apply --dropout to [rows, width]. Its draws depend on the row and the layer, and not on the cluster."""
+        if self._dropout is None:
+            return hidden
+        return hidden * torch.from_numpy(self._dropout.factors(layer, hidden.shape[1])).to(hidden.device)
+
+
+class ModelDefinition:
+    """A model's module, built once with the run's seed."""
+
+    def __init__(self, model: "RowModel") -> None:
+        torch.set_num_threads(1)  # The worker's own threads share out the rows.
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(model.settings.seed)
+            self.model, self.module = model, model.module()
+        _check(self.module)
+        self._initial = {name: on_host(each.detach()).copy() for name, each in self.module.named_parameters()}
+        self.module.to(model.device)
+
+    def initial_values(self) -> dict[str, Floats]:
+        return {name: each.copy() for name, each in self._initial.items()}
+
+    def at(self, values: Values, piece: Slice | None) -> "AutogradNetwork":
+        return AutogradNetwork(self, values, piece)
+
+
+class AutogradNetwork:
+    """A `RowNetwork`."""
+
+    def __init__(self, definition: ModelDefinition, values: Values, piece: Slice | None) -> None:
+        self._model, self._module, self._piece = definition.model, definition.module, piece
+        ((self._table, self._table_rows),) = values.rows.items()
+        self._parameters = bind(self._module, values.dense, self._model.device)
+
+    def logits(self, batch: Any, rows: slice) -> Floats:
+        with torch.no_grad():
+            return on_host(self._forward(self._inputs(batch, rows)))
+
+    def gradients(self, batch: Any, rows: slice, logits: Floats) -> Iterator[tuple[str, Gradient]]:
+        inputs, weights = self._inputs(batch, rows), self._tensor(batch.every_weight()[rows])
+        with torch.enable_grad():
+            inputs.embeddings.requires_grad_()
+            outputs = self._forward(inputs)
+            total, _ = self._model.objective.loss(outputs, self._tensor(batch.labels[rows]), weights)
+            if self._model.table_l2:  # It is a part of each row's loss, so that it is the same under any slicing.
+                total = total + self._model.table_l2 / 2 * weights[inputs.rows] @ inputs.embeddings.square().sum(1)
+        leaves = [inputs.embeddings, *self._parameters.values()]
+        of_table, *dense = torch.autograd.grad(total, leaves, materialize_grads=True)
+        logits[rows] = on_host(outputs.detach())
+        yield self._table, RowGradients(batch.places[_features_of(batch, rows)], on_host(of_table.contiguous()))
+        for name, gradient in zip(self._parameters, dense, strict=True):
+            yield name, on_host(gradient.contiguous())
+
+    def _forward(self, inputs: Inputs) -> Tensor:
+        logits: Tensor = self._module(inputs)
+        if logits.ndim != self._model.objective.output_axes or len(logits) != inputs.size:
+            raise InputError(
+                f"The job's module returned the shape {tuple(logits.shape)} for {inputs.size} rows, which the "
+                f"{self._model.objective.name} objective cannot take. Return one logit for each row."
+            )
+        return logits
+
+    def _inputs(self, batch: Any, rows: slice) -> Inputs:
+        features, counts = _features_of(batch, rows), np.diff(batch.offsets[rows.start : rows.stop + 1])
+        owners = np.repeat(np.arange(len(counts)), counts)
+        # The linear model's rows have no fields, and its numbers are features.
+        fields = batch.fields[features].astype(np.int64) if hasattr(batch, "fields") else np.zeros_like(owners)
+        numbers = batch.numbers[rows] if hasattr(batch, "numbers") else np.empty((len(counts), 0), np.float32)
+        arrays = self._table_rows[batch.places[features]], batch.values[features], owners, fields, numbers
+        embeddings, values, of_rows, of_fields, scaled = map(self._tensor, arrays)
+        dropout = self._model.dropout_for(self._piece, batch.positions[rows])
+        return Inputs(len(counts), embeddings, values, of_rows, of_fields, scaled, dropout)
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._model.device)
+
+
+def _features_of(batch: Any, rows: slice) -> slice:
+    offsets = batch.offsets[rows.start : rows.stop + 1]
+    return slice(offsets[0], offsets[-1])
+
+
+def _check(module: nn.Module) -> None:
+    """Refuse what would make the model depend on the cluster, or would not be saved."""
+    for name, _ in module.named_buffers():
+        raise InputError(f"The job's module has the buffer {name}, but only parameters are kept. Remove it.")
+    for name, each in module.named_parameters():
+        if each.dtype != torch.float32 or not each.requires_grad:
+            raise InputError(f"The job's parameter {name} must be float32, and must require a gradient.")
+    for name, layer in module.named_modules():
+        if "Dropout" in type(layer).__name__:
+            raise InputError(f"The job's {name} would draw differently on each cluster. Use inputs.dropout instead.")

@@ -1,0 +1,92 @@
+"""A model of rows of sparse features: how it parses them, its PyTorch module, and its parameters."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from paceline.arrays import Array, Floats, Indices
+from paceline.data.lines import Lines
+from paceline.data.records import Records
+from paceline.embedding.limited import rows_holding
+from paceline.kernels.keyed import key_for
+from paceline.metrics.objectives import BINARY, Supervised
+from paceline.models.layers.dropout import Dropout
+from paceline.models.rows.settings import RowSettings
+from paceline.ps.layout import ModelSpec, Values
+from paceline.ps.ledger import Slice
+from paceline.ps.shard import Shard
+from paceline.trainer.batch import Batch, RowNetwork
+from paceline.transport.message import Message
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from paceline.models.rows.autograd import ModelDefinition
+
+
+@dataclass(frozen=True)
+class FeatureBatch(Batch):
+    """Rows of any number of features, each an id of the model's one table and a value."""
+
+    offsets: Indices  # of each row's features
+    places: Array  # of each feature's id, among the distinct ids
+    values: Floats
+
+    def sightings(self) -> dict[str, Array]:
+        """Return how many of the rows hold each id. Only --min-count asks."""
+        return {name: rows_holding(self.offsets, self.places, len(ids)) for name, ids in self.ids.items()}
+
+
+class RowModel(ABC):
+    """`module` defines it. A subclass with compiled kernels overrides `network`, and then never imports PyTorch."""
+
+    spec: ModelSpec
+    objective: Supervised = BINARY
+    rows_per_thread = 256  # Work is not split over threads below this many rows each.
+    counts_nonzero = False  # Whether the summary tells how many of the table's values are not zero.
+    dropout = table_l2 = 0.0
+
+    def __init__(self, settings: RowSettings, device: str) -> None:
+        self.settings, self.device = settings, device
+
+    @abstractmethod
+    def module(self) -> "nn.Module":
+        """Return a module that maps `autograd.Inputs` to the objective's logits."""
+
+    @abstractmethod
+    def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> FeatureBatch: ...
+
+    def initial_values(self) -> dict[str, Floats]:
+        return self.definition.initial_values()
+
+    def network(self, values: Values, piece: Slice | None = None) -> RowNetwork:
+        """Return the model that learns from this slice or, given none, the one that scores."""
+        return self.definition.at(values, piece)
+
+    def dropout_for(self, piece: Slice | None, positions: Indices) -> Dropout | None:
+        """Return the dropout for these rows of a slice. Scoring has none."""
+        if piece is None or not self.dropout:
+            return None
+        return Dropout(self.dropout, key_for(self.settings.seed, "dropout", piece.step), piece.start + positions)
+
+    @cached_property
+    def definition(self) -> "ModelDefinition":
+        from paceline.models.rows.autograd import ModelDefinition
+
+        return ModelDefinition(self)
+
+
+@runtime_checkable
+class StepBlockModel(Protocol):
+    """A model whose steps are so light that one process takes many of them in one compiled call."""
+
+    def parse_steps(self, records: Records, lines: Lines, batch: int, *, skip_bad: bool) -> FeatureBatch: ...
+
+    def take_steps(self, shard: Shard, steps: Any) -> Floats:
+        """Step the shard's parameters, and return the logits that the rows had before their steps."""
+
+    def steps_to_arrays(self, steps: Any) -> dict[str, Array]: ...
+
+    def steps_from_message(self, message: Message) -> FeatureBatch:
+        """Refuse arrays that compiled code could not safely follow."""

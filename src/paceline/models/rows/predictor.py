@@ -1,0 +1,64 @@
+"""Answering requests with a model of rows. Requests are scored together, and each fails alone."""
+
+import bisect
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from paceline.arrays import Array
+from paceline.data.formats import SPARSE_FORMATS
+from paceline.data.requests import RequestReader, RequestRows
+from paceline.errors import InputError, PacelineError
+from paceline.models.rows.scorer import RowScorer
+from paceline.models.rows.settings import RowSettings
+from paceline.serving.predictor import PredictRequest, attempt, content_of
+
+_SAMPLES = {"criteo": b"0" + b"\t" * 39} | {name: format.example for name, format in SPARSE_FORMATS.items()}
+
+
+class RowPredictor:
+    def __init__(self, scorer: RowScorer) -> None:
+        settings = scorer.settings.as_type(RowSettings)
+        self._reader = RequestReader(settings, scorer.features)
+        self._predict = partial(scorer.predict_lines, scorer.threads())
+        sample = _SAMPLES.get(settings.format)
+        # A blank record reaches the model, and quotes reach the code that only untidy text needs.
+        self.answer(
+            [PredictRequest(sample or b"{}", is_json=sample is None)] * 2 + [PredictRequest(b'"a"', is_json=False)]
+        )
+
+    def answer(self, requests: Sequence[PredictRequest]) -> list[Array | Exception]:
+        answers = [attempt(self._read, request) for request in requests]
+        read = {number: rows for number, rows in enumerate(answers) if isinstance(rows, RequestRows)}
+        together: dict[int, Array] = {}
+        with suppress(Exception):  # Then each is scored alone, which shows whose fault it is.
+            together = dict(zip(read, self._together(list(read.values())), strict=True)) if len(read) > 1 else {}
+        for number, rows in read.items():
+            skip_bad, chances = requests[number].skip_bad, together.get(number)
+            is_done = chances is not None and (skip_bad or not np.isnan(chances).any())
+            answers[number] = chances if is_done else attempt(self._alone, rows, skip_bad)
+        return answers
+
+    def _read(self, request: PredictRequest) -> RequestRows | Array:
+        content = content_of(request)
+        rows = self._reader.records(content) if isinstance(content, list) else self._reader.text(content)
+        return rows if len(rows) else np.zeros(0, np.float32)
+
+    def _together(self, parts: list[RequestRows]) -> list[Array]:
+        rows = self._reader.join(parts)
+        chances = self._predict(rows.records, rows.lines, skip_bad=True)
+        return list(np.split(chances, np.cumsum([len(each) for each in parts[:-1]])))
+
+    def _alone(self, rows: RequestRows, skip_bad: bool) -> Array:
+        try:
+            return self._predict(rows.records, rows.lines, skip_bad)
+        except InputError:
+            raise
+        except PacelineError:
+            row = bisect.bisect_left(range(len(rows)), True, key=lambda last: self._overflows(rows, last + 1)) + 1
+            raise InputError(f"row {row}: its values are too large to score. Scale them as in training.") from None
+
+    def _overflows(self, rows: RequestRows, count: int) -> bool:
+        return isinstance(attempt(self._predict, rows.records, rows.lines.take(slice(count)), True), PacelineError)

@@ -1,0 +1,58 @@
+"""The settings of the jobs that read rows from files."""
+
+from dataclasses import dataclass
+
+from paceline.config import kinds
+from paceline.config.kinds import one_of, switch, whole
+from paceline.config.options import FREE, MODEL, RUN, setting
+from paceline.config.schema import Settings
+from paceline.data.options import ReadOptions
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class RowSettings(ReadOptions, Settings):
+    lr: float = setting(
+        1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
+    bad_rows: str = setting(
+        "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip")
+    negative_rate: float = setting(
+        1.0, kinds.share, RUN, "The share of negative rows that the data kept. Scores are corrected for it.", flag="X",
+        inherited=True)
+    held_out_negative_rate: float | None = setting(
+        None, kinds.share, FREE, "The share that the --valid and --test files kept, if it is not --negative-rate.",
+        inherited=True)
+    min_count: int = setting(
+        1, whole(1, 1_000_000), RUN, "An id gets a row of its own once so many rows have held it.", flag="N",
+        inherited=True)
+    max_ids: int | None = setting(
+        None, whole(1), RUN, "The most ids to keep. Those longest unseen leave first.", flag="N", inherited=True)
+    max_age: int | None = setting(
+        None, whole(1), RUN, "Forget an id that so many steps have not seen.", flag="STEPS", inherited=True)
+# fmt: on
+
+    def negative_rate_of(self, split: str) -> float:
+        is_of_training_files = split == "train" or (split == "valid" and self.holdout > 0)
+        return self.negative_rate if is_of_training_files else self.held_out_negative_rate or self.negative_rate
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingSettings(RowSettings):
+    """The settings of a job that gives each category an embedding."""
+
+    optimizer: str = setting(
+        "adam", one_of("adam", "adagrad", "sgd"), MODEL, "The optimiser: adam, adagrad or sgd.", flag="NAME")
+    embedding_dim: int = setting(10, whole(1, 1024), MODEL, "Values for each id.", flag="N")
+    embedding_init: float = setting(
+        0.01, kinds.not_negative, MODEL, "Standard deviation of an id's first values.", automatic=True,
+        derived_from=("optimizer",))
+    embedding_l2: float = setting(
+        0.0, kinds.strength, RUN, "Half this, times the squared norms of a row's embeddings, is added to its loss.",
+        flag="X", inherited=True)
+    embed_numbers: bool = setting(
+        False, switch, MODEL, "Also give each number's bucket an embedding.", automatic=True, derived_from=("model",))
+    dropout: float = setting(
+        0.5, kinds.below_one, RUN, "The share of hidden values dropped in training.", flag="X", automatic=True,
+        inherited=True)
+# fmt: on

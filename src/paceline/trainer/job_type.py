@@ -1,0 +1,140 @@
+"""The one plug-in. A job says what its settings, inputs, model, objective and scoring are; the core does the rest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
+
+from paceline.config.schema import JobSettings, Settings
+from paceline.errors import InputError
+from paceline.jobs import job_type
+from paceline.trainer.devices import resolved_devices
+from paceline.trainer.learning import Training
+from paceline.trainer.setup import Setup
+
+if TYPE_CHECKING:
+    from paceline.serving.predictor import Predictor
+    from paceline.serving.scorer import Scorer
+    from paceline.serving.stored import StoredModel
+
+Notify = Callable[[str], None]
+Features = dict[str, Any]  # What a model remembers of its data, such as its columns and classes. Stored as JSON.
+
+
+class JobType(ABC, Generic[JobSettings]):
+    """What every job provides: its settings, and a way to score with what it has saved."""
+
+    settings: type[JobSettings]
+
+    runs_user_code = False  # If so, each process builds the data and the model for itself, from the user's file.
+    goal_metric = "auc"  # What `paceline tune` improves by default.
+    metrics: tuple[str, ...] = ("auc", "logloss")  # The figures that it reports on held-out rows.
+
+    def imports(self) -> list[str]:
+        """Return the slow imports that are worth making once, before a job's processes are forked."""
+        return [type(self).__module__]
+
+    def write_synthetic(self, out: Path, rows: int, seed: int, files: int | None, format: str | None) -> list[Path]:
+        raise InputError("This job has no synthetic data. Give it files of your own.")
+
+    @abstractmethod
+    def scorer(self, stored: "StoredModel") -> "Scorer":
+        """Return what serves `eval`, `predict` and `paceline.load`."""
+
+    def predictor(self, stored: "StoredModel") -> "Predictor":
+        """Return what answers the requests of `serve`, with everything compiled."""
+        raise InputError(
+            f"serve does not take a {stored.settings.job} model. "
+            "Use paceline predict, or paceline.load in a server of your own."
+        )
+
+    def dense_shapes(self, settings: JobSettings, features: Features) -> Mapping[str, tuple[int, ...]]:
+        """Return the shapes of the tensors that checkpoints hold flat, and cut into ranges."""
+        return {}
+
+    def defining_features(self, features: Features) -> Features:
+        """Return those that two models must share for a delta export to lead from one to the other."""
+        return features
+
+
+class StepJob(JobType[JobSettings]):
+    """A job that takes steps on one global batch, and so runs on the trainer, on any cluster.
+
+    `runs/prepare.py` calls the methods from `on_machine` to `has_tables` in the order in which they stand here.
+    """
+
+    # Where the parameters go when only --workers is given. "shards" puts the dense ones on the servers too, if the
+    # workers share one machine's processors. "one server" suits steps that are too short to share.
+    default_layout: Literal["all-reduce", "shards", "one server"] = "all-reduce"
+    reading = "reading"  # What a worker that waits for its input is waiting for.
+    fetches_features = False  # Whether workers fetch input from each other, so that they report a cache's hit rate.
+    validation_source = "--valid DATA"  # How a user gives it validation rows.
+
+    def on_machine(self, settings: JobSettings, notify: Notify) -> JobSettings:
+        """Return the settings with the device, and whatever depends on it, resolved."""
+        return replace(settings, device=resolved_devices(settings))
+
+    @abstractmethod
+    def open_datasets(self, settings: JobSettings, spool: Path, notify: Notify) -> dict[str, Any]:
+        """Return the splits train, valid and test, as far as there are any. `spool` is a scratch folder."""
+
+    def describe(
+        self, settings: JobSettings, train: Any, stored: Features | None, notify: Notify
+    ) -> tuple[JobSettings, Features | None]:
+        """Add what the data shows to the settings and the features. `stored` are those of a model to go on with."""
+        return settings, stored
+
+    @abstractmethod
+    def defaults(self, settings: JobSettings, train: Any, rows: int, features: Any) -> dict[str, Any]:
+        """Return the automatic settings, `batch` among them, for so many rows. They never depend on the cluster."""
+
+    @abstractmethod
+    def validate(self, settings: JobSettings, datasets: dict[str, Any], features: Any, notify: Notify) -> Features:
+        """Refuse what cannot work, and return the final features."""
+
+    def with_new_data(self, features: Features, train: Any) -> Features:
+        """Return the features of a model that goes on to new rows, under --from."""
+        return features
+
+    def has_tables(self, features: Features) -> bool:
+        return False
+
+    def may_balance(self, settings: JobSettings) -> bool:
+        """Return whether slices follow the workers' speeds by default."""
+        return True
+
+    def row_seconds(self, setup: Setup) -> float | None:
+        """Estimate one core's time to learn from a row, to within a few times. None if that cannot be known."""
+        return None
+
+    def outline(self, setup: Setup) -> "Outline":
+        """Return the job's own words for the lines that are printed at the start."""
+        return Outline()
+
+    @abstractmethod
+    def training(self, setup: Setup, device: str) -> Training:
+        """Return the job as one process holds it: a worker, a server or the coordinator."""
+
+
+class RoundJob(JobType[JobSettings]):
+    """A job whose unit is a round among clients. It has no global batch, so it runs its own loop."""
+
+    @abstractmethod
+    def run(
+        self, given: dict[str, Any], out: Path, resume: bool, observe: Callable[[str, dict[str, Any]], None]
+    ) -> dict[str, Any]:
+        """Train, and return the summary."""
+
+
+class Outline(NamedTuple):
+    model: Sequence[str] = ()  # before the optimiser
+    remarks: Sequence[str] = ()  # after its rates
+    running: Sequence[str] = ()
+    lines: Sequence[str] = ()
+
+
+def step_job(settings: Settings) -> StepJob[Settings]:
+    job = job_type(settings.job)
+    assert isinstance(job, StepJob)
+    return job
