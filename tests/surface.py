@@ -19,10 +19,24 @@ HANDED_OUT = {"Client", "Clock", "Cluster", "LocalCopy", "Model", "SparseRows", 
 # What only paceline or PyTorch reads.
 INTERNAL = {f"SparseRows.{name}" for name in ("fields", "groups", "numbers", "positions")}
 INTERNAL |= {"nn.Embedding.extra_repr", "nn.EmbeddingBag.extra_repr"}
+# Of these classes and modules, only what docs/new-jobs.md names is public.
+PLUGINS = {
+    "EmbeddingJob": ["defaults", "module"],
+    "EmbeddingSettings": [],
+    "Inputs": ["by_field", "dropout", "sum_by_row"],
+    "Scope": ["FREE", "LAUNCH", "MODEL", "RUN"],
+    "Shape": ["dim", "fields", "numbers"],
+    "kinds": ["list_of", "one_of", "positive", "switch", "whole"],
+}
 
 
 def python_names(name, value):
     yield name
+    if (short := name.removeprefix("paceline.plugins.")) in PLUGINS:
+        fields = dataclasses.fields(value) if short == "Inputs" else ()
+        yield from (f"{name}.{field.name}" for field in fields if not field.name.startswith("_"))
+        yield from (f"{name}.{member}" for member in PLUGINS[short] if getattr(value, member) is not None)
+        return
     if inspect.ismodule(value):
         members = value.__all__
     elif inspect.isclass(value) and not issubclass(value, Exception):

@@ -32,6 +32,7 @@ NOT_RUN = {
     r"^(make|pip|\. \.venv/|\.venv/)": "it installs, or is what runs this test",
     r"^(vw|tensorboard) ": "it is another product's command",
     r"^(torchrun|srun|sbatch|ssh|scp) |--on (env|ray)": "it needs a launcher or a cluster; see test_launchers.py",
+    r"paceline train fwfm": "it needs the example's package; see test_definitions.py",
     r"paceline data fetch": "it downloads; see test_fetching.py",
     r"paceline (federate|cluster) ": "it waits for its peers; see test_sites.py, test_recovery.py and test_library.py",
     r"--(host|listen) |://(?!127\.0\.0\.1:8000/)": "it reaches beyond this test's own server",

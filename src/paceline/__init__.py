@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.errors import InputError, PacelineError
 
 if TYPE_CHECKING:
-    from paceline import federated, init, nn, optim
+    from paceline import federated, init, nn, optim, plugins
     from paceline.api import check, train
     from paceline.data.sparse import SparseRows
     from paceline.library.client import Client, Clock, connect
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Client", "Clock", "Cluster", "InputError", "Job", "LocalCopy", "Model", "PacelineError", "SparseRows", "Table",
-    "Ticket", "check", "connect", "federated", "init", "load", "nn", "optim", "read_rows", "start", "train",
+    "Ticket", "check", "connect", "federated", "init", "load", "nn", "optim", "plugins", "read_rows", "start",
+    "train",
 ]  # fmt: skip
 
 # Imported on first use, so that `paceline --help` does not wait for the compiler.
-_MODULES = ("federated", "init", "nn", "optim")
+_MODULES = ("federated", "init", "nn", "optim", "plugins")
 _HOMES = {
     "api": ("check", "train"),
     "user_job": ("Job",),
