@@ -32,6 +32,8 @@ def export(
         )
     if stored.failure:
         echo(f"Warning: this model has failed. {stored.failure}", err=True)
+    for text in stored.warnings:
+        echo(f"Warning: {text}", err=True)
     warn_if_unfinished(run, checkpoint, stored.step)
     summary = exporting.export(stored, out, since, base)
     if as_json:

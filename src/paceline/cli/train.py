@@ -19,6 +19,7 @@ from paceline.cli.options import (
     setting_flags,
 )
 from paceline.config.sources import Given, gather
+from paceline.errors import PacelineError
 from paceline.jobs import NAMED, USERS_OWN
 from paceline.temporary import scratch_folder
 
@@ -85,8 +86,13 @@ def _run(given: Given, out: Path, as_json: bool, resume: bool = False, auto_resu
     from paceline.cli.display import Display, summary_lines
     from paceline.runs.train import train
 
-    with Display() as display:
-        summary = train(given, out, resume=resume, auto_resume=auto_resume, observe=display.observe)
+    try:
+        with Display() as display:
+            summary = train(given, out, resume=resume, auto_resume=auto_resume, observe=display.observe)
+    except PacelineError as error:
+        if auto_resume:  # The advice should name the flag that this user gives.
+            error.args = (str(error).replace("--resume", "--auto-resume"),)
+        raise
     if as_json:
         print_json(summary)
     else:

@@ -27,7 +27,7 @@ class Recording:
         self._observe(kind, details)
 
     def of(self, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Return the summary that `work` gives. The report is written however it ends, unless by Ctrl-C."""
+        """Run `work`, and return its summary. Write the report however it ends, unless it is cut off at once."""
         with suppress(OSError):
             self._folder.report.unlink()  # It tells of an earlier command.
         try:

@@ -27,7 +27,7 @@ def resumed(given: Given, folder: RunFolder, notify: Callable[[str], None]) -> t
     """Return the settings to go on with, and the last checkpoint. With none, the run starts over."""
     stored = read_config(folder.config)  # It must be a run's own, and no newer, since it is written again.
     refuse_newer(folder.summary, FORMAT)
-    # A cluster's servers verify the parts as they load them, and its trainer goes back past any damage.
+    # On a cluster, the servers verify the parts as they load them, and the trainer skips a damaged checkpoint.
     on_cluster = (given.get("workers") or given.get("servers")) and isinstance(job_type(stored["job"]), StepJob)
     if (last := (checkpoints.last_unverified if on_cluster else checkpoints.last_whole)(folder.path, notify)) is None:
         return given, None

@@ -21,7 +21,7 @@ from paceline.runs.outline import outline
 from paceline.runs.prepare import prepare, with_collective
 from paceline.runs.recording import Recording
 from paceline.signals import asked_to_stop
-from paceline.trainer import health
+from paceline.trainer import checkpoints, health
 from paceline.trainer.devices import numbered
 from paceline.trainer.executor import LocalExecutor
 from paceline.trainer.folder import RunFolder, this_process
@@ -98,6 +98,8 @@ def train(
             resuming.check_resumable(setup, last)
             if auto_resume and (summary := resuming.finished_summary(setup, last)):
                 notify("The run has finished already.")
+                for text in health.of_model(checkpoints.pick(folder.path).progress, summary.get("test")).warnings:
+                    notify(f"Warning: {text}")
                 if slot is not None:  # The other ranks cannot know, and would wait.
                     Launcher(site, private, folder, observe, serialised_job).lead(replace(setup, finished=True), claim)
                 return summary

@@ -1,6 +1,7 @@
 """All that scoring needs of a model, whether it comes from a checkpoint or an export."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +28,7 @@ class StoredModel:
     tensors: dict[str, Array]
     tables: dict[str, SortedTable]
     failure: str | None = None  # Why the run's model is of no use, if it is not.
+    warnings: Sequence[str] = ()  # Why it is in doubt.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, open_file: Opener = MappedFile) -> "StoredModel":
@@ -46,8 +48,8 @@ class StoredModel:
             file.check()
         # By name, so that an export does not depend on the order of the parts.
         tables = {name: sorters[name].table() for name in sorted(sorters)}
-        progress = checkpoint.progress
-        return cls(settings, features, progress.step, tensors, tables, health.of_model(progress).failure)
+        found = health.of_model(checkpoint.progress)
+        return cls(settings, features, checkpoint.progress.step, tensors, tables, found.failure, found.warnings)
 
     def table(self, name: str, dim: int) -> SortedTable:
         return self.tables.get(name, SortedTable(dim))

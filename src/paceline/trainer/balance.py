@@ -15,17 +15,17 @@ _SHIFT = 1.25  # If all recent readings are this far off, the machine has change
 _RESIZE = 1.1  # Part of a step's cost is fixed, so readings at another size must soon give way.
 _WORTH, _DOUBT = 0.015, 0.09  # A change must save this share of a step, and more while readings are few.
 _OPTIMISM = 1.02  # A worker that has no rows is thought faster and faster, until it gets another try.
-# Shares are settled this far ahead, so that workers can prefetch and do not wait for the coordinator.
+# Shares are decided this far ahead, so that workers can prefetch and do not wait for the coordinator.
 _LEAD_STEPS, _LEAD_SECONDS = 3, 0.3
 
 
 def sparseness(workers: int) -> float:
-    """Return how many times more seldom than two workers so many report, so that reports cost them all little more."""
+    """Return the factor by which so many workers space out their reports, to keep the total rate low."""
     return min(max(1.0, workers / 2), 4.0)
 
 
 class SliceTiming(NamedTuple):
-    """A worker's part in one step."""
+    """One worker's rows and times in one step."""
 
     worker: int
     rows: int
@@ -34,7 +34,7 @@ class SliceTiming(NamedTuple):
 
 
 class _WorkerSpeed:
-    """One worker's seconds for a row."""
+    """An estimate of one worker's seconds for a row."""
 
     def __init__(self) -> None:
         self.readings: deque[float] = deque(maxlen=_READINGS)
@@ -64,7 +64,7 @@ class _WorkerSpeed:
 
 
 class Balancer:
-    """`schedule` starts as given, and is settled a little further as steps complete."""
+    """It starts from the given schedule, and extends that a little at a time as steps complete."""
 
     def __init__(self, schedule: Schedule, batch: int, step: int, slack: int = 0) -> None:
         self._lead, self._batch = _LEAD_STEPS + slack, batch
@@ -76,7 +76,7 @@ class Balancer:
         self._step_seconds = _LEAD_SECONDS
 
     def observe(self, efforts: Iterable[SliceTiming]) -> None:
-        """Hear of a complete step."""
+        """Take in the timings of one complete step."""
         every = list(efforts)
         if 2 * sum(each.rows for each in every) <= self._batch:  # A short batch is mostly fixed costs.
             return
@@ -92,7 +92,7 @@ class Balancer:
             self._reconsider()
 
     def renew(self, done: int) -> bool:
-        """Settle more of the schedule, if that is due after so many steps. Return whether it was."""
+        """Extend the schedule, if that is due after so many steps. Return whether it did."""
         assert self.schedule.until is not None
         lead = self._lead + int(_LEAD_SECONDS * sparseness(len(self._shares)) / self._step_seconds)
         if done + lead - self.schedule.until < max(1, lead // 4):

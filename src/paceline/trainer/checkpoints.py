@@ -80,7 +80,7 @@ def commit(setup: Setup, progress: Progress, write: Callable[[Path], Iterable[Wr
         draft.mkdir()
         parts = sorted(_finite(write(draft), progress.step), key=lambda part: (len(part.name), part.name))
         portions = {part.name: part.portion for part in parts if part.portion}
-        counts = asdict(progress)  # The fit lies beside them, where earlier readers of this format pass over it.
+        counts = asdict(progress)  # The training statistics get a key of their own, which the first release ignores.
         described |= {"fit": counts.pop("fit"), "progress": counts, "table_portions": portions}
         complete(draft, described, {part.name: part.sha256 for part in parts})
         draft.rename(final)
@@ -120,7 +120,7 @@ def prune(setup: Setup, progress: Progress, per_epoch: int | None) -> list[int]:
 
 
 def last_unverified(run: Path, notify: Callable[[str], None]) -> Checkpoint | None:
-    """Return the last checkpoint without reading its parts. Whoever loads it does so through `last_whole`."""
+    """Return the last checkpoint without reading its parts. `last_whole` verifies them as they are loaded."""
     with suppress(CheckpointDamaged):
         return Checkpoint.open(paths[max(paths)]) if (paths := saved(run)) else None
     return last_whole(run, notify)
@@ -129,7 +129,7 @@ def last_unverified(run: Path, notify: Callable[[str], None]) -> Checkpoint | No
 def last_whole(
     run: Path, notify: Callable[[str], None], read: Callable[[Checkpoint], object] = lambda each: deque(each.parts(), 0)
 ) -> Checkpoint | None:
-    """Return the last checkpoint that `read` finds whole, and move later ones aside. Raise if all are damaged."""
+    """Return the last checkpoint that `read` finds undamaged, and move later ones aside. Raise if none is."""
     faults: dict[Path, CheckpointDamaged] = {}
     for path in reversed(saved(run).values()):
         try:

@@ -16,7 +16,7 @@ _OF_SERVERS = ("ids", "bytes", "busy_seconds", "traffic_bytes")
 
 
 class CostSummary:
-    """Of the steps that this command takes."""
+    """It covers the steps that this command takes, and not those before a resume."""
 
     def __init__(self, settings: Settings, first_step: int) -> None:
         self._settings, self._warm_step = settings, first_step + _WARM_UP_STEPS

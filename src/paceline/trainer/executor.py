@@ -1,4 +1,4 @@
-"""What the trainer asks of the workers and servers together, and the answer for one process."""
+"""The interface through which the trainer reaches the workers and servers, and its one-process version."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -38,10 +38,10 @@ class Executor(Protocol):
     partition: dict[str, Any] | None  # the report on the workers' parts of the data, if they have any
 
     def regroup(self) -> Position | None:
-        """Stop what is under way, take in the changes, and return where the state stands. None if any is lost."""
+        """Halt all work, take in joins and losses, and return the last applied step. None if state is lost."""
 
     def reset(self, position: Position, age: int) -> None:
-        """Forget all parameters, and stand there."""
+        """Drop all parameters, and set the step and the count of rows to `position`."""
 
     def load(self, part: Part) -> None: ...
 
@@ -55,19 +55,22 @@ class Executor(Protocol):
         """Yield the whole state after `step`; or in a check, that step's gradient."""
 
     def freeze(self, step: int) -> WriteParts:
-        """Return a way for another thread to have the state after `step` written, while training goes on.
+        """Snapshot the state after `step`, and return a function that writes it from another thread.
 
-        If one attempt is disturbed, another may succeed.
+        If a server is lost during the write, the function may be called again.
         """
 
     def train(self, first: int, stop: int, schedule: Schedule) -> Iterator[SliceReport | Position | None]:
-        """Take these steps. None says that nothing has come for a while; a position, that all are applied."""
+        """Take the steps from `first` up to `stop`, yielding the workers' reports.
+
+        It yields None when nothing has arrived for a while, and a `Position` once all the steps are applied.
+        """
 
     def late_reports(self) -> Iterator[SliceReport]:
-        """After `regroup`, yield the reports that a disturbed `train` did not. Their ranks are of that time."""
+        """After `regroup`, yield the reports that an interrupted `train` missed. They have the old ranks."""
 
     def reschedule(self, schedule: Schedule) -> None:
-        """During `train`, pass on a schedule that is settled further."""
+        """During `train`, send the workers a schedule that covers more steps."""
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]: ...
 
@@ -75,7 +78,7 @@ class Executor(Protocol):
         """Return each server's ids, bytes and the staleness that it has seen."""
 
     def look(self) -> None:
-        """Keep watch over the members, while the trainer waits for something else."""
+        """Check that the members are alive, while the trainer waits for something else."""
 
 
 class LocalExecutor:
@@ -91,7 +94,7 @@ class LocalExecutor:
         self._worker.close()
 
     def regroup(self) -> Position | None:
-        """It is at rest between any two reports, and needs this only to start."""
+        """One process has no members to halt. It is called only at the start, when there is no state."""
         return None
 
     def reset(self, position: Position, age: int) -> None:

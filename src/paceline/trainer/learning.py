@@ -1,4 +1,4 @@
-"""What the step loop, the servers and the trainer need from any kind of job."""
+"""What the step loop, the servers and the trainer call on a job during training."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -15,7 +15,7 @@ from paceline.transport.sockets import Listener
 
 
 class Learner(Protocol):
-    """A worker's side of a job."""
+    """The part of a job that runs in a worker."""
 
     step_block: int  # The most steps that one slice may hold.
     parsers: int  # Threads that work ahead of the step. With 0, each slice is read when it is needed.
@@ -27,50 +27,51 @@ class Learner(Protocol):
         """Return a batch, whose `ids` are the table rows that it is known to need."""
 
     def inputs(self, batch: Any) -> list[Array]:
-        """Return arrays that tell this batch from any other."""
+        """Return arrays that identify this batch, so that `check` can tell whether two runs read the same rows."""
 
     def learn(self, store: Store, piece: Slice, batch: Any) -> Scores:
-        """Take a slice from the store's `receive` to its `commit`."""
+        """Pull the parameters from the store, compute the slice's gradients, push them, and commit."""
 
     def evaluate(self, store: Store, split: str, step: int, worker: int, workers: int) -> Iterator[Scores]:
         """Score this worker's batches of a split. No row is padded or repeated."""
 
     def warm_up(self) -> None:
-        """Compile a step on throwaway state, so that the first real one meets no deadline late."""
+        """Take a step on throwaway state, so that compiling does not delay the first real one."""
 
     def close(self) -> None: ...
 
 
 @runtime_checkable
 class StepBlockLearner(Protocol):
-    """A `Learner` whose steps may be so light that it only parses, and the server takes them."""
+    """A `Learner` whose steps are so cheap that it only parses the rows, and the server takes the steps."""
 
     def step_blocks(self, first: int, stop: int) -> list[Slice]:
         """Cut these steps into slices of many whole steps, in the same way on every worker."""
 
     def delegate(self, store: Store, piece: Slice) -> Callable[[], Scores]:
-        """Read a step block, submit it and commit it. The result waits for its scores."""
+        """Read a step block and send it to the server. Return a function that waits for its scores."""
 
 
 class Training(Protocol):
-    """A job as one process holds it."""
+    """A job's state in one process, from which that process makes its learner or its optimiser."""
 
     spec: ModelSpec
     counts_nonzero: bool  # Whether the summary tells how many of the tables' values are not zero.
 
-    take_step_block: (
-        TakeStepBlock | None
-    )  # How a server takes the steps that a `StepBlockLearner` learner sends, if it can.
+    take_step_block: TakeStepBlock | None  # How a server takes the steps that a `StepBlockLearner` sends.
 
     def initial_parts(self) -> Iterator[Part]: ...
 
     def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> Optimiser:
-        """Return an empty one that stands after `step`. In a worker it may step the learner's own tensors."""
+        """Return an optimiser with no state, for a shard after `step`.
+
+        In a worker, it may update the learner's own tensors in place.
+        """
 
     def learner(self, alone: bool) -> Learner: ...
 
     def digests(self) -> dict[str, str]:
-        """Identify what this process made for itself, and so might have made differently from the others."""
+        """Return digests of what this process built for itself, so that `check` can compare the processes."""
 
     def diagnose(self, piece: Slice) -> list[str]:
         """Return the reasons why slices of this batch might not add up to the whole, each with its remedy."""
@@ -104,13 +105,13 @@ class PartitionedTraining(Protocol):
 
 @runtime_checkable
 class PartitionedLearner(Protocol):
-    """Its `Learner`."""
+    """The `Learner` of a `PartitionedTraining`."""
 
     def rehearse(self, store_around: Callable[[Store], Store]) -> None:
-        """Take an equal share of a step, on throwaway state."""
+        """Compute an equal share of a step on throwaway state, so that its speed can be measured."""
 
     def occupy(self, order: Message, worker: int, listener: Listener) -> None:
-        """Load this worker's part, unless it has, and serve it at the listener."""
+        """Load this worker's part of the data, if it has not yet, and serve it at the listener."""
 
     def meet(self, peers: Mapping[int, str], generation: int) -> dict[str, int]:
         """Learn where the other workers serve their parts. Return the bytes that this one holds."""

@@ -90,7 +90,7 @@ class Batches:
         return Slice(step, 0, self.size(step), self.size(step))
 
     def step_block(self, step: int, count: int) -> Slice:
-        """Return up to `count` batches of one epoch as one slice, of their first step."""
+        """Return up to `count` batches of one epoch as one slice, which carries the number of the first step."""
         size = min(count * self.batch, self.rows - step % self.steps_per_epoch * self.batch)
         return Slice(step, 0, size, size)
 
@@ -126,7 +126,7 @@ class BatchPlan(Batches):
         return joined([self._kept_window(epoch, window).take(span) for window, span in spans])
 
     def window_step_blocks(self, first: int, stop: int, least_rows: int) -> list[Slice]:
-        """Cut these steps, of one epoch, into step blocks that end with the steps in which windows end."""
+        """Cut these steps of one epoch into step blocks, each ending where a shuffling window ends."""
         epoch, cuts = first // self.steps_per_epoch, [first]
         for end in (epoch * self.steps_per_epoch - (-self._order(epoch)[1] // self.batch)).tolist():
             if (end - cuts[-1]) * self.batch >= least_rows and end < stop:
@@ -134,7 +134,7 @@ class BatchPlan(Batches):
         return [self.step_block(start, end - start) for start, end in pairwise([*cuts, stop]) if start < end]
 
     def _spans(self, epoch: int, start: int, stop: int) -> Iterator[tuple[int, slice]]:
-        """Yield each window that these positions of an epoch lie in, and where."""
+        """Yield each window that holds some of these positions of an epoch, with the range that it holds."""
         window_starts = self._order(epoch)[1]
         while start < stop:
             window = int(window_starts.searchsorted(start, "right")) - 1
@@ -144,7 +144,7 @@ class BatchPlan(Batches):
 
     def _kept_window(self, epoch: int, window: int) -> Lines:
         if self._window is None or self._window[0] != (epoch, window):
-            self._window = None  # Let go of first.
+            self._window = None  # Free the old window before the next is loaded.
             blocks, picks = self._picks(epoch, window)
             self._window = (epoch, window), self.dataset.records.load(blocks).take(picks)
         return self._window[1]

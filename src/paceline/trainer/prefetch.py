@@ -9,7 +9,10 @@ from paceline.ps.ledger import Slice
 
 
 class Prefetcher:
-    """One thread reads, in order, and parses unless there are several `parsers`. With none, nothing is ahead."""
+    """One thread reads the slices in order. It also parses them, unless there are several `parsers`.
+
+    With no parsers, each slice is read only when it is taken.
+    """
 
     def __init__(
         self, read: Callable[[Slice], Any], parse: Callable[[Any], Any], timeout_s: float, parsers: int = 1

@@ -1,4 +1,4 @@
-"""What each loss costs: the time from it until the run is past the step that it had reached."""
+"""The cost of each lost process: the time until the run is past the step that it had reached."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ _NOTHING_SAVED = " There was no checkpoint yet. With --checkpoint-every or --rep
 
 
 class RecoveryLog:
-    """The run's events are their record, so that a coordinator's own successor can complete it."""
+    """It keeps its record in the run's events, so that a replacement coordinator can complete it."""
 
     def __init__(self, folder: RunFolder, launched_at: float, notify: Callable[[str], None]) -> None:
         self._folder, self._launched_at, self._notify = folder, launched_at, notify
@@ -18,7 +18,7 @@ class RecoveryLog:
         self._reached = 0
 
     def note(self, reached: int, resumed_at: int, rolled_back: bool) -> None:
-        """The executor has regrouped. Take up every loss that has no takeover yet."""
+        """After a regroup, start timing every loss that has no takeover yet."""
         events = [each for each in self._folder.events() if each["time"] >= self._launched_at]
         known = {each["lost_at"] for each in [*self._open, *(each for each in events if each["event"] == "takeover")]}
         for loss in events:
@@ -30,7 +30,7 @@ class RecoveryLog:
             each |= {"by": "the last checkpoint", "replayed_steps": max(0, self._reached - resumed_at)}
 
     def close_if_past(self, step: int | None) -> None:
-        """With None, the run has ended."""
+        """Record the takeovers that end at this step. Given None, the run has ended, so record them all."""
         while self._open and (step is None or step > self._reached):
             each = self._open.pop(0)
             self._folder.record_event("takeover", **each, seconds=(seconds := time.time() - each["lost_at"]))

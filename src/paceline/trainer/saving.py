@@ -44,7 +44,7 @@ class Saver:
         self.check()
 
     def abandon(self, patience_s: float) -> None:
-        """End any save after its next part, so that nothing writes to the folder once the job has let go of it."""
+        """Stop any save after its current part, so that nothing writes to the folder after the job has unlocked it."""
         self._abandoned = True
         self.wait(patience_s)
 
@@ -65,7 +65,7 @@ class Saver:
             saving.set_result(None)
 
     def _written(self, progress: Progress, write: WriteParts) -> Path:
-        while True:  # Each disturbance is the loss of one of the servers.
+        while True:  # It repeats only when a server is lost.
             try:
                 return checkpoints.commit(self._setup, progress, partial(self._watched, write, progress))
             except StateLost:

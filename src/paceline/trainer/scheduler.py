@@ -1,4 +1,4 @@
-"""The schedule of a run: whose share is what, among the workers of the moment."""
+"""Keeping a run's `Schedule` up to date as the workers' speeds and number change."""
 
 from statistics import fmean
 

@@ -1,4 +1,4 @@
-"""Everything that is settled before a run starts, and that every role must agree on."""
+"""Everything that is decided before a run starts, and that all of its processes share."""
 
 import time
 from dataclasses import asdict, dataclass, field

@@ -8,12 +8,12 @@ from paceline.ps.store import Store
 from paceline.trainer.plan import Batches
 from paceline.trainer.slicing import Schedule
 
-# Returns a schedule that is settled further: if one has come or, when told to wait, once one does.
+# Returns a schedule that covers more steps, if one has arrived. Given True, it waits for one.
 Renewal = Callable[[bool], Schedule | None]
 
 
 class SliceQueue:
-    """It looks a few steps past `stop`, so that those can be read during the pause."""
+    """It runs a few steps past `stop`, so that those can be prefetched during validation and saving."""
 
     def __init__(self, plan: Batches, first: int, stop: int, depth: int) -> None:
         self._plan, self._first, self._stop, self._depth = plan, first, stop, depth
@@ -31,14 +31,17 @@ class SliceQueue:
         return piece
 
     def claim_from(self, store: Store) -> None:
+        """Under async, take whole batches from the server as this worker becomes free."""
         self._depth = 1  # A claimed batch waits for this worker alone, so it holds only one in reserve.
         self._pieces = map(self._plan.whole, iter(lambda: store.claim(self._stop), None))
 
     def claim_step_blocks(self, store: Store, step_blocks: list[Slice]) -> None:
+        """Take step blocks from the server as this worker becomes free."""
         self._depth, self._looks_ahead = 1, False  # The store holds the next claim.
         self._pieces = (step_blocks[number] for number in store.claim_step_blocks(self._first, len(step_blocks)))
 
     def step_block(self, most: int) -> None:
+        """In one process, take up to `most` steps as one slice."""
         def step_blocks() -> Iterator[Slice]:
             step, count = self._first, 1  # The first step is reported by itself.
             while step < self._stop:
@@ -49,6 +52,7 @@ class SliceQueue:
         self._pieces = step_blocks()
 
     def follow(self, schedule: Schedule, renew: Renewal, worker: int, last_step: int, keeps_empty: bool) -> None:
+        """Take this worker's share of each step from the schedule."""
         def shares(schedule: Schedule) -> Iterator[Slice | None]:
             for step in range(self._first, min(self._stop + self._depth, last_step)):
                 while not schedule.settles(step):

@@ -9,13 +9,13 @@ from paceline.ps.ledger import Slice
 
 @dataclass(frozen=True)
 class Schedule:
-    """Workers' shares, each set in force from its step on. Slices are cut between grains."""
+    """The workers' shares of a batch, and the step from which each set applies. Slices are whole grains."""
 
     first_steps: tuple[int, ...]
     shares: tuple[tuple[float, ...], ...]
     grain: int = 1
     spare: int = 0  # So many rows at a batch's end join the last grain, and do not make one of their own.
-    until: int | None = None  # From this step on, the shares are not yet settled.
+    until: int | None = None  # From this step on, the shares are not yet decided.
 
     @classmethod
     def constant(cls, shares: tuple[float, ...], grain: int = 1, spare: int = 0) -> "Schedule":
@@ -25,7 +25,7 @@ class Schedule:
         return self.until is None or step < self.until
 
     def extended(self, shares: tuple[float, ...], until: int, done: int) -> "Schedule":
-        """Settle further steps with these shares, and forget the steps that are done. What is settled stays so."""
+        """Return a schedule that also covers later steps, with these shares. Steps already covered do not change."""
         assert self.until is not None
         kept = max(0, bisect.bisect_right(self.first_steps, done) - 1)
         first_steps, every = self.first_steps[kept:], self.shares[kept:]

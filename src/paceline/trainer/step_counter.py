@@ -27,13 +27,13 @@ class StepCounter:
         self.follow(progress)
 
     def follow(self, progress: Progress) -> None:
-        """Count on from here. The clock goes on as it was."""
+        """Continue counting from this progress. The clock is not reset."""
         self._progress, self._meter = progress, Meter(self._plan.batch)
         self._partial: dict[int, list[SliceReport]] = {}
         self._line: dict[str, Any] = {}
 
     def skip_to(self, position: Position, epoch_number: int) -> None:
-        """Take the word of those who hold the state, since reports may have been lost, or been of steps taken back."""
+        """Adopt the step and the count of rows that the shards report, since workers' reports may have been lost."""
         progress, self._partial = self._progress, {}
         if position != (progress.step, progress.rows):
             epoch = progress.epoch(epoch_number)

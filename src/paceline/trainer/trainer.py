@@ -1,7 +1,7 @@
-"""The course of a run: restore, train to each stop, validate, save, and score the final model.
+"""The training loop of a run: load, train to each checkpoint, validate, save, and score the final model.
 
-A disturbance may come at any point. The executor then regroups, and the course is taken up from where the
-state stands or, if some is lost, from the last checkpoint.
+A member may join or be lost at any point. The executor then regroups, and training goes on from the last step that the
+shards applied. If some state is lost, it goes on from the last checkpoint.
 """
 
 import logging
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Once `stopping` says so, it saves and raises `Stopped`. A `successor` takes over a run from a lost trainer."""
+    """It saves and raises `Stopped` once `stopping` is set. A `successor` replaces a coordinator that was lost."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Trainer:
         self._takeovers, self._started = RecoveryLog(self._folder, setup.launched_at, self._notify), successor
         self._successor, self._trainers = successor, list[int]()
         self._go_back(checkpoints.last_unverified(self._folder.path, self._notify) if successor else None)
-        # Whether what the executor holds is of no use, wherever it says that it stands.
+        # `_must_load` means that the members' state is unusable, whatever step they report.
         self._must_load, self._reached = not successor, self._progress.step
         if successor and (line := self._folder.last_metrics()):
             self._reached, self._progress.seconds = line["step"], max(line["seconds"], self._progress.seconds)
@@ -68,7 +68,7 @@ class Trainer:
 
     def run(self) -> dict[str, Any]:
         try:
-            while True:  # The executor bounds the disturbances that it will bear.
+            while True:  # The executor raises another error once it has had too many of these.
                 try:
                     self._regroup()
                     return self._go_on()
@@ -78,13 +78,14 @@ class Trainer:
                     self._must_load |= isinstance(disturbance, StateLost)
                     self._reached = max(self._reached, self._progress.step)
         except Exception:
-            self._saver.wait(_LAST_SAVE_SECONDS)  # It is of a good state, from which the run can be resumed.
+            self._saver.wait(_LAST_SAVE_SECONDS)  # Let a save finish, since the run can be resumed from it.
             raise
         finally:
             self._monitor.close()
             self._saver.abandon(_ABANDON_SECONDS)
 
     def _regroup(self) -> None:
+        """Halt the members and agree on a step. Load a checkpoint if their state is missing or unusable."""
         position = self._executor.regroup()
         self._must_load |= position is None or not self._paused_at <= position.step <= self._next_stop()
         if loads := self._must_load:
@@ -107,7 +108,10 @@ class Trainer:
             self._started = True
 
     def _count_late_reports(self, position: Position) -> None:
-        """Those of steps that were taken back do not count. Under async, nothing tells which those are."""
+        """Count the reports that arrived during a regroup, except those of steps that will be taken again.
+
+        Under async there is no way to tell which steps those are, so none is counted.
+        """
         for report in self._executor.late_reports():
             if self._setup.settings.slack is not None and report.piece.step + report.steps <= position.step:
                 self._costs.charge(report, self._trainers[report.worker])
@@ -122,7 +126,7 @@ class Trainer:
         self._earlier_seconds = self._progress.seconds
 
     def _restore(self) -> None:
-        """Load the run's last whole checkpoint, or else its beginning. Loading one is what verifies it."""
+        """Load the run's last undamaged checkpoint, or else its initial state. Loading also verifies it."""
 
         def load(own: Checkpoint | None) -> None:
             self._go_back(own)
@@ -132,12 +136,12 @@ class Trainer:
         may_have_saved = self._started or self._setup.resumed
         if not (may_have_saved and checkpoints.last_whole(self._folder.path, self._notify, load)):
             load(None)
-        if not self._started:  # Damage may have put the start earlier.
+        if not self._started:  # A damaged checkpoint may have moved the start back.
             self._reached = self._progress.step
             self._open_costs()
 
     def _go_back(self, own: Checkpoint | None) -> None:
-        """Take the progress of one of the run's checkpoints, or else of its beginning."""
+        """Reset the counters to those of one of the run's checkpoints or, given None, to its start."""
         self._origin = own or (Checkpoint.open(Path(self._setup.origin)) if self._setup.origin else None)
         self._progress = self._origin.progress if self._origin else Progress()
         if not (is_saved := own is not None or self._setup.resumed):
@@ -149,7 +153,7 @@ class Trainer:
         self._paused_at, self._is_saved = self._progress.step, is_saved or self._last_step > 0
 
     def _settle_last_step(self) -> None:
-        """It follows from the saved progress alone, so a resumed or recovered run stops where any other would."""
+        """Apply early stopping. It depends only on saved progress, so a resumed run stops at the same step."""
         is_over = self._progress.is_out_of_patience(self._setup.settings.patience)
         self._last_step = self._progress.step if is_over else self._setup.last_step()
 
@@ -163,7 +167,7 @@ class Trainer:
             self._follow(f"Loading {checkpoint.path}", self._executor.restore(checkpoint))
 
     def _follow(self, doing: str, shares: Iterator[float]) -> None:
-        """Say now and then how far a long read has come, for the user and for the launcher's deadline."""
+        """Report the progress of a long read, which also shows the launcher that this process is not stuck."""
         said_at = time.monotonic()
         for share in shares:
             if self._stopping():
@@ -173,6 +177,7 @@ class Trainer:
                 self._notify(f"{doing}: {share:.0%} done.")
 
     def _go_on(self) -> dict[str, Any]:
+        """Train, validate and save until the last step, and return the summary."""
         progress = self._progress
         self._monitor.start()
         while self._paused_at < self._last_step or not self._is_saved:
@@ -226,6 +231,7 @@ class Trainer:
         return self._paused_at // self._plan.steps_per_epoch + 1
 
     def _train(self) -> None:
+        """Take the steps up to the next checkpoint, and record the workers' reports."""
         progress, step_counter, executor = self._progress, self._step_counter, self._executor
         epoch, began = progress.epoch(self._epoch_number()), step_counter.tick()
         self._trainers = executor.workers
@@ -242,7 +248,7 @@ class Trainer:
                     self._takeovers.close_if_past(progress.step)
                 self._saver.check()
                 if self._stopping() and self._setup.settings.workers:
-                    raise MembershipChanged("Stopping.")  # A regroup brings all to rest at one step.
+                    raise MembershipChanged("Stopping.")  # A regroup halts all workers at the same step.
                 if self._stopping():
                     break
             step_counter.write_line()
@@ -291,7 +297,7 @@ class Trainer:
         self._stopping.extend()
 
     def _beat(self) -> None:
-        """Keep the metrics lines coming through a validation or a save, and let a stop wait for either."""
+        """Keep writing metrics lines during a validation or a save, and let a requested stop wait for it."""
         self._stopping.extend()
         if self._progress.step < self._last_step:  # After that the run's clock has stopped.
             self._step_counter.add(None)
@@ -310,7 +316,7 @@ class Trainer:
             if not figures[split] and (found := self._evaluate(split, step)):
                 figures[split], curves[split] = found.figures, found.curves()
         self._folder.record_curves(curves)
-        if health.is_not_a_number(self._progress.valid):  # The run is resumed after it has failed for this.
+        if health.is_not_a_number(self._progress.valid):  # A run that failed for this reason has been resumed.
             self._judge(self._progress, None)
         self._judge(final.progress, figures["test"])
         counts = {"nonzero_weights": final.progress.nonzero_weights} if self._job.counts_nonzero else {}
@@ -320,7 +326,8 @@ class Trainer:
         found = health.of_model(progress, test)
         if found.failure:
             raise PacelineError(
-                f"Training has failed, as the model after step {progress.step:,} shows. {found.failure}"
+                f"Training has failed, as the model after step {progress.step:,} shows. {found.failure} "
+                "Then start a new run, with another --out."
             )
         for text in (*found.warnings, *health.of_labels(progress.fit, self._setup.settings.negative_rate_of("train"))):
             self._notify(f"Warning: {text}")

@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SliceReport:
-    """A worker's account of one slice."""
+    """What a worker tells the trainer about one slice: its scores, its loss and its costs."""
 
-    worker: int  # its rank among the workers of the moment
+    worker: int  # its rank among the current workers
     piece: Slice
     scores: Scores
     loss: float  # summed over the good rows
@@ -52,7 +52,7 @@ class Worker:
         self._meter, self._logged_at = Meter(setup.settings.batch), -math.inf
 
     def regroup(self, store: Store, rank: int, size: int) -> None:
-        """Go on as one of `size` workers. What was read ahead may have been interrupted."""
+        """Continue as worker `rank` of `size`, with a new store. Prefetched slices are dropped."""
         self._store, self._rank, self._size = store, rank, size
         self._ahead.expect([])
 
@@ -63,6 +63,7 @@ class Worker:
     def train(
         self, first: int, stop: int, schedule: Schedule, renew: Renewal = lambda _: None
     ) -> Iterator[SliceReport]:
+        """Compute this worker's slice of each step from `first` up to `stop`, and yield a report on each."""
         slice_queue, store = self._slice_queue(first, stop, schedule, renew), self._store
         unreported: deque[tuple[Slice, Callable[[], Scores], str]] = deque()
         store.costs.clear()
@@ -78,7 +79,7 @@ class Worker:
         yield from (self._report(*each, stop) for each in unreported)
 
     def _compute(self, piece: Slice, slice_queue: SliceQueue, stop: int) -> tuple[Callable[[], Scores], str]:
-        """Return a way to get the slice's scores, and in a check the digest of its inputs."""
+        """Compute one slice. Return a function that gives its scores and, for `check`, a digest of its inputs."""
         store, learner, started = self._store, self._learner, time.perf_counter()
         if store.takes_step_blocks and isinstance(learner, StepBlockLearner):
             began = computing_clock(store)

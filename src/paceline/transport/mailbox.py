@@ -69,7 +69,8 @@ class Mailboxes:
         return True
 
     def have_posted(self, writers: Sequence[int], step: int) -> bool:
-        """Of several writers that post and then ask about them all, at least the last hears True."""
+        """Return whether all these writers have posted. Of writers that post and then ask, at least the last gets True.
+        """
         _fence()
         steps = self._steps[list(writers)].tolist()
         _fence()

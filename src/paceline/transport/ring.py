@@ -18,16 +18,16 @@ class Collective(Protocol):
     def buffer(self, size: int, dtype: type) -> Any: ...
 
     def put(self, target: Any, values: Any) -> None:
-        """Copy an array or a tensor of any shape into a stretch of a buffer."""
+        """Copy an array or a tensor of any shape into a range of a buffer."""
 
     def start_sum(self, buffer: Any, lossy: ErrorFeedback | None = None) -> Callable[[], None]:
-        """Sum in place, in the background. The result waits for that, up to a deadline.
+        """Start summing in place, in the background. Return a function that waits for it, up to a deadline.
 
-        `lossy` compresses the buffer's front, as far as its residual reaches.
+        `lossy` compresses as many of the buffer's first values as its residual has.
         """
 
     def close(self) -> None:
-        """Let go of a group whose generation is over."""
+        """Release the group's sockets and threads. Each regroup makes a new group."""
 
 
 class Ring:
@@ -53,9 +53,9 @@ class Ring:
         return self._thread.submit(self._sum, buffer, lossy).result  # Each of its own waits has a deadline.
 
     def _sum(self, buffer: Array, lossy: ErrorFeedback | None) -> None:
-        """For one lap each chunk gathers everyone's part. On the second, the finished sums are handed on.
+        """Reduce-scatter in one lap of the ring, and all-gather in a second.
 
-        So a worker encodes each chunk once, and one residual serves, however many workers there are.
+        A worker encodes each chunk once, so one residual is enough for any number of workers.
         """
         size, front = self._size, len(lossy.residual) if lossy else 0
         coded = [slice(front * chunk // size, front * (chunk + 1) // size) for chunk in range(size)]
@@ -67,7 +67,7 @@ class Ring:
                 codes = {"code": lossy.encode(buffer, coded[outgoing])} if lossy else {}
                 message = Message("chunk", self._fields, {"values": plain[outgoing].copy(), **codes})
             self._next.send(message)
-            if turn == size - 1 and lossy:  # All must step by the same bits, so by what the others will decode.
+            if turn == size - 1 and lossy:  # Every worker must get the same bits, so use what the others will decode.
                 buffer[coded[outgoing]] = decoded(message, "code", lossy.codec, len(buffer[coded[outgoing]]))
             message = self._receive()
             arrived = [(plain[incoming], message.array("values", buffer.dtype, len(plain[incoming])))]

@@ -21,7 +21,7 @@ QUEUE_MESSAGES = 64
 _SOCKET_BUFFER_BYTES = 4 << 20
 _ENCRYPTION_BYTES = 64  # which CURVE may add to a frame
 _MOST_SOCKETS = 8192  # ZeroMQ's own 1,023 is short of a link to each server and worker of the largest job.
-LOOK_SECONDS = 0.05  # How often a wait that can be interrupted looks up.
+LOOK_SECONDS = 0.05  # How often a wait checks whether it has been interrupted.
 IDLE_SECONDS = 60.0  # An idle member only wakes to wait again: the coordinator holds the deadlines.
 _USER = "paceline"
 _SHARES = b"+"  # Starts the identity of a link whose process has the arena.
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class PeerTimeout(PacelineError, TimeoutError):
-    """A peer did not answer in time. `reason` is what it said that it was waiting for, if anything."""
+    """A peer did not answer in time. `reason` is what the peer said it was waiting for, if it said."""
 
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
@@ -39,7 +39,7 @@ class PeerTimeout(PacelineError, TimeoutError):
 
 
 class ConnectionLost(PacelineError):
-    """A connection among the members has failed. A new generation may mend it."""
+    """A connection between members has failed. A regroup may repair it."""
 
 
 class GenerationChanged(BaseException):
@@ -261,7 +261,7 @@ class Listener(_Endpoint):
         self.socket.bind(address)
 
     def receive(self, timeout_s: float) -> tuple[bytes, Message] | None:
-        """Return a sender and its message, or None at the deadline. Strangers and garbage are dropped."""
+        """Return a sender and its message, or None at the deadline. Malformed or unauthorised ones are dropped."""
         deadline = time.monotonic() + timeout_s
         while frames := self._read(timeout_s):
             try:

@@ -1,4 +1,4 @@
-"""Learning from rows of text: what the step loop does with a slice of a built-in model."""
+"""What the step loop does with a slice of a model that reads rows from files."""
 
 from collections.abc import Callable, Iterator
 from copy import copy
@@ -36,7 +36,7 @@ def _limited(spec: ModelSpec, settings: RowSettings) -> ModelSpec:
 
 
 class RowTraining:
-    """A `Training`."""
+    """The `Training` of a `RowModel`."""
 
     def __init__(self, setup: Setup, model: RowModel) -> None:
         self._setup, self._model = setup, model
@@ -69,7 +69,7 @@ def _take_step_block(model: StepBlockModel, shard: Shard, message: Message) -> F
 
 
 class RowLearner:
-    """A `Learner`, and `StepBlockLearner` if its model is `StepBlockModel`."""
+    """The `Learner` of a `RowModel`. It is also a `StepBlockLearner` if the model is a `StepBlockModel`."""
 
     def __init__(self, setup: Setup, model: RowModel, alone: bool) -> None:
         settings, plan = model.settings, setup.plan()
