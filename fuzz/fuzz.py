@@ -104,7 +104,7 @@ def rows(format, data):
             TEXT = None  # Finding the lines is checked with their parsing.
             given = in_memory(layout.dialect.tidying(True).whole(text) if layout.dialect else text, layout, True)
             TEXT, settings = given.lines.text, with_found(ReadOptions(), given.records)
-            parse = parser_for(settings.format, describe(settings, given.records, given.lines, lambda _: None))
+            parse = parser_for(settings, describe(settings, given.records, given.lines, lambda _: None))
             for labelled in (False, True):
                 check(partial(parse, given.records, given.lines, need_labels=labelled), len(given))
 

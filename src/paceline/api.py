@@ -12,11 +12,12 @@ import numpy as np
 from paceline.cli.display import Display
 from paceline.cli.options import job_settings
 from paceline.config.sources import Given, gather
-from paceline.data.files import as_files
-from paceline.jobs import USERS_OWN
+from paceline.data.memory_tables import table_names
+from paceline.jobs import USERS_OWN, job_type
 from paceline.runs import train as runs
 from paceline.storage import local_path
 from paceline.temporary import scratch_folder
+from paceline.trainer.job_type import RoundJob
 from paceline.user_job import Job
 
 PathLike = str | os.PathLike[str]
@@ -79,6 +80,9 @@ def _given(job: Job | PathLike, data: Any, config: PathLike | None, settings: di
     if "no_shuffle" in named:
         named["shuffle"] = not named.pop("no_shuffle")
     kind = {"job": USERS_OWN} if isinstance(job, Job) else job_settings(str(job))
-    with scratch_folder() as spool:
-        named |= {name: as_files(named[name], spool, name) for name in ("data", "valid", "test") if name in named}
-        yield gather(named | kind, (), None if config is None else local_path(config))
+    with table_names() as tables:
+        named |= {name: tables.of(named[name], name) for name in ("data", "valid", "test") if name in named}
+        given = gather(named | kind, (), None if config is None else local_path(config))
+        if given.get("on", "local") != "local" or isinstance(job_type(given["job"]), RoundJob):
+            tables.save()  # Their workers open the data for themselves.
+        yield given

@@ -1,50 +1,53 @@
-"""From bytes in any usual encoding to one spelling in UTF-8, so that a word has one id however it was saved."""
+"""From bytes in any usual encoding to one spelling in UTF-8, so that a word has one id however it was saved.
 
-import codecs
+Beautiful Soup does the decoding. It is imported only for text that is not UTF-8, since that takes a tenth of a second.
+"""
+
+import re
 import unicodedata
+from functools import lru_cache
 
-_WINDOWS = "paceline.windows"
 # Spaces and a minus that look like the plain ones, and marks that cannot be seen.
 _LOOKALIKES = {"\u00a0": " ", "\u202f": " ", "\u2212": "-", "\ufeff": "", "\u200b": ""}
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-
-
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
-
-
-codecs.register_error(_WINDOWS, _as_windows)
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
 def wide_encoding(head: bytes) -> str | None:
-    """Name the encoding of text that starts so, if its characters are wider than a byte."""
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if 4 * max(even, odd) > len(head) and 20 * min(even, odd) < max(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    """Name the encoding of text that starts so, if it is UTF-16 or UTF-32."""
+    if b"\0" not in head:
+        return None
+    from bs4.dammit import EncodingDetector
 
-
-def decoded(raw: bytes, encoding: str | None = None) -> str:
-    """What is not UTF-8 is in `encoding`, or else in Windows-1252."""
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return raw.decode(encoding or "utf-8", _WINDOWS)
+    name = next(iter(EncodingDetector(head).encodings))
+    return name if re.match(r"utf.(16|32)", name) else None
 
 
 def is_utf8(raw: bytes) -> bool:
     return raw.isascii() or raw.decode(errors="ignore").encode() == raw
 
 
+def _recoded(raw: bytes, encoding: str) -> bytes:
+    from bs4 import UnicodeDammit
+
+    return (UnicodeDammit(raw, ["utf-8", encoding, "latin-1"]).unicode_markup or "").encode()
+
+
+@lru_cache(1 << 16)
+def _recoded_letters(raw: bytes) -> bytes:
+    return _recoded(raw, "windows-1252")
+
+
+def as_utf8(raw: bytes, encoding: str | None = None) -> bytes:
+    """What is not UTF-8 is in `encoding`, or else in Windows-1252, with which joined files often mix it."""
+    if is_utf8(raw):
+        return raw
+    return _recoded(raw, encoding) if encoding else _BEYOND_ASCII.sub(lambda found: _recoded_letters(found[0]), raw)
+
+
 def cleaned(raw: bytes, encoding: str | None = None) -> bytes:
     if raw.isascii():
         return raw
-    text = unicodedata.normalize("NFC", decoded(raw, encoding))
+    text = unicodedata.normalize("NFC", as_utf8(raw, encoding).decode())
     for lookalike, plain in _LOOKALIKES.items():
         text = text.replace(lookalike, plain)
     return text.encode()

@@ -34,13 +34,21 @@ def writing_to(place: Path | str) -> Iterator[None]:
         raise
 
 
+def as_url(path: object) -> str | None:
+    """Return a place in a bucket as a URL, even if `Path` has dropped one of its slashes."""
+    found = re.fullmatch(r"(s3|gs):/+(.*)", os.fspath(path), re.I) if isinstance(path, str | os.PathLike) else None
+    if found and not re.match(r"[\w][\w.-]*(/|$)", found[2]):
+        raise InputError(f"{os.fspath(path)!s} names no bucket. Write it as {found[1].lower()}://BUCKET/FOLDER.")  # type: ignore[call-overload]
+    return f"{found[1].lower()}://{found[2]}" if found else None
+
+
 def local_path(path: str | os.PathLike[str]) -> Path:
     """Refuse a URL, which would otherwise become a folder named after its scheme. `Path` drops one of its slashes."""
     pattern = r"([A-Za-z][A-Za-z0-9+.-]+):/" + ("" if isinstance(path, Path) else "/")
     if found := re.match(pattern, os.fspath(path)):
         raise InputError(
-            f"{os.fspath(path)} is a URL, and paceline cannot use {found[1]}:// storage. Give a path on a local or "
-            "mounted file system, and copy to or from there."
+            f"{os.fspath(path)} is a URL, and paceline cannot use {found[1]}:// storage{' here' * bool(as_url(path))}. "
+            "Give a path on a local or mounted file system, and copy to or from there."
         )
     return Path(path)
 

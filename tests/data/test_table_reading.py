@@ -86,7 +86,7 @@ class Model:
         self.settings = reading.with_found(settings, rows.records)
         self.features = json.loads(json.dumps(LinearJob().new_features(self.settings, rows, self.notices.append)))
         self.columns = reading.columns_of(self.features)
-        self.parse = reading.parser_for(self.settings.format, self.features, blanks=True)
+        self.parse = reading.parser_for(self.settings, self.features, blanks=True)
 
     def saved(self, content):
         (self.folder / "rows").write_bytes(content.encode() if isinstance(content, str) else content)

@@ -16,11 +16,12 @@ from paceline.data import reading
 from paceline.data.columns import Columns
 from paceline.data.counting import DistinctCounter
 from paceline.data.delimited import TableParser
-from paceline.data.dialect import is_unnamed
+from paceline.data.dialect import is_unnamed, matched
 from paceline.data.files import expand
 from paceline.data.formats import FormatSniffer, Parser
 from paceline.data.labels import UnclearLabels
 from paceline.data.lines import Lines
+from paceline.data.numbers import LARGEST
 from paceline.data.records import Records, index_records
 from paceline.data.sparse import SparseRows, by_field, filled_cells
 from paceline.embedding.index import distinct
@@ -35,6 +36,7 @@ from paceline.trainer.plan import BatchPlan, RowDataset
 _BATCH_ROWS, _LISTED_FAULTS, _KEPT_HASHES, _ALL_KEPT_HASHES = 16_384, 10, 1 << 16, 1 << 24
 # With the defaults: an id's values, their optimiser's state, the id and its place in the index; and all else.
 _BYTES_FOR_ID, _OTHER_BYTES = {"ctr": 3 * 10 * 4 + 16, "linear": 3 * 4 + 16}, 300 << 20
+_WINDOW_ROWS, _ARROW_BYTES = 32_768, 100 << 20
 _GRAPH_FILES = ("nodes.", "edge.csv", "reddit_data")
 
 
@@ -81,7 +83,7 @@ def _images(settings: FederatedSettings, spool: Path) -> dict[str, Any]:
 
 def _rows(settings: RowSettings, spool: Path, notify: Notify) -> tuple[dict[str, Any], list[str]]:
     """Return the findings, and the options that training will need."""
-    records = index_records(settings.data, FormatSniffer(settings), spool, settings.encoding)
+    records = index_records(settings.data, FormatSniffer(settings, reads_narrow=True), spool)
     if not records.count:
         records.require_labels()
     for text in records.warnings:
@@ -98,23 +100,26 @@ def _rows(settings: RowSettings, spool: Path, notify: Notify) -> tuple[dict[str,
             True,
         )
     found = {"format": settings.format, "about": reading.summary(features)[:1], "files": len(records.files)}
-    found |= {"label": settings.label} | _counted(settings.format, features, dataset)
+    found |= {"label": settings.label} | _counted(settings, features, dataset)
     is_unlabelled = found["label_rate"] is None and not settings.label and settings.format == "table"
     lacking = ["--label", "COLUMN"] * is_unlabelled + ["--positive", "VALUE"] * unclear
     return found, lacking + ["--bad-rows", "skip"] * bool(found["bad_rows"])
 
 
-def _counted(format: str, features: dict[str, Any], dataset: RowDataset) -> dict[str, Any]:
+def _counted(settings: RowSettings, features: dict[str, Any], dataset: RowDataset) -> dict[str, Any]:
     values: _TableCounts | _SparseCounts
     if columns := reading.columns_of(features):
-        values = _TableCounts(columns, features["dialect"]["names"])
+        values = _TableCounts(columns, features["dialect"]["names"], dataset.records)
     else:
-        values = _SparseCounts(reading.parser_for(format, features))
+        values = _SparseCounts(reading.parser_for(settings, features))
     rows, plan = _RowCounts(dataset.records, values.parse), BatchPlan(dataset, _BATCH_ROWS)
     for step in range(plan.steps_per_epoch):
         values.add(rows.add(plan.read(plan.whole(step))))
     found = rows.figures() | values.figures()
-    return found | {"memory_bytes": {job: found["ids"] * size + _OTHER_BYTES for job, size in _BYTES_FOR_ID.items()}}
+    # Shuffling holds a window of rows, and Arrow's libraries stay loaded.
+    window = min(len(dataset), _WINDOW_ROWS) * int(dataset.records.block_offsets[-1]) // len(dataset)
+    other = _OTHER_BYTES + window + _ARROW_BYTES * any(file.is_typed for file in dataset.records.files)
+    return found | {"memory_bytes": {job: found["ids"] * size + other for job, size in _BYTES_FOR_ID.items()}}
 
 
 class _RowCounts:
@@ -159,22 +164,29 @@ class _SparseCounts:
 class _TableCounts:
     """Each column's blanks and distinct values. Columns that are no features are counted as if they were categories."""
 
-    def __init__(self, columns: Columns, order: Sequence[str]) -> None:
+    def __init__(self, columns: Columns, order: Sequence[str], records: Records) -> None:
         kinds = columns.kinds()
         self._kinds = {name: kinds[name] for name in order if name in kinds and not is_unnamed(name)}
-        others = [name for name, kind in self._kinds.items() if kind not in ("number", "category", "list")]
+        others = [name for name, kind in self._kinds.items() if kind in ("label", "weight", "group", "ignored")]
+        for names in {file.cell_names for file in records.files if file.layout.dialect}:
+            others = [name for name, place in zip(others, matched(others, names), strict=True) if place >= 0]
         self._columns = replace(columns, categories=[*columns.categories, *others])
         self.parse: Parser = TableParser(self._columns, buckets=False, blanks=False)
         names = self._columns.features
         self._counters = {name: DistinctCounter(min(_KEPT_HASHES, _ALL_KEPT_HASHES // len(names))) for name in names}
-        self._rows, self._filled = 0, Counter[str]()
+        self._rows, self._filled, self._infinite = 0, Counter[str](), Counter[str]()
 
     def add(self, rows: SparseRows) -> None:
         assert rows.numbers is not None
         self._rows += len(rows)
-        for name, column in zip(self._columns.numbers, rows.numbers.T, strict=True):
-            known = column[~np.isnan(column)]
-            self._count(name, known.view(np.uint64), len(known))
+        assert rows.seconds is not None
+        widths = dict.fromkeys(self._columns.numbers, 1) | dict(sorted(self._columns.vectors.items()))
+        numbers = np.split(rows.numbers, np.cumsum([*widths.values()], dtype=np.int64), axis=1)
+        times = zip(sorted(self._columns.times), rows.seconds.T[:, :, None], strict=True)
+        for name, cells in (*zip(widths, numbers, strict=False), *times):
+            known = cells[~np.isnan(cells).all(axis=1)]
+            self._count(name, known.view(np.uint64).sum(axis=1, dtype=np.uint64), len(known))
+            self._infinite[name] += int((np.abs(known) >= LARGEST).any(axis=1).sum())
         hashed = self._columns.hashed
         for name, ids, filled in zip(hashed, by_field(rows, len(hashed)), filled_cells(rows, len(hashed)), strict=True):
             self._count(name, ids, int(filled))
@@ -185,9 +197,14 @@ class _TableCounts:
 
     def figures(self) -> dict[str, Any]:
         columns: list[dict[str, Any]] = [
-            {"name": name, "kind": kind, "missing": 1 - self._filled[name] / self._rows if self._rows else None}
-            | {"distinct": self._counters[name].count(), "estimated": not self._counters[name].is_exact}
-            for name, kind in self._kinds.items()
+            {"name": name, "kind": kind} | self._figures_of(name) for name, kind in self._kinds.items()
         ]
         ids = sum(each["distinct"] + (each["missing"] != 0) for each in columns if each["kind"] in ("category", "list"))
         return {"columns": columns, "ids": ids + sum(len(edges) + 2 for edges in self._columns.edges or ())}
+
+    def _figures_of(self, name: str) -> dict[str, Any]:
+        if (counter := self._counters.get(name)) is None:  # It is ignored, and not read.
+            return {"missing": None, "distinct": None, "estimated": False}
+        found = {"missing": 1 - self._filled[name] / self._rows if self._rows else None}
+        found |= {"distinct": counter.count(), "estimated": not counter.is_exact}
+        return found | ({"infinite": self._infinite[name]} if self._infinite[name] else {})

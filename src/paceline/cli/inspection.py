@@ -37,8 +37,11 @@ def _lines(found: dict[str, Any]) -> list[str]:
         width = min(40, max(len("Column"), *(len(each["name"]) for each in columns)))
         lines += ["", f"{'Column':{width}}  Kind      Missing     Distinct"]
         for each in columns:
-            count = f"{'~' * each['estimated']}{each['distinct']:,}"
-            lines += [f"{each['name']:{width}.{width}}  {each['kind']:8}  {each['missing'] or 0:7.1%}  {count:>11}"]
+            figures = "not read"
+            if each["distinct"] is not None:
+                figures = f"{each['missing'] or 0:7.1%}  {'~' * each['estimated'] + format(each['distinct'], ','):>11}"
+            infinite = f"  ({each['infinite']:,} infinite, and clipped)" if "infinite" in each else ""
+            lines += [f"{each['name']:{width}.{width}}  {each['kind']:8}  {figures}{infinite}"]
         lines += [""]
     if "bad_rows" in found:
         lines += [f"Bad rows: {found['bad_rows']:,}", *(f"  {fault}" for fault in found["bad_lines"])]

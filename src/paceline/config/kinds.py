@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from paceline.storage import local_path
+from paceline.storage import as_url, local_path
 
 Kind = Callable[[Any], Any]
 
@@ -126,9 +126,15 @@ def text(value: Any) -> str:
     return value.strip()
 
 
+def any_text(value: Any) -> str:
+    if not isinstance(value, str | int | float):
+        raise ValueError("a text")
+    return str(value).strip()
+
+
 def format_name(names: tuple[str, ...]) -> Kind:
     """Each file of a table may be written in its own way, so CSV, TSV and Parquet are one format."""
-    tables, read = ("csv", "tsv", "parquet"), one_of("auto", *names)
+    tables, read = ("csv", "tsv", "parquet", "arrow"), one_of("auto", *names)
     return lambda value: "table" if str(value).lower() in tables else read(value)
 
 
@@ -184,5 +190,10 @@ def word_or(words: tuple[str, ...], other: Kind) -> Kind:
     return read
 
 
+def location(value: Any) -> str:
+    """A path, or a URL in a bucket."""
+    return url.rstrip("/") if (url := as_url(value)) else path(value)
+
+
 def paths(value: Any) -> tuple[str, ...]:
-    return tuple(map(path, value if isinstance(value, list | tuple) else [value]))
+    return tuple(map(location, value if isinstance(value, list | tuple) else [value]))

@@ -28,6 +28,7 @@ class SettingInfo:
     automatic: bool  # Whether the default depends on the data or the machine.
     derived_from: tuple[str, ...]  # If a command changes one of these, a run's stored value is worked out again.
     inherited: bool  # Whether --from keeps it, unless it is given again.
+    earlier: Any  # What it is for a model that was stored before the setting existed, if that is not the default.
 
 
 def setting(
@@ -40,9 +41,10 @@ def setting(
     automatic: bool = False,
     derived_from: tuple[str, ...] = (),
     inherited: bool = False,
+    earlier: Any = None,
 ) -> Any:
     """Declare a field of an `Options` class."""
-    info = SettingInfo(default, kind, scope, help, flag, automatic, derived_from, inherited)
+    info = SettingInfo(default, kind, scope, help, flag, automatic, derived_from, inherited, earlier)
     return field(default=default, metadata={"info": info})
 
 

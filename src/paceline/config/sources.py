@@ -12,7 +12,7 @@ from paceline import jobs
 from paceline.config.catalogue import as_typed, built_in_settings, declarations
 from paceline.config.options import SettingInfo, attribute
 from paceline.config.schema import JobSettings, Settings
-from paceline.decoding import decoded, wide_encoding
+from paceline.decoding import as_utf8, wide_encoding
 from paceline.errors import InputError, describe_os_error
 from paceline.storage import check_format, replacing
 
@@ -97,6 +97,13 @@ def build(given: Mapping[str, Any]) -> Settings:
     return settings
 
 
+def build_stored(values: Mapping[str, Any], place: str) -> Settings:
+    """Return the settings of a checkpoint or an export, of any release."""
+    given = read_values(values, place)
+    declared = jobs.settings_class(given.get("job", jobs.DEFAULT)).declared()
+    return build({name: info.earlier for name, info in declared.items() if info.earlier is not None} | given)
+
+
 def build_as(kind: type[JobSettings], given: Mapping[str, Any]) -> JobSettings:
     return build(given).as_type(kind)
 
@@ -127,7 +134,7 @@ def write_config(path: Path, settings: Settings) -> None:
 def load_toml(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
-        text = raw.decode(wide) if (wide := wide_encoding(raw)) else decoded(raw)
+        text = raw.decode(wide) if (wide := wide_encoding(raw)) else as_utf8(raw).decode()
         return tomllib.loads(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise InputError(f"Cannot read the config file {describe_os_error(error)}") from None

@@ -14,6 +14,8 @@ from paceline.errors import InputError
 MAX_COLUMNS = 20_000
 SEPARATORS = {CELL_MARK: "Parquet", "\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", "\x01": "Ctrl-A"}
 
+LABEL_NAMES = ("label", "target", "click", "clicked", "is_click", "class", "y", "outcome", "converted")
+
 Row = list[str]
 
 _TITLE_LINES, _TYPICAL_ROWS = 50, 100
@@ -28,20 +30,39 @@ class Dialect:
     padded: bool = False  # Whether empty cells at the rows' ends were cut off.
     decimal_comma: bool = False
     respelled: tuple[int, ...] = ()
+    unread: tuple[int, ...] = ()  # The columns that are left out of a file's copy.
+    appended: tuple[str, ...] = ()  # A text file's values in its last columns, which its folders name.
+
+    @property
+    def needs_tidying(self) -> bool:
+        return bool(self.padded or self.respelled or self.unread or self.appended or self.separator == " ")
 
     def tidying(self, drop_empty: bool) -> Normaliser:
-        return Normaliser(self.separator, len(self.names), self.padded, drop_empty, self.decimal_comma, self.respelled)
+        form = self.padded, drop_empty, self.decimal_comma, self.respelled, self.unread, self.appended
+        return Normaliser(self.separator, len(self.names) - len(self.appended), *form)
 
 
 @lru_cache(2 * MAX_COLUMNS)
 def column_key(name: str) -> str:
-    """Names match whatever their case, and whether spaces, hyphens or underscores part their words."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    """Names match whatever their case, and whether spaces, hyphens or underscores part their words.
+
+    numpy starts its header with a comment's mark, which is no part of the first name.
+    """
+    return re.sub(r"[\s_-]+", "_", name.strip().removeprefix("# ").casefold())
+
+
+def matched(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
+    """Return the place of each wanted column among a file's, or -1. Names with one key must be spelled alike."""
+    exact = {name: place for place, name in enumerate(names) if name}
+    others, asked = exact.keys() - {*wanted}, {*wanted} - exact.keys()
+    counts = Counter(map(column_key, others)), Counter(map(column_key, asked))
+    loose = {key: exact[name] for name in others if counts[0][key := column_key(name)] == counts[1][key] == 1}
+    return [exact.get(name, loose.get(column_key(name), -1)) if name else -1 for name in wanted]
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
     """C2 comes before C10."""
-    return sorted(names, key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), column_key(name)))
+    return sorted(sorted(names), key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), column_key(name)))
 
 
 def is_unnamed(name: str) -> bool:
@@ -52,7 +73,7 @@ def is_unnamed(name: str) -> bool:
 def split_rows(lines: Sequence[bytes], separator: str, width: int = 0) -> list[Row]:
     """Return each line's cells. A row that spans lines is on the first, and leaves the others empty."""
     text = b"\n".join(lines)
-    if b'"' in text and separator != CELL_MARK:
+    if separator == " " or (b'"' in text and separator != CELL_MARK):
         text, separator = Normaliser(separator, width).whole(text + b"\n")[:-1], CELL_MARK
     return [[*map(str.strip, line.split(separator))] for line in text.decode(errors="replace").split("\n")]
 
@@ -61,14 +82,18 @@ def find_dialect(
     name: str, head: Sequence[bytes], settings: ReadOptions, known: Collection[str] = ()
 ) -> tuple[Dialect, list[Row]]:
     """Return the dialect, and the rows of `head`. `known` are names that a header may be recognised by."""
-    separator, lines = _separated(name, head, settings.separator)
+    separator, lines = _separated(name, head, settings.separator, known)
     numbered = [(number, row) for number, row in enumerate(lines) if len(row) > 1 or row[0]]
     found = 0 if separator == CELL_MARK else _header([row for _, row in numbered], settings.header, known)
     if found is None:
         names, skipped, rows = [], 0, [row for _, row in numbered]  # Then a title cannot be told from a bad row.
     else:
         names, skipped, rows = numbered[found][1], numbered[found][0] + 1, [row for _, row in numbered[found + 1 :]]
-        _check_names(name, names)
+        while skipped < len(head) and head[skipped].strip() and lines[skipped] == [""]:  # A name has a line break.
+            skipped += 1
+        names = names[1:] if separator == " " and names[0] == "#" else names
+        names = ["", *names] if skipped < len(head) and _has_row_names(head[skipped], names, rows) else names
+        check_names(name, names)
     rows = [row for row in rows if any(row)]
     width = len(names) or max(map(len, rows), default=0)
     # Only where the whole head is like that: one short row among full ones has lost something.
@@ -83,7 +108,25 @@ def find_dialect(
     return Dialect(separator, tuple(names), bool(names), skipped, padded, comma, respelled), rows
 
 
-def _separated(name: str, head: Sequence[bytes], preferred: str | None) -> tuple[str, list[Row]]:
+def _has_row_names(first: bytes, names: Row, rows: list[Row]) -> bool:
+    """R writes each row's name in quotes, or its number, and no heading above those."""
+    if not rows or any(len(row) != len(names) + 1 for row in rows) or not any(row[-1] for row in rows):
+        return False
+    own = [row[0] for row in rows]
+    return own == [str(number + 1) for number in range(len(own))] or (first[:1] == b'"' and len({*own}) == len(own))
+
+
+def _has_spaces_between(sample: Sequence[bytes], known: Collection[str]) -> bool:
+    """As numpy and R write by default. All rows must have one width and some numbers, since prose has spaces too."""
+    lines = [line for line in sample if line.strip()]
+    if column_key(lines[0].decode(errors="replace").strip('" ')) in map(column_key, known):
+        return False
+    rows = split_rows(lines[len(lines) > 1 :], " ")
+    widths = {*map(len, rows)}
+    return len(widths) == 1 and min(widths) > 1 and any(map(_mostly_numbers, _columns_of(rows, min(widths))))
+
+
+def _separated(name: str, head: Sequence[bytes], preferred: str | None, known: Collection[str]) -> tuple[str, list[Row]]:
     sample = head[: _TITLE_LINES + _TYPICAL_ROWS]
     text = b"\n".join(sample)
     present = [each for each in (preferred, *SEPARATORS) if each and each.encode() in text]
@@ -97,6 +140,10 @@ def _separated(name: str, head: Sequence[bytes], preferred: str | None) -> tuple
 
         present = [max((each for each in present if widths[each].total() >= 0.9 * most), key=regularity)]
     separator = present[0] if present else ","
+    bare = [re.sub(rb'"[^"]*"', b"", line) for line in sample[1:] or sample]
+    is_in_use = bool(present) and (separator == preferred or any(separator.encode() in line for line in bare))
+    if not is_in_use and b" " in text and separator != CELL_MARK and _has_spaces_between(sample, known):
+        return " ", split_rows(head, " ")
     width = Counter(line.count(separator.encode()) + 1 for line in sample if line).most_common(1)[0][0]
     if width > MAX_COLUMNS:
         raise InputError(f"{name} has {width:,} columns, and the most is {MAX_COLUMNS:,}. Write such rows as libsvm.")
@@ -129,13 +176,15 @@ def _names_columns(row: Row, below: list[Row], numeric: list[int]) -> bool:
     if len(row) > 2 and row == [*map(str, range(len(row)))]:  # As pandas numbers them.
         return True
     seen = {cell for each in below[:_TYPICAL_ROWS] if each != row for cell in each}
-    if numeric and 4 * sum(cell in seen for cell in row if cell) > max(4, len(row)):  # A row that has shifted.
-        return False
+    has_values = any(is_number(cell) or is_blank(cell) for cell in row)
+    if numeric and has_values and 4 * sum(cell in seen for cell in row if cell) > max(4, len(row)):
+        return False  # It is a row that has shifted.
     if numeric:
         words = [cell for place in numeric if place < len(row) and not is_blank(cell := row[place])]
         return bool(words) and 2 * sum(not is_number(cell) for cell in words) > len(words) - (len(words) > 2)
-    recurs = any(cell and cell == other for each in below for cell, other in zip(row, each, strict=False))
-    return not recurs and not any(map(is_number, row))
+    recurring = {cell for each in below for cell, other in zip(row, each, strict=False) if cell and cell == other}
+    names_label = any(column_key(cell) in LABEL_NAMES and len(cell) > 1 and cell not in recurring for cell in row)
+    return (names_label or not recurring) and not any(map(is_number, row))
 
 
 def _columns_of(rows: Sequence[Row], width: int) -> list[list[str]]:
@@ -151,7 +200,14 @@ def _mostly_numbers(cells: list[str]) -> bool:
     return bool(filled) and sum(map(is_number, filled)) >= 0.9 * len(filled)
 
 
-def _check_names(name: str, names: Row) -> None:
-    keys = Counter(column_key(each) for each in names if not is_unnamed(each))
-    for each in (each for each in names if keys[column_key(each)] > 1):
-        raise InputError(f"{name} has two columns named {each!r:.80}. Rename or remove one.")
+def check_names(name: str, names: Sequence[str], by_key: bool = False) -> None:
+    """With `by_key`, also refuse names that differ only in what `column_key` leaves out."""
+    seen: dict[str, str] = {}
+    for each in (each for each in names if not is_unnamed(each)):
+        if (key := column_key(each) if by_key else each) in seen and seen[key] == each:
+            raise InputError(f"{name} has two columns named {each!r:.80}. Rename or remove one.")
+        if seen.setdefault(key, each) != each:
+            raise InputError(
+                f"{name} has the columns {seen[key]!r:.80} and {each!r:.80}, whose names differ only in case, hyphens "
+                "or spaces, and so count as one here. Rename or remove one."
+            )

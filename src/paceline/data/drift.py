@@ -61,7 +61,7 @@ def _surveyed(columns: Columns, records: Records, sample: Lines) -> Iterator[tup
     rows = TableParser(columns, buckets=False, blanks=False)(records, sample, need_labels=False, skip_bad=True)
     assert rows.numbers is not None
     if len(rows) >= _FEWEST_ROWS:
-        for name, numbers in zip(columns.numbers, rows.numbers.T, strict=True):
+        for name, numbers in zip(columns.numbers, rows.numbers.T, strict=False):
             yield name, int(np.isfinite(numbers).sum()), []
         filled = filled_cells(rows, len(columns.hashed)).tolist()
         yield from zip(columns.hashed, filled, by_field(rows, len(columns.hashed)), strict=True)

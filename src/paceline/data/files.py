@@ -5,18 +5,24 @@ import glob
 import gzip
 import lzma
 import os
+import re
 import stat
 import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
+from paceline import object_storage
+from paceline.data import memory_tables
 from paceline.data.lines import MAX_LINE_BYTES
 from paceline.decoding import wide_encoding
 from paceline.errors import NO_ROOM, InputError, PacelineError, describe_os_error
+from paceline.object_storage import RemoteFile, StoredObject, is_url
 
 
 def _open_zstd(path: str) -> Any:
@@ -31,47 +37,72 @@ _UNPACKERS: dict[bytes | tuple[bytes, ...], Callable[[Any], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     (b"(\xb5/\xfd", b"P*M\x18"): _open_zstd,  # The second starts what pzstd writes.
 }
-_PARQUET = b"PAR1"
+PARQUET, IPC_FILE, IPC_STREAM, IN_MEMORY, TEXT = "Parquet", "Arrow file", "Arrow stream", "memory", "text"
+_CONTAINERS = {b"PAR1": PARQUET, b"ARROW1\0": IPC_FILE, b"\xff\xff\xff\xff": IPC_STREAM}
 _FOREIGN = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
-_FOREIGN |= {b"ARROW1": "an Arrow file"}
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES, _MAGIC_BYTES = 1 << 16, 8
 _FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.1, 2.0
-_IN_MEMORY = " in memory>"
+_REMOTE_PIECE_BYTES = 16 << 20
+
+
+class CutOff(InputError):
+    """A packed file, or one of Arrow's, ends too soon. It may still be being written."""
+
+
+class LocatedFile(NamedTuple):
+    path: str  # Of text, always a local file. Arrow can also read from a bucket, and from memory.
+    container: str
 
 
 def expand(patterns: Iterable[str]) -> list[str]:
     """Return the files meant, in the order given; folders and globs in order of name."""
     files: list[str] = []
     for pattern in patterns:
-        matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-        if not matches and pattern.endswith(_IN_MEMORY):
+        if (found := matching(pattern)) is None and pattern.endswith(memory_tables.ENDING):
             raise InputError(f"The run was given {shown_name(pattern)}, and keeps no copy. Give that table again.")
-        if not matches:
+        if found is None:
             raise InputError(f"{pattern} does not exist and matches no file. Check the path.")
-        # `**` matches folders and the files in them too.
-        found = dict.fromkeys(file for match in matches for file in _files_under(match))
         if not found:
             raise InputError(f"{pattern} holds no data files. Runs, and names that start with . or _, are passed over.")
         files += found
     return files
 
 
-def as_files(data: Any, spool: Path, name: str) -> Any:
-    """Return paths as they are, and save each pandas, Polars or Arrow table among them under `spool`."""
-    if isinstance(data, list | tuple):
-        return [as_files(each, spool, f"{name} {number}") for number, each in enumerate(data, 1)]
-    if hasattr(type(data), "collect"):
-        raise InputError(f"A {type(data).__name__} holds no rows yet. Give what its collect() returns.")
-    if not (hasattr(data, "__arrow_c_stream__") or hasattr(data, "columns")):
-        return data
-    from paceline.data.frames import save_table
+def matching(pattern: str) -> list[str] | None:
+    """Return the data files that a pattern means, or None if it matches nothing at all."""
+    if memory_tables.is_held(pattern):
+        return [pattern]
+    if is_url(pattern):
+        return None if (objects := matching_objects(pattern)) is None else [each.url for each in objects]
+    matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+    # `**` matches folders and the files in them too.
+    return [*dict.fromkeys(file for match in matches for file in _files_under(match))] if matches else None
 
-    return save_table(data, spool / f"<{name}{_IN_MEMORY}")
+
+def matching_objects(pattern: str) -> list[StoredObject] | None:
+    """Return `matching` in a bucket, in the order that the same files would have on a disk."""
+    parts = pattern.rstrip("/").split("/")
+    fixed = next((place for place, part in enumerate(parts) if place > 2 and glob.has_magic(part)), len(parts))
+    if fixed == len(parts) > 3 and (found := object_storage.find(pattern)):
+        return [found]
+    below = {each: each.url.split("/")[fixed:] for each in object_storage.listing("/".join(parts[:fixed]))}
+    runs = tuple(each.url.partition("/checkpoints/step-")[0] + "/" for each in below if "/checkpoints/step-" in each.url)
+    matches = sorted((each for each in below if _is_under(below[each], parts[fixed:])), key=below.__getitem__)
+    data = [each for each in matches if not any(name.startswith((".", "_")) for name in below[each])]
+    return [each for each in data if not each.url.startswith((*{*runs},))] if matches else None
+
+
+def _is_under(names: list[str], globs: list[str]) -> bool:
+    if not (globs and names):
+        return not globs
+    if globs[0] == "**":
+        return any(_is_under(names[skipped:], globs[1:]) for skipped in range(len(names)))
+    return fnmatchcase(names[0], globs[0]) and _is_under(names[1:], globs[1:])
 
 
 def shown_name(path: str) -> str:
-    """The file that holds a table from memory means nothing to its owner, so only what it stands for is named."""
-    return os.path.basename(path) if path.endswith(_IN_MEMORY) else path
+    """The path of a table in memory means nothing to its owner, so only what it stands for is named."""
+    return os.path.basename(path) if path.endswith(memory_tables.ENDING) else path
 
 
 def _files_under(path: str) -> list[str]:
@@ -86,8 +117,28 @@ def _files_under(path: str) -> list[str]:
     return [file for name in names for file in _files_under(os.path.join(path, name))]
 
 
-def plain_file(name: str, spool: Path) -> str:
-    """Return `name`, or a copy under `spool` if it is a pipe, compressed, UTF-16, or ends lines with CR."""
+def located(name: str, spool: Path) -> LocatedFile:
+    """Return `name`, or a copy under `spool` if it is a pipe or compressed, or text that is remote, UTF-16 or has CR."""
+    if memory_tables.is_held(name):
+        return LocatedFile(name, IN_MEMORY)
+    if is_url(name):
+        with RemoteFile(name) as remote:
+            if (container := _container(head := remote.read(_MAGIC_BYTES))) in (PARQUET, IPC_FILE):
+                return LocatedFile(name, container)
+            path = written(chain([head], iter(lambda: remote.read(_REMOTE_PIECE_BYTES), b"")), spool)
+    else:
+        path = _seekable(name, spool)
+    try:
+        path = _unpacked(path, spool, name)
+        container = _container(head := _head(path))
+        return LocatedFile(_narrowed(name, path, head, spool) if container == TEXT else path, container)
+    except (EOFError, zlib.error, lzma.LZMAError, UnicodeError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise CutOff(f"{name} is cut off or damaged ({error}). Copy or create it again.") from None
+
+
+def _seekable(name: str, spool: Path) -> str:
     try:
         source = open(name, "rb")  # noqa: SIM115
     except OSError as error:
@@ -96,17 +147,19 @@ def plain_file(name: str, spool: Path) -> str:
         # Another process cannot open this one's descriptors by name.
         ours_alone = name.startswith(("/dev/std", "/dev/fd/", "/proc/self/"))
         seekable = stat.S_ISREG(os.fstat(source.fileno()).st_mode) and not ours_alone
-        path = name if seekable else _spooled(source, spool, name)
-    try:
-        return _narrowed(name, _unpacked(path, spool, name), spool)
-    except (EOFError, zlib.error, lzma.LZMAError, UnicodeError, OSError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise
-        raise InputError(f"{name} is cut off or damaged ({error}). Copy or create it again.") from None
+        return name if seekable else _spooled(source, spool, name)
+
+
+def _container(head: bytes) -> str:
+    is_text = bool(re.match(rb"[ -~\t\r\n]{8}", head))  # Such as a header that starts with PAR1.
+    return next((kind for magic, kind in _CONTAINERS.items() if head.startswith(magic) and not is_text), TEXT)
 
 
 def unpacked(name: str, spool: Path) -> str:
     """Return `name`, or a copy under `spool` if it is compressed."""
+    if is_url(name):
+        object_storage.download(name, copy := Path(written([], spool)))
+        return unpacked(str(copy), spool)
     try:
         return _unpacked(name, spool)
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
@@ -127,24 +180,25 @@ def settled_stamp(path: str) -> str:
 
 def is_packed(head: bytes) -> bool:
     """Whether a file that starts so would be unpacked, to whatever size."""
-    return any(map(head.startswith, (*_UNPACKERS, _PARQUET)))
+    return any(map(head.startswith, (*_UNPACKERS, *_CONTAINERS)))
 
 
-def is_parquet(path: str) -> bool:
-    head = _head(path)
-    return head.startswith(_PARQUET) and b"\0" in head
-
-
-def written(pieces: Iterable[Any], spool: Path) -> str:
+@contextmanager
+def spool_file(spool: Path) -> Iterator[IO[bytes]]:
     try:
         with tempfile.NamedTemporaryFile(dir=spool, delete=False) as copy:
-            copy.writelines(pieces)
+            yield copy
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
         raise PacelineError(
             f"There is no room in {spool} for a plain copy of the data. Set TMPDIR to a folder that has more."
         ) from None
+
+
+def written(pieces: Iterable[Any], spool: Path) -> str:
+    with spool_file(spool) as copy:
+        copy.writelines(pieces)
     return copy.name
 
 
@@ -157,13 +211,10 @@ def _unpacked(path: str, spool: Path, rows_of: str | None = None) -> str:
     return path
 
 
-def _narrowed(name: str, path: str, spool: Path) -> str:
-    head = _head(path)
+def _narrowed(name: str, path: str, head: bytes, spool: Path) -> str:
     for magic, kind in _FOREIGN.items():
         if head.startswith(magic):
             raise InputError(f"{name} is {kind}, which cannot be read. Unpack it, or save it as CSV or Parquet.")
-    if head.startswith(_PARQUET):
-        return path
     if wide := wide_encoding(head):
         encodings = wide, "utf-8"
     elif head.count(b"\r") > 2 * head.count(b"\n"):

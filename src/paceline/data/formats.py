@@ -1,16 +1,18 @@
 """The formats of rows, telling them apart, and each one's parser."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from paceline.data import libsvm, wabbit
+from paceline.data.dialect import Dialect, Row
 from paceline.data.headers import TableSniffer
 from paceline.data.lines import Lines
 from paceline.data.normalising import CELL_MARK
-from paceline.data.options import ReadOptions
 from paceline.data.records import Records
 from paceline.data.sparse import SparseRows
 from paceline.data.text_files import FileLayout
@@ -39,13 +41,26 @@ SPARSE_FORMATS = {
     "vw": SparseFormat(wabbit.parse, wabbit.sniff, re.compile(_WABBIT), b"1 | a"),
 }
 _HEADER = re.compile(rb'\s*"?[^-+0-9#\s|\'][^:]*|[^:]*\|[^\s|:]+\|[^\s|:]+\|[^\s:]*')
+_SIDECARS = {
+    ".weight": "every row weighs 1. To weigh rows, write them for Vowpal Wabbit, or as a table with --weight",
+    ".init": "no row starts from a score of its own",
+    ".base_margin": "no row starts from a score of its own",
+}
 
 
-class FormatSniffer:
+class FormatSniffer(TableSniffer):
     """Holds every file to one format. With `auto`, that is the first file's."""
 
-    def __init__(self, settings: ReadOptions) -> None:
-        self._tables, self._format = TableSniffer(settings), settings.format
+    def of_columns(self, name: str, dialect: Dialect, rows: list[Row]) -> FileLayout:
+        if self.format in SPARSE_FORMATS:
+            raise self._another_format(name, "a table")
+        return super().of_columns(name, dialect, rows)
+
+    def _another_format(self, place: str, looks: str) -> InputError:
+        return InputError(
+            f"{place}: the rows look like {looks}, but --format, the first file or the model calls for {self.format}. "
+            "Each format has its own ids, so all must agree."
+        )
 
     def __call__(self, name: str, head: list[bytes]) -> FileLayout:
         records = [line for line in head if line.strip()][:200]
@@ -56,22 +71,28 @@ class FormatSniffer:
         bare = sum(row.strip() in (b"0", b"1", b"-1", b"+1") for row in rows)  # A label with no features.
         looks = max(SPARSE_FORMATS, key=votes.__getitem__)
         is_sparse = 2 * (votes[looks] + bare) >= len(rows) and not (rows and _is_table(rows))
-        if self._format == "auto" and is_sparse:
-            self._format = looks
-        if self._format in SPARSE_FORMATS:
-            differs = not votes[self._format] and bare < len(rows) and (is_sparse or b":" not in b"".join(rows))
+        if self.format == "auto" and is_sparse:
+            self.format = looks
+        if self.format in SPARSE_FORMATS:
+            differs = not votes[self.format] and bare < len(rows) and (is_sparse or b":" not in b"".join(rows))
         else:
             differs = is_sparse and votes[looks] > 0 and looks != "vw" and not re.search(rb"[\t,;]", rows[0])
         if differs:
-            raise InputError(
-                f"{name}, line 1: the rows look like {looks if is_sparse else 'a table'}, but --format, the first "
-                f"file or the model calls for {self._format}. Each format has its own ids, so all must agree."
-            )
-        if self._format in SPARSE_FORMATS:
-            return SPARSE_FORMATS[self._format].sniff(self._format, records)
-        layout = self._tables(name, head)
-        self._format = layout.format
-        return layout
+            raise self._another_format(f"{name}, line 1", looks if is_sparse else "a table")
+        if self.format in SPARSE_FORMATS:
+            layout = SPARSE_FORMATS[self.format].sniff(self.format, records)
+            warnings = [f"{name}: {text}" for text in (*layout.warnings, *_sidecar_warnings(name))]
+            return replace(layout, warnings=(*warnings,))
+        return super().__call__(name, head)
+
+
+def _sidecar_warnings(name: str) -> list[str]:
+    """XGBoost and LightGBM read these files without being told to."""
+    return [
+        f"{os.path.basename(name)}{ending} lies beside it, and is not read, so {loss}."
+        for ending, loss in _SIDECARS.items()
+        if os.path.isfile(name + ending)
+    ]
 
 
 def _looks_like(row: bytes) -> str:

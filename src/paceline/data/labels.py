@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from paceline.data.dialect import Row, column_key, is_unnamed
+from paceline.data.dialect import LABEL_NAMES, Row, column_key, is_unnamed
 from paceline.data.number_format import is_blank
 from paceline.errors import InputError
-
-LABEL_NAMES = ("label", "target", "click", "clicked", "is_click", "class", "y", "outcome", "converted")
 
 _YES, _NO = ("1", "+1", "true", "yes", "y", "t"), ("0", "-1", "false", "no", "n", "f")
 _POSITIVE_WORDS = ("positive", "pos", "click", "clicked", "converted", "fraud", "spam", "churn", "churned")
@@ -54,10 +52,19 @@ def guess_label(names: Sequence[str], rows: list[Row]) -> str | None:
     return named_like_label(names) or (ends[0] if len(ends) == 1 else None)
 
 
-def describe_labels(column: str, cells: Sequence[str], positive: str | None) -> Labels:
+def rival_labels(label: str, names: Sequence[str], rows: list[Row]) -> list[str]:
+    """Return the other columns that could as well be the label that was guessed."""
+    is_named = column_key(label) in LABEL_NAMES
+    others = {name for name in names if name != label and not is_unnamed(name)}
+    others = {name for name in others if column_key(name) in LABEL_NAMES or not is_named}
+    return two_valued(names, rows, others) if column_key(label) != "label" else []
+
+
+def describe_labels(column: str, cells: Sequence[str], positive: str | None, verbatim: bool = False) -> Labels:
+    """With `verbatim`, words such as None are values."""
     counts: Counter[str] = Counter()
     for cell, count in Counter(cells).items():
-        counts[label_key(cell)] += count * (not is_blank(cell))
+        counts[label_key(cell)] += count * bool(cell if verbatim else not is_blank(cell))
     values = [value for value, count in counts.most_common() if count]
     shown = ", ".join(f"{value!r:.40}" for value in values[:8]) + ", ..." * (len(values) > 8)
     if positive is not None:

@@ -34,8 +34,26 @@ _TEN, _LAST_TEN, _LAST_DIGIT = (np.uint64(number) for number in (10, *divmod(2**
 
 
 def sniff(format: str, head: list[bytes]) -> FileLayout:
-    firsts = [first for record in head if not (first := b"".join(record.split()[:1])).startswith(b"#")]
-    return FileLayout(format, "." if firsts and all(b":" in first for first in firsts) else None)
+    rows = [words for record in head if (words := record.split()) and not words[0].startswith(b"#")]
+    if not (rows and all(b":" in words[0] for words in rows)):
+        return FileLayout(format)
+    if not _starts_with_weights(rows):
+        return FileLayout(format, ".")
+    form = f"{rows[0][0].decode(errors='replace')!r:.40} looks like label:weight, which {format} rows cannot have"
+    remedy = "Remove the weights, or write the rows for Vowpal Wabbit, as `1 3 | features`."
+    return FileLayout(format, f": {form}. {remedy}", warnings=(f"{form}, so it is read as a feature. {remedy}",))
+
+
+def _starts_with_weights(rows: list[list[bytes]]) -> bool:
+    """Features 0 and 1 may start every row too, but then they are not alternatives with values other than 1."""
+    firsts = [words[0].split(b":") for words in rows]
+    labels = {first[0] for first in firsts}
+    if any(len(first) != 2 for first in firsts) or not labels <= {b"0", b"1", b"-1", b"+1"}:
+        return False
+    repeats = any(word.startswith((first[0] + b":", b"0:")) for first, words in zip(firsts, rows, strict=True) for word in words[1:2])
+    weighs = len(labels) > 1 and any(first[1] not in (b"1", b"1.0") for first in firsts)
+    has_both = any(words[0].startswith(b"0:") and word.startswith(b"1:") for words in rows for word in words[1:2])
+    return bool(labels & {b"-1", b"+1"}) or repeats or (weighs and not has_both)
 
 
 def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool, fields: bool = False) -> SparseRows:
@@ -104,7 +122,7 @@ def _parse(
         else:
             label, valid = parse_number(text, at, end)
             labels[row] = as_label(label)
-            verdict = GOOD if valid and not math.isnan(labels[row]) else BAD_LABEL
+            verdict = GOOD if not need_labels or (valid and not math.isnan(labels[row])) else BAD_LABEL
             at = skip_gaps(text, end, stop)
         if _is_query(text, at, stop):
             at = skip_gaps(text, _word_end(text, at + len(_QID), stop), stop)

@@ -1,4 +1,4 @@
-"""Records of text in memory. A record is a line that is neither blank nor a comment, without its line end."""
+"""Records in memory. A record is a line that is neither blank nor a comment, without its line end; or a typed row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,10 +7,12 @@ import numpy as np
 
 from paceline.arrays import Bytes, Indices
 from paceline.kernels.jit import borrowing, compiled, inlined
-from paceline.kernels.memory import count_ones, find_byte, match_bytes, prefetch, trailing_zeros
+from paceline.kernels.memory import count_ones, find_byte, load_word, match_bytes, prefetch, trailing_zeros
 
 NEWLINE, RETURN, SPACE, TAB, COMMENT = b"\n\r \t#"
 MAX_LINE_BYTES = 4 << 20
+# A typed row (see `typed_rows`) starts with this byte, which UTF-8 never holds, and seven more that give its length.
+TYPED_ROW, TYPED_HEADER_BYTES = 0xFF, 8
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ def joined(parts: Sequence[Lines]) -> Lines:
 @inlined
 def next_line(text: Bytes, start: int, limit: int, comments: bool) -> tuple[int, int, bool]:
     """Return where the line at `start` stops, where its newline is, and whether it is a record."""
+    if text[np.uint64(start)] == TYPED_ROW and start + TYPED_HEADER_BYTES <= limit:
+        length = int(np.int64(load_word(np.int64(text.ctypes.data) + start) >> np.uint64(8)))
+        stop = min(limit, start + max(TYPED_HEADER_BYTES, length))
+        return stop, stop - 1, True
     newline = start + find_byte(np.int64(text.ctypes.data) + start, NEWLINE, limit - start)
     stop = newline
     while stop > start and text[stop - 1] == RETURN:
@@ -81,6 +87,15 @@ def split(text: Bytes, sizes: Indices, origins: Indices, spans: Indices, comment
             count += is_record
             start = newline + 1
         first = limit
+    return count
+
+
+@compiled
+def count_records(text: Bytes, stop: int) -> int:
+    count = start = 0
+    while start < stop:
+        _, newline, is_record = next_line(text, start, len(text), False)
+        count, start = count + is_record, newline + 1
     return count
 
 

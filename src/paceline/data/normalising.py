@@ -4,7 +4,7 @@ That form has no quotes, one row a line, and numbers without grouping marks. Its
 not hold. A row stays on the line where it began, so that messages can name it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ CELL_MARK, ITEM_MARK = "\x1f", "\x1e"  # ASCII's own separators: here of cells, 
 
 _CELL_MARK, _QUOTE, _BACKSLASH, _POINT, _COMMA, _APOSTROPHE, _ZERO, _MINUS, _PLUS = b"\x1f\"\\.,'0-+"
 _LOWER_E, _UPPER_E = b"eE"
+_RESPELL, _EMPTY = 1, 2
 
 
 @dataclass(frozen=True)
@@ -27,22 +28,26 @@ class Normaliser:
     drop_empty: bool = False  # Whether a line of bare separators is no row.
     decimal_comma: bool = False
     respelled: tuple[int, ...] = ()  # The columns whose numbers may have grouping marks or a decimal comma.
+    emptied: tuple[int, ...] = ()  # The columns that nothing reads.
+    appended: tuple[str, ...] = ()  # Cells that each row gets at its end.
 
-    def apply(self, text: Bytes) -> Iterator[Bytes]:
-        respell = np.zeros(self.width, bool)
-        respell[list(self.respelled)] = True
+    def apply(self, read: Callable[[int, int], Bytes]) -> Iterator[Bytes]:
+        """`read` returns up to so many bytes from a position."""
+        treatments = np.zeros(self.width, np.uint8)
+        treatments[list(self.respelled)], treatments[list(self.emptied)] = _RESPELL, _EMPTY
+        ending = np.frombuffer(bytearray("".join(CELL_MARK + each for each in self.appended).encode()), np.uint8)
         form = ord(self.separator), _COMMA if self.decimal_comma else _POINT, self.pad, self.drop_empty
         at = 0
-        while at < len(text):
-            # A row that starts in the window's first half ends within it, or is too long to be read anyway.
-            window = text[at : at + 3 * MAX_LINE_BYTES]
-            out = np.empty(2 * len(window) + self.width + 2, np.uint8)
-            used, written = _tidy(window, MAX_LINE_BYTES, form, respell, out)
+        # A row that starts in the window's first half ends within it, or is too long to be read anyway.
+        while len(window := read(at, 3 * MAX_LINE_BYTES)):
+            out = np.empty(2 * len(window) + self.width + len(ending) + 2, np.uint8)
+            used, written = _tidy(window, MAX_LINE_BYTES, form, treatments, ending, out)
             yield out[:written]
             at += used
 
     def whole(self, text: bytes) -> bytes:
-        return b"".join(piece.tobytes() for piece in self.apply(np.frombuffer(text, np.uint8)))
+        content = np.frombuffer(text, np.uint8)
+        return b"".join(piece.tobytes() for piece in self.apply(lambda at, size: content[at : at + size]))
 
 
 @compiled
@@ -114,15 +119,18 @@ def _copy_quoted(text: Bytes, at: int, stop: int, out: Bytes, written: int) -> t
 
 
 @compiled
-def _tidy(text: Bytes, limit: int, form: tuple[int, int, bool, bool], respell: Array, out: Bytes) -> tuple[int, int]:
+def _tidy(text: Bytes, limit: int, form: tuple[int, int, bool, bool], treatments: Array, ending: Bytes, out: Bytes) -> tuple[int, int]:
     """Rewrite the rows that start before `limit`, and return how much was read and how much written."""
-    separator, point, pad, drop_empty = form
+    (separator, point, pad, drop_empty), width = form, len(treatments)
     at = written = 0
     while at < min(limit, len(text)) and written < len(text):
         row, column, newlines, filled = written, 0, 1, False
         while True:
-            cell, at = written, _past_spaces(text, at, separator)
-            closing = _closing_quote(text, at, separator, len(respell)) if at < len(text) and text[at] == _QUOTE else -1
+            cell, at = written, _past_spaces(text, at, -1 if separator == SPACE else separator)
+            if separator == SPACE and column and (at == len(text) or text[at] == NEWLINE):  # Spaces end the line.
+                at, written = at + 1, written - 1
+                break
+            closing = _closing_quote(text, at, separator, width) if at < len(text) and text[at] == _QUOTE else -1
             if closing >= 0:
                 written, more = _copy_quoted(text, at + 1, closing, out, written)
                 at, newlines = _past_spaces(text, closing + 1, separator), newlines + more
@@ -132,20 +140,22 @@ def _tidy(text: Bytes, limit: int, form: tuple[int, int, bool, bool], respell: A
                 at += 1
             for place in range(cell, cell if filled else written):
                 filled |= out[place] > SPACE
-            if column < len(respell) and respell[column]:
-                written = _respell(out, cell, written, point)
+            if column < width and treatments[column]:
+                written = _respell(out, cell, written, point) if treatments[column] == _RESPELL else cell
             column, at = column + 1, at + 1
             if at > len(text) or text[at - 1] == NEWLINE:
                 break
             out[written] = _CELL_MARK
             written += 1
-        while column > len(respell) > 0 and out[written - 1] == _CELL_MARK:  # Further cells that are empty.
+        while column > width > 0 and out[written - 1] == _CELL_MARK:  # Further cells that are empty.
             column, written = column - 1, written - 1
         if not filled and (drop_empty or column == 1):
             written = row
-        elif pad and column < len(respell):
-            out[written : written + len(respell) - column] = _CELL_MARK
-            written += len(respell) - column
+        else:
+            out[written : written + (lacking := max(0, width - column) * pad)] = _CELL_MARK
+            written += lacking
+            out[written : written + len(ending)] = ending
+            written += len(ending)
         out[written : written + newlines] = NEWLINE
         written += newlines
     return at, written

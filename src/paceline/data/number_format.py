@@ -8,6 +8,7 @@ from paceline.data.numbers import BLANKS
 from paceline.errors import InputError
 
 NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
 
 _GROUPED = r"[-+]?([1-9][0-9]{0,2}([G '][0-9]{3})+|[0-9]+|(?=[P][0-9]))([P][0-9]+)?([eE][-+]?[0-9]+)?"
 _WITH_POINT, _WITH_COMMA = (re.compile(_GROUPED.replace("P", mark).replace("G", group)) for mark, group in (".,", ",."))
@@ -32,7 +33,7 @@ def find_spelling(
         return True, tuple(sorted(with_commas) if pointed else numeric)
     if decimal == "comma" and not pointed:
         return True, tuple(numeric)
-    for place, marked in numeric.items() if decimal == "auto" and not pointed and separator != "," else ():
+    for place, marked in numeric.items() if decimal == "auto" and not pointed and separator not in ", " else ():
         # Between tabs, 1.234 is taken for a decimal, unless whole numbers beside it suggest thousands.
         doubtful = separator == ";" or any(cell.isdigit() and cell != "0" for cell in columns[place])
         for cell in (cell for cell in sorted(marked) if "," in cell or (doubtful and "." in cell)):
@@ -52,6 +53,6 @@ def _fits_a_point(cell: str) -> bool:
 
 def _marked_numbers(cells: list[str]) -> list[str] | None:
     """Return a column's numbers that are more than digits, or None if it is text. One slip is its own row's fault."""
-    marked = [cell for cell in set(cells) if not cell.isdigit() and not is_blank(cell)]
+    marked = [cell for cell in set(cells) if not (cell.isdigit() or is_blank(cell) or INFINITY.fullmatch(cell))]
     slips = len([*islice(filterfalse(is_number, marked), 2)])
     return [*filter(is_number, marked)] if slips <= (len(marked) > 9) else None

@@ -10,7 +10,7 @@ from paceline.kernels.jit import compiled, inlined
 from paceline.kernels.memory import trailing_zeros
 
 _MINUS, _PLUS, _POINT, _ZERO, _LOWER_E, _UPPER_E = b"-+.0eE"
-_LARGEST = 1e300
+LARGEST = 1e300  # Larger numbers, and infinite ones, are clipped to this.
 BLANKS = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"])  # in any case
 _ZEROS, _BELOW_TEN, _TOPS = (np.uint64(0x0101010101010101 * byte) for byte in (_ZERO, 0x76, 0x80))
 
@@ -55,7 +55,7 @@ def parse_number(text: Bytes, start: int, stop: int) -> tuple[float, bool]:
     value = float(mantissa)
     if exponent and mantissa:
         factor = math.pow(10.0, min(abs(exponent), 300))
-        value = min(value * factor, _LARGEST) if exponent > 0 else value / factor
+        value = min(value * factor, LARGEST) if exponent > 0 else value / factor
     return (sign * value if start < stop else math.nan), start == stop or (digits > 0 and at == stop)
 
 

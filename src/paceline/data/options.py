@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from paceline.config import kinds
-from paceline.config.kinds import list_of, one_of, switch
+from paceline.config.kinds import list_of, one_of, switch, whole
 from paceline.config.options import FREE, MODEL, RUN, Options, setting
 
 SPARSE_FORMAT_NAMES = ("libsvm", "libffm", "vw")
 FORMATS = (*SPARSE_FORMAT_NAMES, "criteo", "table")  # A table has named columns: CSV, TSV or Parquet.
-OF_COLUMNS = ("label", "positive", "weight", "group", "ignore", "numbers", "categories", "lists", "columns")
+KIND_OPTIONS = ("numbers", "categories", "lists", "weighted", "times")
+OF_COLUMNS = ("label", "positive", "weight", "group", "ignore", *KIND_OPTIONS, "missing", "columns")
+OF_ROW_JOBS = frozenset({"weighted", "times", "missing", "bucket_values", "reading_version"})
 
 
 # fmt: off
@@ -39,6 +41,18 @@ class ReadOptions(Options):
         (), list_of(kinds.text), MODEL, "Columns to read as categories.", flag="A,B,...")
     lists: tuple[str, ...] = setting(
         (), list_of(kinds.text), MODEL, "Columns that hold several categories in a cell.", flag="A,B,...")
+    weighted: tuple[str, ...] = setting(
+        (), list_of(kinds.text), MODEL, "Lists whose items are written name:weight.", flag="A,B,...")
+    times: tuple[str, ...] = setting(
+        (), list_of(kinds.text), MODEL, "Columns of dates or times, in ISO 8601 or counted from 1970.", flag="A,B,...")
+    missing: tuple[str, ...] = setting(
+        (), list_of(kinds.any_text), MODEL,
+        "The texts that mean a blank, in place of NA, null and the like. '' leaves only the empty cell.",
+        flag="A,B,...")
+    bucket_values: bool = setting(
+        False, switch, MODEL, "Learn the values of sparse rows in buckets, for values far from 1.", flag="")
+    reading_version: int = setting(
+        2, whole(1, 2), MODEL, "The version of the rules by which rows are read. The first release's is 1.", earlier=1)
     list_separator: str | None = setting(
         None, kinds.character, MODEL, "What parts a cell's categories, if that is not detected.")
     columns: tuple[str, ...] = setting(
@@ -61,6 +75,8 @@ class ReadOptions(Options):
     def why_inapplicable(self, name: str) -> str | None:
         if name in OF_COLUMNS and self.format in SPARSE_FORMAT_NAMES:
             return f"applies to a table's columns, and {self.format} has none"
+        if name == "bucket_values" and self.format in ("table", "criteo"):
+            return "applies to sparse rows, and a table's numbers always get buckets"
         return super().why_inapplicable(name)
 
 

@@ -2,8 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
+from paceline.arrays import Array
+from paceline.data import wabbit
+from paceline.data.buckets import fit_edges
+from paceline.data.numbers import LARGEST
+from paceline.data.samples import sample_columns
+from paceline.data.times import fit_time
 from paceline.config.catalogue import as_typed
 from paceline.data.columns import Columns, describe_columns
 from paceline.data.delimited import TableParser
@@ -18,15 +27,18 @@ from paceline.errors import InputError
 from paceline.kernels.hashing import HASH_NAME
 
 _SAMPLE_CELLS, _FAMILIAR_ROWS = 700_000, 2000
-_PLURALS = {"number": "Numbers", "category": "Categories", "list": "Lists", "weight": "Weight", "group": "Group"}
+_PLURALS = {"number": "Numbers", "category": "Categories", "list": "Lists", "vector": "Vectors", "time": "Times"}
+_PLURALS |= {"weight": "Weight", "group": "Group"}
+_INFINITE = ("inf", "-inf", "+inf", "Inf", "-Inf", "INF", "-INF", "Infinity", "-Infinity")
+_PROBING_SCALE = 2.0**-60  # So small that no weight is clipped.
 
 Reading = TypeVar("Reading", bound=ReadOptions)
 
 SAMPLE_BLOCKS = 128  # of the rows from which columns are described and defaults chosen
 
 
-def describe(settings: ReadOptions, records: Records, sample: Lines, warn: Callable[[str], None]) -> dict[str, Any]:
-    """Return the features that say how rows become ids and numbers."""
+def describe(settings: ReadOptions, records: Records, sample: Lines, warn: Callable[[str], None], rows: int = 0) -> dict[str, Any]:
+    """Return the features that say how rows become ids and numbers. `rows` are to be expected, if not just these."""
     if settings.format in SPARSE_FORMATS:
         return {"hash": HASH_NAME}
     first = next(file for file in records.files if file.layout.dialect)
@@ -34,10 +46,38 @@ def describe(settings: ReadOptions, records: Records, sample: Lines, warn: Calla
     assert dialect is not None
     sample = sample.take(slice(None, None, 1 + len(sample) * len(dialect.names) // _SAMPLE_CELLS))
     is_plain_criteo = settings.format == "criteo" and not settings.positive  # Its columns' kinds need no rows.
-    cells = _cells(records, sample.take(slice(0)) if is_plain_criteo else sample, dialect.names)
-    columns = describe_columns(settings, first.name, cells, records.count, lambda text: warn(f"Warning: {text}"))
+    cells = sample_columns(records, sample.take(slice(0)) if is_plain_criteo else sample, dialect.names)
+    rows, unread = rows or records.count, [dialect.names[place] for place in dialect.unread if dialect.names[place]]
+    columns = describe_columns(settings, first.name, cells, rows, unread, lambda text: warn(f"Warning: {text}"))
+    if columns.vectors or columns.times or columns.weighted:
+        columns = _fitted(columns, records, sample, rows)
+    for name in columns.numbers:
+        if count := sum(map(cells[name].cells.count, _INFINITE)):
+            warn(f"Warning: {name} is infinite in {count:,} of {len(sample):,} sampled rows. Those are clipped.")
     usual = habits(columns, records, _thinned(sample))
     return {"hash": HASH_NAME, "columns": columns.stored(), "dialect": asdict(dialect), "habits": usual}
+
+
+def _fitted(columns: Columns, records: Records, sample: Lines, rows: int) -> Columns:
+    """Add what only parsed rows show: the buckets of vectors and times, and the scale of items' weights."""
+    unfitted = replace(columns, edges=None, weighted=dict.fromkeys(columns.weighted, _PROBING_SCALE))
+    parsed = TableParser(unfitted, buckets=False, blanks=False, learning=True)(records, sample, need_labels=True, skip_bad=True)
+    assert parsed.numbers is not None
+    assert parsed.seconds is not None
+    numbers = parsed.numbers[parsed.weights > 0, len(columns.numbers) :]
+    edges = [fit_edges(np.where(np.abs(each) < LARGEST, each, np.nan), rows) for each in numbers.T]
+    seconds = zip(sorted(columns.times), parsed.seconds[parsed.weights > 0].T, strict=True)
+    sizes = {name: np.abs(parsed.values[parsed.fields == columns.hashed.index(name)]) for name in columns.weighted}
+    return replace(
+        columns,
+        edges=None if columns.edges is None else columns.edges + edges,
+        times={name: fit_time(each, rows) for name, each in seconds},
+        weighted={name: 1 / max(1.0, _high(each) / _PROBING_SCALE) for name, each in sizes.items()},
+    )
+
+
+def _high(sizes: Array) -> float:
+    return float(np.quantile(sizes, 0.99)) if len(sizes) else 0.0
 
 
 def with_habits_of(features: dict[str, Any], records: Records, sample: Lines) -> dict[str, Any]:
@@ -71,12 +111,14 @@ def columns_of(features: dict[str, Any]) -> Columns | None:
     return Columns.from_stored(features["columns"]) if "columns" in features else None
 
 
-def parser_for(format: str, features: dict[str, Any], *, buckets: bool = True, blanks: bool = False) -> Parser:
+def parser_for(settings: ReadOptions, features: dict[str, Any], *, buckets: bool = True, blanks: bool = False) -> Parser:
     if features["hash"] != HASH_NAME:
         raise InputError(f"The model's ids come from the hash {features['hash']}, which this paceline lacks.")
-    if format in SPARSE_FORMATS:
-        return SPARSE_FORMATS[format].parse
-    return TableParser(Columns.from_stored(features["columns"]), buckets=buckets, blanks=blanks)
+    if settings.format == "vw" and settings.reading_version == 1:
+        return partial(wabbit.parse, text_values=False)
+    if settings.format in SPARSE_FORMATS:
+        return SPARSE_FORMATS[settings.format].parse
+    return TableParser(Columns.from_stored(features["columns"]), buckets=buckets, blanks=blanks, learning=True)
 
 
 def with_found(settings: Reading, records: Records) -> Reading:
@@ -86,7 +128,7 @@ def with_found(settings: Reading, records: Records) -> Reading:
     found = replace(
         settings, format=layout.format, label=settings.label or layout.label, columns=settings.columns or columns
     )
-    for name in (name for name in OF_COLUMNS if layout.dialect is None and getattr(settings, name)):
+    for name in (name for name in (*OF_COLUMNS, "bucket_values") if getattr(found, name) and found.why_inapplicable(name)):
         raise InputError(f"{as_typed(name)} {found.why_inapplicable(name)}. Leave it out.")
     return found
 
@@ -111,7 +153,7 @@ def summary(features: dict[str, Any]) -> list[str]:
     if (columns := columns_of(features)) is None:
         return []
     dialect, kinds = features["dialect"], columns.kinds()
-    written = [SEPARATORS.get(dialect["separator"], repr(dialect["separator"]))]
+    written = [(SEPARATORS | {" ": "spaces"}).get(dialect["separator"], repr(dialect["separator"]))]
     if written != ["Parquet"]:
         written = [f"{written[0]} between cells", "a header" if dialect["header"] else "no header"]
     written += ["decimal commas"] * dialect["decimal_comma"]
@@ -119,21 +161,14 @@ def summary(features: dict[str, Any]) -> list[str]:
     lines = [f"Table: {', '.join(written)}{label}"]
     for kind, title in (_PLURALS | {"ignored": "Ignored"}).items():
         names = [name for name in kinds if kinds[name] == kind and not is_unnamed(name)]
-        names = [f"{name} (by {columns.lists[name]!r})" if kind == "list" else name for name in names]
-        lines += [f"{title}: {listed(names, 40)}"] if names else []
+        shown = [f"{name:.40}{_details(columns, name)}" for name in names[:40]]
+        lines += [f"{title}: {', '.join(shown)}" + f" and {len(names) - 40:,} more" * (len(names) > 40)] if names else []
     return lines
 
 
-def _cells(records: Records, sample: Lines, names: tuple[str, ...]) -> dict[str, Any]:
-    """Return each named column's cells in those of the sampled rows that have all their columns."""
-    numbers, cells = records.file_numbers(sample), {name: list[str]() for name in names if name}
-    for number in dict.fromkeys(numbers.tolist()):
-        file, lines = records.files[number], sample.take((numbers == number).nonzero()[0])
-        assert file.layout.dialect is not None
-        own = file.layout.dialect.names
-        rows = (lines.record(row).decode(errors="replace").split(file.separator) for row in range(len(lines)))
-        whole = [row for row in rows if len(row) >= len(own) and not any(row[len(own) :])]
-        by_key = dict(zip(map(column_key, own), zip(*whole, strict=False), strict=False))
-        for name, column in cells.items():
-            column += map(str.strip, by_key.get(column_key(name), [""] * len(whole)))
-    return cells
+def _details(columns: Columns, name: str) -> str:
+    if name in columns.lists:
+        return f" (by {columns.lists[name]!r}{', with weights' * (name in columns.weighted)})"
+    if name in columns.vectors:
+        return f" ({columns.vectors[name]:,} numbers)"
+    return f" ({', '.join(columns.times[name]['parts'])})" if name in columns.times else ""

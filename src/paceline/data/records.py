@@ -20,7 +20,7 @@ import numpy as np
 from paceline.arrays import Bytes, Ids, Indices
 from paceline.data import files
 from paceline.data.lines import NEWLINE, SPACE, Lines, next_line, split
-from paceline.data.text_files import Sniffer, TextFile, changed, open_text, tidied
+from paceline.data.text_files import DataFile, RowSniffer, changed, open_text, tidied
 from paceline.errors import BadRow, InputError, describe_os_error
 from paceline.kernels.hashing import hash_text
 from paceline.kernels.jit import compiled
@@ -36,7 +36,7 @@ _DIGEST_BASE = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class Records:
-    files: tuple[TextFile, ...]
+    files: tuple[DataFile, ...]
     count: int
     block_offsets: Indices  # one for each block, then the end
     digests: Ids  # of all records before each of those offsets
@@ -137,7 +137,7 @@ class Records:
         return touched
 
 
-def _reopen(file: TextFile) -> int:
+def _reopen(file: DataFile) -> int:
     try:
         return os.open(file.path, os.O_RDONLY)
     except OSError as error:
@@ -156,17 +156,18 @@ class _NeedsNormalising(Exception):
     """The file must be rewritten before it can be indexed."""
 
 
-def index_records(patterns: Sequence[str], sniff: Sniffer, spool: Path, encoding: str | None = None) -> Records:
+def index_records(patterns: Sequence[str], sniff: RowSniffer, spool: Path) -> Records:
     """Find the record boundaries in these files, without parsing the records."""
+    return index_files(files.expand(patterns), sniff, spool)
+
+
+def index_files(names: Sequence[str], sniff: RowSniffer, spool: Path) -> Records:
     opened, offsets, digests, index = [], [], [], _Index()
     threads = min(usable_cores(), _MOST_SCANNERS)
     with ThreadPoolExecutor(threads, "scanner") as pool:
-        for file in [open_text(name, sniff, spool, encoding) for name in files.expand(patterns)]:
-            try:  # Most files need no rewriting, and are then read only once.
-                index, starts, before = _extended(index, file, _scans(file, pool, threads))
-            except _NeedsNormalising:
-                file = tidied(file, encoding, spool)
-                index, starts, before = _extended(index, file, _scans(file, pool, threads))
+        for name in names:
+            file, (index, starts, before) = _indexed(name, index, sniff, spool, pool, threads)
+            index = index._replace(size=index.size + file.size - file.start + 1)
             opened.append(file)
             offsets += starts
             digests += before
@@ -174,20 +175,37 @@ def index_records(patterns: Sequence[str], sniff: Sniffer, spool: Path, encoding
     return Records(tuple(opened), index.rows, np.concatenate([*offsets, [index.size]]), np.concatenate(digests))
 
 
-def _extended(
-    index: _Index, file: TextFile, scans: Iterable[tuple[Indices, Ids]]
-) -> tuple[_Index, list[Indices], list[Ids]]:
-    """Return the index with one more file, and the offsets and digests at which blocks start in it."""
+def _indexed(
+    name: str, index: _Index, sniff: RowSniffer, spool: Path, pool: ThreadPoolExecutor, threads: int
+) -> tuple[DataFile, tuple[_Index, list[Indices], list[Ids]]]:
+    source, settings = files.located(name, spool), sniff.settings
+    if source.container != files.TEXT and settings.reading_version > 1:
+        from paceline.data.typed_files import TypedCopy
+
+        copy = TypedCopy[tuple[Indices, Ids, bool]](name, source, sniff, spool)
+        pieces = copy.write(lambda text: _scan(text, False, -1), pool, threads)
+        found = _extended(index, 0, ((starts + position, hashes) for position, (starts, hashes, _) in pieces))
+        return copy.file, found
+    file = open_text(name, source, sniff, spool, settings.encoding)
+    try:  # Most files need no rewriting, and are then read only once.
+        return file, _extended(index, file.start, _scans(file, pool, threads))
+    except _NeedsNormalising:
+        file = tidied(file, settings.encoding, spool)
+        return file, _extended(index, file.start, _scans(file, pool, threads))
+
+
+def _extended(index: _Index, start: int, scans: Iterable[tuple[Indices, Ids]]) -> tuple[_Index, list[Indices], list[Ids]]:
+    """Return the index with one more file's rows, and the offsets and digests at which blocks start in it."""
     (count, digest, size), offsets, digests = index, [], []
     for starts, hashes in scans:
-        offsets.append(starts[-count % BLOCK_ROWS :: BLOCK_ROWS] + size - file.start)
+        offsets.append(starts[-count % BLOCK_ROWS :: BLOCK_ROWS] + size - start)
         running = _running(hashes, np.uint64(digest), count)
         digests.append(running[:-1])
         count, digest = count + len(starts), int(running[-1])
-    return _Index(count, digest, size + file.size - file.start + 1), offsets, digests
+    return _Index(count, digest, size), offsets, digests
 
 
-def _scans(file: TextFile, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tuple[Indices, Ids]]:
+def _scans(file: DataFile, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tuple[Indices, Ids]]:
     """Yield where each stretch's records start, and their hashes. Other threads read and scan them."""
     filler = ord(file.separator) if file.drops_empty_rows and not file.is_tidy else -1
 

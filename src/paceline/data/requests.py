@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from paceline.data.columns import Columns
-from paceline.data.dialect import SEPARATORS, Dialect, column_key, split_rows
+from paceline.data.dialect import SEPARATORS, Dialect, column_key, matched, split_rows
 from paceline.data.headers import listed
 from paceline.data.lines import MAX_LINE_BYTES, Lines, split
 from paceline.data.normalising import CELL_MARK, ITEM_MARK
 from paceline.data.options import ReadOptions
 from paceline.data.reading import columns_of
 from paceline.data.records import WITH_COMMENTS, Records
-from paceline.data.text_files import FileLayout, TextFile
+from paceline.data.text_files import FileLayout, DataFile
+from paceline.data.typed_rows import typed_row
 from paceline.decoding import cleaned, wide_encoding
 from paceline.errors import InputError
 
@@ -43,10 +44,11 @@ class RequestRows:
         return len(self.lines)
 
 
-def in_memory(text: bytes, layout: FileLayout, is_tidy: bool = False) -> RequestRows:
-    content, spans = np.frombuffer(bytearray(text + b"\n"), np.uint8), np.empty((text.count(b"\n") + 1, 3), np.int64)
+def in_memory(text: bytes, layout: FileLayout, is_tidy: bool = False, typed_rows: int = 0) -> RequestRows:
+    content = np.frombuffer(bytearray(text + b"\n"), np.uint8)
+    spans = np.empty((typed_rows or text.count(b"\n") + 1, 3), np.int64)
     count = split(content, np.array([len(content)]), np.zeros(1, np.int64), spans, layout.format in WITH_COMMENTS)
-    file = TextFile(_NAME, "", 0, len(text), layout, is_tidy)
+    file = DataFile(_NAME, "", 0, len(text), layout, is_tidy, is_typed=typed_rows > 0)
     return RequestRows(_InMemory((file,), count, spans[:count, 2], _NO_DIGESTS), Lines(content, spans[:count]))
 
 
@@ -56,6 +58,8 @@ class RequestReader:
     def __init__(self, settings: ReadOptions, features: dict[str, Any]) -> None:
         self._settings, self._columns = settings, columns_of(features)
         self._trained: dict[str, Any] = features.get("dialect", {})
+        names = self._trained.get("names", ())
+        self._structs = {name.rsplit(".", depth + 1)[0] for name in names for depth in range(name.count("."))} - {*names}
         self._with_header = lru_cache(64)(self._dialect_of_header)
         self._keyed = lru_cache(64)(self._keys_of_record)
 
@@ -77,7 +81,7 @@ class RequestReader:
             numbers = set(map(column_key, self._columns.numbers))
             places = tuple(place for place, name in enumerate(dialect.names) if column_key(name) in numbers)
             dialect = replace(dialect, decimal_comma=True, respelled=places)
-        if tidy := b'"' in body or dialect.padded or bool(dialect.respelled):
+        if tidy := b'"' in body or dialect.needs_tidying:
             body = dialect.tidying(drop_empty=False).whole(body)
         return self._checked(in_memory(body, FileLayout(self._settings.format, None, dialect), tidy))
 
@@ -87,20 +91,22 @@ class RequestReader:
             raise InputError(
                 f"This model reads {self._settings.format} rows, which have no columns. Send them as text."
             )
-        lines = []
+        rows, is_typed = [], self._columns.reading_version > 1
         for number, record in enumerate(records, 1):
             if not isinstance(record, dict):
                 raise InputError(f"row {number}: a record must be an object, with a key for each column.")
+            record = _with_fields(record, self._structs) if self._structs else record
             keys, unknown = self._keyed(tuple(record))
             if unknown is not None and None in keys:
                 raise InputError(
                     f"row {number}: the model has no column {unknown!r:.60}, and the record lacks "
                     f"{self._columns.features[keys.index(None)]}. Mend the name, or give every column."
                 )
-            lines.append(_line(self._columns, [record.get(key) for key in keys], number))
-        dialect = Dialect(CELL_MARK, tuple(self._columns.features), False, 0)
-        text = cleaned("\n".join(lines).encode(errors="replace"))
-        return self._checked(in_memory(text, FileLayout(self._settings.format, None, dialect), is_tidy=True))
+            _check_depth(self._columns, values := [record.get(key) for key in keys], number)
+            rows.append(typed_row(values) if is_typed else _line(values))
+        layout = FileLayout(self._settings.format, None, Dialect(CELL_MARK, tuple(self._columns.features), False, 0))
+        text = b"".join(rows) if is_typed else cleaned(b"\n".join(rows))
+        return self._checked(in_memory(text, layout, True, len(rows) * is_typed))
 
     def join(self, parts: Sequence[RequestRows]) -> RequestRows:
         if len(parts) == 1:
@@ -127,7 +133,7 @@ class RequestReader:
         assert self._columns is not None
         wanted = {column_key(name): name for name in self._columns.features}
         for separator in dict.fromkeys([self._trained["separator"], *SEPARATORS]):
-            names = split_rows([line], separator)[0]
+            names = split_rows([line.removeprefix(b"# ")], separator)[0]
             if 2 * len(found := wanted.keys() & set(map(column_key, names))) > len(wanted):
                 if lacking := [name for key, name in wanted.items() if key not in found]:
                     raise InputError(f"The header lacks {listed(lacking)}, which the model reads. Add what is missing.")
@@ -141,7 +147,7 @@ class RequestReader:
         trained = "," if self._trained["separator"] == CELL_MARK else self._trained["separator"]
         for separator in dict.fromkeys([trained, *SEPARATORS]):
             text = b"\n".join(lines)
-            rows = map(len, split_rows(lines, separator)) if b'"' in text else None
+            rows = map(len, split_rows(lines, separator)) if b'"' in text or separator == " " else None
             widths = [*(rows or (line.count(separator.encode()) + 1 for line in lines))]
             if len(names) in widths or len(unlabelled) in widths:
                 labelled = widths.count(len(names)) >= widths.count(len(unlabelled))
@@ -161,20 +167,39 @@ class RequestReader:
     def _keys_of_record(self, keys: tuple[str, ...]) -> tuple[list[str | None], str | None]:
         """Return the key of each feature, and a key that names no column."""
         assert self._columns is not None
-        by_key, known = {column_key(key): key for key in keys}, set(map(column_key, self._trained["names"]))
+        known = set(map(column_key, self._trained["names"]))
         unknown = next((key for key in keys if column_key(key) not in known), None)
-        return [by_key.get(column_key(name)) for name in self._columns.features], unknown
+        return [keys[place] if place >= 0 else None for place in matched(self._columns.features, keys)], unknown
 
 
-def _line(columns: Columns, values: list[Any], row: int) -> str:
-    cells, singles = [], len(values) - len(columns.lists)
+def _with_fields(record: dict[str, Any], structs: set[str], prefix: str = "") -> dict[str, Any]:
+    """Return a record with the fields of its structs as columns, as `arrow_sources.Leaf` names them."""
+    found: dict[str, Any] = {}
+    for key, value in record.items():
+        if (name := prefix + key) in structs and isinstance(value, list) and all(isinstance(each, dict) for each in value):
+            value = {field: [each.get(field) for each in value] for field in {field for each in value for field in each}}
+        if name in structs and isinstance(value, dict | None):
+            found |= _with_fields(value or {}, structs, f"{name}.")
+        else:
+            found[name] = value
+    return found
+
+
+def _check_depth(columns: Columns, values: list[Any], row: int) -> None:
     for place, value in enumerate(values):
-        items = value if place >= singles and isinstance(value, list) else [value]
-        if any(isinstance(each, list | dict) for each in items):
-            wanted = "one value" if place < singles else "a list of plain values"
-            raise InputError(f"row {row}: {columns.features[place]} must be {wanted}.")
-        cells.append(ITEM_MARK.join(map(_cell, items)))
-    return CELL_MARK.join(cells) + CELL_MARK
+        if isinstance(value, list | dict):
+            name = columns.features[place]
+            if name not in columns.lists and name not in columns.vectors:
+                raise InputError(f"row {row}: {name} must be one value.")
+            items = [*value.values()] if isinstance(value, dict) and columns.reading_version > 1 else value
+            if isinstance(items, dict) or any(isinstance(each, list | dict) for each in items):
+                raise InputError(f"row {row}: {name} must be a list of plain values.")
+
+
+def _line(values: list[Any]) -> bytes:
+    """Return a record as a model of the first release reads it."""
+    cells = (ITEM_MARK.join(map(_cell, each if isinstance(each, list) else [each])) for each in values)
+    return (CELL_MARK.join(cells) + CELL_MARK).encode(errors="replace")
 
 
 def _cell(value: object) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.arrays import Array, Floats
+from paceline.data.numbers import LARGEST
 from paceline.kernels.jit import compiled
 
 # One absurd value must not swamp its batch.
@@ -22,6 +23,9 @@ class Scaling:
     @classmethod
     def fit(cls, sample: Array) -> "Scaling":
         known = np.nan_to_num(sample)
+        if (is_infinite := np.abs(known) >= LARGEST).any():  # These count as the largest of the others.
+            finite = np.where(is_infinite, 0, known)
+            known = known.clip(finite.min(axis=0), finite.max(axis=0))
         logs = np.sign(known) * np.log1p(np.abs(known))
         spreads = logs.std(axis=0)
         return cls(logs.mean(axis=0).tolist(), np.where(spreads > 1e-6, spreads, 1.0).tolist())

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.arrays import Array, Bytes, Floats, Ids, Indices
+from paceline.data.buckets import bucket
 from paceline.data.lines import SPACE, TAB, Lines, quoted
 from paceline.data.records import Records
-from paceline.kernels.jit import inlined
+from paceline.kernels.jit import compiled, inlined
+from paceline.kernels.keyed import draw, mix
 
 COLON, BAR = b":|"
 LARGEST_WEIGHT = 1e6
@@ -35,6 +37,7 @@ class SparseRows:
     fields: Array | None = None  # Each feature's column in a table, or its field in libffm.
     numbers: Array | None = None  # A table's, as float64 [rows, columns], with NaN for blanks.
     groups: Ids | None = None
+    seconds: Array | None = None  # A table's times, as `numbers` are.
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -48,9 +51,25 @@ def by_field(rows: SparseRows, count: int) -> list[Ids]:
 
 
 def filled_cells(rows: SparseRows, count: int) -> Indices:
-    """Return how many of a table's rows have something in each field. A list's values add up to 1."""
+    """Return how many of a table's rows have something in each field."""
     assert rows.fields is not None
-    return np.bincount(rows.fields, rows.values, count).round().astype(np.int64)
+    is_first = np.diff(rows.fields, prepend=-1, append=-1) != 0
+    is_first[rows.offsets] = True
+    return np.bincount(rows.fields[is_first[:-1]], minlength=count)[:count]
+
+
+def in_buckets(ids: Ids, values: Floats) -> tuple[Ids, Floats]:
+    """Return sparse features as a table's numbers are learned: each value's bucket is a feature of value 1."""
+    return _bucket_ids(ids, values, np.empty((1, 0))), np.ones_like(values)
+
+
+@compiled
+def _bucket_ids(ids: Ids, values: Floats, no_edges: Array) -> Ids:
+    found = ids.copy()
+    for at in range(len(ids)):
+        if values[at] != 1:
+            found[at] = draw(mix(ids[at]), bucket(no_edges, 0, float(values[at])))
+    return found
 
 
 def uneven_weights(rows: SparseRows) -> Floats | None:

@@ -1,9 +1,10 @@
 """Reading a whole table into columns, for graphs and federated sites, which hold all their rows in memory."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +14,28 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.data.dialect import Dialect, column_key, find_dialect, in_natural_order, is_unnamed
+from paceline.data.dialect import Dialect, check_names, column_key, find_dialect, in_natural_order, is_unnamed
 from paceline.data.headers import TableSniffer, table_warnings
 from paceline.data.number_format import NUMBER
 from paceline.data.numbers import BLANKS
 from paceline.data.options import ReadOptions
-from paceline.data.text_files import FileLayout, Sniffer, TextFile, open_text, tidied
+from paceline.data.text_files import FileLayout, Sniffer, DataFile, open_text, tidied
+from paceline.data import files
+from paceline.data.arrow_sources import open_source
+from paceline.data.arrow_text import as_text, text_lines
+from paceline.data.packing import plain_strings
+from paceline.decoding import cleaned
 from paceline.errors import InputError, warn_of_data
+from paceline.storage import as_url
 
+_HEAD_LINES = 1000
 _NUMBER = f"^{NUMBER.pattern}$"
 _SPELLED_BLANKS = sorted({*BLANKS, *map(str.upper, BLANKS), *map(str.title, BLANKS), "NaN"})
 
 
 @dataclass(frozen=True)
 class LoadedTable:
-    file: TextFile
+    file: DataFile
     text: dict[str, Any]  # Arrow strings, without spaces around them
     numbers: dict[str, Any]  # Arrow floats, with nulls for blanks
     kept: Indices | None = None  # The rows that are not empty, if any is.
@@ -94,7 +102,7 @@ def read_numbers(path: Path, spool: Path, whole: bool = False) -> LoadedTable:
         names = tuple(str(number + 1) for number in range(head[0].count(b",") + 1))
         return FileLayout("table", None, Dialect(",", names, False, 0))
 
-    file = _open(path, sniff, ReadOptions(), spool) or TextFile(str(path), str(path), 0, 0, sniff("", [b""]))
+    file = _open(path, sniff, ReadOptions(), spool) or DataFile(str(path), str(path), 0, 0, sniff("", [b""]))
     names = list(_dialect(file).names)
     return _read(file, ReadOptions(), spool, *((names, []) if whole else ([], names)))
 
@@ -128,26 +136,42 @@ def _headless(path: Path, needed: Sequence[str], found: str) -> InputError:
     )
 
 
-def _dialect(file: TextFile) -> Dialect:
+def _dialect(file: DataFile) -> Dialect:
     assert file.layout.dialect is not None
     return file.layout.dialect
 
 
-def _open(path: Path, sniff: Sniffer, settings: ReadOptions, spool: Path) -> TextFile | None:
-    file = open_text(str(path), sniff, spool, settings.encoding)
-    if any(file.looks_untidy(text) for _, text in file.stretches()):
+def open_head(path: Path, sniff: Sniffer, settings: ReadOptions, spool: Path) -> DataFile:
+    """Look at a table's first rows. One of Arrow's stays where it is, so its `path` is that of no text."""
+    name = as_url(path) or str(path)
+    if (source := files.located(name, spool)).container == files.TEXT:
+        return open_text(name, source, sniff, spool, settings.encoding)
+    with open_source(name := files.shown_name(name), source) as opened, closing(text_lines(opened)) as pieces:
+        head = cleaned(b"".join(map(bytes, islice(pieces, 2)))).split(b"\n", _HEAD_LINES)[:-1]
+    return DataFile(name, source.path, 0, 0, sniff(name, head), is_tidy=True)
+
+
+def _open(path: Path, sniff: Sniffer, settings: ReadOptions, spool: Path) -> DataFile | None:
+    file = open_head(path, sniff, settings, spool)
+    if not file.is_arrow and any(file.looks_untidy(text) for _, text in file.stretches()):
         file = tidied(file, settings.encoding, spool)
+    check_names(file.name, file.cell_names, by_key=True)
     for text in file.layout.warnings:
         warn_of_data(text)
     return file if file.layout.dialect else None
 
 
-def _read(file: TextFile, settings: ReadOptions, spool: Path, text: list[str], floats: list[str]) -> LoadedTable:
+def _read(file: DataFile, settings: ReadOptions, spool: Path, text: list[str], floats: list[str]) -> LoadedTable:
     with suppress(pa.ArrowInvalid):
-        return _without_empty_rows(file, _parsed(file, text, floats), text, floats)
+        found = _of_arrow(file, spool, text, floats) if file.is_arrow else _parsed(file, text, floats)
+        return _without_empty_rows(file, found, text, floats)
     file, faults = file if file.is_tidy else tidied(file, settings.encoding, spool), []
     try:
-        table = _parsed(file, text + floats, [], lambda row: faults.append(row) or "error")  # type: ignore[func-returns-value]
+        table = (
+            _of_arrow(file, spool, text + floats, [])
+            if file.is_arrow
+            else _parsed(file, text + floats, [], lambda row: faults.append(row) or "error")  # type: ignore[func-returns-value]
+        )
     except pa.ArrowInvalid as error:
         if not faults:
             raise InputError(f"{file.name} cannot be read. {error!s:.300}. Mend that row.") from None
@@ -168,11 +192,31 @@ def _read(file: TextFile, settings: ReadOptions, spool: Path, text: list[str], f
     return columns
 
 
-def _parsed(file: TextFile, text: list[str], floats: list[str], on_fault: Any = None) -> Any:
+def _of_arrow(file: DataFile, spool: Path, text: list[str], floats: list[str]) -> Any:
+    """Read only these columns. Raise `ArrowInvalid` if one of the `floats` is not declared a number."""
+    with open_source(file.name, files.located(file.path, spool)) as source:
+        by_key = dict(zip(map(column_key, _dialect(file).names), source.columns(), strict=True))
+        declared = all(pa.types.is_floating(by_key[key].type) or pa.types.is_integer(by_key[key].type) for key in floats)
+        columns = {key: list[Any]() for key in (*text, *floats)}
+        for batch in source.batches([by_key[key] for key in columns]) if declared else ():
+            for key, pieces in columns.items():
+                cells = batch.column(by_key[key].path[0])
+                pieces.append(_as_float(cells) if key in floats else plain_strings(as_text(cells).fill_null("")))
+    if not declared:
+        raise pa.ArrowInvalid
+    return pa.table({key: pa.chunked_array(each, pa.float32() if key in floats else pa.string()) for key, each in columns.items()})
+
+
+def _as_float(cells: Any) -> Any:
+    numbers = cells.cast(pa.float32(), safe=False)
+    return pc.if_else(pc.is_nan(numbers), None, numbers)
+
+
+def _parsed(file: DataFile, text: list[str], floats: list[str], on_fault: Any = None) -> Any:
     types = dict.fromkeys(text, pa.large_string()) | dict.fromkeys(floats, pa.float32())
     if file.start >= file.size:
         return pa.schema(types).empty_table()
-    names = (*_dialect(file).names, *[""] * file.is_parquet)  # There, a separator ends each row.
+    names = _dialect(file).names
     keys = [f"\0{place}" if is_unnamed(name) else column_key(name) for place, name in enumerate(names)]
     return arrow_csv.read_csv(
         pa.BufferReader(pa.memory_map(file.path).read_buffer()[file.start :]),
@@ -193,7 +237,7 @@ def _plain(column: Any) -> Any:
     return column
 
 
-def _without_empty_rows(file: TextFile, table: Any, text: list[str], floats: list[str]) -> LoadedTable:
+def _without_empty_rows(file: DataFile, table: Any, text: list[str], floats: list[str]) -> LoadedTable:
     words, numbers = {name: _plain(table[name]) for name in text}, {name: table[name] for name in floats}
     filled = reduce(pc.or_, [*(pc.not_equal(each, "") for each in words.values()), *map(pc.is_valid, numbers.values())])
     if pc.all(filled).as_py() is not False:

@@ -2,18 +2,21 @@
 
 import codecs
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, dropwhile
+from functools import cached_property, partial
+from itertools import chain, dropwhile, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from paceline.arrays import Bytes
 from paceline.data import files
-from paceline.data.dialect import Dialect
-from paceline.data.lines import MAX_LINE_BYTES
+from paceline.data.dialect import Dialect, Row
+from paceline.data.lines import MAX_LINE_BYTES, count_records
 from paceline.data.normalising import CELL_MARK
+from paceline.data.options import ReadOptions
 from paceline.decoding import cleaned, is_utf8
 from paceline.errors import InputError
 
@@ -34,18 +37,42 @@ class FileLayout:
 Sniffer = Callable[[str, list[bytes]], FileLayout]
 
 
+class RowSniffer(Protocol):
+    """A `Sniffer` that holds many files to one format and one set of columns. `formats.FormatSniffer` is it."""
+
+    settings: ReadOptions
+
+    def __call__(self, name: str, head: list[bytes]) -> FileLayout: ...
+
+    def of_columns(self, name: str, dialect: Dialect, rows: list[Row]) -> FileLayout:
+        """Return the layout of a file that declares its columns."""
+
+    def partition(self, name: str, names: Sequence[str]) -> dict[str, str]:
+        """Return the columns that a file's folders add to its own, with their values."""
+
+    def unread(self, names: Sequence[str], narrow: Collection[int]) -> set[int]:
+        """Return the places of the columns that nothing uses."""
+
+    def left_out(self, names: Sequence[str]) -> list[str]:
+        """Return the columns that records leave blank by not naming them."""
+
+    def is_one_column(self, name: str) -> bool:
+        """Whether a struct of this name stands for a map, and not for its fields."""
+
+
 @dataclass(frozen=True)
-class TextFile:
+class DataFile:
     name: str  # as the user knows it
-    path: str  # where its plain text lies
+    path: str  # where its plain text, or its typed rows, lie
     start: int  # past any byte-order mark and header
     size: int
     layout: FileLayout
     is_tidy: bool = False  # Whether it is known to need no rewriting.
     stamp: str | None = None  # Of the user's own file, from before it was indexed. A copy has none.
+    is_typed: bool = False
 
     @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> "TextFile":
+    def from_fields(cls, fields: dict[str, Any]) -> "DataFile":
         """Undo `asdict`, and a trip through JSON."""
 
         def tuples(values: dict[str, Any]) -> dict[str, Any]:
@@ -60,26 +87,38 @@ class TextFile:
         """Of a table's cells, as they lie at `path`."""
         return CELL_MARK if self.is_tidy or self.layout.dialect is None else self.layout.dialect.separator
 
+    @cached_property
+    def cell_names(self) -> tuple[str, ...]:
+        """Of a row's cells, as they lie at `path`. A column that is not read has no typed cell, and an empty text."""
+        if (dialect := self.layout.dialect) is None:
+            return ()
+        unread = set(dialect.unread)
+        names = (None if place in unread else name for place, name in enumerate(dialect.names))
+        return tuple(name or "" for name in names if name is not None or not self.is_typed)
+
     @property
-    def is_parquet(self) -> bool:
+    def is_arrow(self) -> bool:
+        """Whether it came from Parquet or another of Arrow's containers, and so has rows and not lines."""
         return self.layout.dialect is not None and self.layout.dialect.separator == CELL_MARK
 
     @property
     def drops_empty_rows(self) -> bool:
         """Spreadsheets leave lines of bare separators. With no header and no label, such a line may be a row."""
         dialect = self.layout.dialect
-        return dialect is not None and not self.is_parquet and (dialect.header or not self.layout.unlabelled)
+        return dialect is not None and not self.is_arrow and (dialect.header or not self.layout.unlabelled)
 
     def looks_untidy(self, text: bytes) -> bool:
-        quoted = self.layout.dialect is not None and not self.is_parquet and (b'"' in text or text.endswith(b"\x1a"))
+        quoted = self.layout.dialect is not None and not self.is_arrow and (b'"' in text or text.endswith(b"\x1a"))
         return not self.is_tidy and (quoted or cleaned(text) != text)
 
     def name_line(self, line: int) -> str:
-        return f"{self.name}, row {line - 1}" if self.is_parquet else f"{self.name}, line {line}"
+        return f"{self.name}, row {line - 1}" if self.is_arrow else f"{self.name}, line {line}"
 
     def locate(self, position: int) -> str:
         """Name the line at a position. Lines are counted only now, when one is to be shown."""
         line = 1
+        if self.is_typed:
+            return self.name_line(2 + count_records(np.asarray(np.memmap(self.path, np.uint8, "r")), position))
         with open(self.path, "rb") as source:
             while position > 0 and (chunk := source.read(min(position, 1 << 22))):
                 line += chunk.count(b"\n")
@@ -109,13 +148,15 @@ class TextFile:
         return text
 
 
-def open_text(name: str, sniff: Sniffer, spool: Path, encoding: str | None) -> TextFile:
+def open_text(name: str, source: files.LocatedFile, sniff: Sniffer, spool: Path, encoding: str | None) -> DataFile:
     """Look only at the file's first lines. What comes later may still call for `tidied`."""
-    given, path, name = name, files.plain_file(name, spool), files.shown_name(name)
-    if files.is_parquet(path):
-        from paceline.data.frames import parquet_text
+    given, path, name = name, source.path, files.shown_name(name)
+    if source.container != files.TEXT:
+        from paceline.data.arrow_sources import open_source
+        from paceline.data.arrow_text import text_lines
 
-        path = files.written(parquet_text(name, path), spool)
+        with open_source(name, source) as opened:
+            path = files.written(text_lines(opened), spool)
     stamp = files.settled_stamp(path) if path == given else None
     head, ends = _head(name, path)
     filled = [line for line in head if line.strip(b" ")]
@@ -123,11 +164,11 @@ def open_text(name: str, sniff: Sniffer, spool: Path, encoding: str | None) -> T
         raise InputError(f"{name} is binary, and no table or text. Save it as CSV or Parquet.")
     layout = sniff(name, [cleaned(line, encoding) for line in head]) if filled else FileLayout()
     dialect = layout.dialect
-    file = TextFile(name, path, ends[dialect.skipped if dialect else 0], os.path.getsize(path), layout, stamp=stamp)
-    return tidied(file, encoding, spool) if dialect and (dialect.padded or dialect.respelled) else file
+    file = DataFile(name, path, ends[dialect.skipped if dialect else 0], os.path.getsize(path), layout, stamp=stamp)
+    return tidied(file, encoding, spool) if dialect and dialect.needs_tidying else file
 
 
-def tidied(file: TextFile, encoding: str | None, spool: Path) -> TextFile:
+def tidied(file: DataFile, encoding: str | None, spool: Path) -> DataFile:
     """Return a copy in UTF-8 and, of a table, in the plain form. Every row keeps its line."""
     layout, path, start = file.layout, file.path, file.start
     above = [b"\n" * (layout.dialect.skipped if layout.dialect else 0)]
@@ -135,16 +176,22 @@ def tidied(file: TextFile, encoding: str | None, spool: Path) -> TextFile:
         (path, is_guess), start = copy, len(above[0])
         guess = f"{file.name} is not UTF-8, and is read as Windows-1252. If it is not that, add --encoding NAME."
         layout = replace(layout, warnings=(*layout.warnings, *[guess] * is_guess))
-    if layout.dialect is not None and not file.is_parquet and os.path.getsize(path) > start:
-        text = np.asarray(np.memmap(path, np.uint8, "r", start))
-        path = files.written(chain(above, layout.dialect.tidying(file.drops_empty_rows).apply(text)), spool)
+    if layout.dialect is not None and not file.is_arrow and os.path.getsize(path) > start:
+        pieces = layout.dialect.tidying(file.drops_empty_rows).apply(partial(_mapped, path, start))
+        path = files.written(chain(above, pieces), spool)
         start = len(above[0])
-    return TextFile(
+    return DataFile(
         file.name, path, start, os.path.getsize(path), layout, True, file.stamp if path == file.path else None
     )
 
 
-def _cleaned_copy(file: TextFile, above: bytes, encoding: str | None, spool: Path) -> tuple[str, bool] | None:
+def _mapped(path: str, start: int, at: int, size: int) -> Bytes:
+    """Map a piece at a time, since all that is mapped and read counts as memory."""
+    size = min(size, os.path.getsize(path) - start - at)
+    return np.asarray(np.memmap(path, np.uint8, "r", start + at, size)) if size > 0 else np.zeros(0, np.uint8)
+
+
+def _cleaned_copy(file: DataFile, above: bytes, encoding: str | None, spool: Path) -> tuple[str, bool] | None:
     """Return a copy's path, and whether its encoding was guessed. None if the text is clean as it is."""
     rest, is_guess = dropwhile(lambda stretch: cleaned(stretch[1]) == stretch[1], file.stretches()), False
     if (first := next(rest, None)) is None:
@@ -152,7 +199,8 @@ def _cleaned_copy(file: TextFile, above: bytes, encoding: str | None, spool: Pat
 
     def pieces() -> Iterator[Any]:
         nonlocal is_guess
-        yield from (above, np.memmap(file.path, np.uint8, "r")[file.start : first[0]])
+        yield above
+        yield from (text for _, text in takewhile(lambda stretch: stretch[0] < first[0], file.stretches()))
         for _, text in chain([first], rest):
             is_guess = is_guess or (encoding is None and not is_utf8(text))
             yield cleaned(text, encoding)

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from paceline.arrays import Bytes, Floats, Ids, Indices
+from paceline.data.cells import infinity
 from paceline.data.lines import SPACE, TAB, Lines, fetch_ahead, find_marks
 from paceline.data.numbers import as_label, parse_number
 from paceline.data.records import Records
@@ -37,23 +38,33 @@ _FAULTS = {
     _EXTRA_WORD: "{} follows the label and the weight, where only a base of 0 or a tag may stand",
     _TAG_ALONE: "the row has no label: {} touches the | or starts with ', and so is a tag",
 }
-_QUOTE = ord("'")
+_QUOTE, _LOWER_A, _LOWER_Z = b"'az"
+_NAN = tuple(b"nan")
 
 
 def sniff(format: str, head: list[bytes]) -> FileLayout:
     return FileLayout(format, None if any(map(_has_label, head)) else " (a word that touches the first | is a tag).")
 
 
-def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> SparseRows:
+def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool, text_values: bool = True) -> SparseRows:
+    """With `text_values`, `city:oslo` is one feature of value 1. The first release took it for a bad row."""
     out = Parsed(lines, len(b" a"))
     outputs = out.verdicts, out.labels, out.weights, out.offsets, out.ids, out.values
-    _parse(lines.text, lines.spans, need_labels, lines.room_for_marks(), *outputs)
+    _parse(lines.text, lines.spans, need_labels, text_values, lines.room_for_marks(), *outputs)
     return out.good_rows(records, skip_bad, _FAULTS)
 
 
 def _has_label(record: bytes) -> bool:
     words = (record.partition(b"|")[0] + b"|").split()
     return len(words) > 1 and not words[0].startswith(b"'")
+
+
+@borrowing
+def _is_word(text: Bytes, start: int, stop: int) -> bool:
+    """Whether a value is a name, and not a number that has gone wrong, such as nan, inf or 1.2.3."""
+    is_letter = start < stop and (_LOWER_A <= text[start] | 32 <= _LOWER_Z or text[start] >= 128)
+    is_nan = stop - start == 3 and (text[start] | 32, text[start + 1] | 32, text[start + 2] | 32) == _NAN
+    return bool(is_letter and not is_nan and math.isnan(infinity(text, start, stop)))
 
 
 @borrowing
@@ -74,7 +85,7 @@ def _preamble(text: Bytes, start: int, stop: int, need_labels: bool) -> tuple[fl
             break
         number, valid = parse_number(text, at, end)
         label, weight = as_label(number) if words == 0 else label, number if words == 1 else weight
-        if words == 0 and (not valid or math.isnan(label)):
+        if words == 0 and need_labels and (not valid or math.isnan(label)):
             return label, weight, BAD_LABEL, at
         if words == 1 and not (valid and 0 <= number <= LARGEST_WEIGHT):
             return label, weight, _BAD_WEIGHT, at
@@ -91,6 +102,7 @@ def _parse(
     text: Bytes,
     spans: Indices,
     need_labels: bool,
+    text_values: bool,
     marks: Indices,
     verdicts: Indices,
     labels: Floats,
@@ -119,6 +131,8 @@ def _parse(
                     name, unnamed, is_feature = draw(seed, unnamed), unnamed + 1, True
                 mark += 1
                 value, valid = parse_number(text, end + 1, marks[mark])
+                if not valid and text_values and not opens and end > start and _is_word(text, end + 1, marks[mark]):
+                    name, value, valid = hash_text(text, start, marks[mark], seed), 1.0, True
                 end = marks[mark]
                 if not (valid and abs(value * (1 if opens else scale)) <= LARGEST_VALUE) or (
                     mark < last and text[end] == COLON

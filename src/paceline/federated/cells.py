@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.data.columns import LIST_MARKS, is_id, named_kinds
-from paceline.data.delimited import add_items
+from paceline.data.cells import USUAL
+from paceline.data.column_kinds import LIST_MARKS, is_id
+from paceline.data.columns import named_kinds
 from paceline.data.headers import resolved_name
 from paceline.data.labels import label_key, named_like_label
 from paceline.data.sparse import LARGEST_WEIGHT
 from paceline.data.tables import LoadedTable, as_numbers, is_blank, read_text
+from paceline.data.typed_cells import add_text_items
 from paceline.errors import InputError
 from paceline.federated.privacy import public_columns
 from paceline.federated.settings import FederatedSettings
@@ -93,5 +95,5 @@ def _buckets(cell: str, marks: str) -> int:
     text, mark = np.frombuffer(bytearray(cell.encode()), np.uint8), next((each for each in marks if each in cell), "|")
     ids = np.empty(len(text) + 1, np.uint64)
     terms = ids, np.empty(len(ids), np.float32), np.empty(len(ids), np.int32)
-    count = add_items(text, 0, len(text), ord(mark), _SEED, terms, 0)
+    count = add_text_items(text, 0, len(text), ord(mark), (_SEED, USUAL, 0.0), terms, 0)
     return sum({1 << each % BUCKETS for each in ids[:count].tolist()})

@@ -6,7 +6,7 @@ from paceline.config import kinds
 from paceline.config.kinds import list_of, number, one_of, switch, whole
 from paceline.config.options import FREE, LAUNCH, MODEL, RUN, setting
 from paceline.config.schema import Settings
-from paceline.data.options import ReadOptions
+from paceline.data.options import OF_ROW_JOBS, ReadOptions
 
 # Rounds have no global batch, so most settings of steps and clusters do not apply.
 _OF_RUNNING = {"job", "batch", "seed", "workers", "threads", "device", "on", "listen", "keys", "compress", "exact"}
@@ -16,7 +16,7 @@ _OF_RUNNING |= {"start_timeout", "stop_timeout", "keep_checkpoints", "tensorboar
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class FederatedSettings(ReadOptions, Settings):
-    unused = frozenset(Settings.declared()) - _OF_RUNNING | {"format", "positive"}
+    unused = frozenset(Settings.declared()) - _OF_RUNNING | {"format", "positive"} | OF_ROW_JOBS
 
     model: str = setting(
         "mlp", kinds.model("linear", "mlp", "cnn"), MODEL, "The model: linear, mlp, cnn or a JOB.py.", flag="NAME",

@@ -45,6 +45,33 @@ load_byte, load_half, load_word = map(_loader, (8, 32, 64))
 
 
 @intrinsic
+def store_word(_typing: Any, address: Any, word: Any) -> Any:
+    """Write eight bytes at an address, aligned or not."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        builder.store(arguments[1], builder.inttoptr(arguments[0], _INT64.as_pointer()), align=1)
+
+    return types.void(types.int64, types.uint64), emit
+
+
+@intrinsic
+def copy_bytes(_typing: Any, target: Any, source: Any, length: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        addresses = (builder.inttoptr(each, _BYTE_POINTER) for each in arguments[:2])
+        cgutils.raw_memcpy(builder, *addresses, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def leading_zeros(_typing: Any, word: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.ctlz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), emit
+
+
+@intrinsic
 def match_bytes(_typing: Any, address: Any, wanted: Any) -> Any:
     """Return a bit for each of the 64 bytes at an address, set where it is among the tuple `wanted`."""
 

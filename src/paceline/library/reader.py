@@ -41,7 +41,7 @@ def read_rows(
         records.require_labels()
         own = RowDataset(records, records.count * split // splits, records.count * (split + 1) // splits)
         settings, sample = with_found(settings, records), RowDataset(records, 0, records.count).sample(SAMPLE_BLOCKS)
-        parse = parser_for(settings.format, describe(settings, records, sample, warn_of_data))
+        parse = parser_for(settings, describe(settings, records, sample, warn_of_data))
         plan = BatchPlan(own, given["batch"])
         for step in range(plan.steps_per_epoch):
             yield parse(records, plan.read(plan.whole(step)), need_labels=True, skip_bad=given["bad_rows"] == "skip")

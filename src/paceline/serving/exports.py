@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.config.sources import build, read_values
+from paceline.config.sources import build_stored
 from paceline.errors import InputError
 from paceline.jobs import job_type
 from paceline.ps import saved
@@ -149,7 +149,7 @@ def chain(last: Export, bases: Sequence[Path] = ()) -> list[Export]:
 
 def assembled(exports: Sequence[Export], open_file: Opener = MappedFile) -> StoredModel:
     last, whole = exports[-1], exports[0].changes(open_file)
-    settings = replace(build(read_values(last.manifest["settings"], f"{last.path / MANIFEST}: ")), device="cpu")
+    settings = replace(build_stored(last.manifest["settings"], f"{last.path / MANIFEST}: "), device="cpu")
     stored = StoredModel(settings, last.manifest["features"], last.manifest["step"], whole.tensors, whole.tables)
     stored = applied((each.changes(open_file) for each in exports[1:]), stored)
     if len(exports) > 1 and stored.digest() != last.model:

@@ -1,13 +1,12 @@
 """What `Model` asks of each kind of model. Whatever a kind does not provide is refused, with the reason."""
 
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from paceline.arrays import Array
 from paceline.config.sources import read_values
-from paceline.data.files import as_files
+from paceline.data.memory_tables import TableNames
 from paceline.errors import InputError
 from paceline.serving.stored import StoredModel
 
@@ -20,12 +19,12 @@ class Frame(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-Data = PathLike | Frame | Sequence[PathLike | Frame]
+Data = PathLike | Frame | Mapping[str, Any] | Sequence[PathLike | Frame] | Sequence[Mapping[str, Any]]
 
 
-def paths_of(data: Data, spool: Path | None = None) -> tuple[str, ...]:
-    """Given a `spool` to save them in, tables in memory will do too."""
-    return tuple(read_values({"data": data if spool is None else as_files(data, spool, "data")})["data"])
+def paths_of(data: Data, tables: TableNames | None = None) -> tuple[str, ...]:
+    """Given names for them, tables and records in memory will do too."""
+    return tuple(read_values({"data": data if tables is None else tables.of(data, "data")})["data"])
 
 
 class Scorer:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config.schema import Settings
-from paceline.config.sources import build, read_values
+from paceline.config.sources import build_stored
 from paceline.errors import InputError, PacelineError
 from paceline.ps.layout import Part
 from paceline.ps.saved import (
@@ -51,7 +51,7 @@ class Checkpoint:
             raise InputError(f"{path} holds a library client's tables, not a run. Open it with Client.load.")
         return cls(
             path,
-            build(read_values(manifest["settings"], f"{path / MANIFEST}: ")),
+            build_stored(manifest["settings"], f"{path / MANIFEST}: "),
             manifest["features"],
             manifest["fingerprints"],
             Progress(**manifest["progress"], fit=TrainingStats(**manifest.get("fit", {}))),

@@ -9,7 +9,7 @@ import numpy as np
 from paceline.config.schema import Settings
 from paceline.config.sources import build, read_values
 from paceline.data.records import Records
-from paceline.data.text_files import TextFile
+from paceline.data.text_files import DataFile
 from paceline.ps.layout import Layout, ModelSpec
 from paceline.trainer.items import IndexedDataset, IndexedPlan
 from paceline.trainer.plan import BatchPlan, RowDataset
@@ -79,7 +79,7 @@ class Setup:
             if "files" in data:
                 offsets = message.array(f"{split}/offsets", np.int64, None)
                 digests = message.array(f"{split}/digests", np.uint64, len(offsets))
-                records = Records(tuple(map(TextFile.from_fields, data["files"])), data["count"], offsets, digests)
+                records = Records(tuple(map(DataFile.from_fields, data["files"])), data["count"], offsets, digests)
                 datasets[split] = RowDataset(records, data["first"], data["stop"])
             else:
                 datasets[split] = IndexedDataset(**data)

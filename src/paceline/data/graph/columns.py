@@ -8,7 +8,8 @@ from paceline.data.dialect import column_key, find_dialect, is_unnamed
 from paceline.data.headers import listed, resolved_name
 from paceline.data.numbers import BLANKS
 from paceline.data.options import GraphOptions
-from paceline.data.text_files import FileLayout, open_text
+from paceline.data.text_files import FileLayout
+from paceline.data.tables import open_head
 from paceline.errors import InputError
 
 _ROLES = ("node", "label", "split")
@@ -42,5 +43,5 @@ def _head(file: Path, spool: Path, settings: GraphOptions) -> tuple[Sequence[str
         rows.extend(map(list, found))
         return FileLayout()
 
-    open_text(str(file), sniff, spool, settings.encoding)
+    open_head(file, sniff, settings, spool)
     return names, rows

@@ -52,7 +52,7 @@ def check_header(
     dialect = table.file.layout.dialect
     assert dialect is not None
     written = {column_key(name): name for name in dialect.names if not is_unnamed(name)}
-    if not dialect.header or table.file.is_parquet or written.keys() <= {*map(column_key, settings.columns)}:
+    if not dialect.header or table.file.is_arrow or written.keys() <= {*map(column_key, settings.columns)}:
         return
     are_words = [_is_word(written[name]) for name, kind in kinds.items() if kind == "number"]
     if 2 * sum(are_words) > len(are_words):

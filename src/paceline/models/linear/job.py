@@ -33,7 +33,7 @@ class LinearJob(RowJob[LinearSettings]):
         epochs = 1
         if rows < _ONE_EPOCH_ROWS:
             sample = train.parse_sample(
-                SAMPLE_BLOCKS, parser_for(settings.format, features), settings.bad_rows == "skip"
+                SAMPLE_BLOCKS, parser_for(settings, features), settings.bad_rows == "skip"
             )
             common_ids = 10 * len(distinct(sample.ids)[0]) <= len(sample)
             epochs = min(_MOST_EPOCHS, -(-(_ONE_EPOCH_ROWS if common_ids else _FEWEST_ROWS) // rows))
@@ -45,7 +45,7 @@ class LinearJob(RowJob[LinearSettings]):
         self, settings: LinearSettings, datasets: dict[str, RowDataset], features: Features, notify: Notify
     ) -> dict[str, Any]:
         sample = datasets["train"].parse_sample(
-            _CHECKED_BLOCKS, parser_for(settings.format, features), settings.bad_rows == "skip"
+            _CHECKED_BLOCKS, parser_for(settings, features), settings.bad_rows == "skip"
         )
         if not len(sample.ids):
             hint = " A word that touches a | is a namespace." if settings.format == "vw" else ""

@@ -10,7 +10,7 @@ from paceline.arrays import Array, Floats, Indices
 from paceline.data.lines import Lines
 from paceline.data.reading import parser_for
 from paceline.data.records import Records
-from paceline.data.sparse import uneven_weights
+from paceline.data.sparse import in_buckets, uneven_weights
 from paceline.embedding.rules import FTRL, SGD
 from paceline.embedding.table import TableSpec
 from paceline.models.linear import compiled
@@ -44,7 +44,7 @@ class LinearModel(RowModel):
 
     def __init__(self, settings: LinearSettings, features: dict[str, Any]) -> None:
         super().__init__(settings, "cpu")
-        self._parse = parser_for(settings.format, features)
+        self._parse = parser_for(settings, features)
         self._ones = np.ones(0, np.float32)
         ftrl = FTRL(settings.alpha, settings.beta, settings.l1, settings.l2)
         self._rule = ftrl if settings.optimizer == "ftrl" else SGD(settings.lr)
@@ -65,8 +65,9 @@ class LinearModel(RowModel):
     def _batch(self, records: Records, lines: Lines, batch: int, need_labels: bool, skip_bad: bool) -> LinearBatch:
         rows = self._parse(records, lines, need_labels=need_labels, skip_bad=skip_bad)
         step_rows = rows.positions.searchsorted(np.arange(0, max(1, len(lines)) + batch, batch))
-        ids, places, step_ids = compiled.distinct_by_step(rows.ids, rows.offsets[step_rows])
-        features, weights = (rows.offsets, places, rows.values, step_rows, step_ids), uneven_weights(rows)
+        named, values = in_buckets(rows.ids, rows.values) if self.settings.bucket_values else (rows.ids, rows.values)
+        ids, places, step_ids = compiled.distinct_by_step(named, rows.offsets[step_rows])
+        features, weights = (rows.offsets, places, values, step_rows, step_ids), uneven_weights(rows)
         return LinearBatch(rows.positions, rows.labels, {TABLE: ids}, *features, weights=weights, groups=rows.groups)
 
 

@@ -75,7 +75,7 @@ class EmbeddingJob(RowJob[OwnSettings]):
 
 
 def _sample(settings: EmbeddingSettings, train: RowDataset, features: Features) -> SparseRows:
-    parse = parser_for(settings.format, features, buckets=False, blanks=True)
+    parse = parser_for(settings, features, buckets=False, blanks=True)
     return train.parse_sample(SAMPLE_BLOCKS, parse, settings.bad_rows == "skip")
 
 

@@ -10,7 +10,7 @@ from paceline.data.lines import Lines
 from paceline.data.reading import columns_of, parser_for
 from paceline.data.records import Records
 from paceline.data.scaling import Scaling
-from paceline.data.sparse import SparseRows, uneven_weights
+from paceline.data.sparse import SparseRows, in_buckets, uneven_weights
 from paceline.embedding.index import distinct
 from paceline.kernels.keyed import key_for
 from paceline.models.rows.model import FeatureBatch
@@ -31,7 +31,8 @@ class FieldBatch(FeatureBatch):
 def describe_inputs(format: str, sample: SparseRows) -> dict[str, Any]:
     """Return a table's scaling, or the fields of sparse rows: libffm's own, or else ranges of libsvm's indices."""
     if sample.numbers is not None:
-        return {"scaling": asdict(Scaling.fit(sample.numbers))}
+        counted = sample.numbers[sample.weights > 0] if sample.weights.any() else sample.numbers
+        return {"scaling": asdict(Scaling.fit(counted))}
     if sample.fields is not None:
         return {"fields": np.unique(sample.fields)[:_MOST_FIELDS].tolist() or [0]}
     starts = _one_hot_ranges(sample) if format == "libsvm" else []
@@ -53,7 +54,7 @@ def _one_hot_ranges(sample: SparseRows) -> list[int]:
 
 class FieldReader:
     def __init__(self, settings: EmbeddingSettings, features: dict[str, Any]) -> None:
-        self._parse = parser_for(settings.format, features, buckets=settings.embed_numbers, blanks=True)
+        self._parse = parser_for(settings, features, buckets=settings.embed_numbers, blanks=True)
         self._scaling = Scaling(**features.get("scaling", {"centres": [], "spreads": []}))
         self._known, self._ranges = (
             np.array(features.get("fields", [])),
@@ -61,14 +62,16 @@ class FieldReader:
         )
         self.numbers, self.fields = len(self._scaling.centres), len(self._known) or len(self._ranges) or _HASHED_FIELDS
         if (columns := columns_of(features)) is not None:
-            self.fields = len(columns.features) - self.numbers * (not settings.embed_numbers)
+            self.fields = columns.fields(settings.embed_numbers)
+        self._buckets_values = settings.bucket_values
 
     def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> FieldBatch:
         rows = self._parse(records, lines, need_labels=need_labels, skip_bad=skip_bad)
         named, fields = self._in_fields(rows)
+        named, values = in_buckets(named, rows.values) if self._buckets_values else (named, rows.values)
         ids, places = distinct(named)
         numbers = self._scaling.apply(np.empty((len(rows), 0)) if rows.numbers is None else rows.numbers)
-        inputs, weights = (rows.offsets, places, rows.values, fields, numbers), uneven_weights(rows)
+        inputs, weights = (rows.offsets, places, values, fields, numbers), uneven_weights(rows)
         return FieldBatch(rows.positions, rows.labels, {TABLE: ids}, *inputs, weights=weights, groups=rows.groups)
 
     def _in_fields(self, rows: SparseRows) -> tuple[Array, Array]:

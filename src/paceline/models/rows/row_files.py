@@ -1,12 +1,14 @@
-"""What the jobs that read rows of text share: opening their files, and checking them before the start."""
+"""What the jobs that read rows share: opening their files, and checking them before the start."""
 
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paceline.data import reading
-from paceline.data.formats import FormatSniffer
+from paceline.data.formats import SPARSE_FORMATS, FormatSniffer
 from paceline.data.options import ReadOptions
 from paceline.data.records import Records, index_records
 from paceline.errors import InputError, warn_of_data
@@ -16,11 +18,12 @@ from paceline.models.rows.settings import RowSettings
 from paceline.trainer.plan import RowDataset, cut_for_holdout
 
 _GLANCE_BLOCKS = 8
+_LARGE_VALUE = 30.0
 
 
 def open_rows(settings: ReadOptions, features: dict[str, Any], files: Sequence[str], spool: Path) -> Records:
     """Open files for a trained model, whose settings hold its format and columns."""
-    records = index_records(files, FormatSniffer(settings), spool, settings.encoding)
+    records = index_records(files, FormatSniffer(settings), spool)
     sample = RowDataset(records, 0, records.count).sample(_GLANCE_BLOCKS)
     for text in [*records.warnings, *reading.strange_columns(features, records, sample)]:
         warn_of_data(text)
@@ -35,7 +38,7 @@ def open_datasets(settings: RowSettings, spool: Path, notify: Callable[[str], No
     datasets, sniff = {}, FormatSniffer(settings)
     for split, patterns in (("train", settings.data), ("valid", settings.valid), ("test", settings.test)):
         if patterns:
-            records = index_records(patterns, sniff, spool, settings.encoding)
+            records = index_records(patterns, sniff, spool)
             records.require_labels()
             for text in records.warnings:
                 notify(f"Warning: {text}")
@@ -60,9 +63,35 @@ def check_rows(
 ) -> None:
     """A lacking column, or a bad row among the held-out ones, would otherwise surface only after hours of training."""
     reading.check_columns(features, datasets["train"].records, notify)
+    if settings.format in SPARSE_FORMATS and not settings.bucket_values:
+        _check_scale(settings, features, datasets["train"], notify)
     for split, dataset in datasets.items():
         for text in reading.strange_columns(features, dataset.records, dataset.sample(_GLANCE_BLOCKS)):
             notify(f"Warning: {text}")
-        if split != "train" and settings.bad_rows == "error":
-            for _ in scoring.batches(model, dataset, need_labels=True, skip_bad=False):
-                pass
+        if split != "train":
+            _check_held_out(settings, model, split, dataset, notify)
+
+
+def _check_held_out(settings: RowSettings, model: RowModel, split: str, dataset: RowDataset, notify: Callable[[str], None]) -> None:
+    labels, skip_bad = set[float](), settings.bad_rows == "skip"
+    for batch, _ in scoring.batches(model, dataset, need_labels=True, skip_bad=skip_bad):
+        labels.update(np.unique(batch.labels).tolist())
+        if skip_bad and len(labels) > 1:
+            return
+    if len(labels) == 1 and split == "valid" and settings.holdout:
+        notify(
+            f"Warning: all {len(dataset):,} held-out rows have one label, so they give no AUC. --holdout takes the last "
+            "rows, and the file may be sorted by its label. Shuffle it, or give --valid DATA."
+        )
+    elif len(labels) == 1:
+        notify(f"Warning: all {len(dataset):,} --{split} rows have one label, so they give no AUC.")
+
+
+def _check_scale(settings: RowSettings, features: dict[str, Any], train: RowDataset, notify: Callable[[str], None]) -> None:
+    """A sparse row's values are learned as they are, and a step that suits values near 1 overshoots on large ones."""
+    rows = reading.parser_for(settings, features)(train.records, train.sample(_GLANCE_BLOCKS), need_labels=False, skip_bad=True)
+    if np.count_nonzero(np.abs(rows.values) > _LARGE_VALUE) > len(rows) / 20:
+        notify(
+            f"Warning: the rows have values as large as {np.abs(rows.values).max():g}, and values far from 1 are learned "
+            "badly. Add --bucket-values, or scale them."
+        )

@@ -9,6 +9,7 @@ import numpy as np
 from paceline.arrays import Array, Floats, Ids, Indices
 from paceline.config.sources import read_values
 from paceline.data.lines import Lines
+from paceline.data.memory_tables import table_names
 from paceline.data.records import Records
 from paceline.errors import InputError
 from paceline.machine import usable_cores
@@ -22,7 +23,6 @@ from paceline.ps.store import Store
 from paceline.serving.lookup import Lookup
 from paceline.serving.scorer import Data, Scorer, paths_of
 from paceline.serving.stored import StoredModel
-from paceline.temporary import scratch_folder
 from paceline.trainer.compute import ComputePool
 from paceline.trainer.plan import RowDataset
 
@@ -75,8 +75,8 @@ class RowScorer(Scorer):
 
     def _score(self, data: Data, bad_rows: str, need_labels: bool) -> Iterator[tuple[Indices, Scores]]:
         skip_bad = read_values({"bad_rows": bad_rows})["bad_rows"] == "skip"
-        with scratch_folder() as spool, closing(self.threads()) as compute:
-            records = open_rows(self._model.settings, self.features, paths_of(data, spool), spool)
+        with table_names() as tables, closing(self.threads()) as compute:
+            records = open_rows(self._model.settings, self.features, paths_of(data, tables), tables.folder)
             if need_labels:
                 records.require_labels()
             dataset = RowDataset(records, 0, records.count)

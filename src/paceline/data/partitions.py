@@ -1,0 +1,38 @@
+"""Partition folders, such as `country=de/`, as columns of the files in them."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
+from urllib.parse import unquote
+
+from paceline.decoding import cleaned
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def partition_of(file: str, below: str = "") -> dict[str, str]:
+    """Return the name and the value of each such folder in a file's path, as far as it lies below another."""
+    inside = file.removeprefix(below) if file.startswith(f"{below}/") else file
+    folders = re.findall(r"/([^/=]+)=([^/]*)(?=/)", inside)
+    return {_plain(name): "" if value == _NULL else _plain(value) for name, value in folders}
+
+
+def common_folder(patterns: Sequence[str]) -> str:
+    """Return the deepest folder that holds all of DATA. Its own name is the same in every row, and so no column."""
+    fixed = [re.sub(r"/[^/]*[*?[].*", "", pattern).rstrip("/").split("/") for pattern in patterns]
+    shared = "/".join(os.path.commonprefix(fixed)) if fixed else ""
+    return shared.rpartition("/")[0] if os.path.isfile(shared) or re.search(r"/[^/=]+\.\w+$", shared) else shared
+
+
+def typed_value(text: str) -> int | date | str | None:
+    if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text):
+        return int(text)
+    with suppress(ValueError):
+        return date.fromisoformat(text) if re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text) else text or None
+    return text
+
+
+def _plain(quoted: str) -> str:
+    return " ".join(cleaned(os.fsencode(unquote(quoted))).decode().split())
