@@ -89,7 +89,8 @@ def test_full_batch_rounds_give_what_train_gives(tmp_path, model, dtype, clients
     file = job_file(tmp_path, model, dtype=dtype)
     paceline.train(file, out=tmp_path / "train", epochs=2, batch=24, threads=1)
     found, expected = federate(file, tmp_path / "run", clients=clients), paceline.load(tmp_path / "train").state_dict()
-    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, equal_nan=True, check_layout=False)
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, equal_nan=True)
+    built(file).load_state_dict(expected)
 
 
 def test_the_state_loads_strictly_and_what_training_does_not_touch_keeps_its_bits(tmp_path, capsys):
@@ -109,6 +110,22 @@ def test_the_state_loads_strictly_and_what_training_does_not_touch_keeps_its_bit
     federate(file, tmp_path / "resumed", rounds=1, **settings)
     federate(file, tmp_path / "resumed", rounds=3, resume=True, **settings)
     assert_same_bits(arrays(tmp_path / "resumed"), arrays(tmp_path / "run"))
+
+
+def test_parts_of_the_job_that_clients_never_run_are_warned_of(tmp_path, capsys):
+    file = job_file(tmp_path, "nn.Linear(4, 2)")
+    hooked = """
+def hooked(parameters):
+    (optimiser := torch.optim.SGD(parameters, 0.05)).register_step_post_hook(lambda *_: None)
+    return optimiser
+
+job = paceline.Job(model=job.model, data=job.data, loss=loss, optimizer=hooked, clip_norm=1.0)
+"""
+    file.write_text(file.read_text() + hooked)
+    federate(file, tmp_path / "run", clients=1, rounds=1)
+    said = capsys.readouterr().err
+    assert "the step of the job's SGD and its hooks never run" in said
+    assert "does not use the job's clip_norm" in said
 
 
 def test_an_infinite_entry_becomes_the_mean_of_the_clients_that_gave_it_a_value():
@@ -154,6 +171,10 @@ def test_sigterm_ends_a_round_that_would_take_long_and_the_same_command_goes_on(
     with pytest.raises(Stopped, match="Go on with --resume"):
         federate(file, tmp_path / "run", clients=1, local_epochs=2)
     assert not json_lines(tmp_path / "run/metrics.jsonl")
+    assert [(each["event"], each["step"]) for each in json_lines(tmp_path / "run/events.jsonl")] == [
+        ("start", 0),
+        ("stop", 0),
+    ]
     again = {"model": job_file(tmp_path, "nn.Linear(4, 2)"), "clients": 1, "rounds": 2, "threads": 1, "resume": True}
     first, finished = (paceline.train("federated", out=tmp_path / "run", **again) for _ in range(2))
     assert (finished["rounds"], finished["epochs"]) == (2, first["epochs"])

@@ -14,6 +14,7 @@ import torch
 from own_jobs import BATCH, ROWS, All, Cnn, job, plain_loop
 from support import ROOT, arrays, assert_close
 from torch import nn
+from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.nn import functional
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
@@ -84,6 +85,17 @@ class ScheduleFree(torch.optim.SGD):
         pass
 
 
+def linear_job(labels, model=lambda: nn.Linear(2, 2), **options):
+    inputs = torch.randn(len(labels), 2, generator=torch.Generator().manual_seed(0))
+    return job(
+        model,
+        data=TensorDataset(inputs, labels),
+        loss=lambda model, batch: functional.cross_entropy(model(batch[0]), batch[1], **options),
+    )
+
+
+ONE_POSITIVE = (torch.arange(400) == 7).long()
+MOSTLY_IGNORED = torch.where(torch.arange(400) % 100 == 0, 1, -100)
 TWO, EXACT = {"workers": 2}, {"exact": True, "grain": 4}
 
 
@@ -96,6 +108,10 @@ TWO, EXACT = {"workers": 2}, {"exact": True, "grain": 4}
         (job(Cnn, loss=lambda m, b: own_jobs.loss(m, b) * len(b[0])), TWO, "Warning: the loss", "is a sum"),
         (job(Cnn, loss=lambda m, b: own_jobs.loss(m, b) * torch.rand(())), TWO, "The loss is", "could not test"),
         (job(partial(Cnn, lambda: nn.BatchNorm2d(4))), EXACT, "Warning: the model's batch norm", "grain of 4"),
+        (linear_job(ONE_POSITIVE, weight=torch.tensor([1.0, 50.0])), TWO, "Warning: the loss", "class weights"),
+        (linear_job(MOSTLY_IGNORED), EXACT, "Warning: the loss", "ignored targets"),
+        (linear_job(torch.full((20,), -100)), EXACT, "The loss is", "was not finite"),
+        (linear_job(ONE_POSITIVE, lambda: nn.Sequential(nn.Linear(2, 2).eval())), {}, "Warning: model[0] will", ""),
         (job(with_backbone), {}, "Warning: layers will learn in eval mode", ".train()"),
         (job(partial(with_backbone, False)), {}, "layers will stay in eval mode", ""),
         (job(Cnn, optimizer=ScheduleFree), {}, "Warning: ScheduleFree has an eval()", ""),
@@ -122,6 +138,23 @@ def test_what_will_differ_from_a_plain_loop_is_said_at_the_start(tmp_path, own, 
 )
 def test_nothing_is_said_of_a_job_that_trains_as_a_plain_loop(tmp_path, own, settings):
     assert said(own, tmp_path, **settings) == []
+
+
+def test_a_nan_that_only_a_grain_has_is_not_blamed_on_the_learning_rate(tmp_path):
+    with pytest.raises(InputError, match=r"NaN on a grain of 4 rows, but is [\d.]+ on the whole batch"):
+        train(linear_job(MOSTLY_IGNORED[:BATCH]), out=tmp_path, **EXACT)
+
+
+def test_a_buffer_that_gets_its_shape_from_the_first_batch_is_refused_with_a_remedy_that_works(tmp_path):
+    def observed(warm):
+        model = nn.Sequential(PerChannelMinMaxObserver(ch_axis=1), nn.Linear(2, 2))
+        if warm:
+            model(torch.zeros(1, 2))
+        return model
+
+    with pytest.raises(InputError, match=r"changes its shape.*run one batch through the model"):
+        said(linear_job(ONE_POSITIVE, partial(observed, False)), tmp_path)
+    assert said(linear_job(ONE_POSITIVE, partial(observed, True)), tmp_path) == []
 
 
 def test_trials_leave_no_trace_in_the_users_objects(tmp_path):

@@ -1,6 +1,6 @@
 """A federated job's model as a PyTorch module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -23,8 +23,10 @@ from paceline.metrics.scores import Scores
 from paceline.models.layers.modules import MLP
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.reading import ItemReader
-from paceline.models.pytorch.source import job_from, seed_all, user_code
+from paceline.models.pytorch.source import job_from, part_name, seed_all, user_code
+from paceline.models.pytorch.survey import reshaped_buffer_error
 from paceline.models.pytorch.tensors import moved, to_array
+from paceline.models.pytorch.uncompiled import is_standard
 
 _SCORED_ITEMS = 256
 
@@ -57,14 +59,12 @@ def _weighted_loss(module: nn.Module, batch: list[Tensor]) -> Tensor:
     return total / count
 
 
-def _freeze_what_is_not_optimised(built: BuiltModel) -> None:
-    """The job's optimiser is never stepped, so one that is only a placeholder leaves everything to learn."""
-    with suppress(PacelineError):
-        groups = built.make_optimiser(0)[0].param_groups
-        stepped = {id(each) for group in groups for each in group["params"]}
-        if any(id(each) in stepped for each in built.module.parameters()):
-            for each in built.module.parameters():
-                each.requires_grad = each.requires_grad and id(each) in stepped
+def _freeze_what_is_not_optimised(module: nn.Module, optimiser: torch.optim.Optimizer) -> None:
+    """An optimiser that holds none of the parameters is only a placeholder, and freezes nothing."""
+    stepped = {id(each) for group in optimiser.param_groups for each in group["params"]}
+    if any(id(each) in stepped for each in module.parameters()):
+        for each in module.parameters():
+            each.requires_grad = each.requires_grad and id(each) in stepped
 
 
 def _flags_of(module: nn.Module) -> dict[str, Any]:
@@ -83,13 +83,16 @@ class FederatedModule:
         torch.set_num_threads(1 if settings.exact else settings.threads)
         self._settings, self._device, self._built = settings, torch.device(settings.device), None
         self._image = None if features.get("columns", True) else (1, *features["shape"])
+        self._optimiser: torch.optim.Optimizer | None = None
         seed_all(settings.seed)
         if settings.model.endswith(".py"):
             self._built = BuiltModel(job_from(settings.model), settings.seed, settings.device)
             if self._built.tables:
                 raise InputError("A federated model cannot have paceline's tables. Use torch.nn.Embedding.")
             self.net = self._built.module
-            _freeze_what_is_not_optimised(self._built)
+            with suppress(PacelineError):  # It is never stepped, so a job need not have one that works.
+                self._optimiser = self._built.make_optimiser(0)[0]
+                _freeze_what_is_not_optimised(self.net, self._optimiser)
         else:
             self.net = (_Layers(shapes) if shapes else _cnn(features["shape"], len(features["classes"]))).to(
                 self._device
@@ -128,13 +131,28 @@ class FederatedModule:
             raise InputError(f"The parameter {name} is complex. Hold it as real numbers, with torch.view_as_real.")
         for name in [name for name, each in learned.items() if not each.isfinite().all()][:1]:
             raise InputError(f"The parameter {name} is not finite. If it is a mask, register it as a buffer.")
+        return [*self._unused_parts_of_job(), *self._parts_in_eval_mode()]
+
+    def _unused_parts_of_job(self) -> Iterator[str]:
+        assert self._built is not None
+        if self._optimiser is not None and not is_standard(self._optimiser):
+            yield (
+                f"Warning: clients take plain SGD steps, so the step of the job's {type(self._optimiser).__name__} "
+                "and its hooks never run. Whatever they maintain, such as an average of the weights, will be saved "
+                "with its initial values. Update it in the model's forward pass instead, or do not use it."
+            )
+        if unused := [name for name in ("schedule", "clip_norm") if getattr(self._built.job, name) is not None]:
+            yield f"Warning: federated training does not use the job's {' or '.join(unused)}. See --lr and --clip."
+
+    def _parts_in_eval_mode(self) -> Iterator[str]:
         parts = {name: each for name, each in self.net.named_modules() if not each.training}
         outermost = [name for name in parts if name.rpartition(".")[0] not in parts]
         learns = any(each.requires_grad for name in outermost for each in parts[name].parameters())
-        return [
-            f"{'Warning: these' if learns else 'These'} parts of the model stay in eval mode, with no dropout and with "
-            f"their stored batch statistics: {', '.join(outermost[:8])}. To change that, call .train() on them."
-        ] * bool(outermost)
+        if names := ", ".join(map(part_name, outermost[:8])):
+            yield (
+                f"{'Warning: these' if learns else 'These'} parts of the model stay in eval mode, with no dropout and "
+                f"with their stored batch statistics: {names}. To change that, call .train() on them."
+            )
 
     def batch_norms(self) -> list[str]:
         return batch_norms(self.net)
@@ -208,7 +226,7 @@ class FederatedModule:
         )
         same = {name: now[name] for name, shape in self._shapes.items() if name in now and now[name].shape == shape}
         for name in sorted(self._shared - same.keys())[:1]:
-            raise InputError(f"The buffer {name} changes its shape. Give it its final shape when the model is made.")
+            raise reshaped_buffer_error(name)
         return same
 
     def _shaped(self, inputs: Floats) -> Tensor:

@@ -58,6 +58,10 @@ class RoundLoop:
         return self._global.values
 
     @property
+    def rounds_done(self) -> int:
+        return self._progress.step
+
+    @property
     def _hides_who(self) -> bool:
         """Where the unit is a client, who was drawn is part of the secret."""
         return self._study.plan is not None and self._study.plan.unit == "client"

@@ -113,12 +113,16 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
 
             def run() -> dict[str, Any]:
                 monitor.start()
-                summary = round_loop.run(pool, last, stopping, check)
-                summary["peak_memory_bytes"] = monitor.peak_memory()
-                monitor.close()
-                if settings.compare:
-                    notify("Training on the pooled rows, and on each site's alone.")
-                    summary["compare"] = compared(settled, client_rows, held_out, summary, private.path, check)
+                try:
+                    summary = round_loop.run(pool, last, stopping, check)
+                    summary["peak_memory_bytes"] = monitor.peak_memory()
+                    monitor.close()
+                    if settings.compare:
+                        notify("Training on the pooled rows, and on each site's alone.")
+                        summary["compare"] = compared(settled, client_rows, held_out, summary, private.path, check)
+                except Stopped:
+                    folder.record_event("stop", step=round_loop.rounds_done)
+                    raise
                 write_json(folder.summary, summary)
                 folder.record_event("finish", step=summary["rounds"])
                 return summary

@@ -62,5 +62,5 @@ def diagnose(built: BuiltModel, reader: ItemReader, indices: Indices) -> list[st
             f"Dropout or other randomness{where} draws anew for each worker's slice. The model is as good, but not "
             f"the same. Accept that, {_EXACT}."
         )
-    form = form_of_loss(built, Cut.of(reader, indices))
+    form = form_of_loss(built, [Cut.of(reader, indices)])
     return [*causes, f"The loss {NOT_A_MEAN[form]}"] if form in NOT_A_MEAN else causes

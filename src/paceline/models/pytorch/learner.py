@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paceline.arrays import Array, Ids
 from paceline.embedding.repeats import summed_by_id
-from paceline.errors import InputError, PacelineError
+from paceline.errors import InputError, PacelineError, UserCodeError
 from paceline.metrics.scores import Scores
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.changes import ForwardWrites
@@ -183,6 +183,7 @@ class ModuleLearner:
         if self._barren >= _MOST_BARREN:
             raise InputError("The job's loss has no gradient. Look for detach, item or no_grad on its way.")
         if not math.isfinite(value := loss.item()):
+            self._refuse_nan_from_slicing(grain, value)
             raise PacelineError(
                 f"Training has diverged: the loss of step {grain.step + 1} is {value}. "
                 "Lower the learning rate, give the job a clip_norm, or check the data for NaN."
@@ -193,6 +194,25 @@ class ModuleLearner:
         for parameter in self._idle:
             parameter.grad = None
         return value
+
+    def _refuse_nan_from_slicing(self, part: Slice, loss: float) -> None:
+        """Raise if the loss is NaN only because it saw a part of the batch, where a lower rate would not help."""
+        if not math.isnan(loss) or len(part) == part.size:
+            return
+        batch = self._plan.indices(Slice(part.step, 0, part.size, part.size))
+        try:
+            rows = self._reader.read(batch, part.step // self._plan.steps_per_epoch)
+            with torch.no_grad():
+                whole = self._built.loss(moved(rows, self._built.device)).item()
+        except UserCodeError:  # The whole batch may not fit in one worker's memory.
+            return
+        if math.isfinite(whole):
+            raise InputError(
+                f"In step {part.step + 1} the loss is NaN on a {'grain' if self._settings.exact else 'slice'} of "
+                f"{len(part)} rows, but is {whole:.4g} on the whole batch of {part.size}. A mean over the targets "
+                "that count is 0/0 where all of them are ignored. Compute a loss for each row and return their mean, "
+                "as in cross_entropy(..., reduction='none').mean(). Or else train in one process, without --exact."
+            )
 
     def _hand_over(self, name: str, parameter: Tensor) -> None:
         assert self._store is not None

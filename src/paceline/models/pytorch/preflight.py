@@ -14,11 +14,17 @@ from paceline.models.pytorch.reading import ItemReader
 from paceline.models.pytorch.source import listed
 from paceline.models.pytorch.survey import acting_on_slices
 
+_SAMPLE_ROWS, _MOST_SAMPLES = 16, 128
+
 NOT_A_MEAN = {
     "sum": "is a sum over the rows, so a slice's is on another scale. Return the mean: reduction='mean'.",
     "coupled": "is not a mean over rows: its rows depend on each other, as with a mean over tokens, class weights or "
     "ignored targets, in-batch negatives, a root or a maximum over the batch, or a hook that clips a gradient. Compute "
     "a loss for each row alone (reduction='none'), and return its mean.",
+}
+_UNTESTED = {
+    "unknown": "the model draws at random, keeps state, or uses the batch's statistics",
+    "not finite": "the loss or its gradient was not finite on any of the samples that were tried",
 }
 
 
@@ -28,7 +34,10 @@ def try_out(
     """Add to the features what trials on these rows show. One process that takes whole batches needs none."""
     if not settings.workers and not settings.exact:
         return
-    cut, tensors = trials.Cut.of(ItemReader(built.job, "data", settings.seed), indices), features["tensors"]
+    rows, tensors = min(_SAMPLE_ROWS, settings.batch, len(indices)), features["tensors"]
+    is_sliced = _rows_together(settings) < settings.batch and rows > 1
+    reader = ItemReader(built.job, "data", settings.seed)
+    samples = trials.read_samples(reader, indices[: rows * _MOST_SAMPLES if is_sliced else rows], rows)
 
     def found(trial: Callable[[], Any], what: str) -> Any:
         try:
@@ -37,7 +46,7 @@ def try_out(
             notify(f"Warning: a trial could not tell {what}, since {error}. Run `paceline check` on this job.")
             return ()
 
-    writes = partial(trials.written_by_loss, built, cut.whole)
+    writes = partial(trials.written_by_loss, built, samples[0].whole)
     for name in found(writes, "whether the loss writes to a parameter"):
         tensors[name]["rewritten"] = True
     is_custom = features["custom_optimizer"] or features["custom_schedule"]
@@ -51,8 +60,8 @@ def try_out(
                     f"Warning: the optimiser or its schedule sets the model's {name}. They run on a server, so the "
                     "workers and the checkpoints will not see that. Register it as a buffer."
                 )
-    if _rows_together(settings) < settings.batch and len(indices) > 1:
-        form = found(partial(trials.form_of_loss, built, cut), "whether the loss is a mean over rows")
+    if is_sliced:
+        form = found(partial(trials.form_of_loss, built, samples), "whether the loss is a mean over rows")
         features["loss"] = form or None
 
 
@@ -75,10 +84,10 @@ def cautions(built: BuiltModel, settings: Settings, features: dict[str, Any]) ->
             f"train another model than a plain loop. The loss {NOT_A_MEAN[form]} Or else train in one process, "
             "without --exact."
         )
-    elif form == "unknown":
+    elif form in _UNTESTED:
         yield (
             f"The loss is computed on {unit}, so it must be a mean over rows. A trial could not test that, since "
-            "the model draws at random, keeps state, or uses the batch's statistics."
+            f"{_UNTESTED[form]}."
         )
     if features["custom_optimizer"] and settings.servers > 1 and not settings.allreduce:
         yield (

@@ -45,6 +45,9 @@ class ModuleScorer(Scorer):
         import torch
 
         state: Any = OrderedDict((name, torch.from_numpy(array)) for name, array in self.arrays().items())
+        for name, (kind, holder) in self.features["state_dict"].items():
+            if kind == "tensor" and (layout := self.features["tensors"][holder].get("layout")):
+                state[name] = state[name].to_sparse(layout=getattr(torch, layout))  # It is stored dense.
         # Beside the tensors, as PyTorch keeps such things: what gives an unseen id its first values.
         state._metadata = {
             name.rpartition(".")[0]: {"key": self._specs[holder].key}

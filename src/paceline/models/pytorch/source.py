@@ -2,6 +2,7 @@
 
 import importlib.util
 import random
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -36,7 +37,12 @@ def user_code() -> Iterator[None]:
 
 def listed(names: Sequence[str]) -> str:
     """Name a few of a model's parts, for a message."""
-    return ", ".join(name or "the model" for name in names[:4]) + ", ..." * (len(names) > 4)
+    return ", ".join(map(part_name, names[:4])) + ", ..." * (len(names) > 4)
+
+
+def part_name(name: str) -> str:
+    """PyTorch names the layers of a Sequential by number, and a bare "0" would puzzle the reader of a message."""
+    return re.sub(r"\.(\d+)\b", r"[\1]", f"model.{name}") if name[:1].isdigit() else name or "the model"
 
 
 def seed_all(seed: int) -> None:

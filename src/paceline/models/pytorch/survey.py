@@ -13,6 +13,7 @@ from paceline.arrays import digest
 from paceline.errors import InputError
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.forking import in_a_copy_or_here
+from paceline.models.pytorch.source import part_name
 from paceline.models.pytorch.table_rules import table_rule
 from paceline.models.pytorch.tensors import arrays_in, to_array
 from paceline.models.pytorch.uncompiled import is_standard
@@ -98,10 +99,13 @@ def _refuse_what_cannot_work(built: BuiltModel, optimiser: torch.optim.Optimizer
         )
     for name, each in built.module.named_modules():
         if isinstance(each, nn.SyncBatchNorm):
-            raise InputError(f"{name} is a SyncBatchNorm, which needs a process group. Use BatchNorm or GroupNorm.")
+            raise InputError(
+                f"{part_name(name)} is a SyncBatchNorm, which needs a process group. Use BatchNorm or GroupNorm."
+            )
         if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm is not None:
             raise InputError(
-                f"{name} has max_norm, which changes its weights outside the optimiser. Normalise its output."
+                f"{part_name(name)} has max_norm, which changes its weights outside the optimiser. "
+                "Normalise its output."
             )
 
 
@@ -118,11 +122,13 @@ def _described(tensor: Tensor, is_held: bool, types: set[torch.dtype]) -> dict[s
     frozen = is_held and not tensor.requires_grad
     traits = {"frozen": frozen, "thawable": frozen and tensor.dtype in types and tensor.layout == torch.strided}
     traits["infinite"] = _is_infinite(tensor)
+    layout = {} if tensor.layout == torch.strided else {"layout": str(tensor.layout).removeprefix("torch.")}
     return {
         "role": "learned" if is_held and tensor.requires_grad else "constant",
         "shape": list(tensor.shape),
         "dtype": str(tensor.dtype)[6:],
         "left_out": tensor.requires_grad and not is_held,
+        **layout,
     } | {trait: True for trait, has in traits.items() if has}
 
 
@@ -139,9 +145,7 @@ def _moving_buffers(built: BuiltModel, rows: Any, batch: int) -> dict[str, list[
         moving, written = {}, built.versions(before)
         for name, was in before.items():
             if (now := built.tensor(name)).shape != was.shape:
-                raise InputError(
-                    f"The buffer {name} changes its shape. Give it its final shape when the model is made."
-                )
+                raise reshaped_buffer_error(name)
             if written[name] != versions[name] or to_array(now).tobytes() != to_array(was).tobytes():
                 moving[name] = ["infinite"] * _is_infinite(now)
                 if _is_infinite(was) and was.numel() * batch <= _MOST_EXTREMES:
@@ -149,6 +153,13 @@ def _moving_buffers(built: BuiltModel, rows: Any, batch: int) -> dict[str, list[
                 now.copy_(was)
     _state_names(built)  # The pass may have registered a buffer, which no checkpoint would hold.
     return moving
+
+
+def reshaped_buffer_error(name: str) -> InputError:
+    return InputError(
+        f"The buffer {name} changes its shape. Give it its final shape when the model is made. If the first batch "
+        "sets the shape, as in quantisation-aware training, run one batch through the model inside the job's `model`."
+    )
 
 
 def _state_names(built: BuiltModel) -> dict[str, list[str]]:

@@ -35,7 +35,7 @@ from paceline.trainer.items import IndexedDataset, IndexedPlan
 from paceline.trainer.plan import cut_for_holdout
 from paceline.trainer.setup import Setup
 
-_EXAMPLE_ROWS, _TRIAL_ROWS = 8, 16
+_EXAMPLE_ROWS = 8
 
 
 def open_datasets(settings: ModuleSettings, spool: Path, notify: Callable[[str], None]) -> dict[str, IndexedDataset]:
@@ -95,7 +95,7 @@ def validate(
             )
     # From all over the data, which may be sorted by label or by length.
     spread = permutation(key_for(settings.seed, "trial"), len(datasets["train"]))
-    try_out(built, settings, features, spread[: min(_TRIAL_ROWS, settings.batch)], notify)
+    try_out(built, settings, features, spread, notify)
     for line in cautions(built, settings, features):
         notify(line)
     return features

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from paceline.arrays import Indices
+from paceline.errors import UserCodeError
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.reading import ItemReader
 from paceline.models.pytorch.source import user_code
 from paceline.models.pytorch.survey import acting_on_slices, attribute_digests
-from paceline.models.pytorch.tensors import moved
+from paceline.models.pytorch.tensors import arrays_in, moved
 from paceline.models.pytorch.uncompiled import step_of
 
 _STEPS = 12
+_READING_SECONDS, _COMPARING_SECONDS, _MOST_SAMPLE_BYTES = 1.0, 2.0, 128 << 20
 # Relative differences that rounding cannot explain: in the loss, in the gradient, and in both at half precision.
 _LOSS, _GRADIENT, _COARSE = 1e-4, 1e-2, 5e-2
 
@@ -95,43 +98,69 @@ class Cut:
         return cls(reader.read(indices, 0), reader.read(indices, 0, redraw=True), slices)
 
 
-def form_of_loss(built: BuiltModel, cut: Cut) -> str:
-    """Return "mean" if the slices add up to the whole, else "sum" or "coupled"; or "unknown" if chance hides it.
+def read_samples(reader: ItemReader, indices: Indices, rows: int) -> list[Cut]:
+    """Read samples of so many `rows` each, until the `indices`, the time or the memory run out.
 
-    Gradients are compared too: at its first values a model gives all rows about the same loss, however they weigh.
+    One sample is not enough: a class weight shows only in a sample that holds a row of that class.
+    """
+    deadline = time.monotonic() + _READING_SECONDS
+    samples = [Cut.of(reader, indices[:rows])]
+    sample_bytes = 3 * sum(each.nbytes for each in arrays_in(samples[0].whole))
+    with suppress(UserCodeError):  # Training will meet the same item, and report it.
+        for start in range(rows, len(indices) - 1, rows):
+            if time.monotonic() > deadline or len(samples) * sample_bytes > _MOST_SAMPLE_BYTES:
+                break
+            samples.append(Cut.of(reader, indices[start : start + rows]))
+    return samples
+
+
+def form_of_loss(built: BuiltModel, samples: Sequence[Cut]) -> str:
+    """Return "mean" if in every sample the slices add up to the whole, and otherwise "sum" or "coupled".
+
+    Return "unknown" if randomness prevents the comparison, and "not finite" if no sample has a finite loss.
+    Gradients are compared too, since an untrained model gives all rows about the same loss, whatever their weights.
     """
     try:
-        # First as in training, but for the layers that are known to act on slices. Then all in eval mode.
+        # Try training mode first, without dropout and batch statistics. If that is still random, try eval mode.
         for names in acting_on_slices(built).values():
             for name in names:
                 built.module.get_submodule(name).training = False
-        if (form := _form(built, cut)) == "unknown":
+        if (form := _form_over_samples(built, samples)) == "unknown":
             built.set_training(False)
-            form = _form(built, cut)
+            form = _form_over_samples(built, samples)
         return form
     finally:
         built.set_training(True)
 
 
-def _form(built: BuiltModel, cut: Cut) -> str:
+def _form_over_samples(built: BuiltModel, samples: Sequence[Cut]) -> str:
     if acting_on_slices(built):
         return "unknown"
-    run = _repeatable(built)
+    run, deadline, verdict = _repeatable(built), time.monotonic() + _COMPARING_SECONDS, "not finite"
+    for sample in samples:
+        if (form := _form_of_sample(run, sample, built.device)) == "mean":
+            verdict = form
+        elif form != "not finite":
+            return form
+        if time.monotonic() > deadline:
+            break
+    return verdict
+
+
+def _form_of_sample(run: Callable[[Any, int], tuple[float, Tensor]], sample: Cut, device: torch.device) -> str:
     with _Watch() as watch:
-        loss, gradient = run(cut.whole, 0)
-    limits = (_COARSE, _COARSE) if watch.is_coarse or built.device.type != "cpu" else (_LOSS, _GRADIENT)
-
-    def agrees(other: float, others: Tensor) -> bool:
-        is_near = math.isclose(loss, other, rel_tol=limits[0], abs_tol=1e-6)
-        return is_near and bool((gradient - others).norm() <= limits[1] * gradient.norm() + 1e-7)
-
-    if not (math.isfinite(loss) and gradient.isfinite().all()) or run(cut.again, 1)[0] != loss:
+        loss, gradient = run(sample.whole, 0)
+    limits = (_COARSE, _COARSE) if watch.is_coarse or device.type != "cpu" else (_LOSS, _GRADIENT)
+    if not (math.isfinite(loss) and gradient.isfinite().all()):
+        return "not finite"
+    if run(sample.again, 1)[0] != loss:
         return "unknown"
     total, mean, gradients = 0.0, 0.0, torch.zeros_like(gradient)
-    for share, rows in cut.slices:
+    for share, rows in sample.slices:
         own, own_gradient = run(rows, 0)
         total, mean, gradients = total + own, mean + share * own, gradients.add_(own_gradient, alpha=share)
-    if agrees(mean, gradients):
+    is_near = math.isclose(loss, mean, rel_tol=limits[0], abs_tol=1e-6)
+    if is_near and (gradient - gradients).norm() <= limits[1] * gradient.norm() + 1e-7:
         return "mean"
     return "sum" if loss and math.isclose(loss, total, rel_tol=limits[0]) else "coupled"
 
