@@ -1,6 +1,7 @@
 """The package as it is shipped, and the rules that its tree keeps."""
 
 import ast
+import graphlib
 import json
 import os
 import re
@@ -38,6 +39,19 @@ def test_imports_point_down_the_layers():
         for path in (SOURCE / layer).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("paceline.")}
             assert not used & set(LAYERS[:rank]), path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in SOURCE.rglob("*.py")
+    }
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imports(path)} & files.keys()
+        for module, path in files.items()
+    }
+    assert "paceline.federated.rounds" in graph["paceline.federated.round_loop"]
+    graphlib.TopologicalSorter(graph).prepare()  # Its CycleError names the modules.
 
 
 def test_the_core_names_no_job():

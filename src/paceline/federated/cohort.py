@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from paceline.errors import InputError
-from paceline.federated.models import Examples, FederatedModel
+from paceline.federated.examples import Examples
+from paceline.federated.models import FederatedModel
 from paceline.federated.participant import Participant
 from paceline.federated.rounds import Round
 from paceline.federated.rows import ClientRows, joined, read_each

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from paceline.federated.cohort import Holding, SimulatedClients, examples_of
-from paceline.federated.models import Examples, FederatedModel
+from paceline.federated.examples import Examples
+from paceline.federated.models import FederatedModel
 from paceline.federated.rounds import GlobalModel
 from paceline.federated.rows import ClientRows, joined
 from paceline.federated.setup import FederatedSetup

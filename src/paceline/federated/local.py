@@ -20,6 +20,7 @@ from paceline.federated.privacy import noise
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.snapshot import ModuleSnapshot
 from paceline.federated.stopping import Check, go_on
+from paceline.models.pytorch.survey import batch_norms
 
 Loss = Callable[[torch.nn.Module, Any], Tensor]
 Read = Callable[[Indices], Any]  # returns those rows as a batch, on the model's device
@@ -198,15 +199,6 @@ class _WithLoss(torch.nn.Module):
 
     def forward(self, batch: Any) -> Tensor:
         return self._loss(self.module, batch)
-
-
-def batch_norms(module: torch.nn.Module) -> list[str]:
-    """Return the layers that take statistics of the batch. One in eval mode uses those that it has stored."""
-    return [
-        name
-        for name, each in module.named_modules()
-        if isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and (each.training or each.running_mean is None)
-    ]
 
 
 @contextmanager

@@ -1,16 +1,16 @@
-"""The model of a federated job, built in or the user's, and the examples that it is fed."""
+"""The model of a federated job, either a built-in one or the user's own."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Indices
+from paceline.arrays import Floats
 from paceline.errors import InputError
-from paceline.federated.rows import ClientRows, classes_of, inputs_of, width_of
+from paceline.federated.examples import Examples
+from paceline.federated.rows import width_of
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.strategies import Tensors
 from paceline.metrics import evaluation
@@ -23,29 +23,6 @@ if TYPE_CHECKING:
     from paceline.federated.modules import FederatedModule
 
 _SCORED_ROWS = 2048
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Arrays from files, or else `places` in the data set `source` of the user's job."""
-
-    inputs: Floats | None
-    labels: Indices | None
-    groups: Array | None = None
-    source: str = "data"
-    places: Indices | None = None
-    weights: Floats | None = None
-
-    @classmethod
-    def of(cls, rows: ClientRows, features: dict[str, Any]) -> "Examples":
-        return cls(inputs_of(rows, features), classes_of(rows, features), rows.groups, weights=rows.weights)
-
-    def __len__(self) -> int:
-        return len(next(each for each in (self.labels, self.places) if each is not None))
-
-    def label_weights(self, classes: int) -> list[float]:
-        assert self.labels is not None
-        return list(np.bincount(self.labels, self.weights, classes).astype(float).tolist())
 
 
 class FederatedModel:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from paceline.arrays import Array, Floats, Indices, on_host
 from paceline.errors import InputError, PacelineError
-from paceline.federated.local import LocalTrainer, Read, batch_norms, usual_loss
-from paceline.federated.models import Examples
+from paceline.federated.examples import Examples
+from paceline.federated.local import LocalTrainer, Read, usual_loss
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.snapshot import ModuleSnapshot, overwrite
 from paceline.federated.stopping import Check, go_on
@@ -24,7 +24,7 @@ from paceline.models.layers.modules import MLP
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.reading import ItemReader
 from paceline.models.pytorch.source import job_from, part_name, seed_all, user_code
-from paceline.models.pytorch.survey import reshaped_buffer_error
+from paceline.models.pytorch.survey import batch_norms, reshaped_buffer_error
 from paceline.models.pytorch.tensors import moved, to_array
 from paceline.models.pytorch.uncompiled import is_standard
 

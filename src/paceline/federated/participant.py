@@ -15,7 +15,8 @@ import safetensors.numpy
 from paceline.errors import InputError, UserCodeError
 from paceline.federated import fused, updates
 from paceline.federated.clipping import Bound
-from paceline.federated.models import Examples, FederatedModel
+from paceline.federated.examples import Examples
+from paceline.federated.models import FederatedModel
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.stopping import Check, go_on
 from paceline.federated.strategies import Tensors

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from paceline.errors import PacelineError, Stopped
 from paceline.federated import training_stats
-from paceline.federated.models import Examples, FederatedModel
+from paceline.federated.examples import Examples
+from paceline.federated.models import FederatedModel
 from paceline.federated.privacy.ledger import PrivacyLedger
 from paceline.federated.rounds import GlobalModel, Round
 from paceline.federated.setup import FederatedSetup

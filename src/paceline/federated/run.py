@@ -17,8 +17,9 @@ from paceline.errors import InputError, Stopped
 from paceline.federated import setup
 from paceline.federated.cohort import SimulatedClients, cut_up, describe
 from paceline.federated.comparison import compared
+from paceline.federated.examples import Examples
 from paceline.federated.keyring import Keyring, SiteKey
-from paceline.federated.models import Examples, FederatedModel
+from paceline.federated.models import FederatedModel
 from paceline.federated.privacy import ledger, public_columns
 from paceline.federated.privacy.ledger import PrivacyLedger
 from paceline.federated.privacy.preflight import try_model
@@ -29,7 +30,7 @@ from paceline.federated.setup import FederatedSetup, Notify
 from paceline.federated.site import Site, shapes_of
 from paceline.federated.site_server import SiteServer
 from paceline.federated.stopping import Check, after_grace, go_on
-from paceline.federated.workers import Workers, on_ray
+from paceline.federated.workers import WorkerPool
 from paceline.launch.private_folder import PrivateFolder
 from paceline.runs import resuming
 from paceline.runs.recording import Recording
@@ -100,14 +101,10 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
             pool: ClientPool
             if site_server is not None:
                 site_server.study, pool = settled, site_server
-            elif settings.on == "ray":
-                pool = held.enter_context(on_ray(settled, folder, private.path))
+            elif settings.workers:
+                pool = WorkerPool(settled, folder, private, held)
             else:
-                pool = (
-                    Workers(settled, folder, private, held)
-                    if settings.workers
-                    else SimulatedClients(settled, [*client_rows.values()], folder.path)
-                )
+                pool = SimulatedClients(settled, [*client_rows.values()], folder.path)
             monitor = held.enter_context(closing(ResourceMonitor(folder, settings.device)))
             check = after_grace(stopping := held.enter_context(asked_to_stop(settings.stop_timeout)))
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.errors import InputError
-from paceline.federated.models import Examples, FederatedModel, state_of
+from paceline.federated.examples import Examples
+from paceline.federated.models import FederatedModel, state_of
 from paceline.federated.rows import ClientRows, inputs_of, joined, read_each
 from paceline.federated.settings import FederatedSettings
 from paceline.metrics.objectives import MULTICLASS

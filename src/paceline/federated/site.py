@@ -16,8 +16,9 @@ from paceline.config.sources import Given, build_as, read_values
 from paceline.data.files import expand
 from paceline.errors import InputError, PacelineError
 from paceline.federated.cohort import Holding, describe, examples_of
+from paceline.federated.examples import Examples
 from paceline.federated.keyring import SiteKey
-from paceline.federated.models import Examples, FederatedModel, state_of
+from paceline.federated.models import FederatedModel, state_of
 from paceline.federated.participant import Participant
 from paceline.federated.privacy import ledger
 from paceline.federated.privacy.ledger import PrivacyLedger

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.federated.models import Examples
+from paceline.federated.examples import Examples
 from paceline.federated.rounds import Round
 from paceline.trainer import health
 from paceline.trainer.health import ModelHealth

@@ -30,7 +30,8 @@ _SOCKET_BYTES = len("/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_
 class RayLauncher:
     def __init__(self, ray: Any) -> None:
         self._ray = ray
-        self._tasks: dict[Any, str] = {}
+        self._task = ray.remote(max_retries=0, scheduling_strategy="SPREAD")(_run_member)
+        self._tasks: dict[Any, Member] = {}
         here = ray.util.get_node_ip_address()
         self._others = [
             node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] != here
@@ -45,33 +46,40 @@ class RayLauncher:
             settings.device == "cpu" and "device" not in next(iter(launch_configs.values())).typed
         )
         gpus = int(wants_gpu and resources.get("GPU", 0) >= settings.workers + settings.standby)
-        task = self._ray.remote(max_retries=0, scheduling_strategy="SPREAD")(_run_member)
         for member, launch_config in launch_configs.items():
             # A server reserves nothing, so a job fits wherever its workers do.
             needs = {"num_cpus": cores, "num_gpus": gpus} if member[0] != "server" else {"num_cpus": 0}
             if member[0] == "standby" or launch_config.life:  # A frozen member keeps what it reserved.
                 needs["num_cpus"] = 0
-            # The secret stays off Ray's own connections: each node reads its copy of the key file.
-            sent = replace(
-                launch_config, secret=launch_config.secret and "", spread=True, local_rank=0 if gpus else member[1]
-            )
-            sent = replace(sent, typed={"threads": settings.threads} | sent.typed)
-            self._tasks[task.options(**needs).remote(member, sent, list(sys.path))] = " ".join(map(str, member))
+            typed = {"threads": settings.threads} | launch_config.typed
+            self.start(member, replace(launch_config, local_rank=0 if gpus else member[1], typed=typed), PROGRAM, needs)
+
+    def start(self, member: Member, launch_config: LaunchConfig, program: str, needs: dict[str, Any]) -> None:
+        """Run the module `program` in a process on some node. `needs` are the Ray resources to reserve for it."""
+        # The secret stays off Ray's own connections: each node reads its copy of the key file.
+        sent = replace(launch_config, secret=launch_config.secret and "", spread=True)
+        self._tasks[self._task.options(**needs).remote(member, sent, program, list(sys.path))] = member
+
+    def failures(self) -> Iterator[tuple[Member, str, dict[str, Any], str]]:
+        """Yield each process that has ended badly since the last call: "error" or "loss", details and a remedy."""
+        for task in self._ray.wait(list(self._tasks), timeout=0)[0]:
+            role, index = member = self._tasks.pop(task)
+            try:
+                failed = self._ray.get(task)
+            except self._ray.exceptions.RayError as error:
+                failed = "loss", {"message": f"Ray lost {role} {index}: {error}"}, ""
+            if failed is not None:
+                yield member, *failed
+
+    def look(self, gathered: bool) -> None:
+        for (role, index), kind, details, remedy in self.failures():
+            # Once the job has begun, the coordinator notices a loss, and asks for a replacement.
+            if kind == "error" or not gathered:
+                raise failure(f"{role} {index}", kind, details, remedy)
 
     def close(self) -> None:
         for task in self._tasks:
             self._ray.cancel(task, force=True)
-
-    def look(self, gathered: bool) -> None:
-        for task in self._ray.wait(list(self._tasks), timeout=0)[0]:
-            name = self._tasks.pop(task)
-            try:
-                failed = self._ray.get(task)
-            except self._ray.exceptions.RayError as error:
-                failed = "loss", {"message": f"Ray lost {name}: {error}"}, ""
-            # Once the job has begun, the coordinator notices a loss, and asks for a replacement.
-            if failed is not None and (failed[0] == "error" or not gathered):
-                raise failure(name, *failed)
 
 
 @contextmanager
@@ -97,7 +105,7 @@ def ray_placer(scratch: Path) -> Iterator[RayLauncher]:
                 options |= {"address": "local", "include_dashboard": False, "object_store_memory": _PRIVATE_STORE_BYTES}
                 options |= {"_node_ip_address": LOOPBACK, "_temp_dir": str(scratch)}
             try:
-                with _variables(**(_moved_home(scratch) if private else {})), _deaf_children():
+                with _variables(**(_moved_home(scratch) if private else {})), _stop_signals_blocked():
                     ray.init(**options)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise PacelineError(f"Cannot start or reach Ray: {error} Check RAY_ADDRESS.") from None
@@ -106,7 +114,7 @@ def ray_placer(scratch: Path) -> Iterator[RayLauncher]:
 
 
 def _run_member(
-    member: Member, launch_config: LaunchConfig, paths: list[str]
+    member: Member, launch_config: LaunchConfig, program: str, paths: list[str]
 ) -> tuple[str, dict[str, Any], str] | None:
     """Runs on a Ray node, as the launcher of one process. Returns how that failed, if it did."""
     sys.path.extend(path for path in paths if path not in sys.path and os.path.exists(path))
@@ -123,7 +131,7 @@ def _run_member(
         return "error", {"message": str(error), "exit_status": error.exit_status}, ""
     log.parent.mkdir(parents=True, exist_ok=True)
     with PrivateFolder.create() as private, closing(ProcessPool()) as children:
-        children.start([ChildSpec(ProcessInfo(*member, PROGRAM, str(private.path)), log, launch_config.to_message())])
+        children.start([ChildSpec(ProcessInfo(*member, program, str(private.path)), log, launch_config.to_message())])
         while True:  # The member keeps the deadlines.
             for _, kind, details in children.news(IDLE_SECONDS) or ():
                 if kind in ("error", "loss") and not details.get("relayed"):
@@ -133,14 +141,14 @@ def _run_member(
 
 
 def _moved_home(home: Path) -> dict[str, str]:
-    """The members must still find the user's key file and cache."""
+    """Return the variables that give Ray a scratch home, while workers still find the user's key file and cache."""
     config, cache = keys.default_path().parents[1], cache_folder().parent
     return {"HOME": str(home), "XDG_CONFIG_HOME": str(config), "XDG_CACHE_HOME": str(cache)}
 
 
 @contextmanager
-def _deaf_children() -> Iterator[None]:
-    """Ray's processes inherit the mask, and so outlive a signal to the whole group until the checkpoint is saved."""
+def _stop_signals_blocked() -> Iterator[None]:
+    """Ray's processes inherit the mask. A signal to the whole group then cannot end them before the checkpoint."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGUSR1])
     try:
         yield

@@ -6,7 +6,8 @@ import numpy as np
 
 from paceline.errors import UserCodeError
 from paceline.federated.cohort import Holding, examples_of
-from paceline.federated.models import Examples, FederatedModel
+from paceline.federated.examples import Examples
+from paceline.federated.models import FederatedModel
 from paceline.federated.rows import width_of
 from paceline.federated.setup import FederatedSetup, Notify
 

@@ -62,14 +62,21 @@ def survey(built: BuiltModel, example: Callable[[], Any], batch: int) -> dict[st
 
 def acting_on_slices(built: BuiltModel) -> dict[str, list[str]]:
     """Return the layers whose result depends on how a batch is cut."""
-    found: dict[str, list[str]] = {"batch normalisation": [], "dropout": []}
+    found: dict[str, list[str]] = {"batch normalisation": batch_norms(built.module), "dropout": []}
     for name, each in built.module.named_modules():
-        if isinstance(each, nn.modules.batchnorm._BatchNorm) and (each.training or each.running_mean is None):
-            found["batch normalisation"].append(name)
         rate = each.p if isinstance(each, nn.modules.dropout._DropoutNd) else getattr(each, "dropout", 0)
         if each.training and isinstance(rate, float | int) and rate > 0:
             found["dropout"].append(name)
     return {kind: names for kind, names in found.items() if names}
+
+
+def batch_norms(module: nn.Module) -> list[str]:
+    """Return the layers that compute statistics of the batch. A layer in eval mode uses its stored ones instead."""
+    return [
+        name
+        for name, each in module.named_modules()
+        if isinstance(each, nn.modules.batchnorm._BatchNorm) and (each.training or each.running_mean is None)
+    ]
 
 
 def attribute_digests(built: BuiltModel) -> dict[str, str]:

@@ -1,0 +1,32 @@
+"""The examples that a model trains on or is scored on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paceline.arrays import Array, Floats, Indices
+from paceline.federated.rows import ClientRows, classes_of, inputs_of
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Arrays from files, or else `places` in the data set `source` of the user's job."""
+
+    inputs: Floats | None
+    labels: Indices | None
+    groups: Array | None = None
+    source: str = "data"
+    places: Indices | None = None
+    weights: Floats | None = None
+
+    @classmethod
+    def of(cls, rows: ClientRows, features: dict[str, Any]) -> "Examples":
+        return cls(inputs_of(rows, features), classes_of(rows, features), rows.groups, weights=rows.weights)
+
+    def __len__(self) -> int:
+        return len(next(each for each in (self.labels, self.places) if each is not None))
+
+    def label_weights(self, classes: int) -> list[float]:
+        assert self.labels is not None
+        return list(np.bincount(self.labels, self.weights, classes).astype(float).tolist())
