@@ -3,6 +3,8 @@
 import copy
 import gzip
 import json
+import os
+import signal
 import struct
 
 import numpy as np
@@ -13,12 +15,15 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import paceline
+from paceline.config.sources import gather
 from paceline.federated import Client, fused
-from paceline.federated.clipping import Bound, clipped
+from paceline.federated.clipping import ClipBound, clipped
 from paceline.federated.rounds import GlobalModel
+from paceline.federated.run import federate
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.splits import split_rows
 from paceline.federated.synthetic import write_sites
+from paceline.trainer.folder import RunFolder
 from paceline.transport.message import Message
 
 CONFIG = {"no_models": 1, "batch_size": 8, "lr": 0.1, "momentum": 0.0, "local_epochs": 2}
@@ -124,7 +129,7 @@ def test_clipping_is_by_the_norm_over_all_tensors_and_leaves_zero_alone():
 
 @pytest.mark.parametrize(("first", "quantile"), [(0.01, 0.5), (10_000, 0.5), (1, 0.9)])
 def test_an_adaptive_bound_settles_at_its_quantile_from_either_side(first, quantile):
-    bound, norms = Bound(first, quantile), np.arange(1, 101)
+    bound, norms = ClipBound(first, quantile), np.arange(1, 101)
     for _ in range(300):
         bound.adapt(int((norms <= bound.value).sum()), 100, 100)
     assert bound.value == pytest.approx(100 * quantile, abs=1.5)
@@ -149,8 +154,8 @@ def update_of(attempt=1, **changes):
 @pytest.mark.parametrize(("strategy", "weight"), [("fedavg", 4), ("median", 3), ("fedadam", 5 * 0.4 / 0.401)])
 def test_buffers_are_plain_means_under_every_strategy(strategy, weight):
     state = model_of([10, 30], strategy=strategy, server_lr=5)
-    (round := state.begin(1, 1)).take(0, update_of())
-    round.take(1, update_of(w=[5, 5], mean=[4], count=5))
+    (round := state.begin(1, 1)).add_update(0, update_of())
+    round.add_update(1, update_of(w=[5, 5], mean=[4], count=5))
     state.finish(round)
     assert_close(
         state.values,
@@ -171,8 +176,8 @@ def test_bad_updates_are_set_aside_and_a_round_without_quorum_or_rows_changes_no
         (2, update_of(w=[1])),
         (3, update_of(w=[1, np.nan])),
     ]:
-        round.take(client, update)
-    assert round.set_aside == [(0, "repeated"), (1, "late"), (2, "wrongly shaped"), (3, "not finite")]
+        round.add_update(client, update)
+    assert round.rejected == [(0, "repeated"), (1, "late"), (2, "wrongly shaped"), (3, "not finite")]
     empty = model_of([0, 0])
     assert state.finish(round) == empty.finish(empty.begin(1, 1)) == {"applied": False}
     assert (state.values["w"].tolist(), empty.values["w"].tolist(), state.bound.value) == ([0, 0], [0, 0], 0.1)
@@ -184,7 +189,7 @@ def test_the_order_of_arrival_changes_no_bit():
     for _ in range(20):
         round = (state := model_of([7] * 5)).begin(1, 1)
         for client in draws.permutation(5).tolist():
-            round.take(client, updates[client])
+            round.add_update(client, updates[client])
         state.finish(round)
         results.add(state.values["w"].tobytes())
     assert len(results) == 1
@@ -216,6 +221,17 @@ def test_workers_and_a_stop_give_the_same_bits_with_norms_residuals_and_adams_st
     assert_same_bits(arrays(tmp_path / "many"), arrays(tmp_path / "alone"))
     assert "epsilon" not in summary
     assert '"threshold": 0.' in (tmp_path / "alone/logs/coordinator0.log").read_text()
+
+
+def test_a_worker_that_is_killed_is_restarted_and_changes_no_bit(sites, tmp_path):
+    def kill_after_round_one(kind, details):
+        if kind == "metrics" and details["round"] == 1:
+            os.kill(RunFolder(tmp_path / "many").processes()[-1]["pid"], signal.SIGKILL)
+
+    given = gather({"job": "federated", "data": sites, "rounds": 3, "threads": 1, "workers": 2, "compress": "int8"})
+    assert federate(given, tmp_path / "many", resume=False, observe=kill_after_round_one)["recoveries"] == 1
+    simulate(sites, tmp_path / "alone", compress="int8")
+    assert_same_bits(arrays(tmp_path / "many"), arrays(tmp_path / "alone"))
 
 
 def test_images_train_score_and_predict_classes(tmp_path):

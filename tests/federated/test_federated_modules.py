@@ -3,6 +3,7 @@
 import copy
 import json
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import paceline
 from paceline.cli.main import paceline as command_line
-from paceline.errors import PacelineError, Stopped
+from paceline.errors import PacelineError, Stopped, UserCodeError
 from paceline.federated import Client, stopping, updates
 from paceline.federated.synthetic import write_sites
 
@@ -130,9 +131,9 @@ job = paceline.Job(model=job.model, data=job.data, loss=loss, optimizer=hooked, 
 
 def test_an_infinite_entry_becomes_the_mean_of_the_clients_that_gave_it_a_value():
     start = np.array([np.inf, -np.inf, 1], np.float32)
-    sent = [updates.buffers_update(np.array([each, -np.inf, 5], np.float32), start) for each in (2, 6)]
+    sent = [updates.buffer_update(np.array([each, -np.inf, 5], np.float32), start) for each in (2, 6)]
     assert updates.averaged(start, [*sent, None], [1, 3, 4]).tolist() == [5, -np.inf, 3]
-    assert not updates.is_sound(updates.buffers_update(np.full(3, np.inf, np.float32), start), start)
+    assert not updates.stays_finite(updates.buffer_update(np.full(3, np.inf, np.float32), start), start)
 
 
 def test_a_client_of_one_row_is_left_out_of_batch_normalisation_by_name(tmp_path, capsys):
@@ -224,3 +225,9 @@ def test_a_poor_model_is_warned_of(sites, tmp_path, capsys, settings, said):
     paceline.train("federated", rows, out=tmp_path / "run", **given)
     assert said in capsys.readouterr().err if said else "Warning" not in capsys.readouterr().err
     assert json.loads((tmp_path / "run/summary.json").read_text())["rounds"] == 2
+
+
+def test_a_traceback_from_the_users_loss_has_none_of_pacelines_frames(tmp_path):
+    with pytest.raises(UserCodeError, match="ZeroDivisionError") as raised:
+        federate(job_file(tmp_path, "nn.Linear(4, 2)", before="1 / 0"), tmp_path / "run", clients=2)
+    assert str(Path(paceline.__file__).parent) not in str(raised.value)

@@ -14,8 +14,8 @@ from support import arrays, command, json_lines, write
 
 import paceline
 from paceline.errors import InputError
-from paceline.federated.clipping import Bound
-from paceline.federated.local import LocalTrainer, usual_loss
+from paceline.federated.clipping import ClipBound
+from paceline.federated.local_training import LocalTrainer, default_loss
 from paceline.federated.privacy import accounting, ledger, noise
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.rounds import GlobalModel
@@ -63,7 +63,7 @@ def test_zero_updates_and_empty_rounds_get_the_promised_noise_unrelated_everywhe
         state = GlobalModel(settings, {name: np.zeros(20_000, np.float32) for name in "ab"}, [], [1] * 8, plan)
         round = state.begin(1, 1)
         for client in round.clients if number % 2 else ():
-            round.take(client, Message("update", {"attempt": 1}, state.values))
+            round.add_update(client, Message("update", {"attempt": 1}, state.values))
         assert state.finish(round)["bound"] == 3 != state.bound.value
         draws += state.values.values()
         counts.append(len(round.clients))
@@ -80,14 +80,14 @@ def test_each_unit_is_clipped_by_itself_and_the_sum_is_noised(size, vectorised):
     inputs, labels = torch.randn(12, 5000) * torch.logspace(-4, 0, 12)[:, None], torch.arange(12) % 2
     units, loss = (
         np.split(np.arange(12), 12 // size),
-        usual_loss if vectorised else lambda net, rows: usual_loss(net, rows) + 0 * rows[1].sum().item(),
+        default_loss if vectorised else lambda net, rows: default_loss(net, rows) + 0 * rows[1].sum().item(),
     )
 
     def stepped(multiplier):
         net = torch.nn.Linear(5000, 2, bias=False)
         net.weight.data.zero_()
         LocalTrainer(net, loss, lambda rows: [inputs[rows], labels[rows]], 1, 1.0).private_steps(
-            plan_with(multiplier), Bound(0.5), units
+            plan_with(multiplier), ClipBound(0.5), units
         )
         return net.weight.detach().numpy() * -len(units)
 
@@ -169,7 +169,7 @@ def test_a_site_refuses_a_plan_that_does_not_cover_what_it_sends(of_settings, of
 def test_a_site_refuses_a_larger_delta_than_its_own(tmp_path):
     offered = FederatedSettings(epsilon=1.0, delta=0.01, privacy_unit="row")
     with pytest.raises(InputError, match=r"offers delta 0\.01, and this site asks for 1e-05"):
-        Site("", None, None, {"epsilon": 1.0}, tmp_path, tmp_path, print)._here(offered)
+        Site("", None, None, {"epsilon": 1.0}, tmp_path, tmp_path, print)._local_settings(offered)
 
 
 def test_a_round_tells_the_mean_of_the_sites_own_bounds():
@@ -177,5 +177,5 @@ def test_a_round_tells_the_mean_of_the_sites_own_bounds():
     state = GlobalModel(settings, {"w": np.zeros(1, np.float32)}, [], [10, 30], plan_with(1.0, unit="row"))
     taken = state.begin(1, 1)
     for client, figures in enumerate([{"bound": 1.0, "clipped_share": 0.0}, {"bound": 3.0, "clipped_share": 1.0}]):
-        taken.take(client, Message("update", {"attempt": 1} | figures, {"w": np.ones(1, np.float32)}))
+        taken.add_update(client, Message("update", {"attempt": 1} | figures, {"w": np.ones(1, np.float32)}))
     assert state.finish(taken) == {"applied": True, "bound": 2.5, "clipped_share": 0.75}

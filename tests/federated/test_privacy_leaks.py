@@ -18,16 +18,16 @@ from paceline.cluster.running_job import running
 from paceline.config.sources import build, gather
 from paceline.errors import InputError, PacelineError, Stopped
 from paceline.federated import stopping
-from paceline.federated.cohort import cut_up, describe
 from paceline.federated.keyring import Keyring
 from paceline.federated.participant import Participant
 from paceline.federated.privacy import ledger, noise
 from paceline.federated.privacy.accounting import PrivacyPlan
-from paceline.federated.privacy.preflight import try_model
+from paceline.federated.privacy.preflight import check_private_model
 from paceline.federated.rounds import GlobalModel
-from paceline.federated.run import federate, take_part
+from paceline.federated.run import federate, run_site
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
+from paceline.federated.simulation import describe, partition
 from paceline.federated.site_server import SiteServer
 from paceline.storage import json_checksum, write_json
 from paceline.transport.message import Message
@@ -148,7 +148,7 @@ def test_class_weights_which_cancel_in_one_row_are_warned_of(tmp_path, capsys, o
 
 def told(folder, lines, **given):
     settings = build(gather({"job": "federated", "data": write(folder / "a.csv", lines), "split": "files"} | given))
-    return describe(cut_up(settings, folder)["a"], settings)
+    return describe(partition(settings, folder)["a"], settings)
 
 
 PEOPLE = [f"Person {number},{30 + number}.5,{('no', 'yes')[number % 2]}" for number in range(20)]
@@ -203,7 +203,7 @@ class Sites:
     def start(self, name, lines, **own):
         self._keyring.add(name, key := self.folder / f"{name}.key")
         given = gather({"data": write(self.folder / f"{name}.csv", lines), "threads": 1, "start_timeout": 60} | own)
-        return self._threads.submit(take_part, self._address, key, given, None, lambda _: None)
+        return self._threads.submit(run_site, self._address, key, given, None, lambda _: None)
 
     def coordinate(self, observe=lambda *_: None, **settings):
         given = gather({"job": "federated", "listen": self._address, "keys": self.folder / "keys"} | settings)
@@ -234,10 +234,10 @@ def test_only_a_secret_sample_of_the_updates_that_real_sites_send_is_used(no_noi
         FederatedSettings(clients=400, per_round=100, clip="fixed:1"),
         PrivacyPlan("client", 1, 1, 1, 1, 0.25, 1, 0, "", 0),
     )
-    state = GlobalModel(settings, {"w": np.zeros(400, np.float32)}, [], [1] * 400, plan, is_watched=True)
+    state = GlobalModel(settings, {"w": np.zeros(400, np.float32)}, [], [1] * 400, plan, is_observable=True)
     taken = state.begin(1, 1)
     for client, update in zip(taken.clients, np.eye(400, dtype=np.float32), strict=True):
-        taken.take(client, Message("update", {"attempt": 1}, {"w": update}))
+        taken.add_update(client, Message("update", {"attempt": 1}, {"w": update}))
     state.finish(taken)
     assert set(state.values["w"].tolist()) == {0, np.float32(0.01)}
     assert 45 < np.count_nonzero(state.values["w"]) < 155
@@ -251,7 +251,7 @@ def test_a_private_coordinators_error_is_not_passed_on(sites):
         site.result(DEADLINE_S)
 
 
-def test_a_private_study_admits_no_site_of_the_first_release():
+def test_a_private_run_admits_no_site_of_the_first_release():
     site_server = SiteServer(None, None, FederatedSettings(**PRIVATE), None, None, print)
     with pytest.raises(InputError, match="its paceline is of another release"):
         site_server._admit("a", {"rows": 2, "units": 2})
@@ -262,7 +262,7 @@ def test_a_coordinator_refuses_a_coupled_loss_on_rows_that_it_makes_up(tmp_path)
     settings = FederatedSettings(job="federated", model=str(file), batch=4, device="cpu", **PRIVATE)
     features = {"columns": dict.fromkeys("abc", "number"), "classes": ["0", "1"]}
     with running(None), pytest.raises(InputError, match="compares the rows"):
-        try_model(FederatedSetup(settings, features, None), None, print)
+        check_private_model(FederatedSetup(settings, features, None), None, print)
 
 
 def test_sigterm_ends_a_coordinator_that_waits_for_sites_to_join_or_for_a_dead_one(sites, monkeypatch):
@@ -275,7 +275,7 @@ def test_sigterm_ends_a_coordinator_that_waits_for_sites_to_join_or_for_a_dead_o
             signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(stopping, "GRACE_SECONDS", 0)
-    monkeypatch.setattr(Participant, "answer", dying)
+    monkeypatch.setattr(Participant, "train_round", dying)
     sites.start("a", ["name,age,ill", *PEOPLE])
     with pytest.raises(Stopped, match="No round has begun"):
         sites.coordinate(stop_once_joined)

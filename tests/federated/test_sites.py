@@ -2,6 +2,9 @@
 
 import json
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import safetensors.numpy
@@ -18,8 +21,12 @@ from support import (
 )
 
 import paceline
+from paceline.config.sources import gather
+from paceline.federated import site_server
 from paceline.federated.keyring import Keyring
 from paceline.federated.privacy import ledger
+from paceline.federated.rounds import Round
+from paceline.federated.run import federate
 from paceline.federated.synthetic import write_sites
 
 
@@ -97,26 +104,32 @@ def test_sites_give_the_simulations_bits_through_restarts_and_then_one_is_revoke
     assert study.rounds()[-1]["participants"] == 1
 
 
-def test_a_private_study_outlives_an_absent_site_and_each_site_keeps_its_own_ledger(study, tmp_path):
-    budget = [
-        "--epsilon",
-        5,
-        "--delta",
-        1e-5,
-        "--privacy-unit",
-        "group",
-        "--group",
-        "patient",
-        "--clip",
-        "adaptive:0.5",
-    ]
-    coordinator = study.coordinator(*budget, "--rounds", 4, "--deadline", 5)
-    assert "this site asks for 1" in said(study.site(0, "--epsilon", 1), 2)["error"]
-    absent = study.site(1)
-    wait_until((tmp_path / "run/events.jsonl").exists, "one site has joined")
-    absent.kill()
-    site = study.site(0, "--epsilon", 5, "--test", study.files[1])
-    summary = said(coordinator)
+def test_a_private_run_outlives_an_absent_site_and_each_site_keeps_its_own_ledger(study, tmp_path, monkeypatch):
+    # The deadline passes when the first update has arrived, however long that takes.
+    clock, add_update = SimpleNamespace(monotonic=time.monotonic), Round.add_update
+
+    def add_update_and_pass_the_deadline(*arguments):
+        add_update(*arguments)
+        clock.monotonic = lambda: time.monotonic() + DEADLINE_S
+
+    def start_sites():
+        assert "this site asks for 1" in said(study.site(0, "--epsilon", 1), 2)["error"]
+        absent = study.site(1)
+        wait_until((tmp_path / "run/events.jsonl").exists, "one site has joined")
+        absent.kill(), absent.wait()
+        return study.site(0, "--epsilon", 5, "--test", study.files[1])
+
+    monkeypatch.setattr(site_server, "time", clock)
+    monkeypatch.setattr(Round, "add_update", add_update_and_pass_the_deadline)
+    given = {"job": "federated", "listen": study.address, "keys": tmp_path / "keys", "threads": 1, "rounds": 4}
+    given |= {"epsilon": 5, "delta": 1e-5, "privacy_unit": "group", "group": "patient", "clip": "adaptive:0.5"}
+    given |= {"deadline": DEADLINE_S, "start_timeout": DEADLINE_S}
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(start_sites)
+        try:
+            summary = federate(gather(given), tmp_path / "run", resume=False, observe=print, with_sites=True)
+        finally:
+            site = starting.result()
     assert (summary["rounds"], summary["epsilon"]) == (4, pytest.approx(5, rel=0.01))
     events = json_lines(tmp_path / "run/events.jsonl")
     assert [each["round"] for each in events if each.get("client") == "site-001"] == [1, 2, 3, 4]

@@ -179,7 +179,7 @@ def test_a_trial_that_fails_or_hangs_only_warns(tmp_path, monkeypatch):
     assert "could not tell whether the loss is a mean over rows, since it raised ZeroDivisionError" in lines[-1]
     monkeypatch.setattr(forking, "_SECONDS", 0)
     with pytest.raises(forking.TrialFailed, match="took over 0 seconds"):
-        forking.in_a_copy(threading.Event().wait)
+        forking.in_fork(threading.Event().wait)
 
 
 class Held(Dataset):

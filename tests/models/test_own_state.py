@@ -15,9 +15,9 @@ import paceline
 from paceline import InputError
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import spec_of
+from paceline.models.pytorch.inspection import inspect_model
 from paceline.models.pytorch.optimiser import ModuleOptimiser
 from paceline.models.pytorch.settings import ModuleSettings
-from paceline.models.pytorch.survey import survey
 from paceline.ps.drift import check_alike
 from paceline.ps.layout import Layout
 
@@ -120,7 +120,7 @@ def test_what_no_trial_could_see_stops_the_run_at_once(tmp_path, own, reason):
 def optimiser_of(own, **cluster):
     """The optimiser that a server, or under all-reduce a worker, would have. No trial has been run."""
     built, settings = BuiltModel(own, 0), ModuleSettings(job="module", batch=BATCH, workers=2, **cluster)
-    features = survey(built, lambda: own.data[:8], BATCH)
+    features = inspect_model(built, lambda: own.data[:8], BATCH)
     spec = spec_of(settings, features)
     layout = Layout(spec.divided(settings.allreduce)[not settings.allreduce], 1)
     return built, ModuleOptimiser(built, features, spec, layout, 0, 0, in_worker=settings.allreduce)
@@ -129,8 +129,8 @@ def optimiser_of(own, **cluster):
 @pytest.mark.parametrize(
     ("act", "reason"),
     [
-        (lambda model, _: model.layers[0].requires_grad_(), "freezes or thaws layers.0.weight"),
-        (lambda model, _: model.layers[5].requires_grad_(False), "freezes or thaws layers.5.weight"),
+        (lambda model, _: model.layers[0].requires_grad_(), "freezes or unfreezes layers.0.weight"),
+        (lambda model, _: model.layers[5].requires_grad_(False), "freezes or unfreezes layers.5.weight"),
         (lambda model, _: model.average.add_(1), "writes to average"),
         (lambda model, _: model.average.data.add_(1), "writes to average"),
     ],
@@ -159,7 +159,7 @@ def test_workers_whose_copies_have_drifted_apart_are_told_from_those_that_round_
 @pytest.mark.parametrize(
     ("own", "cluster", "reason"),
     [
-        (eventful(), {"servers": 1}, "was frozen at the start and is thawed now.*Use all-reduce"),
+        (eventful(), {"servers": 1}, "was frozen at the start and is unfrozen now.*Use all-reduce"),
         (
             job(Cnn, loss=in_pass(3, lambda model: model.layers[0].bias.data.add_(torch.rand(4)))),
             {"workers": 2},

@@ -23,10 +23,10 @@ from paceline.cluster.running_job import running
 from paceline.config.sources import gather
 from paceline.models.pytorch import learner
 from paceline.models.pytorch.built import BuiltModel
-from paceline.models.pytorch.changes import ForwardWrites
 from paceline.models.pytorch.diagnosis import diagnose
+from paceline.models.pytorch.forward_writes import ForwardWrites
+from paceline.models.pytorch.item_reader import ItemReader
 from paceline.models.pytorch.optimiser_state import OptimiserState
-from paceline.models.pytorch.reading import ItemReader
 from paceline.models.pytorch.training import ModuleTraining
 from paceline.runs.prepare import prepare
 from paceline.trainer.check import Checker
@@ -144,7 +144,7 @@ def accumulating(parameter):
 @pytest.mark.parametrize(
     ("planted", "first_step", "cause"),
     [
-        ((learner, "_taken", accumulating), 2, "neither agrees with a plain PyTorch loop"),
+        ((learner, "_pop_gradient", accumulating), 2, "neither agrees with a plain PyTorch loop"),
         ((OptimiserState, "rest", lambda *_: {}), 2, "keep state that no checkpoint holds"),
         ((ForwardWrites, "apply", lambda *_: None), 1, "what is saved after the step does not"),
     ],

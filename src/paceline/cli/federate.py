@@ -53,7 +53,7 @@ def coordinator(
     "--keys", "key", required=True, type=PATH, envvar="PACELINE_KEYS", metavar="FILE", help="This site's key."
 )
 @click.option("--out", type=PATH, metavar="DIR", help="For its log, ledger, memory and results.  [default: NAME-site]")
-@click.option("--model", metavar="JOB.py", help="The study's model, if it is not a built-in one.")
+@click.option("--model", metavar="JOB.py", help="The run's model, if it is not a built-in one.")
 @click.option("--epsilon", metavar="X", help="Take part only if each row or group is protected at least so well.")
 @click.option("--delta", metavar="X", help="With --epsilon, the most delta.  [default: 1e-5]")
 @click.option("--test", multiple=True, metavar="DATA", help="Rows that score the final model here. Nothing is sent.")
@@ -63,10 +63,10 @@ def coordinator(
 @setting_flags(["classes", "threads", "device"])
 @json_option
 def site(address: str, key: Path, out: Path | None, as_json: bool, **flags: Any) -> None:
-    """Connect to the coordinator, and train on DATA until the study ends. After a stop, run the same command again."""
-    from paceline.federated.run import take_part
+    """Connect to the coordinator, and train on DATA until the run ends. After a stop, run the same command again."""
+    from paceline.federated.run import run_site
 
-    _show(take_part(address, key, gather(given_flags(flags)), out, _say), as_json)
+    _show(run_site(address, key, gather(given_flags(flags)), out, _say), as_json)
 
 
 @click.group()
@@ -99,7 +99,7 @@ def plan(units: float | None, assignments: list[str], as_json: bool, **flags: An
         settings, clip=given.get("clip", setup.private_clip(settings)), batch=settings.batch or setup.TABLE_BATCH
     )
     settings = replace(settings, per_round=min(settings.per_round or settings.clients, settings.clients))
-    found = setup.planned(settings, units or 0, _say)
+    found = setup.plan_privacy(settings, units or 0, _say)
     assumptions = ledger.ASSUMPTIONS[found.unit]
     if as_json:
         print_json(asdict(found) | {"update_noise_multiplier": found.update_multiplier, "assumptions": assumptions})

@@ -40,7 +40,7 @@ def new(file: Path | None, out: Path | None, site: str | None, keyring: str | No
 @click.option("--keys", "keyring", metavar="FILE", help="The coordinator's key file.")
 @json_option
 def revoke(site: str, keyring: str | None, as_json: bool) -> None:
-    """Shut a federated SITE out, at once, even in a study that is running."""
+    """Shut a federated SITE out, at once, even during a run."""
     from paceline.federated.keyring import Keyring
 
     Keyring(keyring).revoke(site)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from paceline.experiments.runner import Outcome, Runner, TrialOrder
-from paceline.launch.on_ray import ray_placer
+from paceline.launch.on_ray import ray_launcher
 from paceline.launch.private_folder import PrivateFolder
 
 _LOOK_SECONDS = 1.0
@@ -17,7 +17,7 @@ _LOOK_SECONDS = 1.0
 
 def side_by_side(orders: Iterable[TrialOrder], most: int | None) -> Iterator[tuple[TrialOrder, Outcome]]:
     """Yield outcomes as they come. Each trial reserves a core for each computing thread, so no more start than fit."""
-    with PrivateFolder.create() as private, ray_placer(private.path):
+    with PrivateFolder.create() as private, ray_launcher(private.path):
         import ray
 
         cores = max(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])

@@ -1,4 +1,4 @@
-"""Federated learning. `Client` is for writing your own rounds; the rest is behind the command."""
+"""Federated learning. `Client` is public, for writing your own rounds. Start reading the rest at `run.py`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ __all__ = ["Client", "Result"]
 
 
 def __getattr__(name: str) -> Any:
-    """They need PyTorch, which the built-in models can do without."""
+    """Import these on first use. They need PyTorch, and the built-in models do not."""
     if name in __all__:
         from paceline.federated import client
 

@@ -15,9 +15,9 @@ from torch.utils.data import default_collate
 from paceline.arrays import Indices
 from paceline.config import kinds
 from paceline.errors import InputError
-from paceline.federated.local import LocalTrainer, LoneRow, usual_loss
+from paceline.federated.local_training import LocalTrainer, SingleRowBatch, default_loss
 from paceline.kernels.keyed import key_for, permutation
-from paceline.models.pytorch.tensors import moved
+from paceline.models.pytorch.tensors import to_device
 
 _OPTIONS: dict[str, tuple[Any, kinds.Kind]] = {
     "no_models": (1, kinds.whole(1)),
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Result:
-    """`update` is the trained state less the global one. `epochs` has each one's loss, mean_norm and threshold."""
+    """`update` is the trained state minus the global one. `epochs` has each epoch's loss, mean_norm and threshold."""
 
     update: dict[str, Tensor]
     rows: int
@@ -67,17 +67,17 @@ class Client:
             )
         self._device = torch.device(given.get("device") or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.id, self._model, self._dataset = int(id), copy.deepcopy(model).to(self._device), dataset
-        # A part that was left in eval mode, such as a frozen backbone, stays so. A whole model does not.
+        # A submodule left in eval mode, such as a frozen backbone, stays so. A whole model is put in training mode.
         in_eval = [each for each in self._model.modules() if model.training and not each.training]
         self._model.train()
         for each in in_eval:
             each.training = False
         self._rows = np.arange(len(dataset) * id // count, len(dataset) * (id + 1) // count)
-        self._loss, self._rounds = given.get("loss") or usual_loss, 0
+        self._loss, self._rounds = given.get("loss") or default_loss, 0
         self.grad_norms: list[float] = []
 
     def local_train(self, global_model: torch.nn.Module | Mapping[str, Tensor]) -> Result:
-        """Start from the global weights, which are left as they are."""
+        """Train from the global weights and return the update. The global model is not modified."""
         options = self._options
         start = dict(global_model if isinstance(global_model, Mapping) else global_model.state_dict())
         own = self._model.state_dict()
@@ -99,7 +99,7 @@ class Client:
         orders = [self._rows[permutation(key, len(self._rows))] for key in keys]
         try:
             epochs = local.epochs(orders, options["percentile"], self.grad_norms)
-        except LoneRow:
+        except SingleRowBatch:
             if len(self._rows) > 1:
                 raise
             log.warning("Client %d has one row, which is too few for batch normalisation.", self.id)
@@ -136,11 +136,11 @@ class Client:
         return {name: each.clone() for name, each in self._model.state_dict().items() if name in names}
 
     def _read(self, rows: Indices) -> Any:
-        return moved(default_collate([self._dataset[row] for row in rows.tolist()]), self._device)
+        return to_device(default_collate([self._dataset[row] for row in rows.tolist()]), self._device)
 
 
 def _difference(trained: Tensor, start: Tensor) -> Tensor:
-    """A mask's infinities have not moved, though their difference is NaN."""
+    """Subtract, giving 0 for unchanged entries. Otherwise a mask's infinities would give NaN."""
     if trained.dtype == torch.bool:
         return trained.long() - start.long()
     return torch.where(trained == start, 0, trained - start) if trained.layout == torch.strided else trained - start

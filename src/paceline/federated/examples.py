@@ -11,13 +11,13 @@ from paceline.federated.rows import ClientRows, classes_of, inputs_of
 
 @dataclass(frozen=True)
 class Examples:
-    """Arrays from files, or else `places` in the data set `source` of the user's job."""
+    """Either arrays read from files, or `indices` into the data set named `source` of the user's job."""
 
     inputs: Floats | None
     labels: Indices | None
     groups: Array | None = None
     source: str = "data"
-    places: Indices | None = None
+    indices: Indices | None = None
     weights: Floats | None = None
 
     @classmethod
@@ -25,7 +25,7 @@ class Examples:
         return cls(inputs_of(rows, features), classes_of(rows, features), rows.groups, weights=rows.weights)
 
     def __len__(self) -> int:
-        return len(next(each for each in (self.labels, self.places) if each is not None))
+        return len(next(each for each in (self.labels, self.indices) if each is not None))
 
     def label_weights(self, classes: int) -> list[float]:
         assert self.labels is not None

@@ -1,12 +1,12 @@
-"""Plain SGD on fully connected layers, a client's whole epoch in one compiled call.
+"""Plain SGD on fully connected layers. One compiled call runs a client's whole epoch.
 
-The weights stay in the matrix kernel's panels, and each step is added to them by the product that is its gradient.
+The weights stay packed in the matrix kernel's layout. The product that computes a gradient also adds it to them.
 """
 
 import numpy as np
 
 from paceline.arrays import Floats, Indices
-from paceline.federated.stopping import Check, go_on
+from paceline.federated.stopping import StopCheck, never_stop
 from paceline.federated.strategies import Tensors
 from paceline.kernels.jit import compiled
 from paceline.kernels.tile import PLAIN, RELU
@@ -21,9 +21,9 @@ def train(
     orders: list[Indices],
     batch: int,
     rate: float,
-    check: Check = go_on,
+    check: StopCheck = never_stop,
 ) -> tuple[Tensors, float]:
-    """Return the weights after an epoch in each order, and the last epoch's mean loss."""
+    """Train one epoch for each row order. Return the weights and the last epoch's mean loss."""
     names = [f"layers.{number}" for number in range(len(values) // 2)]
     panels = tuple(pack_transposed(values[f"{name}.weight"]) for name in names)
     biases = tuple(values[f"{name}.bias"].reshape(1, -1).copy() for name in names)
@@ -42,28 +42,30 @@ def train(
 @compiled
 def _epoch(
     panels: tuple[Floats, ...], biases: tuple[Floats, ...], inputs: Floats, labels: Indices, order: Indices, batch: int,
-    rate: np.float32, finishes: tuple[int, int],
+    rate: np.float32, epilogues: tuple[int, int],
 ) -> float:  # fmt: skip
-    loss, (plain, relu) = 0.0, finishes
+    loss, (plain, relu) = 0.0, epilogues
     for start in range(0, len(order), batch):
         rows = order[start : start + batch]
-        seen = [np.empty((len(rows), inputs.shape[1]), np.float32)]
+        activations = [np.empty((len(rows), inputs.shape[1]), np.float32)]
         for row in range(len(rows)):
             for column in range(inputs.shape[1]):
-                seen[0][row, column] = inputs[np.uint64(rows[row]), column]
+                activations[0][row, column] = inputs[np.uint64(rows[row]), column]
         for layer in range(len(panels)):
             out = np.empty((len(rows), biases[layer].size), np.float32)
-            multiply(seen[layer], panels[layer], biases[layer], out, relu if layer < len(panels) - 1 else plain, out)
-            seen.append(out)
-        steps = seen.pop()
+            multiply(
+                activations[layer], panels[layer], biases[layer], out, relu if layer < len(panels) - 1 else plain, out
+            )
+            activations.append(out)
+        steps = activations.pop()
         for row in range(len(rows)):
             loss += _to_step(steps[row], labels[rows[row]], rate / np.float32(len(rows)))
         for layer in range(len(panels) - 1, -1, -1):
-            below = _passed_back(panels[layer], steps, seen[layer], plain) if layer else steps
-            turned, packed = _transposed(seen[layer]), pack(steps)
+            below = _backpropagate(panels[layer], steps, activations[layer], plain) if layer else steps
+            transposed, packed = _transposed(activations[layer]), pack(steps)
             for panel in range(len(packed)):
                 own = panels[layer][panel]
-                multiply(turned, packed[panel : panel + 1], own, own, plain, own)
+                multiply(transposed, packed[panel : panel + 1], own, own, plain, own)
             for row in range(len(rows)):
                 for column in range(steps.shape[1]):
                     biases[layer][0, column] += steps[row, column]
@@ -88,15 +90,15 @@ def _to_step(logits: Floats, label: int, rate: np.float32) -> float:
 
 @compiled
 def _transposed(matrix: Floats) -> Floats:
-    turned = np.empty((matrix.shape[1], matrix.shape[0]), np.float32)
+    transposed = np.empty((matrix.shape[1], matrix.shape[0]), np.float32)
     for row in range(matrix.shape[0]):
         for column in range(matrix.shape[1]):
-            turned[column, row] = matrix[row, column]
-    return turned
+            transposed[column, row] = matrix[row, column]
+    return transposed
 
 
 @compiled
-def _passed_back(panels: Floats, steps: Floats, inputs: Floats, plain: int) -> Floats:
+def _backpropagate(panels: Floats, steps: Floats, inputs: Floats, plain: int) -> Floats:
     """Return steps @ weight where the inputs are positive. It is computed transposed, since a panel holds weight.T."""
     total, padded = np.zeros((inputs.shape[1], len(steps)), np.float32), pack(steps)
     for panel in range(len(panels)):

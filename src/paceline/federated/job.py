@@ -1,4 +1,4 @@
-"""The federated job, as the core sees it."""
+"""The federated job's implementation of the job protocol."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

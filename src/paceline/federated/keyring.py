@@ -1,6 +1,7 @@
-"""Sites' keys.
+"""The keys that authenticate sites.
 
-The coordinator's key file lists a hash of each; a site's holds its own and the coordinator's public key.
+The coordinator's key file lists a hash of each site's key. A site's file holds its key and the coordinator's public
+key.
 """
 
 import hashlib
@@ -38,7 +39,7 @@ class SiteKey:
 
 
 class Keyring:
-    """It is read anew at each question, so that a key that is revoked stops working at once."""
+    """The coordinator's key file. It is read again for every request, so a revoked key stops working at once."""
 
     def __init__(self, named: str | None) -> None:
         self.path = keys.chosen_path(named)

@@ -20,7 +20,7 @@ from paceline.models.layers import mlp
 from paceline.models.layers.native import NativeKernel
 
 if TYPE_CHECKING:
-    from paceline.federated.modules import FederatedModule
+    from paceline.federated.torch_module import FederatedModule
 
 _SCORED_ROWS = 2048
 
@@ -28,16 +28,16 @@ _SCORED_ROWS = 2048
 class FederatedModel:
     def __init__(self, settings: FederatedSettings, features: dict[str, Any]) -> None:
         self.settings, self.features = settings, features
-        self.is_layers = settings.model in ("linear", "mlp")
+        self.is_dense = settings.model in ("linear", "mlp")
         if settings.model == "cnn" and (features["columns"] or min(features["shape"]) < 4):
             raise InputError("--model cnn needs images of at least 4 by 4. For tables, give linear or mlp.")
 
     @cached_property
     def module(self) -> "FederatedModule":
-        """Made on first use, since fully connected layers under plain SGD need no PyTorch."""
-        from paceline.federated.modules import FederatedModule
+        """The PyTorch module. It is built on first use, since plain SGD on fully connected layers needs none."""
+        from paceline.federated.torch_module import FederatedModule
 
-        return FederatedModule(self.settings, self.features, self.shapes if self.is_layers else None)
+        return FederatedModule(self.settings, self.features, self.shapes if self.is_dense else None)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -46,26 +46,26 @@ class FederatedModel:
 
     @property
     def scored_classes(self) -> int:
-        """How many classes its loss is the log loss of. A user's own loss may be of anything."""
+        """The number of classes if the loss is a log loss, or 0 for a user's own loss."""
         return 0 if self.settings.model.endswith(".py") else len(self.features["classes"])
 
     @property
     def buffers(self) -> list[str]:
-        return [] if self.is_layers else self.module.buffers
+        return [] if self.is_dense else self.module.buffers
 
     @property
     def unshared(self) -> Tensors:
-        return {} if self.is_layers else self.module.unshared
+        return {} if self.is_dense else self.module.unshared
 
     def initial_values(self) -> Tensors:
-        if not self.is_layers:
+        if not self.is_dense:
             return {name: each for name, each in self.module.values().items() if name not in self.unshared}
         values = mlp.initial_values(self.settings.seed, self.shapes)
         return {name: each * np.float32(self.settings.model == "mlp") for name, each in values.items()}
 
     def logits(self, values: Tensors, inputs: Floats) -> Floats:
         forward: Callable[[Floats], Floats]
-        if self.is_layers:
+        if self.is_dense:
             layers = mlp.Mlp(NativeKernel(), values, len(values) // 2 - 1)
             forward = lambda rows: layers.forward(rows)[0].reshape(len(rows), -1)  # noqa: E731
         else:
@@ -79,7 +79,7 @@ class FederatedModel:
     def evaluation(self, values: Tensors, examples: Examples) -> evaluation.Evaluation:
         if examples.inputs is None or examples.labels is None:
             return self.module.evaluation(values, examples)
-        with np.errstate(invalid="ignore", over="ignore"):  # The verdict tells of a model that has blown up.
+        with np.errstate(invalid="ignore", over="ignore"):  # The health check reports a model that has diverged.
             logits = self.logits(values, examples.inputs)
             found = evaluation.Evaluation(
                 [Scores(MULTICLASS, logits, examples.labels.astype(np.float32), 0, examples.weights)]
@@ -91,6 +91,6 @@ class FederatedModel:
 
 
 def state_of(values: Tensors, features: dict[str, Any]) -> Tensors:
-    """Return the tensors as the model's state_dict has them, with a tied one under each of its names."""
+    """Return the tensors under their state_dict names. A tied tensor appears under each of its names."""
     names = features.get("state_dict") or {name: name for name in values}
     return {name: values[holder] for name, holder in names.items()}

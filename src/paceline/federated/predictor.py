@@ -18,7 +18,7 @@ from paceline.temporary import scratch_folder
 
 
 class FederatedPredictor:
-    """Each request is read as a file would be, and so needs its header."""
+    """Reads each request like a file, so a CSV request needs its header."""
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer

@@ -1,4 +1,4 @@
-"""The course of a federated run: pay for a round, gather its updates, apply them, score, and save."""
+"""The coordinator's loop. Each round spends privacy budget, collects and applies updates, scores, and saves."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ from paceline.federated.models import FederatedModel
 from paceline.federated.privacy.ledger import PrivacyLedger
 from paceline.federated.rounds import GlobalModel, Round
 from paceline.federated.setup import FederatedSetup
-from paceline.federated.stopping import Check
+from paceline.federated.stopping import StopCheck
 from paceline.federated.strategies import Tensors
 from paceline.trainer import checkpoints, folder, health
 from paceline.trainer.checkpoints import Checkpoint
@@ -20,42 +20,42 @@ from paceline.trainer.progress import Progress
 from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer
 
-_MOST_BARREN_ROUNDS = 10
-_OUTSIDE = "events.jsonl, logs/ and clients/ tell who took part, and are outside the guarantee. Do not share them."
+_MOST_SKIPPED_ROUNDS = 10
+_NOT_COVERED = "events.jsonl, logs/ and clients/ tell who took part, and are outside the guarantee. Do not share them."
 
 log = logging.getLogger(__name__)
 
 
 class ClientPool(Protocol):
-    def collect(self, round: Round, check: Check) -> None:
-        """Give the round's clients its task, and the round whatever they answer in time."""
+    def collect(self, round: Round, check: StopCheck) -> None:
+        """Send the round's task to its clients, and add the updates that arrive in time to the round."""
 
 
 class RoundLoop:
     def __init__(
         self,
-        study: FederatedSetup,
+        setup: FederatedSetup,
         run: folder.RunFolder,
         held_out: dict[str, Examples],
         ledger: PrivacyLedger | None,
         observe: Observer,
         with_sites: bool,
     ) -> None:
-        self._study, self._settings, self._folder, self._held_out = study, study.settings, run, held_out
-        self._ledger, self._observe, self._model = ledger, observe, FederatedModel(study.settings, study.features)
-        self._setup = Setup(study.settings, study.features, {}, str(run.path))
+        self._setup, self._settings, self._folder, self._held_out = setup, setup.settings, run, held_out
+        self._ledger, self._observe, self._model = ledger, observe, FederatedModel(setup.settings, setup.features)
+        self._checkpoint_setup = Setup(setup.settings, setup.features, {}, str(run.path))
         model, self._classes = self._model, self._model.scored_classes
         self._global = GlobalModel(
-            study.settings, model.initial_values(), model.buffers, study.features["rows"], study.plan, with_sites,
+            setup.settings, model.initial_values(), model.buffers, setup.features["rows"], setup.plan, with_sites,
             self._classes,
         )  # fmt: skip
-        self._progress, self._bytes, self._set_aside, self._barren = Progress(best_by="accuracy"), 0, 0, 0
-        self._lasting: set[tuple[int, str]] = set()  # The last round's faults that are told once, such as an outage.
+        self._progress, self._bytes, self._rejected, self._skipped_rounds = Progress(best_by="accuracy"), 0, 0, 0
+        self._ongoing: set[tuple[int, str]] = set()  # The last round's ongoing faults, which are reported only once.
         self._were_finite, self._have_skipped = set[int](), set[int]()
 
     @property
     def values(self) -> Tensors:
-        """After `run`, the final model's."""
+        """The global weights. After `run`, they are those of the final model."""
         return self._global.values
 
     @property
@@ -63,12 +63,12 @@ class RoundLoop:
         return self._progress.step
 
     @property
-    def _hides_who(self) -> bool:
-        """Where the unit is a client, who was drawn is part of the secret."""
-        return self._study.plan is not None and self._study.plan.unit == "client"
+    def _sample_is_secret(self) -> bool:
+        """Under client-level privacy, nothing may reveal which clients were sampled."""
+        return self._setup.plan is not None and self._setup.plan.unit == "client"
 
     def run(
-        self, pool: ClientPool, last: Checkpoint | None, stopping: Callable[[], bool], check: Check
+        self, pool: ClientPool, last: Checkpoint | None, stopping: Callable[[], bool], check: StopCheck
     ) -> dict[str, Any]:
         if last is not None:
             self._progress = last.progress
@@ -85,28 +85,27 @@ class RoundLoop:
             if self._ledger is not None and not self._ledger.has_room():
                 self._notify(f"The privacy budget is spent, so training stops after round {progress.step:,}.")
                 break
-            self._take_round(pool, began, check)
+            self._run_round(pool, began, check)
         return self._summary()
 
-    def _take_round(self, pool: ClientPool, began: float, check: Check) -> None:
+    def _run_round(self, pool: ClientPool, began: float, check: StopCheck) -> None:
         progress, attempt, started = self._progress, time.time_ns(), time.perf_counter()
         if self._ledger is not None:
             self._ledger.spend(attempt)
         pool.collect(round := self._global.begin(progress.step + 1, attempt), check)
-        said = self._global.finish(round)
+        outcome = self._global.finish(round)
         progress.step += 1
-        self._account_for(round, said)
-        rows, hidden = self._study.features["rows"], self._hides_who
-        progress.rows += (
-            0 if hidden else said["applied"] * self._settings.local_epochs * sum(rows[each] for each in round.updates)
-        )
+        self._report_faults(round, outcome)
+        rows, hidden = self._setup.features["rows"], self._sample_is_secret
+        if outcome["applied"] and not hidden:
+            progress.rows += self._settings.local_epochs * sum(rows[each] for each in round.updates)
         loss = round.mean_of("loss", rows)
         scored = {
             split: self._model.evaluate(self._global.values, self._held_out[split])
             for split in list(self._held_out)[:1]
         }
         progress.valid, progress.seconds = scored.get("valid"), time.perf_counter() - began
-        self._note_fit(round)
+        self._update_stats(round)
         line: dict[str, Any] = {
             "step": progress.step,
             "round": progress.step,
@@ -114,7 +113,7 @@ class RoundLoop:
             "rows": None if hidden else progress.rows,
         }
         line |= {"seconds": progress.seconds, "loss": loss, "accuracy": next(iter(scored.values()), {}).get("accuracy")}
-        line |= said | {"participants": None if hidden else len(round.updates)}
+        line |= outcome | {"participants": None if hidden else len(round.updates)}
         line |= {"epsilon": self._ledger.epsilon} if self._ledger else {}
         record = {
             "epoch": progress.step,
@@ -123,32 +122,32 @@ class RoundLoop:
             "seconds": time.perf_counter() - started,
         }
         progress.epochs.append(record | {"loss": loss, "accuracy": line["accuracy"], "valid": progress.valid})
-        checkpoints.save(self._setup, progress, [self._global.part()])
-        checkpoints.prune(self._setup, progress, per_epoch=None)
+        checkpoints.save(self._checkpoint_setup, progress, [self._global.part()])
+        checkpoints.prune(self._checkpoint_setup, progress, per_epoch=None)
         self._folder.record_metrics(line)
         self._observe("metrics", line)
 
-    def _note_fit(self, round: Round) -> None:
-        progress, rows = self._progress, self._study.features["rows"]
-        if self._study.plan is None:
-            # A client whose updates were never finite has bad rows, which says nothing of the model.
-            failed = {client for client, why in round.set_aside if why == "not finite"} & self._were_finite
-            has_blown_up = round.mean_of("loss", rows) is None and bool(failed or round.updates)
-            training_stats.note_round(progress.fit, round, rows, has_blown_up)
+    def _update_stats(self, round: Round) -> None:
+        progress, rows = self._progress, self._setup.features["rows"]
+        if self._setup.plan is None:
+            # A client that has never sent a finite update has bad rows. That does not mean that the model diverged.
+            failed = {client for client, why in round.rejected if why == "not finite"} & self._were_finite
+            has_diverged = round.mean_of("loss", rows) is None and bool(failed or round.updates)
+            training_stats.note_round(progress.fit, round, rows, has_diverged)
             self._were_finite |= round.updates.keys()
         elif progress.valid and self._classes:
             progress.fit = training_stats.of_held_out(self._held_out["valid"], progress.valid, self._classes)
 
-    def _account_for(self, round: Round, said: dict[str, Any]) -> None:
-        names, number = self._study.features["names"], self._progress.step
-        self._bytes, self._set_aside = self._bytes + round.update_bytes, self._set_aside + len(round.set_aside)
+    def _report_faults(self, round: Round, outcome: dict[str, Any]) -> None:
+        names, number = self._setup.features["names"], self._progress.step
+        self._bytes, self._rejected = self._bytes + round.update_bytes, self._rejected + len(round.rejected)
         missing = [each for each in round.clients if each not in round.answered]
-        faults = [*round.set_aside, *((each, "missing") for each in missing)]
+        faults = [*round.rejected, *((each, "missing") for each in missing)]
         for client, why in faults:
             self._folder.record_event("set aside", round=number, client=names[client], reason=why)
-            if (client, why) not in self._lasting:
+            if (client, why) not in self._ongoing:
                 self._notify(f"Warning: in round {number}, the update of {names[client]} is {why}, and is left out.")
-        self._lasting = {(client, why) for client, why in faults if why.startswith(("missing", "withheld"))}
+        self._ongoing = {(client, why) for client, why in faults if why.startswith(("missing", "withheld"))}
         for client in sorted(round.updates.keys() - self._have_skipped):
             if skipped := round.figures.get(("skipped_steps", client)):
                 self._have_skipped.add(client)
@@ -156,30 +155,30 @@ class RoundLoop:
                     f"Warning: in round {number}, {names[client]} has skipped {skipped:,.0f} steps whose gradients "
                     "were not finite. Look for NaN in its rows, or lower --lr."
                 )
-        if not said["applied"]:
+        if not outcome["applied"]:
             self._folder.record_event("skip", round=number, updates=len(round.updates))
             self._notify(
                 f"Warning: round {number} has {len(round.updates)} good updates for a quorum of "
                 f"{self._settings.quorum}, and changes nothing."
             )
-        self._barren = 0 if said["applied"] else self._barren + bool(round.clients)
-        if self._barren >= min(_MOST_BARREN_ROUNDS, self._settings.rounds):
+        self._skipped_rounds = 0 if outcome["applied"] else self._skipped_rounds + bool(round.clients)
+        if self._skipped_rounds >= min(_MOST_SKIPPED_ROUNDS, self._settings.rounds):
             last = "".join(f" In the last, the update of {names[client]} is {why}." for client, why in faults[:1])
             raise PacelineError(
-                f"{self._barren} rounds in a row have missed their quorum.{last} If updates are not finite, lower "
-                "--lr; if sites are missing, start them, or raise --deadline. Then add --resume."
+                f"{self._skipped_rounds} rounds in a row have missed their quorum.{last} If updates are not finite, "
+                "lower --lr; if sites are missing, start them, or raise --deadline. Then add --resume."
             )
 
     def _summary(self) -> dict[str, Any]:
-        progress, plan, hidden = self._progress, self._study.plan, self._hides_who
-        judged = progress
+        progress, plan, hidden = self._progress, self._setup.plan, self._sample_is_secret
+        final_progress = progress
         if health.is_not_a_number(progress.valid):
-            self._judge(progress, None)
+            self._check_health(progress, None)
         if (final := progress.best_step() or progress.step) != progress.step:
-            judged = (best := checkpoints.pick(self._folder.path)).progress
+            final_progress = (best := checkpoints.pick(self._folder.path)).progress
             for part in best.parts():
                 self._global.load(part)
-        clients = zip(self._study.features["names"], self._study.features["rows"], strict=True)
+        clients = zip(self._setup.features["names"], self._setup.features["rows"], strict=True)
         summary: dict[str, Any] = {
             "format": folder.FORMAT,
             "steps": progress.step,
@@ -192,7 +191,7 @@ class RoundLoop:
             "epochs": progress.epochs,
             "recoveries": sum(each["event"] == "loss" for each in self._folder.events()),
             "clients": [{"name": name, "rows": rows} for name, rows in clients],
-            "set_aside": None if hidden else self._set_aside,
+            "set_aside": None if hidden else self._rejected,
             "gradient_bytes": None if hidden else self._bytes,
             "workers": [],
             "servers": [],
@@ -202,25 +201,25 @@ class RoundLoop:
         summary |= {split: found[split].figures if split in found else None for split in ("valid", "test")}
         is_scored = {split: not health.is_not_a_number(summary[split]) for split in found}
         self._folder.record_curves({split: each.curves() for split, each in found.items() if is_scored[split]})
-        self._judge(judged, summary["test"])
+        self._check_health(final_progress, summary["test"])
         if self._ledger is not None and plan is not None:
             summary |= {
                 "epsilon": self._ledger.epsilon,
                 "delta": plan.delta,
                 "privacy_unit": plan.unit,
-                "outside_guarantee": _OUTSIDE,
+                "outside_guarantee": _NOT_COVERED,
             }
         return summary
 
-    def _judge(self, progress: Progress, test: dict[str, Any] | None) -> None:
-        found = training_stats.judged(progress, self._held_out.get("test"), test, self._classes)
+    def _check_health(self, progress: Progress, test: dict[str, Any] | None) -> None:
+        found = training_stats.model_health(progress, self._held_out.get("test"), test, self._classes)
         if found.failure:
             raise PacelineError(
                 f"Training has failed, as the model after round {progress.step:,} shows. {found.failure}"
             )
-        for text in found.warnings + (health.of_labels(progress.fit, 1.0) if self._study.plan is None else []):
+        for text in found.warnings + (health.of_labels(progress.fit, 1.0) if self._setup.plan is None else []):
             self._notify(f"Warning: {text}")
-        if self._study.plan is not None and not self._held_out:
+        if self._setup.plan is not None and not self._held_out:
             self._notify("Under privacy no training loss is known. Only valid or test rows can show what was learned.")
 
     def _notify(self, text: str) -> None:

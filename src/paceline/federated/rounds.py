@@ -1,4 +1,4 @@
-"""One round's updates, and what the global model makes of them. No sockets and no clock."""
+"""Collecting one round's updates, and applying them to the global model. This module has no sockets or clock."""
 
 import math
 from collections.abc import Collection
@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.federated import updates
-from paceline.federated.clipping import Bound, clipped
+from paceline.federated.clipping import ClipBound, clipped
 from paceline.federated.privacy import noise
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.settings import FederatedSettings
@@ -25,34 +25,39 @@ _FIGURES = ("loss", "first_loss", "skipped_steps", *_OF_CLIPPING)
 
 @dataclass
 class Round:
-    """`attempt` differs from that of any round before it, even one of the same number from before a restart."""
+    """A task and the updates received for it. The task's `attempt` is unique, even if a restart repeats a round."""
 
     task: Message
     clients: list[int]
     shapes: dict[str, tuple[int, ...]]
-    buffers: Collection[str] = ()  # Of those shapes, the ones that a client sends only if they have changed.
+    buffers: Collection[str] = ()  # The names in `shapes` that a client sends only if they have changed.
     classes: int = 0
     updates: dict[int, Tensors] = field(default_factory=dict)
     figures: dict[tuple[str, int], float] = field(default_factory=dict)  # by name and client
     labels: dict[int, list[float]] = field(default_factory=dict)  # each class's weight at each client
     answered: set[int] = field(default_factory=set)
-    set_aside: list[tuple[int, str]] = field(default_factory=list)
+    rejected: list[tuple[int, str]] = field(default_factory=list)
     update_bytes: int = 0
 
-    def take(self, client: int, update: Message) -> None:
+    def add_update(self, client: int, update: Message) -> None:
         if update.fields.get("attempt") != self.task.fields["attempt"] or client not in self.clients:
-            self.set_aside.append((client, "late"))
+            self.rejected.append((client, "late"))
         elif client in self.answered:
-            self.set_aside.append((client, "repeated"))
-        elif fault := self._fault_in(client, update):
-            self.set_aside.append((client, fault))
+            self.rejected.append((client, "repeated"))
+        elif fault := self._try_to_accept(client, update):
+            self.rejected.append((client, fault))
 
     def mean_of(self, name: str, rows: list[int]) -> float | None:
-        """Of a figure that clients have told, weighted by their rows."""
-        told = [(self.figures[name, each], rows[each]) for each in self.clients if (name, each) in self.figures]
-        return sum(figure * weight for figure, weight in told) / sum(weight for _, weight in told) if told else None
+        """Return the mean of a figure that the clients reported, weighted by their rows."""
+        reported = [(self.figures[name, each], rows[each]) for each in self.clients if (name, each) in self.figures]
+        return (
+            sum(figure * weight for figure, weight in reported) / sum(weight for _, weight in reported)
+            if reported
+            else None
+        )
 
-    def _fault_in(self, client: int, update: Message) -> str | None:
+    def _try_to_accept(self, client: int, update: Message) -> str | None:
+        """Store the update if it is valid. Otherwise return why it is rejected."""
         self.answered.add(client)
         self.update_bytes += sum(each.nbytes for each in update.arrays.values())
         if update.kind != "update":
@@ -64,8 +69,10 @@ class Round:
             return "wrongly shaped"
         if len(update.arrays) != len(tensors):
             return "wrongly shaped"
-        if unsound := [name for name, each in tensors.items() if not updates.is_sound(each, self.task.arrays[name])]:
-            return f"not finite in the buffer {unsound[0]}" if unsound[0] in self.buffers else "not finite"
+        if not_finite := [
+            name for name, each in tensors.items() if not updates.stays_finite(each, self.task.arrays[name])
+        ]:
+            return f"not finite in the buffer {not_finite[0]}" if not_finite[0] in self.buffers else "not finite"
         self.updates[client] = tensors
         self.figures |= {
             (name, client): update.fields[name] for name in _FIGURES if _is_figure(update.fields.get(name))
@@ -85,65 +92,67 @@ class Round:
 
 
 class GlobalModel:
-    """The model, the strategy's state and the bound. `rows` are each client's, and `plan` is there under privacy.
+    """The global weights, the strategy's state and the clipping bound. `rows` has each client's row count.
 
-    Where the unit is a client, the sample must stay secret. So if others can watch who gets a task, every client
-    gets one, and the sample is drawn from the updates that have come back.
+    Under client-level privacy the sample must stay secret. So if the network `is_observable`, every client gets the
+    task, and the sample is drawn from the updates that come back.
     """
 
     def __init__(
         self, settings: FederatedSettings, values: Tensors, buffers: list[str], rows: list[int],
         plan: PrivacyPlan | None,
-        is_watched: bool = False, classes: int = 0,
+        is_observable: bool = False, classes: int = 0,
     ) -> None:  # fmt: skip
         self.values, self._settings, self._rows = values, settings, rows
         self._plan = plan if plan and plan.unit == "client" else None
-        self._draws_late, self._classes = is_watched and self._plan is not None, classes
+        self._samples_late, self._classes = is_observable and self._plan is not None, classes
         self._learned = [name for name in values if name not in buffers]
         self._averaged = buffers if settings.buffers == "average" else []
         self._strategy = STRATEGIES[settings.strategy](settings, {})
         count_noise, clips_inside_sites = self._plan.count_noise if self._plan else 0.0, plan and not self._plan
-        self.bound = None if clips_inside_sites else Bound.named(settings.clip, settings.first_bound, count_noise)
+        self.bound = None if clips_inside_sites else ClipBound.parse(settings.clip, settings.first_bound, count_noise)
 
     def begin(self, number: int, attempt: int) -> Round:
         fields = {"round": number, "attempt": attempt, "compress": self._settings.compress}
         shapes = {name: self.values[name].shape for name in self._learned + self._averaged}
-        asked = range(len(self._rows)) if self._draws_late else self._drawn(number)
+        asked = range(len(self._rows)) if self._samples_late else self._sample(number)
         clients = [each for each in asked if self._rows[each]]
         return Round(Message("task", fields, self.values), clients, shapes, set(self._averaged), self._classes)
 
     def finish(self, round: Round) -> dict[str, Any]:
-        """Apply the round, in order of client and not of arrival. Return what may be said of it."""
+        """Apply the updates in order of client, not of arrival. Return the figures that may be published."""
         clients = sorted(round.updates)
-        said: dict[str, Any] = {"applied": self._plan is not None or len(clients) >= self._settings.quorum}
-        if not said["applied"]:
-            return said
+        outcome: dict[str, Any] = {"applied": self._plan is not None or len(clients) >= self._settings.quorum}
+        if not outcome["applied"]:
+            return outcome
         learned = [{name: round.updates[each][name] for name in self._learned} for each in clients]
         weights = [self._rows[each] for each in clients]
-        if self.bound is None:  # Sites may have bounds of their own.
-            said |= {name: mean for name in _OF_CLIPPING if (mean := round.mean_of(name, self._rows)) is not None}
+        if self.bound is None:  # Sites may clip with their own bounds.
+            outcome |= {name: mean for name in _OF_CLIPPING if (mean := round.mean_of(name, self._rows)) is not None}
         else:
-            said["bound"], pairs = self.bound.value, [clipped(each, self.bound.value) for each in learned]
-            if self._draws_late:  # After the clipping, so that the time that it takes shows little of the sample.
-                drawn = set(self._drawn(round.task.get("round", int)))
+            outcome["bound"], pairs = self.bound.value, [clipped(each, self.bound.value) for each in learned]
+            if self._samples_late:  # Sample after clipping, so that timing reveals little about the sample.
+                drawn = set(self._sample(round.task.get("round", int)))
                 pairs = [pair for client, pair in zip(clients, pairs, strict=True) if client in drawn]
             learned = [update for update, _ in pairs]
             expected = self._settings.per_round if self._plan else len(clients)
             if (share := self.bound.adapt(sum(within for _, within in pairs), len(pairs), expected)) is not None:
-                said["clipped_share"] = 1 - share
-        combined = self._noised(learned, said["bound"]) if self._plan else self._strategy.combine(learned, weights)
+                outcome["clipped_share"] = 1 - share
+        combined = (
+            self._noisy_mean(learned, outcome["bound"]) if self._plan else self._strategy.combine(learned, weights)
+        )
         changed = {
-            name: updates.moved(self.values[name], each) for name, each in self._strategy.change(combined).items()
+            name: updates.add_change(self.values[name], each) for name, each in self._strategy.change(combined).items()
         }
         for name in self._averaged:
             sent = [round.updates[each].get(name) for each in clients]
             if any(each is not None for each in sent):
                 changed[name] = updates.averaged(self.values[name], sent, weights)
         self.values = self.values | changed
-        return said
+        return outcome
 
     def part(self) -> Part:
-        """Only a constant may be saved with infinities, so a mask is saved as one."""
+        """Return the state for a checkpoint. A mask is saved as a constant, since only those may hold infinities."""
         learned = set(self._learned)
         whole = {
             (name, VALUE if name in learned or np.isfinite(value).all() else CONSTANT): value
@@ -160,7 +169,7 @@ class GlobalModel:
         if self.bound is not None and ("bound", "number.clip") in part.whole:
             self.bound.value = part.whole["bound", "number.clip"].item()
 
-    def _drawn(self, number: int) -> list[int]:
+    def _sample(self, number: int) -> list[int]:
         settings, key = self._settings, key_for(self._settings.seed, "clients", number)
         rate = settings.per_round / settings.clients
         if self._plan is not None:
@@ -169,8 +178,8 @@ class GlobalModel:
             return [client for client in range(settings.clients) if unit(key, client) < rate]
         return sorted(permutation(key, settings.clients)[: settings.per_round].tolist())
 
-    def _noised(self, sample: list[Tensors], bound: float) -> Tensors:
-        """The divisor is the expected count, and an empty round is noised too, so that neither tells who was there."""
+    def _noisy_mean(self, sample: list[Tensors], bound: float) -> Tensors:
+        """Return the noisy mean. It divides by the expected sample size, so that it hides the real size, even 0."""
         assert self._plan is not None
         deviation = self._plan.update_multiplier * bound
         sums = {
@@ -180,5 +189,5 @@ class GlobalModel:
         return {name: total / self._settings.per_round for name, total in sums.items()}
 
 
-def _is_figure(told: object) -> bool:
-    return type(told) is float and abs(told) < 1e99
+def _is_figure(reported: object) -> bool:
+    return type(reported) is float and abs(reported) < 1e99

@@ -1,4 +1,4 @@
-"""A site's rows, from tables or IDX images, and the little that it tells of them."""
+"""A client's rows, read from tables or IDX images, and the description of them that it sends to the coordinator."""
 
 import glob
 import itertools
@@ -19,9 +19,9 @@ from paceline.data.files import expand, unpacked
 from paceline.data.labels import UnclearLabels, describe_labels
 from paceline.data.tables import read_table
 from paceline.errors import InputError
-from paceline.federated.cells import BUCKETS, read_cells
 from paceline.federated.privacy import public_columns
 from paceline.federated.settings import FederatedSettings
+from paceline.federated.table_columns import BUCKETS, read_columns
 
 _MOST_CLASSES = 1000
 _MODEL = "the model"
@@ -30,11 +30,11 @@ _BY_ROW = ("inputs", "labels", "groups", "weights")
 
 @dataclass(frozen=True)
 class ClientRows:
-    """`inputs` are an image's bytes, or a table's cells: numbers, a bit for each category's bucket, or NaN."""
+    """`inputs` holds each image's bytes, or a table's cells. A cell is a number, a bit mask of buckets, or NaN."""
 
     inputs: Array
     labels: Array | None  # as text
-    columns: dict[str, str]  # each one's kind: number, category or empty. Images have none.
+    columns: dict[str, str]  # Each column's kind: number, category or empty. Images have no columns.
     source: str
     groups: Array | None = None
     label: str | None = None
@@ -43,41 +43,41 @@ class ClientRows:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def take(self, places: Indices) -> "ClientRows":
-        return replace(self, **{name: each[places] for name in _BY_ROW if (each := getattr(self, name)) is not None})
+    def take(self, indices: Indices) -> "ClientRows":
+        return replace(self, **{name: each[indices] for name in _BY_ROW if (each := getattr(self, name)) is not None})
 
     def describe(self, settings: FederatedSettings) -> dict[str, Any]:
-        """Under privacy, it holds no statistic of the values."""
+        """Return the description for the coordinator. Under privacy, it has no statistics of the values."""
         assert self.labels is not None
-        told: dict[str, Any] = {
+        info: dict[str, Any] = {
             "rows": len(self),
             "columns": self.columns,
             "shape": list(self.inputs.shape[1:]),
             "label": self.label,
         }
-        told["classes"] = public_columns.classes_to_tell(np.unique(self.labels).tolist(), settings)[: _MOST_CLASSES + 1]
-        told["units"] = len(self if self.groups is None or settings.privacy_unit != "group" else np.unique(self.groups))
+        info["classes"] = public_columns.public_classes(np.unique(self.labels).tolist(), settings)[: _MOST_CLASSES + 1]
+        info["units"] = len(self if self.groups is None or settings.privacy_unit != "group" else np.unique(self.groups))
         if self.columns and settings.epsilon is None:
             known = [column[~np.isnan(column)] for column in self.inputs.T]
             moments = (
                 [len(each), float(each.mean()), float(each.var())] if len(each) else [0, 0.0, 0.0] for each in known
             )
-            told["moments"] = {
+            info["moments"] = {
                 name: each for name, each in zip(self.columns, moments, strict=True) if self.columns[name] == "number"
             }
-        return told
+        return info
 
 
-def read_each(
+def read_files(
     patterns: Sequence[str],
     settings: FederatedSettings,
     spool: Path,
     test: bool = False,
     known: dict[str, Any] | None = None,
 ) -> list[ClientRows]:
-    """Return each file's rows. Of a folder of images, its training set or its `test` set.
+    """Return each file's rows. From a folder of images, read the training set, or the test set if `test`.
 
-    With the `known` features of a model, the label's column may be absent, and columns have the kinds that they had.
+    With `known`, a trained model's features, the label may be absent and columns keep the kinds from training.
     """
     files = expand(patterns)
     if images := [file for file in files if re.search(r"images.idx3", Path(file).name)]:
@@ -85,8 +85,8 @@ def read_each(
             raise InputError("Images have no columns, so --group does not apply. Leave it out.")
         held_out = [file for file in images if re.search(r"t10k|test", Path(file).name)]
         wanted = (held_out if test else [file for file in images if file not in held_out]) or images
-        return [_images(file, spool) for file in wanted]
-    return [ClientRows(**read_cells(Path(file), settings, spool, known)) for file in files]
+        return [_read_images(file, spool) for file in wanted]
+    return [ClientRows(**read_columns(Path(file), settings, spool, known)) for file in files]
 
 
 def has_test_images(patterns: Sequence[str]) -> bool:
@@ -94,7 +94,7 @@ def has_test_images(patterns: Sequence[str]) -> bool:
     return 0 < sum(bool(re.search(r"t10k|test", name)) for name in names) < len(names)
 
 
-def joined(pieces: Sequence[ClientRows]) -> ClientRows:
+def concat_rows(pieces: Sequence[ClientRows]) -> ClientRows:
     first, columns = pieces[0], merged_columns([(each.source, each.columns, each.inputs.shape[1:]) for each in pieces])
     inputs = [
         each.inputs[:, [list(each.columns).index(name) for name in columns]] if columns else each.inputs
@@ -109,7 +109,7 @@ def joined(pieces: Sequence[ClientRows]) -> ClientRows:
 
 
 def merged_columns(described: Sequence[tuple[str, dict[str, str], Sequence[int]]]) -> dict[str, str]:
-    """Columns are matched by name. Raise if the sources, each a name, columns and a row's shape, do not fit."""
+    """Merge the columns of several (name, columns, row shape) by name. Raise if they do not match."""
     first, merged, shape = described[0][0], dict(described[0][1]), list(described[0][2])
     for source, columns, own_shape in described[1:]:
         sides = (merged.keys() - columns.keys(), first, source), (columns.keys() - merged.keys(), source, first)
@@ -133,9 +133,9 @@ def merged_columns(described: Sequence[tuple[str, dict[str, str], Sequence[int]]
 _HOLDS = {"number": "numbers", "category": "text"}
 
 
-def unlike_classes(described: dict[str, dict[str, Any]]) -> str | None:
-    """Say how two sites' classes differ, where neither has all of the other's. Raise if only one's are numbers."""
-    codings = {tuple(told["classes"]): name for name, told in described.items() if told.get("classes")}
+def class_mismatch(described: dict[str, dict[str, Any]]) -> str | None:
+    """Describe two sites that each have a class that the other lacks. Raise if only one's classes are numbers."""
+    codings = {tuple(info["classes"]): name for name, info in described.items() if info.get("classes")}
     found = None
     for ours, theirs in itertools.combinations(codings, 2):
         if set(ours) - set(theirs) and set(theirs) - set(ours):
@@ -147,12 +147,12 @@ def unlike_classes(described: dict[str, dict[str, Any]]) -> str | None:
 
 
 def features_of(described: dict[str, dict[str, Any]], given: dict[str, list[float]] | None) -> dict[str, Any]:
-    """Return what the model remembers, from what each site has told. The order of the sites does not matter."""
-    every = [told for _, told in sorted(described.items()) if told["rows"]]
+    """Return the model's features from the sites' descriptions. The order of the sites does not matter."""
+    every = [info for _, info in sorted(described.items()) if info["rows"]]
     if not every:
         raise InputError("No client has any rows. Check the files.")
-    columns = merged_columns([(name, told["columns"], told["shape"]) for name, told in sorted(described.items())])
-    classes = _in_order({name for told in every for name in told["classes"]})
+    columns = merged_columns([(name, info["columns"], info["shape"]) for name, info in sorted(described.items())])
+    classes = _sorted_classes({name for info in every for name in info["classes"]})
     if not 2 <= len(classes) <= _MOST_CLASSES:
         raise InputError(
             f"The label {every[0]['label']!r} has {len(classes):,} different values, but needs from 2 to "
@@ -163,8 +163,8 @@ def features_of(described: dict[str, dict[str, Any]], given: dict[str, list[floa
         for name in [name for name in numbers if name not in given][:1]:
             raise InputError(f"--scaling has no line for the column {name!r}. Add its mean and deviation.")
         scaling = {name: given[name] for name in numbers}
-    elif all("moments" in told for told in every):
-        scaling = {name: _pooled([told["moments"].get(name, [0, 0, 0]) for told in every]) for name in numbers}
+    elif all("moments" in info for info in every):
+        scaling = {name: _pooled_moments([info["moments"].get(name, [0, 0, 0]) for info in every]) for name in numbers}
     return {
         "columns": dict(sorted(columns.items())),
         "shape": every[0]["shape"],
@@ -175,21 +175,20 @@ def features_of(described: dict[str, dict[str, Any]], given: dict[str, list[floa
 
 
 def width_of(features: dict[str, Any]) -> int:
-    return sum(BUCKETS if kind == "category" else 1 for kind in features["columns"].values()) or math.prod(
-        features["shape"]
-    )
+    width = sum(BUCKETS if kind == "category" else 1 for kind in features["columns"].values())
+    return width or math.prod(features["shape"])
 
 
 def inputs_of(rows: ClientRows, features: dict[str, Any]) -> Floats:
-    """With no scaling known, a number becomes sign(x) log(1 + |x|), which needs no statistic."""
+    """Return the model's inputs. Without scaling, a number x becomes sign(x) log(1 + |x|)."""
     merged_columns(
         [(_MODEL, features["columns"], features["shape"]), (rows.source, rows.columns, rows.inputs.shape[1:])]
     )
     if not rows.columns:
         return rows.inputs.reshape(len(rows), width_of(features)) * np.float32(1 / 255)
-    inputs, at, places = np.zeros((len(rows), width_of(features)), np.float32), 0, list(rows.columns)
+    inputs, at, names = np.zeros((len(rows), width_of(features)), np.float32), 0, list(rows.columns)
     for name, kind in features["columns"].items():
-        cells = rows.inputs[:, places.index(name)]
+        cells = rows.inputs[:, names.index(name)]
         known = np.flatnonzero(~np.isnan(cells))
         if kind == "category":
             inputs[known, at : at + BUCKETS] = cells[known, None].astype(np.int64) >> np.arange(BUCKETS) & 1
@@ -204,12 +203,12 @@ def inputs_of(rows: ClientRows, features: dict[str, Any]) -> Floats:
 def classes_of(rows: ClientRows, features: dict[str, Any]) -> Indices:
     if rows.labels is None:
         raise InputError(f"{rows.source} has no labels, in a column {features['label']!r}. Add them, or use predict.")
-    names, places = np.unique(rows.labels, return_inverse=True)
+    names, indices = np.unique(rows.labels, return_inverse=True)
     for name in [name for name in names.tolist() if name not in features["classes"]][:1]:
         raise InputError(
             f"{rows.source} has the label {name!r}, but the model's are {', '.join(features['classes'][:20])}. Mend it."
         )
-    return np.array([features["classes"].index(name) for name in names], np.int64)[places]
+    return np.array([features["classes"].index(name) for name in names], np.int64)[indices]
 
 
 def read_scaling(path: str, spool: Path, settings: FederatedSettings) -> dict[str, list[float]]:
@@ -221,17 +220,15 @@ def read_scaling(path: str, spool: Path, settings: FederatedSettings) -> dict[st
     return dict(zip(map(column_key, table.text["column"].to_pylist()), pairs, strict=True))
 
 
-def _pooled(moments: list[list[float]]) -> list[float]:
+def _pooled_moments(moments: list[list[float]]) -> list[float]:
     count = sum(each[0] for each in moments) or 1
     mean = math.fsum(rows * own for rows, own, _ in moments) / count
-    return [
-        mean,
-        math.sqrt(math.fsum(rows * (variance + (own - mean) ** 2) for rows, own, variance in moments) / count),
-    ]
+    squares = math.fsum(rows * (variance + (own - mean) ** 2) for rows, own, variance in moments)
+    return [mean, math.sqrt(squares / count)]
 
 
-def _in_order(names: set[str]) -> list[str]:
-    """Of two classes, one that is clearly the positive one comes second, since its probability is predicted."""
+def _sorted_classes(names: set[str]) -> list[str]:
+    """Sort the classes. Of two, a clearly positive one comes second, since its probability is predicted."""
     classes = sorted(names, key=_by_value)
     if len(classes) == 2:
         with suppress(UnclearLabels):
@@ -244,19 +241,19 @@ def _by_value(name: str) -> tuple[float, str]:
     return (float(name) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) else math.inf), name
 
 
-def _images(file: str, spool: Path) -> ClientRows:
+def _read_images(file: str, spool: Path) -> ClientRows:
     label_file = Path(file).with_name(re.sub(r"images(.)idx3", r"labels\1idx1", Path(file).name))
-    bare = re.sub(r"(ubyte)\.\w+$", r"\1", label_file.name)  # One of the two may have been unpacked.
+    bare = re.sub(r"(ubyte)\.\w+$", r"\1", label_file.name)  # Only one of the two files may be compressed.
     if not label_file.exists():
         label_file = min(label_file.parent.glob(f"{glob.escape(bare)}*"), default=label_file)
-    images = _idx(file, spool, 3)
-    labels = _idx(str(label_file), spool, 1).astype(str) if label_file.exists() else None
+    images = _read_idx(file, spool, 3)
+    labels = _read_idx(str(label_file), spool, 1).astype(str) if label_file.exists() else None
     if labels is not None and len(labels) != len(images):
         raise InputError(f"{label_file} has {len(labels):,} labels for {len(images):,} images. Use the matching file.")
     return ClientRows(images, labels, {}, file, label="label")
 
 
-def _idx(file: str, spool: Path, dimensions: int) -> Array:
+def _read_idx(file: str, spool: Path, dimensions: int) -> Array:
     content = Path(unpacked(file, spool)).read_bytes()
     head = 4 + 4 * dimensions
     shape = struct.unpack(f">{dimensions}I", content[4:head].ljust(head - 4))

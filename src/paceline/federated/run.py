@@ -1,4 +1,4 @@
-"""A federated run from start to end: simulated here, or as the coordinator of sites."""
+"""A federated run from start to end: as a simulation, as the coordinator of real sites, or as one site."""
 
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -14,22 +14,21 @@ from paceline.config.catalogue import as_typed
 from paceline.config.sources import Given, build_as, write_config
 from paceline.data.files import expand
 from paceline.errors import InputError, Stopped
-from paceline.federated import setup
-from paceline.federated.cohort import SimulatedClients, cut_up, describe
-from paceline.federated.comparison import compared
+from paceline.federated.comparison import run_baselines
 from paceline.federated.examples import Examples
 from paceline.federated.keyring import Keyring, SiteKey
 from paceline.federated.models import FederatedModel
 from paceline.federated.privacy import ledger, public_columns
 from paceline.federated.privacy.ledger import PrivacyLedger
-from paceline.federated.privacy.preflight import try_model
+from paceline.federated.privacy.preflight import check_private_model
 from paceline.federated.round_loop import ClientPool, RoundLoop
-from paceline.federated.rows import has_test_images, joined, read_each, width_of
+from paceline.federated.rows import concat_rows, has_test_images, read_files, width_of
 from paceline.federated.settings import FederatedSettings
-from paceline.federated.setup import FederatedSetup, Notify
+from paceline.federated.setup import FederatedSetup, Notify, check_privacy, on_machine, plan_privacy, plan_text, resolve
+from paceline.federated.simulation import SimulatedClients, describe, partition
 from paceline.federated.site import Site, shapes_of
 from paceline.federated.site_server import SiteServer
-from paceline.federated.stopping import Check, after_grace, go_on
+from paceline.federated.stopping import StopCheck, never_stop, stop_after_grace
 from paceline.federated.workers import WorkerPool
 from paceline.launch.private_folder import PrivateFolder
 from paceline.runs import resuming
@@ -59,54 +58,54 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
                 f"{as_typed(name)} applies only to {'a simulation' if with_sites else '`paceline federate`'}. "
                 "Leave it out."
             )
-    with ExitStack() as held:
-        held.enter_context(running_job.running(None))
-        private = held.enter_context(PrivateFolder.create())
-        # A coordinator that was stopped while its sites were joining has left only the record of that.
-        was_gathering = with_sites and [each.name for each in folder.path.glob("*")] == ["events.jsonl"]
-        if resume and not folder.config.is_file() and not was_gathering:
+    with ExitStack() as resources:
+        resources.enter_context(running_job.running(None))
+        private = resources.enter_context(PrivateFolder.create())
+        # A coordinator that was stopped while sites were joining has written only its event log.
+        was_joining = with_sites and [each.name for each in folder.path.glob("*")] == ["events.jsonl"]
+        if resume and not folder.config.is_file() and not was_joining:
             raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
-        if not resume and not was_gathering:
+        if not resume and not was_joining:
             folder.check_unused()
-        held.enter_context(folder.claimed())
-        if resume and not was_gathering:
+        resources.enter_context(folder.claimed())
+        if resume and not was_joining:
             given, last = resuming.resumed(given, folder, notify)
             given = _with_classes(given, last)
         settings = build_as(FederatedSettings, given)
-        settings = setup.on_machine(replace(settings, workers=settings.workers or int(settings.on == "ray")), given)
-        setup.check_privacy(settings, given)
+        settings = on_machine(replace(settings, workers=settings.workers or int(settings.on == "ray")), given)
+        check_privacy(settings, given)
         recording, site_server, client_rows = Recording(settings, folder, observe), None, {}
         if with_sites:
-            site_server, told = _gathered(settings, given, folder, last, held, private.path, notify)
+            site_server, descriptions = _wait_for_sites(settings, given, folder, last, resources, private.path, notify)
         else:
             settings = replace(settings, split=_split(settings, given))
-            client_rows = cut_up(settings, private.path)
-            told = {name: describe(each, settings) for name, each in client_rows.items()}
-        check: Check = go_on
+            client_rows = partition(settings, private.path)
+            descriptions = {name: describe(each, settings) for name, each in client_rows.items()}
+        check: StopCheck = never_stop
         try:
-            settled = _settled(settings, given, told, last, private.path, notify)
+            setup = _make_setup(settings, given, descriptions, last, private.path, notify)
             if last is None or last.progress.step < settings.rounds:
-                try_model(settled, max(client_rows.values(), key=len, default=None), notify)
-            held_out = _held_out(settled, private.path)
+                check_private_model(setup, max(client_rows.values(), key=len, default=None), notify)
+            held_out = _held_out(setup, private.path)
             if settings.compare and not held_out:
                 raise InputError("--compare needs rows to compare on. Add --test DATA.")
-            account = _ledger(settled, folder, last is not None, notify)
-            settled = replace(settled, plan=account.plan if account else None)
-            round_loop = RoundLoop(settled, folder, held_out, account, recording.observe, with_sites)
-            write_config(folder.config, settled.settings)
+            account = _open_ledger(setup, folder, last is not None, notify)
+            setup = replace(setup, plan=account.plan if account else None)
+            round_loop = RoundLoop(setup, folder, held_out, account, recording.observe, with_sites)
+            write_config(folder.config, setup.settings)
             folder.lay_out()
-            held.enter_context(folder.logging_as("coordinator", 0))
+            resources.enter_context(folder.logging_as("coordinator", 0))
             folder.record_processes([this_process("coordinator", 0, settings.listen)])
-            notify(_describe(settled))
+            notify(_describe(setup))
             pool: ClientPool
             if site_server is not None:
-                site_server.study, pool = settled, site_server
+                site_server.setup, pool = setup, site_server
             elif settings.workers:
-                pool = WorkerPool(settled, folder, private, held)
+                pool = WorkerPool(setup, folder, private, resources)
             else:
-                pool = SimulatedClients(settled, [*client_rows.values()], folder.path)
-            monitor = held.enter_context(closing(ResourceMonitor(folder, settings.device)))
-            check = after_grace(stopping := held.enter_context(asked_to_stop(settings.stop_timeout)))
+                pool = SimulatedClients(setup, [*client_rows.values()], folder.path)
+            monitor = resources.enter_context(closing(ResourceMonitor(folder, settings.device)))
+            check = stop_after_grace(stopping := resources.enter_context(asked_to_stop(settings.stop_timeout)))
 
             def run() -> dict[str, Any]:
                 monitor.start()
@@ -116,7 +115,7 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
                     monitor.close()
                     if settings.compare:
                         notify("Training on the pooled rows, and on each site's alone.")
-                        summary["compare"] = compared(settled, client_rows, held_out, summary, private.path, check)
+                        summary["compare"] = run_baselines(setup, client_rows, held_out, summary, private.path, check)
                 except Stopped:
                     folder.record_event("stop", step=round_loop.rounds_done)
                     raise
@@ -126,22 +125,20 @@ def federate(given: Given, out: Path, *, resume: bool, observe: Observer, with_s
 
             summary = recording.of(run)
         except Exception as error:
-            if site_server is not None and not isinstance(
-                error, Stopped
-            ):  # After a stop, sites wait for it to be resumed.
-                # An error may quote a cell of the coordinator's own rows.
+            if site_server is not None and not isinstance(error, Stopped):  # After a stop, sites wait for --resume.
+                # Under privacy, do not pass the error on: it may quote the coordinator's own rows.
                 cause = described(error) if settings.epsilon is None else {"message": "its own output tells why."}
                 with suppress(Stopped):
-                    site_server.dismiss(Message("error", cause), check)
+                    site_server.finish(Message("error", cause), check)
             raise
         if site_server is not None:
-            with suppress(Stopped):  # The run has finished all the same.
-                site_server.dismiss(Message("done", summary, round_loop.values), check)
+            with suppress(Stopped):  # The run has finished anyway.
+                site_server.finish(Message("done", summary, round_loop.values), check)
         return summary
 
 
-def take_part(address: str, key_file: Path, own: Given, out: Path | None, notify: Notify) -> dict[str, Any]:
-    """Be a site until the study ends. `out` keeps its ledger and its memory of norms across restarts."""
+def run_site(address: str, key_file: Path, options: Given, out: Path | None, notify: Notify) -> dict[str, Any]:
+    """Run a site until training ends. `out` keeps its ledger and its client state across restarts."""
     key, endpoint = SiteKey.read(key_file), Address.parse(address).over(Address(LOOPBACK, PORT)).endpoint
     folder = RunFolder((out or key_file.with_name(f"{key.name}-site")).absolute())
     with (
@@ -151,18 +148,15 @@ def take_part(address: str, key_file: Path, own: Given, out: Path | None, notify
         folder.logging_as("site", 0),
         key.network(FederatedSettings.timeout) as network,
     ):
-        return Site(endpoint, key, network, own, folder.path, spool, notify).run()
+        return Site(endpoint, key, network, options, folder.path, spool, notify).run()
 
 
 def _with_classes(given: Given, last: Checkpoint | None) -> Given:
-    """The first release had no --classes. Those of its private runs have been released already."""
+    """Fill in --classes for a private run of the first release, which has published its classes already."""
     if last is None or "epsilon" not in given or "classes" in given or not last.features.get("columns"):
         return given
-    return (
-        given
-        if public_columns.USUAL.issuperset(classes := last.features["classes"])
-        else given | {"classes": (*classes,)}
-    )
+    classes = tuple(last.features["classes"])
+    return given if public_columns.STANDARD_LABELS.issuperset(classes) else given | {"classes": classes}
 
 
 def _split(settings: FederatedSettings, given: Given) -> str:
@@ -176,12 +170,12 @@ def _split(settings: FederatedSettings, given: Given) -> str:
     return str(how)
 
 
-def _gathered(
+def _wait_for_sites(
     settings: FederatedSettings,
     given: Given,
     folder: RunFolder,
     last: Checkpoint | None,
-    held: ExitStack,
+    resources: ExitStack,
     spool: Path,
     notify: Notify,
 ) -> tuple[SiteServer, dict[str, dict[str, Any]]]:
@@ -192,10 +186,10 @@ def _gathered(
             "Give each one with: paceline keys new --site NAME"
         )
     address = Address.parse(settings.listen).over(Address(LOOPBACK, PORT))
-    listener = Listener(held.enter_context(keyring.network(settings.deadline)), address.endpoint)
+    listener = Listener(resources.enter_context(keyring.network(settings.deadline)), address.endpoint)
     site_server = SiteServer(listener, keyring, settings, shapes_of(settings), folder, notify)
     notify(f"Sites connect to {listener.address.removeprefix('tcp://')}.")
-    return site_server, {} if last is not None else site_server.gather(count, _own_columns(settings, spool))
+    return site_server, {} if last is not None else site_server.wait_for_sites(count, _own_columns(settings, spool))
 
 
 def _own_columns(settings: FederatedSettings, spool: Path) -> dict[str, Any] | None:
@@ -204,21 +198,23 @@ def _own_columns(settings: FederatedSettings, spool: Path) -> dict[str, Any] | N
     ungrouped = replace(
         settings, group=None, weight=None, ignore=(*settings.ignore, settings.group or "", settings.weight or "")
     )
-    rows = joined(read_each(patterns, replace(ungrouped, epsilon=None), spool, test=True))  # They are sent nowhere.
+    rows = concat_rows(
+        read_files(patterns, replace(ungrouped, epsilon=None), spool, test=True)
+    )  # These rows are never sent.
     return {"columns": dict.fromkeys(rows.columns, "empty"), "shape": rows.inputs.shape[1:]}
 
 
-def _settled(
+def _make_setup(
     settings: FederatedSettings,
     given: Given,
-    told: dict[str, Any],
+    descriptions: dict[str, Any],
     last: Checkpoint | None,
     spool: Path,
     notify: Notify,
 ) -> FederatedSetup:
     if last is None:
-        return setup.settle(settings, given, told, spool, notify)
-    if told and [each["rows"] for each in told.values()] != last.features["rows"]:
+        return resolve(settings, given, descriptions, spool, notify)
+    if descriptions and [each["rows"] for each in descriptions.values()] != last.features["rows"]:
         raise InputError("The clients' rows are not those that the run was started with. Give the same files.")
     if settings.rounds < last.progress.step:
         raise InputError(
@@ -228,59 +224,56 @@ def _settled(
     finished = f"The run has taken all its {done} rounds already."
     notify(finished if done == settings.rounds else f"Resuming after round {done}.")
     if settings.model.endswith(".py") and "state_dict" not in features:  # It is from the first release.
-        features = features | FederatedModel(settings, features).module.stored_form()
+        features = features | FederatedModel(settings, features).module.state_dict_features()
     return FederatedSetup(settings, features, None)
 
 
-def _held_out(settled: FederatedSetup, spool: Path) -> dict[str, Examples]:
-    settings, features, found = settled.settings, settled.features, {}
+def _held_out(setup: FederatedSetup, spool: Path) -> dict[str, Examples]:
+    settings, features, found = setup.settings, setup.features, {}
     test = settings.test or (settings.data if settings.data and has_test_images(settings.data) else ())
     for split, patterns in (("valid", settings.valid), ("test", test)):
         if patterns and "columns" not in features:
             raise InputError(f"--{split} needs DATA. With the job's own data, give the job a {split}.")
         if patterns:
             found[split] = Examples.of(
-                joined(read_each(patterns, settings, spool, test=True, known=features)), features
+                concat_rows(read_files(patterns, settings, spool, test=True, known=features)), features
             )
         elif "columns" not in features:
-            from paceline.models.pytorch.source import job_from
+            from paceline.models.pytorch.user_code import load_job
 
-            if (items := getattr(job_from(settings.model), split)) is not None:
-                found[split] = Examples(None, None, source=split, places=np.arange(len(items)))
+            if (items := getattr(load_job(settings.model), split)) is not None:
+                found[split] = Examples(None, None, source=split, indices=np.arange(len(items)))
     return {split: examples for split, examples in found.items() if len(examples)}
 
 
-def _ledger(settled: FederatedSetup, folder: RunFolder, has_released: bool, notify: Notify) -> PrivacyLedger | None:
-    """A run that starts over keeps its ledger too."""
-    if settled.settings.epsilon is None and not (folder.path / ledger.NAME).exists():
+def _open_ledger(setup: FederatedSetup, folder: RunFolder, has_released: bool, notify: Notify) -> PrivacyLedger | None:
+    """Open or create the privacy ledger. A run that starts over keeps what it has already spent."""
+    settings, exists = setup.settings, (folder.path / ledger.NAME).exists()
+    if settings.epsilon is None and not exists:
         return None
-    if has_released or (folder.path / ledger.NAME).exists():
+    if has_released or exists:
         account = PrivacyLedger.open(folder.path)
-        if (account.plan.epsilon_budget, account.plan.unit) != (
-            settled.settings.epsilon,
-            settled.settings.privacy_unit,
-        ):
+        if (account.plan.epsilon_budget, account.plan.unit) != (settings.epsilon, settings.privacy_unit):
             raise InputError(
                 f"{folder.path} has spent from another budget. Give the same --epsilon and --privacy-unit."
             )
     else:
-        units = [each for each in settled.features["units"] if each]
-        (
-            account := PrivacyLedger(folder.path, setup.planned(settled.settings, sum(units) / len(units), notify))
-        ).write()
-    notify(setup.plan_text(account.plan))
+        units = [each for each in setup.features["units"] if each]
+        account = PrivacyLedger(folder.path, plan_privacy(settings, sum(units) / len(units), notify))
+        account.write()
+    notify(plan_text(account.plan))
     for text in chain(*account.leaks()):
         notify(f"Warning: {text}")
     return account
 
 
-def _describe(settled: FederatedSetup) -> str:
-    given, rows = settled.settings, settled.features["rows"]
+def _describe(setup: FederatedSetup) -> str:
+    given, rows = setup.settings, setup.features["rows"]
     label = ""
     with suppress(KeyError):
-        texts = [name for name, kind in settled.features["columns"].items() if kind == "category"]
-        label = f"; classes of {settled.features['label']!r}: {', '.join(settled.features['classes'][:12])}"
-        label += f"\nInputs: {width_of(settled.features):,}" + f"; categories: {', '.join(texts[:12])}" * bool(texts)
+        texts = [name for name, kind in setup.features["columns"].items() if kind == "category"]
+        label = f"; classes of {setup.features['label']!r}: {', '.join(setup.features['classes'][:12])}"
+        label += f"\nInputs: {width_of(setup.features):,}" + f"; categories: {', '.join(texts[:12])}" * bool(texts)
     return (
         f"Clients: {given.clients:,}, with {min(rows):,} to {max(rows):,} rows; {given.per_round:,} a round{label}\n"
         f"Learning: {Path(given.model).name}, {given.strategy}, rounds {given.rounds}, "

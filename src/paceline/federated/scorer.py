@@ -9,7 +9,7 @@ from paceline.arrays import Array
 from paceline.errors import InputError
 from paceline.federated.examples import Examples
 from paceline.federated.models import FederatedModel, state_of
-from paceline.federated.rows import ClientRows, inputs_of, joined, read_each
+from paceline.federated.rows import ClientRows, concat_rows, inputs_of, read_files
 from paceline.federated.settings import FederatedSettings
 from paceline.metrics.objectives import MULTICLASS
 from paceline.serving.scorer import Data, Scorer, paths_of
@@ -35,11 +35,11 @@ class FederatedScorer(Scorer):
         return inputs_of(self._rows(data), self.features)
 
     def predict_batches(self, data: Data, bad_rows: str) -> Iterator[Array]:
-        """With two classes, the probability of the second. With more, the class."""
+        """Yield the probability of the second class or, with more than two classes, the predicted class."""
         model, classes = self._built_in(), self.features["classes"]
-        chances = MULTICLASS.predictions(model.logits(self._tensors, self.inputs(data)))
+        probabilities = MULTICLASS.predictions(model.logits(self._tensors, self.inputs(data)))
         names = np.array(classes, np.int64 if all(name.isdecimal() and len(name) < 18 for name in classes) else str)
-        yield chances[:, 1] if len(classes) == 2 else names[chances.argmax(axis=1)]
+        yield probabilities[:, 1] if len(classes) == 2 else names[probabilities.argmax(axis=1)]
 
     def evaluate(self, data: Data, bad_rows: str, negative_rate: float) -> dict[str, Any]:
         return self._built_in().evaluate(self._tensors, Examples.of(self._rows(data), self.features))
@@ -55,4 +55,4 @@ class FederatedScorer(Scorer):
 
     def _rows(self, data: Data) -> ClientRows:
         with scratch_folder() as spool:
-            return joined(read_each(paths_of(data, spool), self.settings, spool, test=True, known=self.features))
+            return concat_rows(read_files(paths_of(data, spool), self.settings, spool, test=True, known=self.features))

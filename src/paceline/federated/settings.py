@@ -9,14 +9,14 @@ from paceline.config.schema import Settings
 from paceline.data.options import ReadOptions
 
 # Rounds have no global batch, so most settings of steps and clusters do not apply.
-_OF_RUNNING = {"job", "batch", "seed", "workers", "threads", "device", "on", "listen", "keys", "compress", "exact"}
-_OF_RUNNING |= {"start_timeout", "stop_timeout", "keep_checkpoints", "tensorboard"}
+_CORE_SETTINGS = {"job", "batch", "seed", "workers", "threads", "device", "on", "listen", "keys", "compress", "exact"}
+_CORE_SETTINGS |= {"start_timeout", "stop_timeout", "keep_checkpoints", "tensorboard"}
 
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class FederatedSettings(ReadOptions, Settings):
-    unused = frozenset(Settings.declared()) - _OF_RUNNING | {"format", "positive"}
+    unused = frozenset(Settings.declared()) - _CORE_SETTINGS | {"format", "positive"}
 
     model: str = setting(
         "mlp", kinds.model("linear", "mlp", "cnn"), MODEL, "The model: linear, mlp, cnn or a JOB.py.", flag="NAME",
@@ -79,7 +79,7 @@ class FederatedSettings(ReadOptions, Settings):
 # fmt: on
 
     def check(self) -> None:
-        """A client compresses its own update, so --exact holds under compression."""
+        """Allow --exact with --compress: each client compresses its own update, so workers change no bit."""
 
     def why_inapplicable(self, name: str) -> str | None:
         needs = {

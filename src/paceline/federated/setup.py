@@ -1,4 +1,4 @@
-"""Settling a federated job from what its clients have told, before any round."""
+"""Resolving a federated run's settings, features and privacy plan from its clients' descriptions."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +10,7 @@ from paceline.errors import InputError
 from paceline.federated.models import FederatedModel
 from paceline.federated.privacy import accounting, public_columns
 from paceline.federated.privacy.accounting import PrivacyPlan
-from paceline.federated.rows import features_of, read_scaling, unlike_classes
+from paceline.federated.rows import class_mismatch, features_of, read_scaling
 from paceline.federated.settings import FederatedSettings
 from paceline.machine import usable_cores
 from paceline.trainer.devices import resolved_devices
@@ -24,7 +24,7 @@ _FEW_CLIENTS = 100
 
 @dataclass(frozen=True)
 class FederatedSetup:
-    """All that a client needs to take part. `features` also hold the clients' `names` and `rows`."""
+    """Everything that a client needs to take part. `features` also holds the clients' `names` and `rows`."""
 
     settings: FederatedSettings
     features: dict[str, Any]
@@ -34,16 +34,16 @@ class FederatedSetup:
         return {"settings": self.settings.stored(), "features": self.features, "plan": self.plan and asdict(self.plan)}
 
     @classmethod
-    def from_description(cls, told: dict[str, Any]) -> "FederatedSetup":
+    def from_description(cls, info: dict[str, Any]) -> "FederatedSetup":
         return cls(
-            build_as(FederatedSettings, read_values(told["settings"])),
-            told["features"],
-            told["plan"] and PrivacyPlan(**told["plan"]),
+            build_as(FederatedSettings, read_values(info["settings"])),
+            info["features"],
+            info["plan"] and PrivacyPlan(**info["plan"]),
         )
 
 
 def on_machine(settings: FederatedSettings, given: Given) -> FederatedSettings:
-    """Fully connected layers on small batches are faster on a CPU."""
+    """Choose the device and threads. Fully connected layers on small batches are faster on a CPU."""
     small = settings.model in ("linear", "mlp", "dnn") and settings.device == "auto"
     threads = given.get("threads", max(1, usable_cores() // max(1, settings.workers)))
     return replace(settings, device="cpu" if small else resolved_devices(settings), threads=threads)
@@ -75,22 +75,22 @@ def check_privacy(settings: FederatedSettings, given: Given) -> None:
         raise InputError("A round that is dropped would tell who was there, so --quorum does not apply. Leave it out.")
 
 
-def settle(
+def resolve(
     settings: FederatedSettings, given: Given, described: dict[str, dict[str, Any]], spool: Path, notify: Notify
 ) -> FederatedSetup:
-    """`described` is what each client has told, by name, in their order. The result has no plan yet."""
+    """Build the setup from each client's description, in client order. The privacy plan is added later."""
     first, private = next(iter(described.values())), settings.epsilon is not None
-    if not any(told["rows"] for told in described.values()):
+    if not any(info["rows"] for info in described.values()):
         raise InputError("No client has any rows. Check the files.")
     features = (
         features_of(described, read_scaling(settings.scaling, spool, settings) if settings.scaling else None)
         if "columns" in first
         else {}
     )
-    if (settings.split == "files" or not settings.data) and (unlike := unlike_classes(described)):
-        notify(f"Warning: {unlike}. If they mean the same classes, write them in the same way.")
-    features |= {"names": list(described), "rows": [told["rows"] for told in described.values()]}
-    features["units"] = [told["units"] for told in described.values()]
+    if (settings.split == "files" or not settings.data) and (mismatch := class_mismatch(described)):
+        notify(f"Warning: {mismatch}. If they mean the same classes, write them in the same way.")
+    features |= {"names": list(described), "rows": [info["rows"] for info in described.values()]}
+    features["units"] = [info["units"] for info in described.values()]
     images, by_client = features.get("columns") == {}, settings.privacy_unit == "client"
     defaults: dict[str, Any] = {
         "model": "mlp" if images else "linear",
@@ -115,10 +115,10 @@ def settle(
         )
     model = FederatedModel(settings, features)
     if settings.model.endswith(".py"):
-        for text in model.module.survey():
+        for text in model.module.validate():
             notify(text)
-        features |= model.module.stored_form()
-    if private and not by_client and not model.is_layers and (layers := model.module.batch_norms()):
+        features |= model.module.state_dict_features()
+    if private and not by_client and not model.is_dense and (layers := model.module.batch_norms()):
         raise InputError(
             f"The layer {layers[0]} normalises over the batch, so one {settings.privacy_unit}'s rows reach the others' "
             "gradients, and cannot be clipped alone. Use GroupNorm or LayerNorm."
@@ -137,8 +137,8 @@ def private_clip(settings: FederatedSettings) -> str:
     return "adaptive:0.5" if settings.privacy_unit == "client" else "fixed:1.0"
 
 
-def planned(settings: FederatedSettings, units: float, notify: Notify) -> PrivacyPlan:
-    """`units` is the mean count of rows or groups at a site. All sites sample at one rate, so one ledger serves."""
+def plan_privacy(settings: FederatedSettings, units: float, notify: Notify) -> PrivacyPlan:
+    """`units` is a site's mean count of rows or groups. All sites sample at one rate, so they share one plan."""
     assert settings.epsilon and settings.delta and settings.privacy_unit  # noqa: PT018
     if settings.privacy_unit == "client":
         rate, steps, expected = settings.per_round / settings.clients, 1, float(settings.per_round)

@@ -1,4 +1,4 @@
-"""Sharing rows out among simulated clients. Every row goes to exactly one."""
+"""Partitioning rows among simulated clients. Every row goes to exactly one client."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from paceline.kernels.keyed import key_for, permutation
 
 
 def split_rows(how: str, labels: Array, clients: int, seed: int, groups: Array | None = None) -> list[Indices]:
-    """A group stays together, under the label of its first row."""
+    """Return each client's row indices. A group stays together, and counts as having its first row's label."""
     if groups is not None:
         _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
         return [np.flatnonzero(np.isin(members, own)) for own in split_rows(how, labels[firsts], clients, seed)]

@@ -1,4 +1,4 @@
-"""Ending promptly on a request to stop. Every long wait and loop calls a `Check`."""
+"""Stopping promptly on a signal. Every long wait and loop calls a `StopCheck`."""
 
 import math
 import time
@@ -8,16 +8,16 @@ from contextlib import contextmanager
 from paceline.errors import Stopped
 from paceline.signals import asked_to_stop
 
-Check = Callable[[], None]  # raises Stopped
+StopCheck = Callable[[], None]  # Raises Stopped if the work must stop.
 
-GRACE_SECONDS = 5.0  # For a round to end in, since under privacy one that is given up has been paid for.
-
-
-def go_on() -> None:
-    """The `Check` of work that nothing stops."""
+GRACE_SECONDS = 5.0  # Time for the current round to end, since an abandoned round still spends privacy budget.
 
 
-def after_grace(asked: Callable[[], bool]) -> Check:
+def never_stop() -> None:
+    """A `StopCheck` for work that cannot be stopped."""
+
+
+def stop_after_grace(asked: Callable[[], bool]) -> StopCheck:
     deadline = math.inf
 
     def check() -> None:
@@ -31,8 +31,8 @@ def after_grace(asked: Callable[[], bool]) -> Check:
 
 
 @contextmanager
-def at_once(remedy: str) -> Iterator[Check]:
-    """For a wait that has nothing to finish."""
+def stop_at_once(remedy: str) -> Iterator[StopCheck]:
+    """Yield a `StopCheck` with no grace period, for a wait that has no work to finish."""
     with asked_to_stop() as asked:
 
         def check() -> None:

@@ -1,4 +1,4 @@
-"""How a round's updates change the weights. Buffers are not theirs to handle: those are always plain means."""
+"""How a round's updates change the weights. Buffers bypass the strategy, and are always averaged."""
 
 from collections.abc import Mapping, Sequence
 
@@ -26,7 +26,7 @@ class FedAvg:
 
 
 class Median(FedAvg):
-    """Each coordinate's median, in which every client has one vote."""
+    """Takes each coordinate's median, with equal weight for every client."""
 
     def combine(self, updates: Sequence[Mapping[str, Array]], weights: Sequence[float]) -> Tensors:
         return {name: np.median([each[name] for each in updates], axis=0) for name in updates[0]}

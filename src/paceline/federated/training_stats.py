@@ -1,4 +1,4 @@
-"""A federated run's `TrainingStats`, by which its model is judged as any other is. No privacy is spent on it."""
+"""The `TrainingStats` of a federated run, for the health check that all jobs share. They spend no privacy."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ from paceline.trainer.progress import Progress, TrainingStats
 _NOT_FINITE = 1e99  # A manifest cannot hold NaN.
 
 
-def note_round(fit: TrainingStats, round: Round, rows: list[int], has_blown_up: bool) -> None:
-    """The recent loss is that of the round's last local epochs."""
-    loss = _NOT_FINITE if has_blown_up else round.mean_of("loss", rows)
+def note_round(fit: TrainingStats, round: Round, rows: list[int], has_diverged: bool) -> None:
+    """Record a round's statistics. The recent loss is that of the clients' last local epochs."""
+    loss = _NOT_FINITE if has_diverged else round.mean_of("loss", rows)
     if fit.first_loss is None:
         fit.first_loss = round.mean_of("first_loss", rows)
     if loss is not None:
@@ -26,13 +26,15 @@ def note_round(fit: TrainingStats, round: Round, rows: list[int], has_blown_up: 
 
 
 def of_held_out(examples: Examples, figures: dict[str, Any], classes: int) -> TrainingStats:
-    """Private sites tell no loss and no counts, so the coordinator's own rows stand in for theirs."""
+    """Private sites report no loss or label counts, so take them from the coordinator's own rows."""
     labels = examples.label_weights(classes)
     return TrainingStats(labels, labels, figures["logloss"] or 0.0, 1.0)
 
 
-def judged(progress: Progress, test: Examples | None, figures: dict[str, Any] | None, classes: int) -> ModelHealth:
-    """`figures` are those of the `test` rows, which only warn. `classes` is 0 for a loss of the user's own."""
+def model_health(
+    progress: Progress, test: Examples | None, figures: dict[str, Any] | None, classes: int
+) -> ModelHealth:
+    """`figures` are those of the `test` rows, which can only cause a warning. `classes` is 0 for a user's loss."""
     if progress.fit.recent_loss >= _NOT_FINITE:
         return ModelHealth("Its loss is no longer finite. Lower the learning rate.")
     found = health.of_model(progress)

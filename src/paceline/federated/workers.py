@@ -12,11 +12,11 @@ from typing import Any
 from paceline.cluster import running_job
 from paceline.cluster.launch_config import LaunchConfig
 from paceline.cluster.process import ProcessInfo
-from paceline.federated.cohort import SimulatedClients, cut_up
 from paceline.federated.rounds import Round
 from paceline.federated.setup import FederatedSetup
-from paceline.federated.stopping import Check
-from paceline.launch.on_ray import ray_placer
+from paceline.federated.simulation import SimulatedClients, partition
+from paceline.federated.stopping import StopCheck
+from paceline.launch.on_ray import ray_launcher
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.process_pool import ChildSpec, ProcessPool, failure
 from paceline.launch.rendezvous import COORDINATOR, Rendezvous
@@ -34,7 +34,7 @@ class WorkerPool:
 
     def __init__(self, setup: FederatedSetup, folder: RunFolder, private: PrivateFolder, resources: ExitStack) -> None:
         self._setup, self._folder, self._private, self._restarts = setup, folder, private, 0
-        self._ray = resources.enter_context(ray_placer(private.path)) if setup.settings.on == "ray" else None
+        self._ray = resources.enter_context(ray_launcher(private.path)) if setup.settings.on == "ray" else None
         rendezvous = Rendezvous.of({}, host=self._ray.host if self._ray else "")
         # Workers only connect, so they need nothing but the coordinator's address and credentials.
         self._config = config = rendezvous.launch_config(COORDINATOR, 0, private, str(folder.path))
@@ -45,7 +45,7 @@ class WorkerPool:
         self._processes: dict[int, dict[str, Any]] = {}
         self._start(range(setup.settings.workers))
 
-    def collect(self, round: Round, check: Check) -> None:
+    def collect(self, round: Round, check: StopCheck) -> None:
         settings, asked = self._setup.settings, set[bytes]()
         deadline = time.monotonic() + settings.deadline
         while pending := [each for each in round.clients if each not in round.answered]:
@@ -60,7 +60,7 @@ class WorkerPool:
             elif arrival[1].kind == "ready":
                 self._admit(*arrival)
             else:
-                round.take(arrival[1].get("client", int), arrival[1])
+                round.add_update(arrival[1].get("client", int), arrival[1])
             if time.monotonic() > deadline:
                 late = sorted({f"worker {each % settings.workers}" for each in pending})
                 raise silence(late, settings.deadline, "deadline")
@@ -107,15 +107,15 @@ def play(process: ProcessInfo, launch_config: Message, observe: Observer, resour
     link = Link(network, config.coordinator, "the coordinator")
     link.send(Message("ready", this_process("worker", process.number, None)))
     setup = FederatedSetup.from_description(dict(_next_message(link).fields))
-    clients = SimulatedClients(setup, list(cut_up(setup.settings, Path(process.private)).values()), folder.path)
+    clients = SimulatedClients(setup, list(partition(setup.settings, Path(process.private)).values()), folder.path)
     while True:
         task = _next_message(link)
-        for update in clients.answers(task, task.get("clients", list)):
+        for update in clients.train_clients(task, task.get("clients", list)):
             link.send(update)
 
 
 def _next_message(link: Link) -> Message:
-    """The coordinator keeps the deadlines, and this process ends when its launcher does."""
+    """Wait with no deadline. The coordinator enforces those, and this process ends when its launcher does."""
     while not link.socket.poll(int(1000 * IDLE_SECONDS)):
         pass
     return link.receive()

@@ -1,4 +1,4 @@
-"""Which command starts which server where every rank is a worker, and how far each port lies from a given one."""
+"""Assigning servers to ranks when every rank is a worker, and giving each process its own port offset."""
 
 from paceline.cluster.admission import Member, is_colocated, slots_of
 from paceline.config.schema import Settings
@@ -11,13 +11,13 @@ def server_offset(slot: SlotInfo) -> int:
     return slot.workers + slot.local_rank
 
 
-def leader_offsets(settings: Settings, site: Rendezvous) -> tuple[dict[Member, int], int]:
-    """Return the members that the coordinator's launcher starts, with their port offsets, and the first spare one."""
-    members, slot = slots_of(settings), site.slot
+def leader_offsets(settings: Settings, rendezvous: Rendezvous) -> tuple[dict[Member, int], int]:
+    """Return the members that the coordinator's launcher starts, their port offsets, and the next free offset."""
+    members, slot = slots_of(settings), rendezvous.slot
     if slot is None:
         return {member: 1 + number for number, member in enumerate(members)}, 1 + len(members)
     own, standbys = {(slot.role, slot.index): slot.local_rank}, [each for each in members if each[0] == "standby"]
-    if not slot.servers and is_colocated(settings, site.typed):
+    if not slot.servers and is_colocated(settings, rendezvous.typed):
         own["server", slot.index] = server_offset(slot)
         extra, first = standbys, 2 * slot.workers
     else:

@@ -1,4 +1,4 @@
-"""This process's place in a job that torchrun, Slurm or a Paddle script has launched."""
+"""Reading this process's role and rank from the variables of torchrun, Slurm or a Paddle script."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from paceline.errors import InputError
 from paceline.transport.addresses import LOOPBACK, Address, is_loopback
 
-# The launcher's own port is taken, so the coordinator's lies this far from it: out of the way of the next few.
+# The external launcher uses its own port, and often the next few, so the coordinator's is this far from it.
 _PORT_OFFSET = 1009
 _SLURM_PORTS = range(20000, 30000)
 
@@ -18,7 +18,7 @@ class SlotInfo:
     role: str
     index: int
     workers: int
-    servers: int  # among the launcher's processes
+    servers: int  # Only those that the external launcher has started.
     coordinator: Address
     hosts_coordinator: bool
     own: Address = Address("")  # noqa: RUF009
@@ -91,16 +91,16 @@ def _from_paddle(variables: _Variables, given: Mapping[str, Any]) -> SlotInfo:
     if servers and given.get("servers", len(servers)) != len(servers):
         raise InputError(f"--servers is {given['servers']}, but the variables list {len(servers)}. Leave it out.")
     first = next(iter(servers or trainers), Address(""))
-    meeting, own_host = _beside(first), variables.text("POD_IP", "PADDLE_CURRENT_IP")
+    coordinator, own_host = _offset_port(first), variables.text("POD_IP", "PADDLE_CURRENT_IP")
     alone = bool(first.host) and all(_means_loopback(each.host) for each in servers + trainers)
     if role == "PSERVER":
         index = _paddle_server_index(variables, servers, own_host)
-        return SlotInfo("server", index, workers, len(servers), meeting, index == 0, servers[index])
+        return SlotInfo("server", index, workers, len(servers), coordinator, index == 0, servers[index])
     index = variables.number("PADDLE_TRAINER_ID")
     _check_rank("PADDLE_TRAINER_ID", index, workers)
     local = (index, workers) if alone else (variables.number("PADDLE_LOCAL_RANK", default=0), 1)
     return SlotInfo(
-        "worker", index, workers, len(servers), meeting, index == 0 and not servers, Address(own_host), *local
+        "worker", index, workers, len(servers), coordinator, index == 0 and not servers, Address(own_host), *local
     )
 
 
@@ -109,7 +109,7 @@ def _paddle_servers(variables: _Variables) -> list[Address]:
         servers = list(map(Address.parse, listed))
     else:
         hosts = variables.items("PADDLE_PSERVER_IP", "PADDLE_PSERVERS", "PADDLE_PSERVER_IPS")
-        hosts = hosts or [LOOPBACK] * bool(variables.text("PADDLE_PSERVER_PORTS"))  # As Paddle's local scripts mean it.
+        hosts = hosts or [LOOPBACK] * bool(variables.text("PADDLE_PSERVER_PORTS"))  # As in Paddle's local scripts.
         ports = variables.items("PADDLE_PSERVER_PORTS", "PADDLE_PSERVER_PORT", "PADDLE_PORT") or [""]
         servers = [Address.parse(f"{host}:{port}") for host in hosts for port in ports]
     if incomplete := [each for each in servers if not (each.host and each.port)]:
@@ -144,8 +144,8 @@ def _from_torchrun(variables: _Variables, given: Mapping[str, Any]) -> SlotInfo:
     master = Address(variables.text("MASTER_ADDR"), variables.number("MASTER_PORT", default=0))
     alone = _means_loopback(master.host)
     local = variables.number("LOCAL_WORLD_SIZE", default=size if alone else 1)
-    place = rank, size, variables.number("LOCAL_RANK", default=rank if alone else 0), local
-    return _ranked("RANK", place, _beside(master), given)
+    ranks = rank, size, variables.number("LOCAL_RANK", default=rank if alone else 0), local
+    return _rank_slot("RANK", ranks, _offset_port(master), given)
 
 
 def _from_slurm(variables: _Variables, given: Mapping[str, Any]) -> SlotInfo:
@@ -153,32 +153,32 @@ def _from_slurm(variables: _Variables, given: Mapping[str, Any]) -> SlotInfo:
     nodes = variables.text("SLURM_STEP_NODELIST", "SLURM_NODELIST", "SLURM_JOB_NODELIST")
     first = re.sub(r"\[([^-,\]]*)[^\]]*\]", r"\1", nodes).partition(",")[0]  # node[03-05,09],gpu1 -> node03
     count = variables.number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", default=1 if first == nodes else size)
-    # By the job's and the step's numbers, so that jobs that share a node do not meet.
+    # The port depends on the job and step numbers, so that jobs on the same node do not collide.
     number = 13 * variables.number("SLURM_JOB_ID", default=0) + variables.number("SLURM_STEP_ID", default=0)
     port = variables.number("MASTER_PORT", default=_SLURM_PORTS[number % len(_SLURM_PORTS)])
-    place = rank, size, variables.number("SLURM_LOCALID", default=0), -(-size // max(1, count))
-    return _ranked("SLURM_PROCID", place, _beside(Address(variables.text("MASTER_ADDR") or first, port)), given)
+    ranks = rank, size, variables.number("SLURM_LOCALID", default=0), -(-size // max(1, count))
+    return _rank_slot("SLURM_PROCID", ranks, _offset_port(Address(variables.text("MASTER_ADDR") or first, port)), given)
 
 
-def _ranked(name: str, place: tuple[int, int, int, int], meeting: Address, given: Mapping[str, Any]) -> SlotInfo:
+def _rank_slot(name: str, ranks: tuple[int, int, int, int], coordinator: Address, given: Mapping[str, Any]) -> SlotInfo:
     """The last --servers ranks are servers. If every rank is a worker, their commands start the servers too."""
-    rank, size, local_rank, local = place
+    rank, size, local_rank, local = ranks
     _check_rank(name, rank, size)
     servers = 0 if given.get("workers") == size else given.get("servers", 0)
     if (workers := size - servers) < 1:
         raise InputError(f"--servers {servers} leaves no worker among the {size} processes. Start more.")
-    if local >= size and not meeting.host.startswith("127.") and not {"listen", "advertise"} & given.keys():
-        meeting = Address(LOOPBACK, meeting.port)  # All are on this machine, so no port need be open to others.
+    if local >= size and not coordinator.host.startswith("127.") and not {"listen", "advertise"} & given.keys():
+        coordinator = Address(LOOPBACK, coordinator.port)  # All are on this machine, so no port need be open to others.
     role, index = ("worker", rank) if rank < workers else ("server", rank - workers)
-    return SlotInfo(role, index, workers, servers, meeting, rank == 0, Address(""), local_rank, min(local, workers))
+    return SlotInfo(role, index, workers, servers, coordinator, rank == 0, Address(""), local_rank, min(local, workers))
 
 
 def _means_loopback(host: str) -> bool:
-    """Whether loopback was asked for, and is not just what a machine's name resolves to."""
+    """Return whether the host names loopback explicitly, rather than only resolving to it."""
     return host == "localhost" or host.startswith("127.")
 
 
-def _beside(taken: Address) -> Address:
+def _offset_port(taken: Address) -> Address:
     offset = _PORT_OFFSET if taken.port + _PORT_OFFSET < 65536 else -_PORT_OFFSET
     return taken.shifted(offset)
 

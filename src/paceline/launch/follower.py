@@ -1,4 +1,4 @@
-"""A command that does not host the coordinator: it runs its own members, and starts again those that are lost."""
+"""The launcher of a machine that does not host the coordinator. It runs its members, and restarts those that die."""
 
 import math
 import signal
@@ -19,7 +19,7 @@ from paceline.signals import StopRequest, asked_to_stop
 from paceline.trainer.folder import RunFolder
 from paceline.trainer.trainer import Observer
 
-_GOODBYE_SECONDS = 2.0
+_EXIT_SECONDS = 2.0
 
 
 def follow(
@@ -31,10 +31,10 @@ def follow(
 ) -> dict[str, Any]:
     """Run a member until the job ends, and return the job's summary.
 
-    `server` is for the server of the same index. It is started only if the job turns out to have one beside each
-    worker, which the member learns from the coordinator.
+    `server` is the config of the server with the same index. That is started only if the coordinator says that the job
+    has a server beside each worker.
     """
-    with asked_to_stop(math.inf) as stopping, closing(ProcessPool()) as children:  # A handover takes its time.
+    with asked_to_stop(math.inf) as stopping, closing(ProcessPool()) as children:  # A handover has no time limit.
         follower = _Follower(children, private, observe, stopping, server)
         follower.start(member, launch_config)
         return follower.watch()
@@ -55,7 +55,7 @@ class _Follower:
         self._ready: set[Child] = set()
 
     def start(self, member: Member, launch_config: LaunchConfig) -> None:
-        # It may not touch the run's folder before it is let in, so until then it writes where this does.
+        # It must not write to the run's folder before it is admitted, so it logs to this process's stderr.
         self._children.start(
             [ChildSpec(ProcessInfo(*member, PROGRAM, str(self._private.path)), None, launch_config.to_message())]
         )
@@ -63,7 +63,7 @@ class _Follower:
 
     def watch(self) -> dict[str, Any]:
         ending: tuple[Child, str, dict[str, Any]] | None = None
-        while self._running and ending is None:  # The members keep the deadlines.
+        while self._running and ending is None:  # The members enforce the deadlines.
             for child, kind, details in self._children.news(LOOK_SECONDS) or ():
                 if child not in self._running:
                     continue
@@ -71,7 +71,7 @@ class _Follower:
                     ending = ending or (child, kind, details)
                     self._forget(child)
                 elif ending is None:
-                    self._hear(child, kind, details)
+                    self._handle_event(child, kind, details)
             if self._colocated and any(launch_config.secret for _, launch_config in self._running.values()):
                 self._private.check()  # It holds the socket by which the worker reaches the server beside it.
             for child in self._running if self._stopping() else ():
@@ -79,13 +79,13 @@ class _Follower:
         if ending is None:
             stop = Stopped if self._stopping.signal == signal.SIGINT else Left
             raise stop("This member has left, and the job goes on without it.")
-        self._await_goodbyes()
+        self._wait_for_exits()
         child, kind, details = ending
         if kind == "error":
             raise failure(child.name, kind, details, "")
         return details
 
-    def _hear(self, child: Child, kind: str, details: dict[str, Any]) -> None:
+    def _handle_event(self, child: Child, kind: str, details: dict[str, Any]) -> None:
         if kind == "admitted":
             self._colocated = details["colocated"]
         elif kind == "ready":
@@ -94,14 +94,14 @@ class _Follower:
             self._forget(child)
         elif kind in ("error", "loss"):
             self._restart_or_raise(child, kind, details)
-        elif kind != "replaced":  # Its death follows.
+        elif kind != "replaced":  # A replaced member exits next.
             self._observe(kind, details)
 
     def _joined(self, child: Child, details: dict[str, Any]) -> None:
         child.role, child.index = details["role"], details["index"]
         self._ready.add(child)
         self._observe("notice", {"text": f"Joined as {child.name}."})
-        # Only now, so that a command whose data is refused never holds a shard.
+        # Start the server only now, so that a machine whose data is refused never holds a shard.
         if self._colocated and self._unstarted_server is not None and not self._stopping():
             (_, rank), _ = self._running[child]
             self.start(("server", rank), self._unstarted_server)
@@ -119,9 +119,9 @@ class _Follower:
             log = RunFolder(launch_config.folder).log_file(*member)
             raise failure(" ".join(map(str, member)), kind, details, after_a_loss(log))
 
-    def _await_goodbyes(self) -> None:
-        """The coordinator waits for each member to answer the ending, so none is killed before it has."""
-        deadline = time.monotonic() + _GOODBYE_SECONDS
+    def _wait_for_exits(self) -> None:
+        """Give each member time to acknowledge the job's end, since the coordinator waits for that."""
+        deadline = time.monotonic() + _EXIT_SECONDS
         while self._ready and (left_s := deadline - time.monotonic()) > 0:
             for child, kind, _ in self._children.news(left_s) or ():
                 if kind in ("done", "error", "loss"):

@@ -22,7 +22,7 @@ from paceline.signals import STOP_SIGNALS
 
 def main() -> NoReturn:
     plan = json.loads(sys.argv[1])
-    for number in STOP_SIGNALS:  # These are the launcher's to handle, even if sent to all.
+    for number in STOP_SIGNALS:  # The launcher handles these, even if the whole group gets them.
         signal.signal(number, signal.SIG_IGN)
     keep_freed_memory()
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
@@ -33,11 +33,11 @@ def main() -> NoReturn:
     waking, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    for number in (signal.SIGCHLD, process.END):  # Until here END ends it at once, with no child to lose.
+    for number in (signal.SIGCHLD, process.END):  # Before this, END kills this process, which has no children yet.
         signal.signal(number, lambda *_: None)
     statuses = _fork_all(plan["children"], [waking, wake])
     while statuses:
-        ready = select.select([0, waking], [], [])[0]  # The launcher holds the deadlines.
+        ready = select.select([0, waking], [], [])[0]  # The launcher enforces the deadlines.
         if 0 in ready or process.END in os.read(waking, 4096):
             for pid in statuses:
                 os.kill(pid, signal.SIGKILL)
@@ -45,15 +45,15 @@ def main() -> NoReturn:
                 _reap(statuses, 0)
         while statuses and _reap(statuses, os.WNOHANG):
             pass
-    if select.select([0], [], [], 0)[0]:  # The launcher has died, and cannot tidy up.
+    if select.select([0], [], [], 0)[0]:  # The launcher has died, and cannot clean up.
         shutil.rmtree(plan["private"], ignore_errors=True)
     os._exit(0)
 
 
 def _fork_all(children: list[tuple[list[object], int, int, int]], own: list[int]) -> dict[int, int]:
-    """Return each child's status pipe, by its process id."""
+    """Fork the children. Return each one's status pipe by its process id."""
     statuses = {}
-    for place, launch_config, output, status in children:
+    for info, launch_config, output, status in children:
         if (pid := os.fork()) == 0:
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM, process.END):
@@ -62,7 +62,7 @@ def _fork_all(children: list[tuple[list[object], int, int, int]], own: list[int]
                 os.dup2(source, target)
             for descriptor in {*own, *(each for _, *pipes in children for each in pipes)} - {status}:
                 os.close(descriptor)
-            process.run(process.ProcessInfo(*place), status)  # type: ignore[arg-type]
+            process.run(process.ProcessInfo(*info), status)  # type: ignore[arg-type]
         statuses[pid] = status
         process.tell(status, "forked", {"pid": pid})
     return statuses

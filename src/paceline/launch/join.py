@@ -27,13 +27,13 @@ def join(target: str, role: str, typed: dict[str, Any], observe: Observer) -> di
             secret, listen, advertise = None, private.address(role, 0), ""
             token, typed = token or _token_beside(endpoint), {"threads": 1} | typed
         else:
-            meeting, own = Address.parse(endpoint), Address.parse(typed.get("listen"))
-            secret, host = secret_for([meeting.host], typed.get("keys")), facing(meeting.host)
-            endpoint, token = meeting.endpoint, token or keys.token_at(meeting.port, secret)
-            told = Address.parse(typed.get("advertise")).over(
+            coordinator, own = Address.parse(endpoint), Address.parse(typed.get("listen"))
+            secret, host = secret_for([coordinator.host], typed.get("keys")), facing(coordinator.host)
+            endpoint, token = coordinator.endpoint, token or keys.token_at(coordinator.port, secret)
+            advertised = Address.parse(typed.get("advertise")).over(
                 Address(host if own.host in ("", EVERYWHERE) else own.host)
             )
-            listen, advertise = own.over(Address(host)).endpoint, f"{told.host}:{told.port}"
+            listen, advertise = own.over(Address(host)).endpoint, f"{advertised.host}:{advertised.port}"
         folder = str((run or private.path).absolute())
         launch_config = LaunchConfig(token, secret, endpoint, listen, advertise, folder, typed, spread=True, guest=True)
         return follow((role, 0), launch_config, private, observe)
@@ -45,7 +45,7 @@ def _ticket_in(folder: RunFolder) -> str:
     except OSError:
         pass
     else:
-        try:  # A launcher that was killed leaves its ticket, but not its lock.
+        try:  # A killed launcher leaves its ticket behind, but its lock is released.
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError:
             return ticket

@@ -26,45 +26,45 @@ from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer
 from paceline.transport import shared_memory
 
-_SPARE_REGIONS = 128  # of shared memory, for replacements. Later ones send over their sockets.
+_SPARE_REGIONS = 128  # Shared memory regions for replacements. Later replacements use sockets.
 
 
 class RemoteLauncher(Protocol):
-    """Starts members elsewhere."""
+    """Starts members on other machines."""
 
-    def place(self, launch_configs: dict[Member, LaunchConfig], setup: Setup) -> None: ...
+    def start_members(self, launch_configs: dict[Member, LaunchConfig], setup: Setup) -> None: ...
 
-    def look(self, gathered: bool) -> None:
-        """Raise if one has failed, or is lost before all have `gathered`."""
+    def check(self, gathered: bool) -> None:
+        """Raise if a member has failed, or has died before all members have joined (`gathered`)."""
 
 
 @dataclass(frozen=True)
 class Launcher:
-    site: Rendezvous
+    rendezvous: Rendezvous
     private: PrivateFolder
     folder: RunFolder
     observe: Observer
     serialised_job: bytes = b""
 
     def lead(self, setup: Setup, claim: int, elsewhere: RemoteLauncher | None = None) -> dict[str, Any]:
-        """Run the coordinator, and the members that are this launcher's. `claim` is the run folder's lock."""
+        """Run the coordinator and this launcher's members. `claim` is the descriptor of the run folder's lock."""
         settings = setup.settings
-        offsets, spare_offset = leader_offsets(settings, self.site)
+        offsets, spare_offset = leader_offsets(settings, self.rendezvous)
         launch_configs = {member: self.launch_config(member, offset) for member, offset in offsets.items()}
         own = replace(self.launch_config(COORDINATOR, 0), setup=setup)
         if elsewhere is not None:
-            elsewhere.place(launch_configs, setup)
+            elsewhere.start_members(launch_configs, setup)
             launch_configs, own = {}, replace(own, spread=True)
         with ExitStack() as held:
             shared = (
                 shared_memory.create(len(launch_configs) + 1 + _SPARE_REGIONS)
-                if settings.shared_memory and self.site.meeting is None
+                if settings.shared_memory and self.rendezvous.address is None
                 else None
             )
             if shared is not None:
                 held.callback(os.close, shared)
             held.enter_context(_ticket(self.folder, own))
-            stopping = held.enter_context(asked_to_stop(math.inf))  # The coordinator holds the deadline.
+            stopping = held.enter_context(asked_to_stop(math.inf))  # The coordinator enforces the timeout.
             children = held.enter_context(closing(ProcessPool()))
             spawner = _Spawner(self, setup, children, (claim, shared), elsewhere, spare_offset)
             # A check's reference is born apart, so that it differs from the workers as another machine would.
@@ -76,7 +76,7 @@ class Launcher:
 
     def follow(self) -> dict[str, Any]:
         """Run the members of a launcher that does not host the coordinator."""
-        slot = self.site.slot
+        slot = self.rendezvous.slot
         assert slot is not None
         member = slot.role, slot.index
         server = None if slot.servers else self.launch_config(("server", slot.index), server_offset(slot))
@@ -84,7 +84,7 @@ class Launcher:
 
     def launch_config(self, member: Member, offset: int) -> LaunchConfig:
         launch_config = replace(
-            self.site.launch_config(member, offset, self.private, str(self.folder.path)),
+            self.rendezvous.launch_config(member, offset, self.private, str(self.folder.path)),
             serialised_job=self.serialised_job,
         )
         return launch_config if launch_config.spread else replace(launch_config, local_rank=member[1])
@@ -111,9 +111,9 @@ class _Spawner:
             ChildSpec(
                 ProcessInfo(*member, PROGRAM, private, next(self._regions), self._arena),
                 folder.log_file(*member),
-                told.to_message(),
+                config.to_message(),
             )
-            for member, told in launch_configs.items()
+            for member, config in launch_configs.items()
         ]
         if child_specs:
             inherited = [self._claim] if self._arena is None else [self._claim, self._arena]
@@ -130,27 +130,25 @@ class _Spawner:
         launch_config = self._launch_configs[lost] if lost else self._launch.launch_config(member, next(self._offsets))
         if member != COORDINATOR and launch_config.listen.startswith("ipc:"):
             launch_config = replace(launch_config, listen=f"{self._launch.private.address(*member)}-{life}")
-        elif lost is not None and not launch_config.listen.endswith(
-            "*"
-        ):  # If it is only frozen, it still holds the port.
+        elif lost is not None and not launch_config.listen.endswith("*"):  # A frozen process still holds its port.
             self.children.signal(lost, signal.SIGKILL)
         self.start({member: replace(launch_config, life=life, restarts=restarts)})
 
     def start_elsewhere(self, member: Member) -> None:
         if self._elsewhere is not None:
             launch_config = replace(self._launch.launch_config(member, next(self._offsets)), life=next(self._lives))
-            self._elsewhere.place({member: launch_config}, self._setup)
+            self._elsewhere.start_members({member: launch_config}, self._setup)
 
-    def look(self, gathered: bool) -> None:
-        if self._launch.site.meeting is None or self._launch.site.secret:
+    def check(self, gathered: bool) -> None:
+        if self._launch.rendezvous.address is None or self._launch.rendezvous.secret:
             self._launch.private.check()
         if self._elsewhere is not None:
-            self._elsewhere.look(gathered)
+            self._elsewhere.check(gathered)
 
 
 @contextmanager
 def _ticket(folder: RunFolder, coordinator: LaunchConfig) -> Iterator[None]:
-    """Leave the job's address and token where `paceline cluster join` finds them, for this user alone."""
+    """Write the job's address and token to a file that only this user can read, for `paceline cluster join`."""
     folder.ticket.unlink(missing_ok=True)
     with open(os.open(folder.ticket, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
         file.write(f"{coordinator.coordinator}#{coordinator.token}\n")
@@ -161,6 +159,6 @@ def _ticket(folder: RunFolder, coordinator: LaunchConfig) -> Iterator[None]:
 
 
 def _imports(settings: Settings) -> list[str]:
-    """Return the slow imports that several of a job's processes need."""
+    """Return the slow imports that the fork server should do once for all its children."""
     needs_torch = settings.kernel in ("torch", "autograd") or (settings.allreduce and settings.collective == "torch")
     return [*step_job(settings).imports(), *["torch"] * needs_torch]

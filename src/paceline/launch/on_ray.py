@@ -36,9 +36,9 @@ class RayLauncher:
         self._others = [
             node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] != here
         ]
-        self.host = facing(self._others[0]) if self._others else LOOPBACK  # as the other nodes see this machine
+        self.host = facing(self._others[0]) if self._others else LOOPBACK  # This machine, as other nodes see it.
 
-    def place(self, launch_configs: dict[Member, LaunchConfig], setup: Setup) -> None:
+    def start_members(self, launch_configs: dict[Member, LaunchConfig], setup: Setup) -> None:
         settings, resources = setup.settings, self._ray.cluster_resources()
         share = resources.get("CPU", 0) / settings.workers
         cores = min(settings.threads, int(share)) if share >= 1 else int(share * 100) / 100
@@ -49,7 +49,7 @@ class RayLauncher:
         for member, launch_config in launch_configs.items():
             # A server reserves nothing, so a job fits wherever its workers do.
             needs = {"num_cpus": cores, "num_gpus": gpus} if member[0] != "server" else {"num_cpus": 0}
-            if member[0] == "standby" or launch_config.life:  # A frozen member keeps what it reserved.
+            if member[0] == "standby" or launch_config.life:  # A frozen member still holds its CPUs.
                 needs["num_cpus"] = 0
             typed = {"threads": settings.threads} | launch_config.typed
             self.start(member, replace(launch_config, local_rank=0 if gpus else member[1], typed=typed), PROGRAM, needs)
@@ -69,9 +69,9 @@ class RayLauncher:
             except self._ray.exceptions.RayError as error:
                 failed = "loss", {"message": f"Ray lost {role} {index}: {error}"}, ""
             if failed is not None:
-                yield member, *failed
+                yield member, failed[0], failed[1], failed[2]
 
-    def look(self, gathered: bool) -> None:
+    def check(self, gathered: bool) -> None:
         for (role, index), kind, details, remedy in self.failures():
             # Once the job has begun, the coordinator notices a loss, and asks for a replacement.
             if kind == "error" or not gathered:
@@ -83,7 +83,7 @@ class RayLauncher:
 
 
 @contextmanager
-def ray_placer(scratch: Path) -> Iterator[RayLauncher]:
+def ray_launcher(scratch: Path) -> Iterator[RayLauncher]:
     """Use the Ray that this process is connected to, or the one at RAY_ADDRESS, or else start a private one."""
     with ExitStack() as held:
         private = not os.environ.get("RAY_ADDRESS") and not (
@@ -94,7 +94,7 @@ def ray_placer(scratch: Path) -> Iterator[RayLauncher]:
                 scratch = held.enter_context(PrivateFolder.create(_SOCKET_BYTES)).path
             # Without this file in its home, Ray asks cloud metadata addresses where it runs.
             (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-            held.enter_context(_variables(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
+            held.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
         try:
             import ray
         except ImportError:
@@ -105,7 +105,7 @@ def ray_placer(scratch: Path) -> Iterator[RayLauncher]:
                 options |= {"address": "local", "include_dashboard": False, "object_store_memory": _PRIVATE_STORE_BYTES}
                 options |= {"_node_ip_address": LOOPBACK, "_temp_dir": str(scratch)}
             try:
-                with _variables(**(_moved_home(scratch) if private else {})), _stop_signals_blocked():
+                with _environment(**(_scratch_home_variables(scratch) if private else {})), _stop_signals_blocked():
                     ray.init(**options)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise PacelineError(f"Cannot start or reach Ray: {error} Check RAY_ADDRESS.") from None
@@ -116,23 +116,24 @@ def ray_placer(scratch: Path) -> Iterator[RayLauncher]:
 def _run_member(
     member: Member, launch_config: LaunchConfig, program: str, paths: list[str]
 ) -> tuple[str, dict[str, Any], str] | None:
-    """Runs on a Ray node, as the launcher of one process. Returns how that failed, if it did."""
+    """The Ray task. It launches one process on its node, and returns how that process failed, if it did."""
     sys.path.extend(path for path in paths if path not in sys.path and os.path.exists(path))
-    meeting, log = Address.parse(launch_config.coordinator), RunFolder(launch_config.folder).log_file(*member)
+    coordinator, log = Address.parse(launch_config.coordinator), RunFolder(launch_config.folder).log_file(*member)
     try:
-        if not is_loopback(meeting.host):
-            own = Address(facing(meeting.host), Address.parse(launch_config.listen).port)
+        if not is_loopback(coordinator.host):
+            own = Address(facing(coordinator.host), Address.parse(launch_config.listen).port)
             launch_config = replace(launch_config, listen=own.endpoint, advertise="")
         if launch_config.secret is not None:
-            launch_config = replace(launch_config, secret=secret_for([meeting.host], launch_config.typed.get("keys")))
-            if launch_config.secret is None:
+            secret = secret_for([coordinator.host], launch_config.typed.get("keys"))
+            launch_config = replace(launch_config, secret=secret)
+            if secret is None:
                 raise InputError(f"This Ray node lacks the coordinator's key file. Copy it to {keys.default_path()}.")
     except InputError as error:
         return "error", {"message": str(error), "exit_status": error.exit_status}, ""
     log.parent.mkdir(parents=True, exist_ok=True)
     with PrivateFolder.create() as private, closing(ProcessPool()) as children:
         children.start([ChildSpec(ProcessInfo(*member, program, str(private.path)), log, launch_config.to_message())])
-        while True:  # The member keeps the deadlines.
+        while True:  # The member enforces the deadlines.
             for _, kind, details in children.news(IDLE_SECONDS) or ():
                 if kind in ("error", "loss") and not details.get("relayed"):
                     return kind, details, after_a_loss(log)
@@ -140,7 +141,7 @@ def _run_member(
                     return None
 
 
-def _moved_home(home: Path) -> dict[str, str]:
+def _scratch_home_variables(home: Path) -> dict[str, str]:
     """Return the variables that give Ray a scratch home, while workers still find the user's key file and cache."""
     config, cache = keys.default_path().parents[1], cache_folder().parent
     return {"HOME": str(home), "XDG_CONFIG_HOME": str(config), "XDG_CACHE_HOME": str(cache)}
@@ -157,7 +158,7 @@ def _stop_signals_blocked() -> Iterator[None]:
 
 
 @contextmanager
-def _variables(**values: str) -> Iterator[None]:
+def _environment(**values: str) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -12,7 +12,7 @@ from paceline.errors import PacelineError
 from paceline.storage import writing_to
 from paceline.temporary import scratch_folder
 
-_MOST_PATH_BYTES = 107  # of a socket
+_MOST_PATH_BYTES = 107  # The limit on a Unix socket's path.
 _NAME_BYTES = len("/paceline-12345678")
 
 
@@ -23,7 +23,7 @@ class PrivateFolder:
     @classmethod
     @contextmanager
     def create(cls, socket_bytes: int = 29) -> Iterator["PrivateFolder"]:
-        """It lies in TMPDIR, unless that leaves no room for sockets' paths that are so much longer than its own."""
+        """Create it in TMPDIR, or in /tmp if a socket's path would then exceed the limit."""
         parent = tempfile.gettempdir()
         short = len(os.fsencode(parent)) + _NAME_BYTES + socket_bytes <= _MOST_PATH_BYTES
         with scratch_folder(parent if short else "/tmp") as path:
@@ -36,7 +36,7 @@ class PrivateFolder:
         return (self.path / "token").read_text()
 
     def check(self) -> None:
-        """Raise if it has been removed or emptied. A connection to a socket that is gone would only wait."""
+        """Raise if the folder has been removed or emptied. Connecting to a missing socket would hang."""
         if not (self.path / "token").exists():
             raise PacelineError(
                 f"The job's temporary folder {self.path} has been removed, and its sockets with it. Set TMPDIR to a "

@@ -1,4 +1,4 @@
-"""Local processes that are watched together, and of which none is left behind."""
+"""A pool of local child processes. It reports their events and deaths, and leaves none behind when it closes."""
 
 import json
 import os
@@ -52,7 +52,7 @@ class ProcessPool:
     def start(
         self, child_specs: Sequence[ChildSpec], imports: Sequence[str] = (), inherited: Sequence[int] = ()
     ) -> None:
-        """Start these from one parent, which first imports their program and `imports`."""
+        """Start the children from one fork server, which first imports their program and `imports`."""
         with signals_held(), ExitStack() as theirs:  # So that no child is ever unknown to the clean-up.
             plans = []
             for place, log, launch_config in child_specs:
@@ -80,8 +80,8 @@ class ProcessPool:
             self._fork_servers.append(fork_server)
 
     def news(self, timeout_s: float) -> list[tuple[Child, str, dict[str, Any]]] | None:
-        """Wait on all at once, so that the first failure is the one heard. A death is news of the kind "loss"."""
-        heard = []
+        """Wait for events from any child, and return None on a timeout. A death is an event of the kind "loss"."""
+        events = []
         ready = self._selector.select(timeout_s)
         for child in (key.data for key, _ in ready):
             written, status = os.read(child.status, 1 << 16), None
@@ -92,11 +92,11 @@ class ProcessPool:
                 elif kind == "exited":
                     status = details["status"]
                 else:
-                    heard.append((child, kind, details))
+                    events.append((child, kind, details))
             if not written or status is not None:
-                heard.append((child, "loss", {"message": _death(child, status)}))
+                events.append((child, "loss", {"message": _describe_death(child, status)}))
                 self._forget(child)
-        return heard if ready else None
+        return events if ready else None
 
     def signal(self, child: Child, number: int) -> None:
         if child.pid is not None and child in self.started:
@@ -113,8 +113,8 @@ class ProcessPool:
             self._fork_servers.remove(fork_server)
 
     def close(self) -> None:
-        # Members hold nothing that is not saved or lost already, and checkpoints are atomic. So ending a
-        # job needs no handshake, and cannot hang on one.
+        # Checkpoints are atomic, and members hold nothing else worth saving. So they are killed without a
+        # handshake, which could hang.
         with signals_held():
             children, self.started = self.started, []
             for child in children:
@@ -147,13 +147,13 @@ def _brief(pipe: IO[bytes], frames: list[Any]) -> None:
 
 
 def failure(name: str, kind: str, details: dict[str, Any], remedy: str) -> PacelineError:
-    """Return the error for news of the kind "error" or "loss". `remedy` is for a loss."""
+    """Return the exception for an "error" or "loss" event. `remedy` is added to the message of a loss."""
     if kind == "loss":
         return PacelineError(f"{details['message']} {remedy}")
     if details["exit_status"] == Stopped.exit_status:
         return Stopped(details["message"])
     error = InputError if details["exit_status"] == InputError.exit_status else PacelineError
-    # The coordinator's words about another member start with that member's name.
+    # Do not add a name to a message that already starts with a member's name.
     named = (
         details.get("relayed")
         or (name, error) == ("coordinator 0", InputError)
@@ -166,7 +166,7 @@ def after_a_loss(log: Path) -> str:
     return f"Its log is {log}. Add --resume to go on from the last checkpoint."
 
 
-def _death(child: Child, status: int | None) -> str:
+def _describe_death(child: Child, status: int | None) -> str:
     how = "stopped reporting" if status is None else f"exited with status {status}"
     with suppress(ValueError):
         how = f"was killed by {signal.Signals(-(status or 0)).name}"

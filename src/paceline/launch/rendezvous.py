@@ -17,60 +17,59 @@ COORDINATOR = "coordinator", 0
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """What one launcher knows about the network. With no `meeting`, the job uses its private folder's sockets."""
+    """`address` is the coordinator's, or None if the job uses Unix sockets. `typed` holds the user's settings."""
 
     typed: dict[str, Any]
-    meeting: Address | None = None
+    address: Address | None = None
     own: Address = Address("")  # noqa: RUF009
     slot: SlotInfo | None = None
     secret: str | None = None
 
     @classmethod
     def of(cls, typed: dict[str, Any], slot: SlotInfo | None = None, host: str = "") -> "Rendezvous":
-        """`host` is this machine's address for a launcher that must use the network."""
+        """`host` is this machine's address, for a launcher that must use TCP."""
         listen, advertise = Address.parse(typed.get("listen")), Address.parse(typed.get("advertise"))
         if slot is not None:
-            meeting = slot.coordinator
-            own = Address(slot.own.host or facing(meeting.host), slot.own.port)
+            coordinator = slot.coordinator
+            own = Address(slot.own.host or facing(coordinator.host), slot.own.port)
         elif host or typed.keys() & {"listen", "advertise", "coordinator"}:
             if listen.host == EVERYWHERE and not advertise.host and not host:
                 raise InputError(f"--listen {EVERYWHERE} does not say where to be reached. Add --advertise HOST.")
             bound = Address("" if listen.host == EVERYWHERE else listen.host, listen.port)
-            meeting = (
-                Address.parse(typed.get("coordinator")).over(advertise).over(bound).over(Address(host or LOOPBACK))
-            )
-            own = Address(meeting.host)
+            given = Address.parse(typed.get("coordinator"))
+            coordinator = given.over(advertise).over(bound).over(Address(host or LOOPBACK))
+            own = Address(coordinator.host)
         else:
             return cls(typed)
-        hosts = [each for each in (meeting.host, listen.host or own.host, advertise.host) if each]
+        hosts = [each for each in (coordinator.host, listen.host or own.host, advertise.host) if each]
         secret = secret_for(hosts, typed.get("keys"))
-        port = meeting.port or _free_port(listen.host or meeting.host)
-        return cls(typed, Address(meeting.host, port), own, slot, secret)
+        port = coordinator.port or _free_port(listen.host or coordinator.host)
+        return cls(typed, Address(coordinator.host, port), own, slot, secret)
 
     @property
     def is_open(self) -> bool:
         """Whether traffic leaves this machine's loopback."""
-        return self.meeting is not None and not is_loopback(self.meeting.host)
+        return self.address is not None and not is_loopback(self.address.host)
 
     def launch_config(self, member: Member, offset: int, private: PrivateFolder, folder: str) -> LaunchConfig:
         """`offset` is added to the ports that were given, so that each process has its own."""
-        if self.meeting is None:
+        if self.address is None:
             return LaunchConfig(
                 private.token, None, private.address(*COORDINATOR), private.address(*member), "", folder, self.typed
             )
-        token = private.token if self.slot is None else keys.token_at(self.meeting.port, self.secret)
+        token = private.token if self.slot is None else keys.token_at(self.address.port, self.secret)
         listen, advertise = (Address.parse(self.typed.get(name)) for name in ("listen", "advertise"))
         assigned = self.slot is not None and member == (self.slot.role, self.slot.index)
         if member == COORDINATOR:
-            port = self.meeting.port if self.slot or "coordinator" in self.typed else listen.port or self.meeting.port
-            listen, advertise = Address(listen.host or self.meeting.host, port), self.meeting
+            port = self.address.port if self.slot or "coordinator" in self.typed else listen.port or self.address.port
+            listen, advertise = Address(listen.host or self.address.host, port), self.address
         else:
             own = self.own if assigned else Address(self.own.host)
             listen, advertise = listen.shifted(offset).over(own), advertise.shifted(offset)
             advertise = advertise.over(Address(own.host if listen.host == EVERYWHERE else listen.host))
-        told = f"{advertise.host}:{advertise.port}"
+        advertised = f"{advertise.host}:{advertise.port}"
         launch_config = LaunchConfig(
-            token, self.secret, self.meeting.endpoint, listen.endpoint, told, folder, self.typed
+            token, self.secret, self.address.endpoint, listen.endpoint, advertised, folder, self.typed
         )
         if self.slot is None:
             return launch_config

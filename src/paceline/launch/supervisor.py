@@ -1,4 +1,4 @@
-"""Watching the coordinator and the members that one launcher has started, and starting again those that are lost."""
+"""Watching the processes that the coordinator's launcher has started, and restarting those that die."""
 
 import signal
 import time
@@ -29,12 +29,12 @@ class Spawner(Protocol):
     def start_elsewhere(self, member: Member) -> None:
         """Replace a member that was not a child, if that falls to this launcher."""
 
-    def look(self, gathered: bool) -> None:
+    def check(self, gathered: bool) -> None:
         """Raise if a member that is not a child has failed."""
 
 
 class Supervisor:
-    """The coordinator decides what a member's loss means. Its own loss, and a start that fails, are decided here."""
+    """Restarts members when the coordinator asks. It handles a dead coordinator and a failed start by itself."""
 
     def __init__(
         self, spawner: Spawner, settings: Settings, folder: RunFolder, observe: Observer, stopping: Callable[[], bool]
@@ -44,7 +44,7 @@ class Supervisor:
         self._gathered = self._asked = False
         self._restarts, self._frozen_s = 0, 0.0
         self._ready: set[Child] = set()
-        self._written_off: set[Child] = set()  # Whatever these still say or do no longer matters.
+        self._ignored: set[Child] = set()  # Events from these are ignored.
         self._replaced: set[Child] = set()
         self._dead: dict[int | None, tuple[Child, str]] = {}
 
@@ -53,19 +53,19 @@ class Supervisor:
         patience = 2 * max(self._settings.start_timeout, self._settings.timeout) + EXIT_SECONDS
         silent_s = 0.0  # Counted in looks, so that a suspended job wakes without blaming anyone.
         while silent_s < patience:
-            began, heard = time.monotonic(), self._children.news(LOOK_SECONDS)
+            began, events = time.monotonic(), self._children.news(LOOK_SECONDS)
             passed_s = min(time.monotonic() - began, LOOK_SECONDS)
-            silent_s = silent_s + passed_s if heard is None else 0.0
-            self._spawner.look(self._gathered)
+            silent_s = silent_s + passed_s if events is None else 0.0
+            self._spawner.check(self._gathered)
             self._watch_coordinator(passed_s, self._stopping())
             self._dead |= {
-                child.pid: (child, details["message"]) for child, kind, details in heard or () if kind == "loss"
+                child.pid: (child, details["message"]) for child, kind, details in events or () if kind == "loss"
             }
-            for child, kind, details in heard or ():
+            for child, kind, details in events or ():
                 if kind == "done" and child.role == "coordinator":
                     return details
-                if child not in self._written_off and not details.get("relayed"):
-                    self._hear(child, kind, details)
+                if child not in self._ignored and not details.get("relayed"):
+                    self._handle_event(child, kind, details)
         raise PacelineError(
             f"No word from coordinator 0 for {patience:g} seconds. See {self._folder.log_file(*COORDINATOR)}. "
             "If it is slow and not stuck, allow more with --set timeout=SECONDS."
@@ -73,10 +73,10 @@ class Supervisor:
 
     def _watch_coordinator(self, passed_s: float, stopping: bool) -> None:
         for child in [each for each in self._children.started if each.role == "coordinator"]:
-            if self._frozen_s < self._settings.heartbeat_timeout:  # Past that it stays, to explain the death.
+            if self._frozen_s < self._settings.heartbeat_timeout:  # Then the count stays, to explain the death.
                 self._frozen_s = self._frozen_s + passed_s if is_frozen(child.pid) else 0.0
             if self._frozen_s >= self._settings.heartbeat_timeout:
-                self._children.signal(child, signal.SIGKILL)  # It holds the address, and writes the run's folder.
+                self._children.signal(child, signal.SIGKILL)  # It holds the address, and could still write files.
             if stopping and not self._gathered:
                 raise Stopped("Interrupted before the first step.")
             if stopping and not self._asked and child in self._ready:
@@ -84,7 +84,7 @@ class Supervisor:
                 self._observe("notice", {"text": "Saving a checkpoint, and stopping. Ctrl-C now stops at once."})
                 self._children.signal(child, signal.SIGTERM)
 
-    def _hear(self, child: Child, kind: str, details: dict[str, Any]) -> None:
+    def _handle_event(self, child: Child, kind: str, details: dict[str, Any]) -> None:
         if kind == "error":
             raise self._failure(child, details)
         if kind == "loss":
@@ -93,12 +93,12 @@ class Supervisor:
             self._ready.add(child)
             self._gathered |= kind == "gathered"
         elif kind in ("released", "replaced", "done"):
-            self._written_off.add(child)
+            self._ignored.add(child)
             self._replaced.add(child)  # It needs no replacement, or has one.
         elif kind == "member loss":
-            self._observe("notice", {"text": f"Warning: {self._explained(details['message'])}"})
+            self._observe("notice", {"text": f"Warning: {self._add_cause_of_death(details['message'])}"})
             if not details["remote_host"]:
-                self._written_off |= {each for each in self._children.started if each.pid == details["pid"]}
+                self._ignored |= {each for each in self._children.started if each.pid == details["pid"]}
         elif kind == "member leave":
             self._observe("notice", {"text": f"{details['role']} {details['index']} has handed over, and left."})
         elif kind == "member restart":
@@ -110,7 +110,7 @@ class Supervisor:
     def _replace(self, member: Member, pid: int | None, is_remote: bool = False) -> None:
         known = [] if is_remote else [*self._children.started, *(child for child, _ in self._dead.values())]
         lost = next((each for each in known if pid is not None and each.pid == pid), None)
-        if (self._asked and pid is None) or lost in self._replaced:  # The first, if all were told to stop at once.
+        if (self._asked and pid is None) or lost in self._replaced:  # No new member is needed during a stop.
             return
         self._replaced |= {lost} if lost else set()
         if lost is None and pid is not None:
@@ -121,7 +121,7 @@ class Supervisor:
     def _mourn(self, child: Child, details: dict[str, Any]) -> None:
         if child.role != "coordinator" and self._gathered and (child in self._ready or self._stopping()):
             return
-        with suppress(OSError, ValueError):  # It lists the members a moment before it says that they are there.
+        with suppress(OSError, ValueError):  # The coordinator writes cluster.json just before it reports "gathered".
             listed = self._folder.processes()[0]
             self._gathered |= child.role == "coordinator" and child.pid == listed["pid"] and is_local(listed)
         if child.role == "coordinator" and self._frozen_s >= self._settings.heartbeat_timeout:
@@ -141,22 +141,22 @@ class Supervisor:
         if child.role == "coordinator":
             self._asked, self._frozen_s = False, 0.0
         self._spawner.start_again((child.role, child.index), child, self._restarts)
-        for dead, _ in self._dead.values() if child.role == "coordinator" else ():  # It may not have asked for these.
+        for dead, _ in self._dead.values() if child.role == "coordinator" else ():  # It may have missed these.
             if dead.role != "coordinator":
                 self._replace((dead.role, dead.index), dead.pid)
 
     def _failure(self, child: Child, details: dict[str, Any]) -> PacelineError:
-        if CLOSED in details["message"]:  # The news of the death may be a moment behind.
-            heard = self._children.news(LOOK_SECONDS) or ()
-            self._dead |= {each.pid: (each, told["message"]) for each, kind, told in heard if kind == "loss"}
-        details = details | {"message": self._explained(details["message"])}
+        if CLOSED in details["message"]:  # The event for the death may arrive a moment later.
+            events = self._children.news(LOOK_SECONDS) or ()
+            self._dead |= {each.pid: (each, event["message"]) for each, kind, event in events if kind == "loss"}
+        details = details | {"message": self._add_cause_of_death(details["message"])}
         if details["exit_status"] != Stopped.exit_status:
             with suppress(OSError):
                 self._folder.record_event("error", role=child.role, index=child.index, message=details["message"])
         return failure(child.name, "error", details, "")
 
-    def _explained(self, message: str) -> str:
-        """The coordinator sees only that a connection has closed. A parent knows how its child died."""
+    def _add_cause_of_death(self, message: str) -> str:
+        """Add how a child died to a message. The coordinator sees only that a connection has closed."""
         for pid, (_, death) in self._dead.items():
             message = message.replace(f"(process {pid}) {CLOSED}", f"(process {pid}){death.partition(')')[2]}")
         return message

@@ -88,9 +88,9 @@ def train(
         setup = prepare(given, folder.path, private.path, origin, last is not None, notify)
         recording, placer = Recording(setup.settings, folder, observe), None
         if setup.settings.on == "ray":
-            from paceline.launch.on_ray import ray_placer
+            from paceline.launch.on_ray import ray_launcher
 
-            placer = held.enter_context(ray_placer(private.path))
+            placer = held.enter_context(ray_launcher(private.path))
             site = Rendezvous.of(typed, host=placer.host)
         setup = replace(with_collective(setup, site.is_open), checking=checking)
         serialised_job = running_job.wrap(job) if job and setup.settings.workers else b""

@@ -1,6 +1,6 @@
-"""Privacy budgets, by dp-accounting: so many steps of a Gaussian mechanism on a Poisson sample.
+"""Privacy accounting with dp-accounting, for repeated steps of a Gaussian mechanism on a Poisson sample.
 
-The library's defaults hold throughout: neighbours differ by one unit added or removed, and rounding is pessimistic.
+The library's defaults apply: neighbouring data sets differ by one unit added or removed, and rounding is pessimistic.
 """
 
 import logging
@@ -12,13 +12,13 @@ from typing import Any
 
 from paceline.errors import InputError
 
-_LARGEST_FOR_PLD = 64.0  # Beyond it the distributions grow too large to be prompt, and the looser RDP is used.
+_LARGEST_FOR_PLD = 64.0  # Above this epsilon the PLD accountant is too slow, so the looser RDP one is used.
 _LEAST_NOISE, _MOST_NOISE = 0.01, 1e7
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The library warns of each order that it leaves out, and would set up the program's logging to do so."""
+    """Silence dp-accounting. It warns of each RDP order that it skips, which would configure the root logger."""
     logging.root.addHandler(placeholder := logging.NullHandler())
     try:
         yield
@@ -28,10 +28,7 @@ def _quiet() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class PrivacyPlan:
-    """`noise_multiplier` is what is accounted.
-
-    An adaptive bound's count takes a part of it, and updates get the rest.
-    """
+    """`noise_multiplier` is the total that is accounted. An adaptive bound's count and the updates share it."""
 
     unit: str
     epsilon_budget: float
@@ -52,7 +49,7 @@ class PrivacyPlan:
     @_quiet()
     def epsilon_after(self, rounds: int) -> float:
         steps = rounds * self.steps_per_round
-        # The accountant would work one step out anew. With no sampling it composes exactly, as it did for the plan.
+        # Reuse the cached distribution of one step. Without sampling, the accountant composes exactly instead.
         if self.accountant == "pld" and steps and self.sampling_rate < 1:
             return float(_one_step(self).self_compose(steps).get_epsilon_for_delta(self.delta))
         event = _event(self.sampling_rate, self.noise_multiplier, steps)
@@ -68,9 +65,9 @@ def plan(
     rate: float,
     adaptive: tuple[float, float | None] | None,
 ) -> PrivacyPlan:
-    """Return the least noise that keeps the (epsilon, delta).
+    """Return the plan with the least noise that keeps the `budget` of (epsilon, delta).
 
-    `adaptive` is the expected sample, and any count noise.
+    For an adaptive bound, `adaptive` is the expected sample size and the count noise, if the user gave one.
     """
     import dp_accounting
 

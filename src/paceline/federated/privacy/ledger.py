@@ -1,4 +1,4 @@
-"""privacy.json: the plan, and the rounds that it has paid for. It is written before a round's result exists."""
+"""privacy.json holds the plan and the rounds spent. A round is recorded there before its result exists."""
 
 import json
 import math
@@ -29,9 +29,9 @@ ASSUMPTIONS = {
 
 
 class PrivacyLedger:
-    """What is spent is never given back, whichever checkpoint the run goes on from.
+    """Spent budget is never refunded, whichever checkpoint the run resumes from.
 
-    `first_release_rounds` were spent by the first release, which had leaks and wrote no such key.
+    `first_release_rounds` counts the rounds spent under the first release, which had leaks and did not write this key.
     """
 
     def __init__(
@@ -49,9 +49,9 @@ class PrivacyLedger:
         return cls(folder, plan, spent, record["last_attempt"], record.get("first_release_rounds", spent))
 
     def leaks(self) -> tuple[list[str], list[str]]:
-        """Return those that are certain, and those that are possible."""
+        """Return the first release's leaks that certainly affect this run, and those that may."""
         folder = self._folder.parent if self._folder.is_file() else self._folder
-        return audit.findings(folder, self.plan, self.spent) if self.first_release_rounds else ([], [])
+        return audit.find_leaks(folder, self.plan, self.spent) if self.first_release_rounds else ([], [])
 
     def has_room(self) -> bool:
         return self.spent < self.plan.rounds
@@ -91,7 +91,7 @@ def read(folder: Path) -> dict[str, Any]:
 
 
 def verify(folder: Path) -> dict[str, Any]:
-    """Recompute epsilon from the record alone, and hold it against the budget and against the rounds released."""
+    """Recompute epsilon from the record alone. Check it against the budget and the checkpointed rounds."""
     record, ledger = read(folder), PrivacyLedger.open(folder)
     released = max(
         (int(path.name[5:]) for path in folder.glob("checkpoints/step-*") if path.name[5:].isdecimal()), default=0
@@ -106,7 +106,7 @@ def verify(folder: Path) -> dict[str, Any]:
             record["update_noise_multiplier"], ledger.plan.update_multiplier
         ),
     }
-    leaks, doubts = ledger.leaks()
+    leaks, possible = ledger.leaks()
     problems = [problem for problem, holds in checks.items() if not holds] + leaks
-    found = {"recomputed_epsilon": ledger.epsilon, "verified": not problems, "problems": problems, "warnings": doubts}
+    found = {"recomputed_epsilon": ledger.epsilon, "verified": not problems, "problems": problems, "warnings": possible}
     return record | found

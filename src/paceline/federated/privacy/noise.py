@@ -1,4 +1,4 @@
-"""Draws for privacy. They come from the system's secure source, and no seed repeats them."""
+"""Random numbers for privacy. They come from the system's secure generator, so no seed can repeat them."""
 
 import os
 
@@ -18,5 +18,5 @@ def gaussian(shape: tuple[int, ...], deviation: float) -> Array:
 
 
 def poisson_sample(count: int, rate: float) -> Indices:
-    """Take each of so many by itself, with this chance."""
+    """Return the indices of a sample that includes each of `count` units independently, with this probability."""
     return np.flatnonzero(uniform(count) < rate)

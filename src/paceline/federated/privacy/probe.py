@@ -1,7 +1,7 @@
 """Trying a user's model on a few rows before a private run. The findings stay on the machine that has those rows.
 
-Row privacy takes each row's gradient alone, from a model that no other row has touched. The probe finds the
-losses and models for which that is not the training that their author had in mind.
+DP-SGD computes each row's gradient alone, on a model that no other row has changed. The probe finds the losses and
+models that would then train differently from what their author meant.
 """
 
 import copy
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from paceline.arrays import Indices
 from paceline.errors import InputError, UserCodeError
-from paceline.federated.local import LocalTrainer
+from paceline.federated.local_training import LocalTrainer
 from paceline.federated.snapshot import ModuleSnapshot
-from paceline.models.pytorch.source import seed_all, user_code
+from paceline.models.pytorch.user_code import seed_all, user_code
 
 _ROWS, _SAMPLES, _MOST_VALUES = 16, 32, 1 << 20
 _SAME, _NEAR, _FAR = 1e-3, 0.05, 0.5  # as shares of the norm of a batch's gradient
@@ -24,51 +24,53 @@ _REMEDY = "Write a loss for each row and return their mean, or protect whole sit
 
 
 def probe(local: LocalTrainer, count: int, unit: str) -> list[str]:
-    """Return warnings, or raise. `count` is that of the rows. The model is left as it was."""
+    """Return warnings, or raise. `count` is the number of rows. The model is left unchanged."""
     if count < 2:
         return []
-    kept, order = ModuleSnapshot(local.module), np.random.default_rng(0).permutation(count)
+    snapshot, order = ModuleSnapshot(local.module), np.random.default_rng(0).permutation(count)
     samples = np.array_split(order[: _ROWS * _SAMPLES], min(_SAMPLES, -(-count // _ROWS)))
     try:
-        with suppress(UserCodeError), user_code():  # Only its writes matter here. A fault recurs, and is told then.
+        with suppress(UserCodeError), user_code():  # Only writes matter here. An error is reported later.
             local.gradient(local.read(samples[0][: local.batch]))
-        written = kept.changed_flags() + (kept.changed_tensors() if unit != "client" else [])
-        kept.restore()
-        warnings = [] if unit == "client" else _of_loss(local, samples, unit)
+        written = snapshot.changed_flags() + (snapshot.changed_tensors() if unit != "client" else [])
+        snapshot.restore()
+        warnings = [] if unit == "client" else _check_loss(local, samples, unit)
     finally:
-        kept.restore()
+        snapshot.restore()
     when = "each round" if unit == "client" else f"each {unit}'s gradient"
     return warnings + [
         f"the model writes to {', '.join(written[:5])} as it runs. No noise covers that, so it is undone after {when}."
     ] * bool(written)
 
 
-def _of_loss(local: LocalTrainer, samples: list[Indices], unit: str) -> list[str]:
+def _check_loss(local: LocalTrainer, samples: list[Indices], unit: str) -> list[str]:
     trial = _Trial(local, unit)
-    trial.refuse_memory(samples[0])
+    trial.refuse_hidden_state(samples[0])
     has_gradient, is_random = False, False
-    for rows in samples:  # Where a class or an event is rare, few samples show what the loss does with it.
+    for rows in samples:  # Try many samples, since few of them may hold a rare class.
         try:
             whole = trial.gradient(trial.read(rows))
-        except UserCodeError:  # It was written for one row at a time, and so compares none.
+        except UserCodeError:  # The loss takes one row at a time, so it cannot couple rows.
             return []
         if not whole.isfinite().all() or not whole.any():
             continue
         if not has_gradient and trial.is_random(rows):
-            local.module.eval()  # Without dropout, if that is all.
+            local.module.eval()  # Try again without dropout.
             trial = _Trial(local, unit)
             whole, is_random = trial.gradient(trial.read(rows)), trial.is_random(rows)
         has_gradient = True
-        if warnings := _compared(whole, trial.each_alone([*map(trial.read, rows[:, None])]), is_random, unit):
+        if warnings := _compare_gradients(
+            whole, trial.per_row_gradients([*map(trial.read, rows[:, None])]), is_random, unit
+        ):
             return warnings
         if is_random:
             break
     return ["the job's loss has no gradient on the rows tried, so only noise may be learned."] * (not has_gradient)
 
 
-def _compared(whole: Tensor, alone: Tensor, is_random: bool, unit: str) -> list[str]:
-    """Hold a batch's gradient against those of its rows. If they are random, only a plain fault shows."""
-    miss = _unexplained(whole, alone.mean(0, keepdim=True))  # A sum over the rows will do as well as their mean.
+def _compare_gradients(whole: Tensor, alone: Tensor, is_random: bool, unit: str) -> list[str]:
+    """Compare a batch's gradient with its rows' gradients. If they are random, only a gross fault is found."""
+    miss = _unexplained(whole, alone.mean(0, keepdim=True))  # Scale is ignored, so a sum passes like a mean.
     rows_are_alike = (alone - alone.mean(0)).norm() <= _SAME * whole.norm()
     if miss > _SAME and (rows_are_alike or (not is_random and _unexplained(whole, alone) > _FAR)):
         raise InputError(
@@ -83,10 +85,10 @@ def _compared(whole: Tensor, alone: Tensor, is_random: bool, unit: str) -> list[
 
 
 class _Trial:
-    """Takes gradients, each from the model as it is now. Of a large one, it keeps an even sample."""
+    """Computes gradients, restoring the model after each. It subsamples a large gradient evenly."""
 
     def __init__(self, local: LocalTrainer, unit: str) -> None:
-        self._local, self._unit, self._kept = local, unit, ModuleSnapshot(local.module)
+        self._local, self._unit, self._snapshot = local, unit, ModuleSnapshot(local.module)
 
     def read(self, rows: Indices) -> Any:
         with user_code():
@@ -98,10 +100,10 @@ class _Trial:
             torch.cuda.default_generators[first.device.index].manual_seed(seed)
         with user_code():
             found = self._local.gradient(batch)
-        self._kept.restore()
+        self._snapshot.restore()
         return found[:: -(-len(found) // _MOST_VALUES)].cpu().double()
 
-    def each_alone(self, batches: list[Any]) -> Tensor:
+    def per_row_gradients(self, batches: list[Any]) -> Tensor:
         try:
             found = torch.stack([*map(self.gradient, batches)])
         except UserCodeError as error:
@@ -113,9 +115,9 @@ class _Trial:
     def is_random(self, rows: Indices) -> bool:
         return not _is_same(self.gradient(self.read(rows), 1), self.gradient(self.read(rows)))
 
-    def refuse_memory(self, rows: Indices) -> None:
-        batches = [*map(self.read, rows[:, None])]  # Read once, since the data set may draw as it likes.
-        if not _is_same(self.each_alone(copy.deepcopy(batches)), self.each_alone(batches)):
+    def refuse_hidden_state(self, rows: Indices) -> None:
+        batches = [*map(self.read, rows[:, None])]  # Read once, since the data set may be random.
+        if not _is_same(self.per_row_gradients(copy.deepcopy(batches)), self.per_row_gradients(batches)):
             raise InputError(
                 "The model or its loss gives the same rows another gradient once it has seen other rows. It keeps "
                 f"state in a global or an object, or has a random generator of its own, so one {self._unit} could "

@@ -1,4 +1,4 @@
-"""What a private site may tell of its table: the names of its columns and of its classes, and never a cell."""
+"""What a private site may reveal about its table: the names of its columns and classes, but never a cell."""
 
 from collections.abc import Collection
 
@@ -12,17 +12,19 @@ from paceline.data.tables import LoadedTable
 from paceline.errors import InputError
 from paceline.federated.settings import FederatedSettings
 
-_MOST_USUAL = 20  # Ages, years and codes lie above it.
+_LARGEST_LABEL = 20  # Larger numbers may be ages, years or codes.
 _PAIRS = (("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"))
-USUAL = frozenset([*map(str, range(-1, _MOST_USUAL + 1)), "+1", *(word for pair in _PAIRS for word in pair)])
+STANDARD_LABELS = frozenset(
+    [*map(str, range(-1, _LARGEST_LABEL + 1)), "+1", *(word for pair in _PAIRS for word in pair)]
+)
 
 
 def declared(settings: FederatedSettings) -> list[str]:
     return sorted({*map(label_key, settings.classes)})
 
 
-def classes_to_tell(own: Collection[str], settings: FederatedSettings) -> list[str]:
-    """A private site names both of two usual labels, since one row could decide whether it has the rarer."""
+def public_classes(own: Collection[str], settings: FederatedSettings) -> list[str]:
+    """Return the classes to report. A private site names both of a pair, so that a rare label stays hidden."""
     if settings.classes or settings.epsilon is None:
         return declared(settings) or sorted(own)
     others = [word for pair in _PAIRS if not set(pair).isdisjoint(own) for word in pair]
@@ -30,25 +32,25 @@ def classes_to_tell(own: Collection[str], settings: FederatedSettings) -> list[s
 
 
 def check_labels(table: LoadedTable, label: str, labels: Array, settings: FederatedSettings) -> None:
-    """The error quotes no cell, since it may be passed on."""
+    """Raise if a label is not public. The message quotes no cell, since it may be passed on."""
     if settings.classes:
         fault = "is not one of --classes. Mend the row, or add its class there"
     elif settings.epsilon is not None:
         fault = (
-            f"is not a whole number up to {_MOST_USUAL}, yes or no, or true or false. Under privacy no other cell "
+            f"is not a whole number up to {_LARGEST_LABEL}, yes or no, or true or false. Under privacy no other cell "
             "leaves a site. If the classes are public, declare them with --classes A,B,...; if this is the wrong "
             "column, name the right one with --label"
         )
     else:
         return
-    for row in np.flatnonzero(~np.isin(labels, declared(settings) or list(USUAL)))[:1].tolist():
+    for row in np.flatnonzero(~np.isin(labels, declared(settings) or list(STANDARD_LABELS)))[:1].tolist():
         raise InputError(f"{table.place(row)}: the label in the column {label!r} {fault}.")
 
 
 def check_header(
     table: LoadedTable, kinds: dict[str, str], label: str, labels: Array, settings: FederatedSettings
 ) -> None:
-    """Refuse a header that may be someone's row. --header, --label and --columns can each make one of a row."""
+    """Refuse a header that may be a row of data. A wrong --header, --label or --columns can cause that."""
     dialect = table.file.layout.dialect
     assert dialect is not None
     written = {column_key(name): name for name in dialect.names if not is_unnamed(name)}
@@ -58,7 +60,9 @@ def check_header(
     if 2 * sum(are_words) > len(are_words):
         return
     name = label_key(written[label])
-    could_be_a_label = name in labels or name in declared(settings) or (name in USUAL and name not in LABEL_NAMES)
+    could_be_a_label = (
+        name in labels or name in declared(settings) or (name in STANDARD_LABELS and name not in LABEL_NAMES)
+    )
     if dialect.skipped > 1 or could_be_a_label or not _is_word(name):
         raise InputError(
             f"{table.file.name_line(dialect.skipped)} is taken for the header, but may be a row of data. Under "

@@ -1,4 +1,4 @@
-"""A user's model as one process has built it: its tensors by name, its tables, and its optimiser."""
+"""One process's instance of a user's model: its tensors by name, its tables, and its optimiser."""
 
 import warnings
 from collections.abc import Iterable
@@ -10,15 +10,15 @@ from torch import Tensor
 
 from paceline.arrays import Array
 from paceline.errors import InputError
+from paceline.models.pytorch.eager_optimisers import without_compile_guard
 from paceline.models.pytorch.embedding import _TableModule
-from paceline.models.pytorch.source import seed_all, seed_for, user_code
 from paceline.models.pytorch.tensors import to_tensor
-from paceline.models.pytorch.uncompiled import making_optimisers
+from paceline.models.pytorch.user_code import seed_all, seed_for, user_code
 from paceline.user_job import Job
 
 
 class Parameters(list[torch.nn.Parameter]):
-    """What the job's `optimizer` gets. `module` lets it form groups by name."""
+    """The argument of the job's `optimizer`. `module` lets it group the parameters by name."""
 
     module: torch.nn.Module
 
@@ -38,10 +38,10 @@ class BuiltModel:
         if lazy := [name for name, each in module.named_parameters() if torch.nn.parameter.is_lazy(each)]:
             raise InputError(f"{lazy[0]} has no shape yet. Call the model once on an example before returning it.")
         self.tables = {name: each for name, each in named.items() if isinstance(each, _TableModule)}
-        # A part that the user left in eval mode, such as a frozen backbone, stays so. A whole model does not.
+        # A submodule left in eval mode, such as a frozen backbone, stays so. A whole model is put in training mode.
         self._modes = [(each, each.training or not module.training) for each in named.values()]
         self.set_training(True)
-        self._learning = [(each, each.requires_grad) for each in module.parameters()]
+        self._requires_grad = [(each, each.requires_grad) for each in module.parameters()]
 
     def seed(self, *purpose: int | str) -> None:
         """Seed the global generators for one use of the user's code."""
@@ -56,17 +56,17 @@ class BuiltModel:
 
     @cached_property
     def parameters(self) -> dict[str, Tensor]:
-        """Tied parameters appear once, and the tables' stand-ins not at all."""
-        stand_ins = {id(table.rows) for table in self.tables.values()}
-        return {name: each for name, each in self.module.named_parameters() if id(each) not in stand_ins}
+        """The parameters by name. Tied ones appear once, and the tables' placeholders are left out."""
+        placeholders = {id(table.rows) for table in self.tables.values()}
+        return {name: each for name, each in self.module.named_parameters() if id(each) not in placeholders}
 
     @cached_property
     def buffer_names(self) -> list[str]:
-        stand_ins = {id(table.ids) for table in self.tables.values()}
-        return [name for name, each in self.module.named_buffers() if id(each) not in stand_ins]
+        placeholders = {id(table.ids) for table in self.tables.values()}
+        return [name for name, each in self.module.named_buffers() if id(each) not in placeholders]
 
     def tensor(self, name: str) -> Tensor:
-        """A buffer is looked up anew each time, since a module may replace it."""
+        """Return a parameter or buffer. A buffer is looked up each time, since a module may replace it."""
         return self.parameters[name] if name in self.parameters else self.module.get_buffer(name)
 
     def assign(self, name: str, array: Array) -> None:
@@ -76,16 +76,16 @@ class BuiltModel:
             tensor.copy_(value if tensor.layout == torch.strided else value.to_sparse(layout=tensor.layout))
 
     def versions(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
-        """Return what changes when these tensors are replaced or written to."""
+        """Return a value for each tensor that changes when the tensor is replaced or written to."""
         return {name: (id(tensor := self.tensor(name)), tensor._version) for name in names}
 
     def make_optimiser(self, step: int) -> tuple[torch.optim.Optimizer, Any]:
-        """Return the user's optimiser and their scheduler, which has been brought to `step`."""
-        for parameter, learns in self._learning:  # A rollback may go back to before a layer was thawed.
+        """Return the user's optimiser, and their scheduler advanced to `step`."""
+        for parameter, learns in self._requires_grad:  # A rollback may return to before a layer was unfrozen.
             parameter.requires_grad_(learns)
         parameters = Parameters(self.module.parameters())
         parameters.module = self.module
-        with user_code(), warnings.catch_warnings(), making_optimisers():
+        with user_code(), warnings.catch_warnings(), without_compile_guard():
             optimiser = self.job.optimizer(parameters)
             if not isinstance(optimiser, torch.optim.Optimizer):
                 raise InputError(f"The job's optimizer returned a {type(optimiser).__name__}, not one torch optimiser.")

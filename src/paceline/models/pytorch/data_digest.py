@@ -15,8 +15,8 @@ from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset, Tenso
 
 from paceline.models.pytorch.tensors import to_array
 
-# The attributes that make up the whole of each of PyTorch's own kinds.
-_MADE_OF = {
+# The attributes that hold all the data of each of PyTorch's own data set classes.
+_DATA_ATTRIBUTES = {
     TensorDataset: ("tensors",),
     Subset: ("dataset", "indices"),
     ConcatDataset: ("datasets",),
@@ -29,7 +29,7 @@ _FOLDER = re.compile(r'"/[^"]*/')  # The same files may lie elsewhere on another
 
 
 class DataDigest:
-    """`is_whole` says that `digest` covers every item. Otherwise it covers the `attributes`, if there are any."""
+    """If `is_whole`, `digest` covers every item. Otherwise it covers only the listed `attributes`."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._hashed, self.is_whole = dataset, hashlib.sha256(), True
@@ -38,8 +38,8 @@ class DataDigest:
         self.digest = self._hashed.hexdigest()[:16] if self.is_whole or self.attributes else ""
 
     def _add(self, value: Any, depth: int) -> None:
-        if type(value) in _MADE_OF:
-            self._add_plain([getattr(value, name) for name in _MADE_OF[type(value)]], depth)
+        if type(value) in _DATA_ATTRIBUTES:
+            self._add_plain([getattr(value, name) for name in _DATA_ATTRIBUTES[type(value)]], depth)
         elif _is_array(value):
             self._add_array(value)
         elif type(value) in (list, tuple) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
@@ -61,15 +61,15 @@ class DataDigest:
                 self._add_attributes(getattr(value, "__dict__", {}), len(value), depth + 1)
 
     def _add_attributes(self, attributes: Mapping[str, Any], rows: int, depth: int) -> None:
-        """Only what has an entry for every item is taken for data. The rest may be a cache or a counter."""
+        """Hash the attributes that have an entry for every item. Others may be caches or counters."""
         for name, value in attributes.items():
             for column in _columns(value, rows):
                 self._add(column, depth)
-                if not isinstance(column, Dataset) or type(column) in _MADE_OF:
+                if not isinstance(column, Dataset) or type(column) in _DATA_ATTRIBUTES:
                     self.attributes += [name] * (name not in self.attributes and not _is_too_large(column))
 
     def _add_plain(self, value: Any, depth: int) -> None:
-        """JSON's encoder walks numbers, texts and lists far faster than Python could, and hands back the rest."""
+        """Hash through JSON, which walks numbers, strings and lists fast. Other objects go back to `_add`."""
         text = json.dumps(value, skipkeys=True, default=lambda other: self._add(other, depth))
         self._hashed.update(_FOLDER.sub('"', text).encode())
 
@@ -109,6 +109,6 @@ def _columns(value: Any, rows: int) -> list[Any]:
 
 
 def _length(value: Any) -> int:
-    if isinstance(value, list | tuple):  # One with gaps is a cache that is being filled.
+    if isinstance(value, list | tuple):  # A list that holds None is a cache that is being filled.
         return len(value) * all(each is not None for each in value)
     return len(value) if _is_array(value) and value.ndim else 0

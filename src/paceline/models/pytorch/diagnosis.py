@@ -1,4 +1,4 @@
-"""Experiments on a user's model that tell why slices of a batch do not add up to the whole."""
+"""Experiments that explain why a user's model gives different results on slices than on the whole batch."""
 
 from typing import Any
 
@@ -6,18 +6,18 @@ import torch
 
 from paceline.arrays import Indices, digest
 from paceline.models.pytorch.built import BuiltModel
+from paceline.models.pytorch.inspection import attribute_digests, slice_dependent_layers
+from paceline.models.pytorch.item_reader import ItemReader
 from paceline.models.pytorch.preflight import NOT_A_MEAN
-from paceline.models.pytorch.reading import ItemReader
-from paceline.models.pytorch.source import listed, seed_all
-from paceline.models.pytorch.survey import acting_on_slices, attribute_digests
-from paceline.models.pytorch.tensors import arrays_in, moved
-from paceline.models.pytorch.trials import Cut, form_of_loss
+from paceline.models.pytorch.tensors import arrays_in, to_device
+from paceline.models.pytorch.trials import SlicedBatch, classify_loss
+from paceline.models.pytorch.user_code import list_parts, seed_all
 
 _EXACT = "or pass --exact, under which it acts on fixed grains and every cluster gives the same bits"
 
 
 def diagnose(built: BuiltModel, reader: ItemReader, indices: Indices) -> list[str]:
-    causes, layers, whole = [], acting_on_slices(built), reader.read(indices, 0)
+    causes, layers, whole = [], slice_dependent_layers(built), reader.read(indices, 0)
     attributes, buffers = attribute_digests(built), {name: built.tensor(name).clone() for name in built.buffer_names}
 
     written: set[str] = set()
@@ -26,7 +26,7 @@ def diagnose(built: BuiltModel, reader: ItemReader, indices: Indices) -> list[st
         seed_all(seed)
         torch.cuda.manual_seed_all(seed)
         with torch.no_grad():
-            value = built.loss(moved(rows, built.device)).item()
+            value = built.loss(to_device(rows, built.device)).item()
             for name, was in buffers.items():
                 if digest(arrays_in(built.tensor(name))) != digest(arrays_in(was)):
                     written.add(name)
@@ -37,19 +37,19 @@ def diagnose(built: BuiltModel, reader: ItemReader, indices: Indices) -> list[st
     changed = [name for name, found in attribute_digests(built).items() if found != attributes.get(name)]
     if names := layers.get("batch normalisation"):
         causes.append(
-            f"Batch normalisation ({listed(names)}) takes its statistics from each worker's slice, not from the "
+            f"Batch normalisation ({list_parts(names)}) takes its statistics from each worker's slice, not from the "
             f"whole batch. Use GroupNorm or LayerNorm, {_EXACT}."
         )
     if own := sorted(name for name in written if name.rpartition(".")[0] not in layers.get("batch normalisation", ())):
         causes.append(
-            f"Hidden state: the buffer {listed(own)} is updated from each worker's slice, and the changes are "
-            f"averaged, which suits neither a count nor a value that the same pass reads. "
+            f"Hidden state: the buffer {list_parts(own)} is updated from each worker's slice, and the changes are "
+            "averaged, which suits neither a count nor a value that the same pass reads. "
             f"Keep only a running mean, {_EXACT}."
         )
     if changed:
         causes.append(
-            f"Hidden state: {listed(changed)} changes as the model runs, but is neither a parameter nor a buffer, so "
-            "each process has its own and no checkpoint holds it. Do without it, or make it a buffer."
+            f"Hidden state: {list_parts(changed)} changes as the model runs, but is neither a parameter nor a buffer, "
+            "so each process has its own and no checkpoint holds it. Do without it, or make it a buffer."
         )
     elif first != again:
         causes.append(
@@ -57,10 +57,10 @@ def diagnose(built: BuiltModel, reader: ItemReader, indices: Indices) -> list[st
             "a counter or a generator of the job's own. Keep state in buffers, and draw from torch's generator."
         )
     if "dropout" in layers or (first == again != reseeded):
-        where = f" ({listed(layers['dropout'])})" if "dropout" in layers else ""
+        where = f" ({list_parts(layers['dropout'])})" if "dropout" in layers else ""
         causes.append(
             f"Dropout or other randomness{where} draws anew for each worker's slice. The model is as good, but not "
             f"the same. Accept that, {_EXACT}."
         )
-    form = form_of_loss(built, [Cut.of(reader, indices)])
+    form = classify_loss(built, [SlicedBatch.of(reader, indices)])
     return [*causes, f"The loss {NOT_A_MEAN[form]}"] if form in NOT_A_MEAN else causes

@@ -30,17 +30,17 @@ class _TableModule(torch.nn.Module):
         if optimizer is not None and type(optimizer) not in RULES.values():
             raise ValueError(f"optimizer must be a rule such as paceline.optim.Adagrad(lr=0.1), not {optimizer!r}.")
         self.dim, self.optimizer, self.padding_idx = dim, optimizer, padding_idx
-        # Drawn like any layer's first weights, so that the model's seed decides it.
+        # Drawn like any layer's initial weights, so the model's seed decides it.
         self._spec = TableSpec(dim, float(std), int(torch.randint(2**62, (), device="cpu")))
         self.register_buffer("ids", torch.zeros(0, dtype=torch.uint64))
-        self.rows = torch.nn.Parameter(torch.zeros(0, dim))  # In training, this stands for the table in an optimiser.
+        self.rows = torch.nn.Parameter(torch.zeros(0, dim))  # In training, a placeholder for the table in an optimiser.
         self._source: Callable[[Ids], Tensor] | None = None
 
     def extra_repr(self) -> str:
         return f"{self.dim}"
 
-    def _looked_up(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
-        """Return each id's place, the rows of the distinct ids, and the place of the padding if it is there."""
+    def _lookup(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
+        """Return each id's index among the distinct ids, their rows, and the padding's index if it occurs."""
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError(
                 f"A paceline.nn.{type(self).__name__} cannot be traced: the trace would hold the example's ids for "
@@ -50,21 +50,21 @@ class _TableModule(torch.nn.Module):
         if ids.is_floating_point() or ids.is_complex():
             raise TypeError(f"ids must be integers, not {ids.dtype}: floats cannot tell large neighbours apart.")
         words = ids.cpu().view(torch.int64) if ids.dtype == torch.uint64 else ids.to("cpu", torch.int64)
-        wanted, places = distinct(np.ascontiguousarray(words.numpy().reshape(-1)).view(np.uint64))
+        wanted, indices = distinct(np.ascontiguousarray(words.numpy().reshape(-1)).view(np.uint64))
         rows = (self._source or self._own_rows)(wanted).to(self.rows)
         padding = [] if self.padding_idx is None else np.flatnonzero(wanted == self.padding_idx % 2**64).tolist()
-        return torch.from_numpy(places).view(ids.shape).to(rows.device), rows, padding[0] if padding else None
+        return torch.from_numpy(indices).view(ids.shape).to(rows.device), rows, padding[0] if padding else None
 
     def _own_rows(self, wanted: Ids) -> Tensor:
         known, rows = self.ids.cpu().numpy(), torch.from_numpy(HashTable(self._spec, 0).read(wanted)).to(self.rows)
-        places = np.minimum(known.searchsorted(wanted), len(known) - 1)
-        found = np.flatnonzero(known[places] == wanted) if len(known) else places[:0]
+        indices = np.minimum(known.searchsorted(wanted), len(known) - 1)
+        found = np.flatnonzero(known[indices] == wanted) if len(known) else indices[:0]
         if len(found) < len(wanted) and self.training and self.rows.requires_grad and torch.is_grad_enabled():
             warnings.warn("Outside paceline's training, an id that the table lacks cannot learn.", stacklevel=2)
-        return rows.index_copy(0, torch.from_numpy(found).to(rows.device), self.rows[torch.from_numpy(places[found])])
+        return rows.index_copy(0, torch.from_numpy(found).to(rows.device), self.rows[torch.from_numpy(indices[found])])
 
     def _loaded(self) -> tuple[Ids, Floats]:
-        """Return the rows that the module itself holds, from which training starts."""
+        """Return the ids and rows that the module itself holds. Training starts from them."""
         ids = np.ascontiguousarray(self.ids.cpu().numpy()).astype(np.uint64, copy=False)
         if self.rows.shape != (len(ids), self.dim) or len(np.unique(ids)) < len(ids):
             raise InputError(
@@ -85,7 +85,7 @@ class _TableModule(torch.nn.Module):
             if ids.is_floating_point():
                 raise TypeError(f"{prefix}ids must be integers, not {ids.dtype}.")
             words = ids.cpu().numpy().astype(np.uint64)
-            if (words[1:] < words[:-1]).any():  # A look-up searches them in order.
+            if (words[1:] < words[:-1]).any():  # A lookup needs them sorted.
                 order = words.argsort()
                 words, rows = words[order], rows[torch.from_numpy(order)]
             state = {**state, f"{prefix}ids": torch.from_numpy(words).to(ids.device), f"{prefix}rows": rows}
@@ -105,9 +105,9 @@ class Embedding(_TableModule):
         super().__init__((dim, *size), std, optimizer, padding_idx)
 
     def forward(self, ids: Tensor) -> Tensor:
-        places, rows, padding = self._looked_up(ids)
-        found = functional.embedding(places, rows)
-        return found if padding is None else found * (places != padding).unsqueeze(-1)
+        indices, rows, padding = self._lookup(ids)
+        found = functional.embedding(indices, rows)
+        return found if padding is None else found * (indices != padding).unsqueeze(-1)
 
 
 class EmbeddingBag(_TableModule):
@@ -127,9 +127,9 @@ class EmbeddingBag(_TableModule):
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(self, ids: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        places, rows, padding = self._looked_up(ids)
+        indices, rows, padding = self._lookup(ids)
         return functional.embedding_bag(
-            places,
+            indices,
             rows,
             offsets,
             mode=self.mode,

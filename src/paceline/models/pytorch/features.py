@@ -9,21 +9,21 @@ from paceline.ps.layout import ModelSpec
 
 
 def having(features: dict[str, Any], trait: str) -> list[str]:
-    """Return the names of the tensors that have a role, or a trait. The first release noted only `left_out`.
+    """Return the names of the tensors that have this role or trait. The first release stored only `left_out`.
 
-    Roles: `learned`, `constant`, or `moving` for a buffer that the loss changes. Traits:
-    left_out: it requires a gradient, but the optimiser was not given it.
-    frozen: the optimiser has it, but at the start it requires no gradient. If `thawable`, it has the type to learn.
-    rewritten: a parameter that the loss writes to.
+    Roles: `learned`, `constant`, or `moving` for a buffer that the forward pass changes. Traits:
+    left_out: it requires a gradient, but the optimiser does not hold it.
+    frozen: the optimiser holds it, but it starts without requires_grad. If `thawable`, it may be unfrozen later.
+    rewritten: a parameter that the forward pass writes to.
     stepped: a constant that the optimiser's step writes to, such as an average of the weights.
-    infinite: not all of its values are finite, by design.
-    lowest, highest: a moving buffer that starts at inf, or at -inf, and so is a running minimum or maximum.
+    infinite: it holds values that are not finite on purpose, as a mask does.
+    lowest, highest: a moving buffer that starts at inf or -inf, and so is a running minimum or maximum.
     """
     return [name for name, each in features["tensors"].items() if each["role"] == trait or each.get(trait)]
 
 
 def learning_at_start(features: dict[str, Any]) -> dict[str, bool]:
-    """Return, for each parameter that might learn, whether it requires a gradient."""
+    """Return whether each parameter that the optimiser holds requires a gradient at the start."""
     return dict.fromkeys(having(features, "learned"), True) | dict.fromkeys(having(features, "frozen"), False)
 
 
@@ -32,6 +32,7 @@ def steps_on_servers(settings: Settings) -> bool:
 
 
 def carrier_of(name: str) -> str:
+    """Return the name under which the forward pass's writes to a tensor are pushed."""
     return f"{name}/written"
 
 
@@ -39,10 +40,10 @@ def spec_of(settings: Settings, features: dict[str, Any]) -> ModelSpec:
     shapes = {name: tuple(each["shape"]) for name, each in features["tensors"].items()}
     learned, moving, rewritten = (having(features, trait) for trait in ("learned", "moving", "rewritten"))
     extremes = having(features, "lowest") + having(features, "highest")
-    # Servers send every tensor of theirs at every step, so they do not hold a frozen one in case it thaws.
+    # Servers send all their tensors at every step, so they hold no frozen ones.
     stepped = having(features, "stepped") if steps_on_servers(settings) else []
     thawable = [] if steps_on_servers(settings) else having(features, "thawable")
-    # Sums cannot give a minimum, so each slice has a row of its own: its values, and a 1.
+    # A sum cannot give a minimum, so each slice writes its own row: its values, then a 1 to mark it as used.
     carriers = {carrier_of(name): (settings.batch, math.prod(shapes[name]) + 1) for name in extremes}
     carriers |= {carrier_of(name): shapes[name] for name in rewritten}
     # Last layer first, the order in which a backward pass finishes them.

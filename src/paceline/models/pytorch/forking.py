@@ -1,4 +1,4 @@
-"""Running a trial in a copy of this process, so that nothing that the user's code changes there can last."""
+"""Running a trial in a forked process, so that the user's code cannot change this one."""
 
 import json
 import os
@@ -17,14 +17,14 @@ _SECONDS = 30.0
 
 
 class TrialFailed(Exception):
-    """The message says why, in words that can follow "since"."""
+    """The message gives the reason, as a clause that can follow "since"."""
 
 
-def in_a_copy(trial: Callable[[], Any]) -> Any:
-    """Return the result, which must be fit for JSON. The copy shares open files, so it must not read the data set."""
+def in_fork(trial: Callable[[], Any]) -> Any:
+    """Return the trial's result, which must be JSON. The fork shares open files, so it must not read the data set."""
     reading, writing = os.pipe()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # Of threads. The deadline covers a lock that one holds.
+        warnings.simplefilter("ignore", DeprecationWarning)  # Forking with threads can deadlock, hence the deadline.
         try:
             if not (child := os.fork()):
                 _run(trial, writing)
@@ -34,27 +34,27 @@ def in_a_copy(trial: Callable[[], Any]) -> Any:
         finally:
             os.close(writing)
     try:
-        said, deadline = b"", time.monotonic() + _SECONDS
+        output, deadline = b"", time.monotonic() + _SECONDS
         (poll := select.poll()).register(reading, select.POLLIN)
-        while not said.endswith(b"\n"):
+        while not output.endswith(b"\n"):
             if not poll.poll(1000 * max(0, deadline - time.monotonic())):
                 raise TrialFailed(f"it took over {_SECONDS:g} seconds on one core")
             if not (more := os.read(reading, 1 << 16)):
                 raise TrialFailed("its process died")
-            said += more
+            output += more
     finally:
         os.close(reading)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-    if "error" in (answer := json.loads(said)):
+    if "error" in (answer := json.loads(output)):
         raise TrialFailed(f"it raised {answer['error']}")
     return answer["result"]
 
 
-def in_a_copy_or_here(trial: Callable[[], Any]) -> Any:
-    """For a trial that a run cannot do without. Here it has every core, and an error keeps its traceback."""
+def in_fork_or_here(trial: Callable[[], Any]) -> Any:
+    """Run a required trial in a fork or, if that fails, in this process, where errors keep their traceback."""
     with suppress(TrialFailed):
-        return in_a_copy(trial)
+        return in_fork(trial)
     return trial()
 
 
@@ -62,7 +62,7 @@ def _run(trial: Callable[[], Any], writing: int) -> NoReturn:
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(2 * round(_SECONDS))  # It must end even if its parent is killed.
-        torch.set_num_threads(1)  # A fork has none of the pool's threads, and would wait for them.
+        torch.set_num_threads(1)  # A fork lacks the thread pool's threads, and would wait for them forever.
         with open(os.devnull, "w") as sys.stdout, open(writing, "w") as pipe:
             sys.stderr = sys.stdout
             for stream in (1, 2):

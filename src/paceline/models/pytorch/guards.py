@@ -1,4 +1,4 @@
-"""Stopping a run at once when the user's code starts to do what the trials before it could not see."""
+"""Checks at each step that stop a run if the user's code does something that the trials did not see."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +16,8 @@ USE_ALLREDUCE = (
     "Use all-reduce, in which the optimiser runs in each worker: give --workers without --servers or --sync."
 )
 
-# A write through `.data` shows only in the values, which take time to compare. The period is a prime, so that
-# it meets any period of the user's.
+# A write through `.data` shows only in the values, which are slow to compare. So only some steps are compared.
+# The interval is a prime, so that it does not keep missing a write that the user makes every N steps.
 _FIRST_COMPARED, _COMPARED_EVERY = 16, 61
 
 
@@ -27,12 +27,12 @@ class Guards:
     ) -> None:
         self._built, self._on_servers = built, steps_on_servers(settings)
         self._buffers = [name for name in built.buffer_names if name in spec.constants and not alone]
-        can_thaw = () if self._on_servers else set(having(features, "thawable"))
-        self._frozen = {name: built.tensor(name) for name in having(features, "frozen") if name not in can_thaw}
-        # Elsewhere a write stays, as in a plain loop, and each checkpoint compares the workers' copies.
+        can_unfreeze = () if self._on_servers else set(having(features, "thawable"))
+        self._frozen = {name: built.tensor(name) for name in having(features, "frozen") if name not in can_unfreeze}
+        # In other modes a write is kept, as in a plain loop, and each checkpoint compares the workers' copies.
         learned = having(features, "learned") if self._on_servers or settings.exact else []
         self._learned = [name for name in learned if name not in spec.carriers.values()]
-        # cuDNN writes a recurrent layer's weights anew, with the same values.
+        # cuDNN rewrites a recurrent layer's weights with the same values, so versions are used only on a CPU.
         self._versioned = self._buffers + self._learned * (built.device.type == "cpu")
 
     @contextmanager
@@ -57,15 +57,15 @@ class Guards:
             )
         for name, parameter in self._frozen.items():
             if parameter.grad is not None:
-                raise thawed(name, self._on_servers)
+                raise unfrozen_error(name, self._on_servers)
 
 
-def thawed(name: str, on_servers: bool) -> InputError:
+def unfrozen_error(name: str, on_servers: bool) -> InputError:
     if on_servers:
         return InputError(
-            f"{name} was frozen at the start and is thawed now, but the servers do not hold it. {USE_ALLREDUCE}"
+            f"{name} was frozen at the start and is unfrozen now, but the servers do not hold it. {USE_ALLREDUCE}"
         )
     return InputError(
-        f"{name} was frozen at the start and is thawed now, but it is a table or has another type than the learned "
+        f"{name} was frozen at the start and is unfrozen now, but it is a table or has another type than the learned "
         "parameters. Let it require a gradient when the model is made, and freeze it in the first steps."
     )

@@ -1,4 +1,4 @@
-"""What the step loop does with a slice of a user's model: forward, backward, and hand each gradient over."""
+"""A worker's step on a user's model: run forward and backward on a slice, and push each gradient."""
 
 import math
 from collections import defaultdict
@@ -16,12 +16,12 @@ from paceline.embedding.repeats import summed_by_id
 from paceline.errors import InputError, PacelineError, UserCodeError
 from paceline.metrics.scores import Scores
 from paceline.models.pytorch.built import BuiltModel
-from paceline.models.pytorch.changes import ForwardWrites
 from paceline.models.pytorch.features import having, learning_at_start, steps_on_servers
-from paceline.models.pytorch.guards import Guards, thawed
-from paceline.models.pytorch.reading import ItemReader
-from paceline.models.pytorch.source import seed_all, seed_for, user_code
-from paceline.models.pytorch.tensors import arrays_in, moved, to_array, to_tensor
+from paceline.models.pytorch.forward_writes import ForwardWrites
+from paceline.models.pytorch.guards import Guards, unfrozen_error
+from paceline.models.pytorch.item_reader import ItemReader
+from paceline.models.pytorch.tensors import arrays_in, to_array, to_device, to_tensor
+from paceline.models.pytorch.user_code import seed_all, seed_for, user_code
 from paceline.ps.layout import ModelSpec
 from paceline.ps.ledger import Slice
 from paceline.ps.store import Store
@@ -30,13 +30,13 @@ from paceline.trainer.items import IndexedDataset, IndexedPlan
 from paceline.trainer.setup import Setup
 from paceline.transport.sockets import GenerationChanged
 
-_MOST_BARREN = 16
+_MOST_GRADLESS = 16
 
 
 @dataclass(frozen=True)
 class ModuleBatch:
     pieces: list[tuple[Slice, Any]]  # The slice's batch or, under --exact, each grain's.
-    ids: dict[str, Ids] = field(default_factory=dict)  # None are known before the model runs.
+    ids: dict[str, Ids] = field(default_factory=dict)  # Empty, since ids are not known before the model runs.
 
 
 class ModuleLearner:
@@ -50,27 +50,29 @@ class ModuleLearner:
         assert isinstance(plan, IndexedPlan)
         self._plan, self._reader = plan, ItemReader(built.job, "data", setup.settings.seed)
         features, on_servers = setup.features, steps_on_servers(setup.settings)
-        self._changes = ForwardWrites(built, features, spec)
+        self._writes = ForwardWrites(built, features, spec)
         self._guards = Guards(built, setup.settings, features, spec, alone)
-        # With the only slice, in floats, the values that the forward pass leaves are the next step's.
-        self._averaged = () if alone and not self._settings.exact else self._changes.names
-        # The job's optimizer may freeze or thaw as it is made, which with servers it is not here.
+        # A lone worker without --exact sees the whole batch, so the forward pass's writes can stay.
+        self._averaged = () if alone and not self._settings.exact else self._writes.names
+        # The job's `optimizer` function may set requires_grad, but with servers it never runs in this process.
         for name, learns in learning_at_start(features).items():
             built.parameters[name].requires_grad_(learns)
         learned = [*reversed(having(features, "learned")), *([] if on_servers else having(features, "thawable"))]
         self._learned = {name: built.parameters[name] for name in learned}
-        self._idle = [built.parameters[name] for name in having(features, "left_out") if name in built.parameters]
-        self._scored = list(dict.fromkeys([*self._changes.names, *having(features, "learned") * (not on_servers)]))
-        self._barren = 0
+        self._left_out = [built.parameters[name] for name in having(features, "left_out") if name in built.parameters]
+        self._restored_after_eval = list(
+            dict.fromkeys([*self._writes.names, *having(features, "learned") * (not on_servers)])
+        )
+        self._gradless = 0
         self._schedule = setup.schedule()
         self._store: Store | None = None
         self._looked_up: list[tuple[str, Ids, Tensor]] = []
-        self._handed_over: set[str] = set()
+        self._pushed: set[str] = set()
         for name, table in built.tables.items():
             table._source = partial(self._rows, name, name not in features["frozen_tables"], table.rows.requires_grad)
-        # Each gradient leaves the moment that it is complete, while the rest of the backward pass goes on.
+        # Push each gradient as soon as it is complete, while the backward pass continues.
         self._hooks = [
-            each.register_post_accumulate_grad_hook(partial(self._hand_over, name))  # type: ignore[no-untyped-call]
+            each.register_post_accumulate_grad_hook(partial(self._push_gradient, name))  # type: ignore[no-untyped-call]
             for name, each in self._learned.items()
             if not alone and not self._settings.exact and each.requires_grad
         ]
@@ -85,7 +87,7 @@ class ModuleLearner:
             table._source = None
 
     def warm_up(self) -> None:
-        """Running the user's code an extra time could change its state."""
+        """Do nothing, since an extra call could change the state of the user's code."""
 
     def read(self, piece: Slice) -> ModuleBatch:
         epoch = piece.step // self._plan.steps_per_epoch
@@ -99,11 +101,11 @@ class ModuleLearner:
         return list(arrays_in([rows for _, rows in batch.pieces]))
 
     def learn(self, store: Store, piece: Slice, batch: ModuleBatch) -> Scores:
-        self._take_values(store)
+        self._pull_values(store)
         before = {name: self._built.tensor(name).detach().clone() for name in self._averaged}
         try:
             return self._learn(store, piece, batch, before)
-        except GenerationChanged:  # The slice will be computed again, and must find the model as it was.
+        except GenerationChanged:  # The slice will be computed again, so restore the model.
             self._built.module.zero_grad()
             for name, was in before.items():
                 self._built.tensor(name).data.copy_(was)
@@ -122,10 +124,10 @@ class ModuleLearner:
                 dense.setdefault(name, GradientSum(name, bits, None)).add(to_array(gradient).reshape(-1))
 
         for grain, rows in batch.pieces:
-            # Fixed point adds sums over rows, which the shard divides. Floats add shares of the batch's mean.
+            # In fixed point, workers push sums over rows and the shard divides. In floats, shares of the batch's mean.
             weight = len(grain) / (1 if bits else piece.size)
             loss += len(grain) * self._backward(grain, rows, weight, add)
-            for name, change in self._changes.take(before, grain, weight, extremes):
+            for name, change in self._writes.extract(before, grain, weight, extremes):
                 add(name, change)
             for name, ids, found in self._looked_up:
                 if found.grad is not None:
@@ -146,13 +148,13 @@ class ModuleLearner:
         assert isinstance(items, IndexedDataset)
         plan, reader = IndexedPlan(items, self._settings.batch), ItemReader(built.job, items.source, seed)
         store.request(Slice(step, 0, 0, 0), {})
-        self._take_values(store)
-        # Some passes write even in eval mode, and each worker scores other rows.
-        before = {name: built.tensor(name).detach().to("cpu", copy=True) for name in self._scored}
+        self._pull_values(store)
+        # Some models write even in eval mode. Undo that, since each worker scores different rows.
+        before = {name: built.tensor(name).detach().to("cpu", copy=True) for name in self._restored_after_eval}
         built.set_training(False)
         try:
             for number in range(worker, plan.steps_per_epoch, workers):
-                rows = moved(reader.read(plan.indices(plan.whole(number)), 0), built.device)
+                rows = to_device(reader.read(plan.indices(plan.whole(number)), 0), built.device)
                 seed_all(seed_for(seed, split, number))
                 with torch.no_grad():
                     means = {"loss": built.loss(rows).item()} | built.metrics(rows)
@@ -163,8 +165,8 @@ class ModuleLearner:
             for name, was in before.items():
                 built.tensor(name).data.copy_(was)
 
-    def _take_values(self, store: Store) -> None:
-        self._store, self._handed_over = store, set()
+    def _pull_values(self, store: Store) -> None:
+        self._store, self._pushed = store, set()
         for name, array in store.receive().dense.items():
             tensor = self._built.tensor(name)
             tensor.data.copy_(to_tensor(array, tensor.dtype))
@@ -173,14 +175,16 @@ class ModuleLearner:
         built, self._looked_up = self._built, []
         built.seed("step", grain.step, grain.start)
         with self._guards.watching(grain.step):
-            loss = built.loss(moved(rows, built.device))
+            loss = built.loss(to_device(rows, built.device))
             if loss.requires_grad:
                 with user_code():
-                    # Handing the weight to `backward` would give the same bits, but import sympy.
+                    # Passing the weight to `backward` would give the same bits, but would import sympy.
                     (loss * weight).backward()  # type: ignore[no-untyped-call]
-        # A slice's rows may have used nothing that learns, but not a whole batch's, nor slice after slice.
-        self._barren = 0 if loss.requires_grad else self._barren + (_MOST_BARREN if len(grain) == grain.size else 1)
-        if self._barren >= _MOST_BARREN:
+        # One slice may use no trainable parameter. A whole batch, or many slices in a row, must use one.
+        self._gradless = (
+            0 if loss.requires_grad else self._gradless + (_MOST_GRADLESS if len(grain) == grain.size else 1)
+        )
+        if self._gradless >= _MOST_GRADLESS:
             raise InputError("The job's loss has no gradient. Look for detach, item or no_grad on its way.")
         if not math.isfinite(value := loss.item()):
             self._refuse_nan_from_slicing(grain, value)
@@ -190,8 +194,8 @@ class ModuleLearner:
             )
         for name, parameter in self._learned.items():
             if parameter.grad is not None:
-                add(name, _taken(parameter))
-        for parameter in self._idle:
+                add(name, _pop_gradient(parameter))
+        for parameter in self._left_out:
             parameter.grad = None
         return value
 
@@ -203,7 +207,7 @@ class ModuleLearner:
         try:
             rows = self._reader.read(batch, part.step // self._plan.steps_per_epoch)
             with torch.no_grad():
-                whole = self._built.loss(moved(rows, self._built.device)).item()
+                whole = self._built.loss(to_device(rows, self._built.device)).item()
         except UserCodeError:  # The whole batch may not fit in one worker's memory.
             return
         if math.isfinite(whole):
@@ -214,21 +218,21 @@ class ModuleLearner:
                 "as in cross_entropy(..., reduction='none').mean(). Or else train in one process, without --exact."
             )
 
-    def _hand_over(self, name: str, parameter: Tensor) -> None:
+    def _push_gradient(self, name: str, parameter: Tensor) -> None:
         assert self._store is not None
-        if name in self._handed_over:
+        if name in self._pushed:
             raise InputError(
                 f"{name} got a gradient twice in one step. The loss must not call backward, and "
                 "torch.utils.checkpoint needs use_reentrant=False."
             )
-        self._handed_over.add(name)
-        self._store.push(name, _taken(parameter))  # type: ignore[arg-type]
+        self._pushed.add(name)
+        self._store.push(name, _pop_gradient(parameter))  # type: ignore[arg-type]
 
     def _rows(self, name: str, learns: bool, could_learn: bool, ids: Ids) -> Tensor:
         assert self._store is not None
         can_learn = self._built.tables[name].rows.requires_grad
         if can_learn and not (learns or could_learn):
-            raise thawed(name or "The model", on_servers=False)
+            raise unfrozen_error(name or "The model", on_servers=False)
         rows = torch.from_numpy(
             self._store.look_up(name, ids) if len(ids) else np.zeros((0, self._spec.tables[name].dim), np.float32)
         )
@@ -237,7 +241,7 @@ class ModuleLearner:
         return rows
 
 
-def _taken(parameter: Tensor) -> Tensor:
+def _pop_gradient(parameter: Tensor) -> Tensor:
     gradient, parameter.grad = parameter.grad, None
     assert gradient is not None
     return gradient.to_dense() if gradient.is_sparse else gradient

@@ -11,23 +11,23 @@ from torch import Tensor
 from paceline.arrays import Array, Floats, Indices, digest
 from paceline.errors import InputError
 from paceline.models.pytorch.built import BuiltModel
-from paceline.models.pytorch.changes import ForwardWrites
+from paceline.models.pytorch.eager_optimisers import eager_step
 from paceline.models.pytorch.features import having, learning_at_start
-from paceline.models.pytorch.guards import USE_ALLREDUCE, thawed
+from paceline.models.pytorch.forward_writes import ForwardWrites
+from paceline.models.pytorch.guards import USE_ALLREDUCE, unfrozen_error
 from paceline.models.pytorch.optimiser_state import OptimiserState, numbers_in
-from paceline.models.pytorch.source import user_code
 from paceline.models.pytorch.table_rules import table_rule
 from paceline.models.pytorch.tensors import to_array
-from paceline.models.pytorch.uncompiled import step_of
+from paceline.models.pytorch.user_code import user_code
 from paceline.ps.layout import CONSTANT, OPTIMISER, VALUE, Layout, ModelSpec, Part
 
 _CHUNK_VALUES = 1 << 18
 
 
 class ModuleOptimiser:
-    """An `Optimiser`. It is built over the whole model, and only this shard's tensors ever get a gradient.
+    """An `Optimiser`. It is built over the whole model, but only this shard's tensors get gradients.
 
-    `spec` is the whole model's, of which `layout` may hold only the tables, or only the constants.
+    `spec` describes the whole model. `layout` may cover only its tables, or only its constants.
     """
 
     def __init__(
@@ -46,17 +46,17 @@ class ModuleOptimiser:
         self._saved = {holder for kind, holder in features["state_dict"].values() if kind == "tensor"}
         self._changes, self._learning = ForwardWrites(built, features, spec), learning_at_start(features)
         self._is_custom, self._is_resumed = features["custom_optimizer"], step > 0
-        self._is_untried = self._is_custom
+        self._must_check_state = self._is_custom
         self._saves_rest = index == 0 and bool(layout.spec.dense) == bool(spec.dense)
-        # Making one can take seconds of imports, which a worker that holds only constants is spared.
+        # Building an optimiser can take seconds of imports, so a shard that holds only constants skips it.
         self._optimiser: Any = None
         self._scheduler: Any = None
         if self._names or layout.spec.tables:
             self._optimiser, self._scheduler = built.make_optimiser(step)
-            self._step, self._groups = step_of(self._optimiser), len(self._optimiser.param_groups)
+            self._step, self._groups = eager_step(self._optimiser), len(self._optimiser.param_groups)
             self._state = OptimiserState(built, self._optimiser, self._learning)
         self._sparse = isinstance(self._optimiser, torch.optim.SparseAdam)
-        # On a server, whatever a step does to the rest of the model reaches no worker and no checkpoint.
+        # On a server, a step's writes to other tensors reach no worker and no checkpoint, so watch for them.
         self._is_remote = not in_worker and bool(self._names)
         elsewhere = spec.constants if self._is_remote and (self._is_custom or features["custom_schedule"]) else ()
         self._versions, self._digests = built.versions(elsewhere), {name: self._digest(name) for name in elsewhere}
@@ -69,7 +69,7 @@ class ModuleOptimiser:
         return sum(each.nbytes for each in held if isinstance(each, Tensor))
 
     def values(self) -> dict[str, Array]:
-        """A worker's own module is the one being stepped, and so needs nothing."""
+        """Return the values for workers to pull. A shard inside a worker steps its module directly, so has none."""
         return {name: to_array(self._built.tensor(name)).reshape(-1) for name in self._names if not self._in_worker}
 
     def sketch(self) -> dict[str, Array]:
@@ -115,8 +115,8 @@ class ModuleOptimiser:
             stepped.append(tensor)
         with user_code():
             if self._is_custom:
-                self._built.seed("optimiser", step)  # If it draws, then alike in every process.
-                self._state.watching(self._step)
+                self._built.seed("optimiser", step)  # A random optimiser must draw alike in every process.
+                self._state.track_step(self._step)
             else:
                 self._step()
             if self._scheduler:
@@ -128,7 +128,7 @@ class ModuleOptimiser:
         self._check_step()
 
     def parts(self) -> Iterator[Part]:
-        self._refuse_lost([name for name, was in self._digests.items() if self._digest(name) != was])
+        self._refuse_lost_writes([name for name, was in self._digests.items() if self._digest(name) != was])
         whole = {(name, CONSTANT): to_array(self._built.tensor(name)) for name in self._constants}
         for name in self._names:
             # A checkpoint is refused if any VALUE is not finite.
@@ -144,36 +144,38 @@ class ModuleOptimiser:
                 self._built.assign(name, array)
             elif self._optimiser is not None:
                 learning = self._state.load(name, slot, array)
-                self._take_up(learning if self._is_resumed else {})  # Under --from, the job's course starts anew.
+                self._restore_requires_grad(
+                    learning if self._is_resumed else {}
+                )  # Under --from, frozen flags are reset.
 
-    def _take_up(self, learning: dict[str, bool]) -> None:
+    def _restore_requires_grad(self, learning: dict[str, bool]) -> None:
         for name in learning.keys() & self._learning.keys():
             if self._in_worker:
                 self._built.tensor(name).requires_grad_(learning[name])
             elif self._is_remote and learning[name] and not self._learning[name]:
-                raise thawed(name, on_servers=True)
+                raise unfrozen_error(name, on_servers=True)
 
     def _check_step(self) -> None:
         if len(self._optimiser.param_groups) != self._groups:
             raise InputError(
                 "The optimiser has gained or lost a group during training, which no checkpoint could hold. Give it "
-                "every parameter at the start: it leaves a frozen one alone until that is thawed."
+                "every parameter at the start: it leaves a frozen one alone until that is unfrozen."
             )
-        if self._is_untried:  # State that cannot be saved must not wait for the first checkpoint to show.
+        if self._must_check_state:  # Report state that cannot be saved now, not at the first checkpoint.
             self._state.rest(set(self._names))
-            self._is_untried = False
+            self._must_check_state = False
         if not self._is_remote:
             return
         parameters = self._built.parameters
         if changed := [name for name, was in self._learning.items() if parameters[name].requires_grad != was]:
             raise InputError(
-                f"The optimiser or its schedule freezes or thaws {changed[0]}, but it runs on a server, where the "
+                f"The optimiser or its schedule freezes or unfreezes {changed[0]}, but it runs on a server, where the "
                 f"workers cannot see that. {USE_ALLREDUCE}"
             )
         versions = self._built.versions(self._versions)
-        self._refuse_lost([name for name, was in self._versions.items() if versions[name] != was])
+        self._refuse_lost_writes([name for name, was in self._versions.items() if versions[name] != was])
 
-    def _refuse_lost(self, written: list[str]) -> None:
+    def _refuse_lost_writes(self, written: list[str]) -> None:
         if written:
             raise InputError(
                 f"The optimiser or its schedule writes to {written[0]}, but did not in its first steps, so the servers "

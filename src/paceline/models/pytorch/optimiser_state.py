@@ -1,8 +1,8 @@
-"""All that a user's optimiser remembers, as arrays for a checkpoint.
+"""Saving and loading all the state of a user's optimiser as checkpoint arrays.
 
-The usual state, a tensor or a number for each parameter, has slots of its own. The rest is an outline in JSON
-and the bytes of its tensors: what a step changes in the groups or in attributes, the state of wrapped
-optimisers, and which parameters have been frozen or thawed.
+The usual state is a tensor or number for each parameter, and each of those gets its own slot. The rest is saved as a
+JSON outline plus its tensors' bytes. It covers what a step changes in groups and attributes, the state of wrapped
+optimisers, and which parameters have been frozen or unfrozen.
 """
 
 import json
@@ -19,13 +19,13 @@ from torch.optim import Optimizer
 from paceline.arrays import Array
 from paceline.errors import InputError
 from paceline.models.pytorch.built import BuiltModel
+from paceline.models.pytorch.eager_optimisers import is_standard
 from paceline.models.pytorch.tensors import to_array
-from paceline.models.pytorch.uncompiled import is_standard
 from paceline.ps.layout import OPTIMISER
 
 _STATE, _NUMBER, _OUTLINE, _BYTES = "state.", "number.", "outline", "bytes."
 _NOT_STATE = ("defaults", "state", "param_groups", "_opt_called")
-_SETTINGS = ("params", "lr", "initial_lr", "betas")  # which may be tensors that only a scheduler writes
+_SETTINGS = ("params", "lr", "initial_lr", "betas")  # These may be tensors, but only a scheduler writes them.
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
 
 
@@ -34,17 +34,17 @@ class _Unsaveable(Exception):
 
 
 class OptimiserState:
-    """`learning` says which parameters require a gradient as the run starts."""
+    """`learning` says which parameters require a gradient at the start of the run."""
 
     def __init__(self, built: BuiltModel, optimiser: Optimizer, learning: Mapping[str, bool]) -> None:
         self._built, self._optimiser, self._learning = built, optimiser, learning
         self._names = {id(each): name for name, each in built.module.named_parameters()}
         self._custom = [] if is_standard(optimiser) else _with_inner(optimiser)
-        self._made = {place: outline for place, outline, _ in self._candidates()}
+        self._initial = {place: outline for place, outline, _ in self._candidates()}
         self._stepped: set[tuple[int, int, str]] = set()  # The group entries that are state, and not settings.
-        self._arrived: dict[str, Array] = {}
+        self._loaded: dict[str, Array] = {}
 
-    def watching(self, step: Callable[[], Any]) -> None:
+    def track_step(self, step: Callable[[], Any]) -> None:
         """Take a step, and note which entries of the groups it sets."""
         before = [(place, group, dict(group)) for place, group in self._groups()]
         step()
@@ -60,7 +60,7 @@ class OptimiserState:
         }
 
     def rest(self, names: Collection[str]) -> dict[tuple[str, str], Array]:
-        """Return what `of_parameter` leaves out for these parameters, and all that belongs to none."""
+        """Return the state that `of_parameter` leaves out for these parameters, and the state of no parameter."""
         arrays: list[Array] = []
         entries = [[place, self._encoded(self._at(place), arrays)] for place in self._changed_places()]
         for number, optimiser in enumerate(self._custom):
@@ -86,7 +86,7 @@ class OptimiserState:
         return {(OPTIMISER, slot): array for slot, array in slots.items()}
 
     def load(self, name: str, slot: str, array: Array) -> dict[str, bool]:
-        """Take one saved array. Once the rest is complete, return the parameters that had been frozen or thawed."""
+        """Load one saved array. After the last, return the parameters whose requires_grad had changed."""
         if name != OPTIMISER:
             tensor, key = self._built.tensor(name), slot.partition(".")[2]
             state: Any = array.item() if slot.startswith(_NUMBER) else torch.tensor(array)
@@ -95,21 +95,21 @@ class OptimiserState:
             follows = isinstance(state, Tensor) and (key != "step" or fused)
             self._optimiser.state[tensor][key] = state.to(tensor.device) if follows else state
             return {}
-        self._arrived[slot] = array.copy()  # They may come in several parts, in any order.
-        outline = json.loads(self._arrived[_OUTLINE].tobytes()) if _OUTLINE in self._arrived else None
-        if outline is None or len(self._arrived) <= outline["arrays"]:
+        self._loaded[slot] = array.copy()  # They may come in several parts, in any order.
+        outline = json.loads(self._loaded[_OUTLINE].tobytes()) if _OUTLINE in self._loaded else None
+        if outline is None or len(self._loaded) <= outline["arrays"]:
             return {}
         for (number, kind, key), value in outline["entries"]:
             if number < len(self._custom):
                 self._restore(number, kind, key, self._decoded(value))
-        self._arrived = {}
+        self._loaded = {}
         return dict(outline["requires_grad"])
 
     def _has_slot(self, key: Any, value: Any) -> bool:
         if not isinstance(key, str) or "/" in key:
             return False
         if isinstance(value, Tensor) and value.layout == torch.strided and self._custom:
-            # The outline keeps a type that numpy lacks, and the strides, on which a product's rounding depends.
+            # Only the outline can store bfloat16, and the strides, which affect a product's rounding.
             return value.dtype != torch.bfloat16 and value.stride() == torch.empty(value.shape).stride()
         return isinstance(value, Tensor | int | float)
 
@@ -122,10 +122,10 @@ class OptimiserState:
             else:
                 state[key] = value
         elif kind == "attribute":
-            vars(optimiser)[key] = _into(vars(optimiser).get(key), value)
+            vars(optimiser)[key] = _copy_into(vars(optimiser).get(key), value)
         elif isinstance(kind, int) and kind < len(optimiser.param_groups):
             group = optimiser.param_groups[kind]
-            group[key] = _into(group.get(key), value)
+            group[key] = _copy_into(group.get(key), value)
             self._stepped.add((number, kind, key))
 
     def _groups(self) -> Iterator[tuple[tuple[int, int], dict[str, Any]]]:
@@ -148,12 +148,12 @@ class OptimiserState:
                 yield place, outline, bool(arrays)
 
     def _changed_places(self) -> Iterator[tuple[int, Any, str]]:
-        """Settings are left out, so that a resumed run takes them from the job as it then is."""
+        """Yield the entries that are state. Settings are left out, so a resumed run takes them from the job."""
         for place, outline, has_tensors in self._candidates():
-            # A plain entry that differs, though no step has set it, is the scheduler's.
+            # A plain entry that changed outside a step belongs to the scheduler.
             is_container = isinstance(self._at(place), Tensor | np.ndarray | list | dict | deque)
             may_be_state = place[1] == "attribute" or (is_container and place[2] not in _SETTINGS)
-            if place in self._stepped or (may_be_state and (has_tensors or outline != self._made.get(place))):
+            if place in self._stepped or (may_be_state and (has_tensors or outline != self._initial.get(place))):
                 yield place
 
     def _encoded(self, value: Any, arrays: list[Array]) -> Any:
@@ -192,13 +192,13 @@ class OptimiserState:
         if "sequence" in outline:
             items, most = map(self._decoded, outline["items"]), outline["maxlen"]
             return _SEQUENCES[outline["sequence"]](items) if most is None else deque(items, most)
-        content = self._arrived[f"{_BYTES}{outline['bytes']}"]
+        content = self._loaded[f"{_BYTES}{outline['bytes']}"]
         if "array" in outline:
             return content.view(outline["array"]).reshape(outline["shape"])[()]
         tensor = torch.empty_strided(outline["shape"], outline["strides"], dtype=getattr(torch, outline["tensor"]))
         if len(content):
             tensor.copy_(torch.from_numpy(content).view(tensor.dtype).view(tensor.shape))
-        # A run may go on on another kind of device. Only single numbers are apt to be kept apart from the model.
+        # A run may resume on another device. Only scalars usually stay on the CPU.
         return tensor if outline["on_cpu"] and not tensor.ndim else tensor.to(self._built.device)
 
 
@@ -225,16 +225,16 @@ def _array(value: Tensor | float) -> Array:
     return to_array(value) if isinstance(value, Tensor) else np.array(value)
 
 
-def _into(old: Any, new: Any) -> Any:
-    """Return `new`, in the objects of `old` where they fit, since the optimiser may refer to those elsewhere."""
+def _copy_into(old: Any, new: Any) -> Any:
+    """Return `new`, copied into the objects of `old` where they fit, since the optimiser may hold references."""
     if old is new or isinstance(old, torch.nn.Parameter):
         return new
     if isinstance(old, Tensor) and isinstance(new, Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype):
         old.data.copy_(new)
     elif isinstance(old, list) and isinstance(new, list):
-        old[:] = [*map(_into, old, new), *new[len(old) :]]
+        old[:] = [*map(_copy_into, old, new), *new[len(old) :]]
     elif isinstance(old, dict) and isinstance(new, dict):
-        merged = {key: _into(old.get(key), value) for key, value in new.items()}
+        merged = {key: _copy_into(old.get(key), value) for key, value in new.items()}
         old.clear()
         old.update(merged)
     else:

@@ -1,4 +1,4 @@
-"""The loop that a user would write, against which `paceline check` holds a run."""
+"""The plain PyTorch loop that `paceline check` compares a run with."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,10 +13,10 @@ from paceline.arrays import Array, Ids
 from paceline.embedding.repeats import summed_by_id
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import having, learning_at_start
+from paceline.models.pytorch.item_reader import ItemReader
 from paceline.models.pytorch.optimiser_state import OptimiserState, numbers_in
-from paceline.models.pytorch.reading import ItemReader
-from paceline.models.pytorch.source import user_code
-from paceline.models.pytorch.tensors import moved, to_array
+from paceline.models.pytorch.tensors import to_array, to_device
+from paceline.models.pytorch.user_code import user_code
 from paceline.ps.clipping import FACTOR
 from paceline.ps.compression import RESIDUAL
 from paceline.ps.layout import CONSTANT, NUMBER, VALUE, Part
@@ -26,9 +26,9 @@ from paceline.trainer.setup import Setup
 
 
 class PlainLoop:
-    """A `Reference`. Its optimiser is never saved or made anew, so it shows what a checkpoint leaves out.
+    """A `Reference`. Its optimiser is never saved or rebuilt, so it exposes state that a checkpoint misses.
 
-    It reads the tables' rows but does not step them, since PyTorch has no optimiser that steps rows as they are.
+    It reads the tables' rows but does not step them, since no PyTorch optimiser updates rows in the same way.
     """
 
     def __init__(self, setup: Setup, built: BuiltModel, origin: Iterable[Part], age: int) -> None:
@@ -70,7 +70,7 @@ class PlainLoop:
             if self._scheduler:
                 self._scheduler.step()
         dense |= {(name, NUMBER): np.array(each) for name, each in numbers_in(self._optimiser).items()}
-        # What grains write is averaged, which is not a plain loop's way.
+        # Under --exact the grains' writes are averaged, unlike in a plain loop, so they are not compared.
         names = [name for name in self._setup.features["tensors"] if not (settings.exact and name in self._written)]
         return (
             loss,
@@ -88,14 +88,14 @@ class PlainLoop:
             rows = self._reader.read(plan.indices(piece), piece.step // plan.steps_per_epoch)
             built.seed("step", piece.step, piece.start)
             # Grains are scaled as the run scales them, since half precision would round another scale differently.
-            loss = built.loss(moved(rows, built.device)) * (len(piece) if self._by_grains else 1)
+            loss = built.loss(to_device(rows, built.device)) * (len(piece) if self._by_grains else 1)
             if loss.requires_grad:
                 with user_code():
                     loss.backward()  # type: ignore[no-untyped-call]
             yield loss.item()
 
     def _start_from(self, start: list[Part]) -> None:
-        """Take the run's values, so that rounding cannot pile up. Rows that they lack are the model's own."""
+        """Copy the run's values, so that rounding errors cannot add up. Missing rows come from the model."""
         for (name, slot), array in (each for part in start for each in part.whole.items()):
             if slot in (VALUE, CONSTANT):
                 self._built.assign(name, array)

@@ -1,4 +1,4 @@
-"""What is found out about a user's model before it trains in slices, and what the user is told of it."""
+"""The trials that run before a user's model trains in slices, and the warnings that follow from them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,10 +9,10 @@ from paceline.config.schema import Settings
 from paceline.models.pytorch import trials
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import having
-from paceline.models.pytorch.forking import TrialFailed, in_a_copy
-from paceline.models.pytorch.reading import ItemReader
-from paceline.models.pytorch.source import listed
-from paceline.models.pytorch.survey import acting_on_slices
+from paceline.models.pytorch.forking import TrialFailed, in_fork
+from paceline.models.pytorch.inspection import slice_dependent_layers
+from paceline.models.pytorch.item_reader import ItemReader
+from paceline.models.pytorch.user_code import list_parts
 
 _SAMPLE_ROWS, _MOST_SAMPLES = 16, 128
 
@@ -28,31 +28,31 @@ _UNTESTED = {
 }
 
 
-def try_out(
+def run_trials(
     built: BuiltModel, settings: Settings, features: dict[str, Any], indices: Indices, notify: Callable[[str], None]
 ) -> None:
-    """Add to the features what trials on these rows show. One process that takes whole batches needs none."""
+    """Run the trials on these rows, and add their results to `features`. Whole batches in one process need none."""
     if not settings.workers and not settings.exact:
         return
     rows, tensors = min(_SAMPLE_ROWS, settings.batch, len(indices)), features["tensors"]
-    is_sliced = _rows_together(settings) < settings.batch and rows > 1
+    is_sliced = _rows_per_loss(settings) < settings.batch and rows > 1
     reader = ItemReader(built.job, "data", settings.seed)
     samples = trials.read_samples(reader, indices[: rows * _MOST_SAMPLES if is_sliced else rows], rows)
 
-    def found(trial: Callable[[], Any], what: str) -> Any:
+    def attempt(trial: Callable[[], Any], what: str) -> Any:
         try:
-            return in_a_copy(trial)
+            return in_fork(trial)
         except TrialFailed as error:
             notify(f"Warning: a trial could not tell {what}, since {error}. Run `paceline check` on this job.")
             return ()
 
     writes = partial(trials.written_by_loss, built, samples[0].whole)
-    for name in found(writes, "whether the loss writes to a parameter"):
+    for name in attempt(writes, "whether the loss writes to a parameter"):
         tensors[name]["rewritten"] = True
     is_custom = features["custom_optimizer"] or features["custom_schedule"]
     if is_custom and not settings.allreduce and (settings.servers or settings.slack != 0):
         steps = partial(trials.written_by_optimiser, built, having(features, "learned"), having(features, "constant"))
-        for name in found(steps, "which tensors the optimiser writes to"):
+        for name in attempt(steps, "which tensors the optimiser writes to"):
             if name in tensors:
                 tensors[name]["stepped"] = True
             else:
@@ -61,19 +61,19 @@ def try_out(
                     "workers and the checkpoints will not see that. Register it as a buffer."
                 )
     if is_sliced:
-        form = found(partial(trials.form_of_loss, built, samples), "whether the loss is a mean over rows")
+        form = attempt(partial(trials.classify_loss, built, samples), "whether the loss is a mean over rows")
         features["loss"] = form or None
 
 
-def cautions(built: BuiltModel, settings: Settings, features: dict[str, Any]) -> Iterator[str]:
-    layers, together = acting_on_slices(built), _rows_together(settings)
+def startup_warnings(built: BuiltModel, settings: Settings, features: dict[str, Any]) -> Iterator[str]:
+    layers, rows_per_loss = slice_dependent_layers(built), _rows_per_loss(settings)
     unit = f"each grain of {settings.grain} rows" if settings.exact else "each worker's slice"
     if settings.workers > 1 and not settings.exact and layers:
         yield (
             f"Warning: the model's {' and '.join(layers)} will act on each worker's slice, so the result will not be "
             "that of one process. --exact gives one result on every cluster."
         )
-    if settings.exact and "batch normalisation" in layers and together < settings.batch:
+    if settings.exact and "batch normalisation" in layers and rows_per_loss < settings.batch:
         yield (
             f"Warning: the model's batch normalisation will take its statistics from {unit}, not from the batch of "
             f"{settings.batch}. For more, raise --set grain=N."
@@ -102,7 +102,7 @@ def cautions(built: BuiltModel, settings: Settings, features: dict[str, Any]) ->
     yield from _left_in_eval(built, set(having(features, "learned")))
 
 
-def _rows_together(settings: Settings) -> int:
+def _rows_per_loss(settings: Settings) -> int:
     """Return about how many rows the loss sees at once."""
     if settings.exact:
         return settings.grain
@@ -118,9 +118,9 @@ def _left_in_eval(built: BuiltModel, learned: set[str]) -> Iterator[str]:
     learning = [name for name in parts if not ids.isdisjoint(map(id, built.module.get_submodule(name).parameters()))]
     if learning:
         yield (
-            f"Warning: {listed(learning)} will learn in eval mode, with no dropout and fixed batch statistics, "
+            f"Warning: {list_parts(learning)} will learn in eval mode, with no dropout and fixed batch statistics, "
             "as the job's model left it. from_pretrained does that. If it is not meant, call .train() on the model "
             "before returning it."
         )
     if others := [name for name in parts if name not in learning]:
-        yield f"{listed(others)} will stay in eval mode, as the job's model left it."
+        yield f"{list_parts(others)} will stay in eval mode, as the job's model left it."

@@ -48,7 +48,7 @@ class ModuleScorer(Scorer):
         for name, (kind, holder) in self.features["state_dict"].items():
             if kind == "tensor" and (layout := self.features["tensors"][holder].get("layout")):
                 state[name] = state[name].to_sparse(layout=getattr(torch, layout))  # It is stored dense.
-        # Beside the tensors, as PyTorch keeps such things: what gives an unseen id its first values.
+        # Each table's key, which gives an unseen id its initial values, goes in PyTorch's metadata.
         state._metadata = {
             name.rpartition(".")[0]: {"key": self._specs[holder].key}
             for name, (kind, holder) in self.features["state_dict"].items()

@@ -1,4 +1,4 @@
-"""The rule that steps a table as the user's optimiser would step a parameter."""
+"""Choosing the table rule that matches the user's PyTorch optimiser."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,13 @@ from paceline.embedding.rules import SGD, Adagrad, Adam, Momentum, Rule
 from paceline.errors import InputError
 from paceline.models.pytorch.embedding import _TableModule
 
-_UNMATCHED = ("nesterov", "dampening", "amsgrad", "maximize", "lr_decay", "initial_accumulator_value")
+_UNSUPPORTED = ("nesterov", "dampening", "amsgrad", "maximize", "lr_decay", "initial_accumulator_value")
 
 
 class TableRule(NamedTuple):
     rule: Rule
-    decay: float = 0.0  # added to the gradient, times the row
-    shrink: float = 1.0  # multiplies the row
+    decay: float = 0.0  # Weight decay that is added to the gradient.
+    shrink: float = 1.0  # Decoupled weight decay, as a factor on the row.
 
 
 def table_rule(name: str, table: _TableModule, optimiser: torch.optim.Optimizer) -> TableRule | None:
@@ -28,16 +28,16 @@ def table_rule(name: str, table: _TableModule, optimiser: torch.optim.Optimizer)
         return None
     group: dict[str, Any] = groups[0]
     kind, rate, decay = type(optimiser), float(group["lr"]), float(group.get("weight_decay", 0))
-    unmatched = [f" with {option}" for option in _UNMATCHED if group.get(option)]
-    if kind is torch.optim.SGD and not unmatched:
+    unsupported = [f" with {option}" for option in _UNSUPPORTED if group.get(option)]
+    if kind is torch.optim.SGD and not unsupported:
         return TableRule(Momentum(rate, group["momentum"]) if group["momentum"] else SGD(rate), decay)
-    if kind is torch.optim.Adagrad and not unmatched:
+    if kind is torch.optim.Adagrad and not unsupported:
         return TableRule(Adagrad(rate, group["eps"]), decay)
-    if kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SparseAdam) and not unmatched:
+    if kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SparseAdam) and not unsupported:
         rule = Adam(rate, (float(group["betas"][0]), float(group["betas"][1])), group["eps"])
         decoupled = kind is torch.optim.AdamW or group.get("decoupled_weight_decay")
         return TableRule(rule, shrink=1 - rate * decay) if decoupled else TableRule(rule, decay)
     raise InputError(
-        f"The table {name or 'of the model'} cannot be stepped row by row as {kind.__name__}{''.join(unmatched[:1])} "
+        f"The table {name or 'of the model'} cannot be stepped row by row as {kind.__name__}{''.join(unsupported[:1])} "
         "would. Give it a rule of its own: paceline.nn.Embedding(dim, optimizer=paceline.optim.Adagrad(lr=0.05))."
     )

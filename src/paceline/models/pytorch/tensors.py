@@ -1,4 +1,4 @@
-"""Between tensors, nested batches of them, and plain arrays."""
+"""Conversions between tensors, nested batches of them, and numpy arrays."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from paceline.errors import InputError
 
 
 def to_array(tensor: Tensor) -> Array:
-    """numpy has no bfloat16, so such a tensor goes as its bits."""
+    """numpy has no bfloat16, so such a tensor becomes int16 with the same bits."""
     plain = tensor.detach().cpu()
     plain = plain if plain.layout == torch.strided else plain.to_dense()
     try:
@@ -28,7 +28,7 @@ def to_tensor(array: Array, dtype: torch.dtype) -> Tensor:
     return tensor.view(dtype) if dtype == torch.bfloat16 else tensor
 
 
-def moved(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     return _pytree.tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)

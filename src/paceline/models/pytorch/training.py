@@ -18,16 +18,16 @@ from paceline.models.pytorch import diagnosis
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.data_digest import DataDigest
 from paceline.models.pytorch.features import spec_of
-from paceline.models.pytorch.forking import in_a_copy_or_here
+from paceline.models.pytorch.forking import in_fork_or_here
+from paceline.models.pytorch.inspection import attribute_digests, inspect_model
+from paceline.models.pytorch.item_reader import SAMPLED_ITEMS, ItemReader
 from paceline.models.pytorch.learner import ModuleLearner
 from paceline.models.pytorch.optimiser import ModuleOptimiser
 from paceline.models.pytorch.plain_loop import PlainLoop
-from paceline.models.pytorch.preflight import cautions, try_out
-from paceline.models.pytorch.reading import SAMPLED_ITEMS, ItemReader
+from paceline.models.pytorch.preflight import run_trials, startup_warnings
 from paceline.models.pytorch.settings import ModuleSettings
-from paceline.models.pytorch.source import job_anew, job_from, listed, user_code
-from paceline.models.pytorch.survey import attribute_digests, survey
 from paceline.models.pytorch.tensors import to_array
+from paceline.models.pytorch.user_code import fresh_job, list_parts, load_job, user_code
 from paceline.ps.layout import CONSTANT, VALUE, Layout, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.step_blocks import TakeStepBlock
@@ -39,7 +39,7 @@ _EXAMPLE_ROWS = 8
 
 
 def open_datasets(settings: ModuleSettings, spool: Path, notify: Callable[[str], None]) -> dict[str, IndexedDataset]:
-    job = job_from(settings.source)
+    job = load_job(settings.source)
     if settings.holdout and job.valid is not None:
         raise InputError("The job's valid and --holdout both choose the validation rows. Give only one.")
     spans = {}
@@ -59,7 +59,7 @@ def open_datasets(settings: ModuleSettings, spool: Path, notify: Callable[[str],
     with user_code():
         held = {source: DataDigest(getattr(job, source)) for source in {span[0] for span in spans.values()}}
     if not held["data"].is_whole:
-        also = f", and by its {listed(names)}" if (names := held["data"].attributes) else ""
+        also = f", and by its {list_parts(names)}" if (names := held["data"].attributes) else ""
         notify(
             f"The data is identified by its length and {SAMPLED_ITEMS} of its items{also}. "
             "Workers and --resume will not notice a change elsewhere."
@@ -73,17 +73,17 @@ def validate(
     stored: dict[str, Any] | None,
     notify: Callable[[str], None],
 ) -> dict[str, Any]:
-    built, example = (
-        BuiltModel(job_from(settings.source), settings.seed),
-        np.arange(min(_EXAMPLE_ROWS, len(datasets["train"]))),
+    built = BuiltModel(load_job(settings.source), settings.seed)
+    example = np.arange(min(_EXAMPLE_ROWS, len(datasets["train"])))
+    features = inspect_model(
+        built, lambda: ItemReader(built.job, "data", settings.seed).read(example, 0), settings.batch
     )
-    features = survey(built, lambda: ItemReader(built.job, "data", settings.seed).read(example, 0), settings.batch)
-    # Tried now, so that a slip in them does not wait for an epoch's end.
+    # Try the metrics now, so that a mistake in them shows before an epoch has passed.
     if built.job.metrics and (held_out := datasets.get("valid") or datasets.get("test")):
         rows = ItemReader(built.job, held_out.source, settings.seed).read(example[: len(held_out)] + held_out.first, 0)
         built.set_training(False)
         with torch.no_grad():
-            in_a_copy_or_here(lambda: built.metrics(rows))
+            in_fork_or_here(lambda: built.metrics(rows))
         built.set_training(True)
     if stored is not None:
         _check_same_model(features, stored)
@@ -93,10 +93,10 @@ def validate(
                 f"Warning: the release that saved this run kept only what {features['optimizer']} holds for each "
                 "parameter. Any state in its groups or attributes starts afresh."
             )
-    # From all over the data, which may be sorted by label or by length.
+    # Sample the whole data set, since it may be sorted by label or length.
     spread = permutation(key_for(settings.seed, "trial"), len(datasets["train"]))
-    try_out(built, settings, features, spread, notify)
-    for line in cautions(built, settings, features):
+    run_trials(built, settings, features, spread, notify)
+    for line in startup_warnings(built, settings, features):
         notify(line)
     return features
 
@@ -131,7 +131,7 @@ class ModuleTraining:
 
     @cached_property
     def _built(self) -> BuiltModel:
-        built = BuiltModel(job_from(self._source), self._setup.settings.seed, self._device)
+        built = BuiltModel(load_job(self._source), self._setup.settings.seed, self._device)
         shapes = {name: list(built.tensor(name).shape) for name in [*built.parameters, *built.buffer_names]}
         expected = {name: each["shape"] for name, each in self._setup.features["tensors"].items()}
         for name in sorted(shapes.keys() | expected.keys()):
@@ -143,7 +143,7 @@ class ModuleTraining:
         return built
 
     def initial_parts(self) -> Iterator[Part]:
-        if not self._has_made_optimiser:  # Making one may write to the model, and in one process it has.
+        if not self._has_made_optimiser:  # Building an optimiser may write to the model, as in one process.
             self._built.make_optimiser(0)
             self._has_made_optimiser = True
         slots = {name: CONSTANT if name in self.spec.constants else VALUE for name in self._setup.features["tensors"]}
@@ -171,18 +171,18 @@ class ModuleTraining:
     def diagnose(self, piece: Slice) -> list[str]:
         plan, reader = self._setup.plan(), ItemReader(self._built.job, "data", self._setup.settings.seed)
         assert isinstance(plan, IndexedPlan)
-        return diagnosis.diagnose(self._twin, reader, plan.indices(piece))
+        return diagnosis.diagnose(self._reference_model, reader, plan.indices(piece))
 
     def reference(self, origin: list[Part], age: int) -> PlainLoop:
-        return PlainLoop(self._setup, self._twin, origin, age)
+        return PlainLoop(self._setup, self._reference_model, origin, age)
 
     @cached_property
-    def _twin(self) -> BuiltModel:
+    def _reference_model(self) -> BuiltModel:
         """A second model for `check`, which shares nothing with the one that is trained."""
-        job, trained = job_anew(self._source), set(map(id, self._built.module.parameters()))
+        job, trained = fresh_job(self._source), set(map(id, self._built.module.parameters()))
 
         def model() -> Any:
-            made = job.model()  # It may hold layers that another file made once, as it was imported.
+            made = job.model()  # It may reuse layers that another file built at import.
             return made if trained.isdisjoint(map(id, made.parameters())) else copy.deepcopy(made)
 
         built = BuiltModel(replace(job, model=model), self._setup.settings.seed, self._device)

@@ -1,4 +1,4 @@
-"""Experiments on a user's model. They change it, so they are run on a copy or on a model that is thrown away."""
+"""Experiments on a user's model. They change it, so run them in a fork or on a spare model."""
 
 import itertools
 import math
@@ -15,42 +15,42 @@ from torch.overrides import TorchFunctionMode
 from paceline.arrays import Indices
 from paceline.errors import UserCodeError
 from paceline.models.pytorch.built import BuiltModel
-from paceline.models.pytorch.reading import ItemReader
-from paceline.models.pytorch.source import user_code
-from paceline.models.pytorch.survey import acting_on_slices, attribute_digests
-from paceline.models.pytorch.tensors import arrays_in, moved
-from paceline.models.pytorch.uncompiled import step_of
+from paceline.models.pytorch.eager_optimisers import eager_step
+from paceline.models.pytorch.inspection import attribute_digests, slice_dependent_layers
+from paceline.models.pytorch.item_reader import ItemReader
+from paceline.models.pytorch.tensors import arrays_in, to_device
+from paceline.models.pytorch.user_code import user_code
 
 _STEPS = 12
 _READING_SECONDS, _COMPARING_SECONDS, _MOST_SAMPLE_BYTES = 1.0, 2.0, 128 << 20
 # Relative differences that rounding cannot explain: in the loss, in the gradient, and in both at half precision.
-_LOSS, _GRADIENT, _COARSE = 1e-4, 1e-2, 5e-2
+_LOSS, _GRADIENT, _HALF = 1e-4, 1e-2, 5e-2
 
 
-class _Watch(TorchFunctionMode):
-    """Sees what leaves no other trace: a write through `.data` that changes no value, and half precision."""
+class _OpWatcher(TorchFunctionMode):
+    """Detects what is otherwise invisible: half precision, and writes through `.data` that change no value."""
 
     def __init__(self) -> None:
         super().__init__()
         self.aliases: list[tuple[int, Tensor]] = []
-        self.is_coarse = False
+        self.is_half = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             self.aliases.append((id(args[0]), result))
-        self.is_coarse |= isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16)
+        self.is_half |= isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16)
         return result
 
 
 @contextmanager
-def _noting_writes(built: BuiltModel, names: Sequence[str], written: list[str]) -> Iterator[None]:
+def _recording_writes(built: BuiltModel, names: Sequence[str], written: list[str]) -> Iterator[None]:
     def marks() -> list[tuple[Any, ...]]:
         tensors = map(built.tensor, names)
         return [(id(each), each._version, each.layout == torch.strided and each.data_ptr()) for each in tensors]
 
     before, kept = marks(), [built.tensor(name).detach() for name in names]  # Kept, so that no address is reused.
-    with _Watch() as watch:
+    with _OpWatcher() as watch:
         yield
     aliased = {owner for owner, alias in watch.aliases if alias._version}
     written += [name for name, was, now in zip(names, before, marks(), strict=True) if was != now or now[0] in aliased]
@@ -60,7 +60,7 @@ def _noting_writes(built: BuiltModel, names: Sequence[str], written: list[str]) 
 def written_by_loss(built: BuiltModel, batch: Any) -> list[str]:
     """Return the parameters that a forward pass writes to."""
     written: list[str] = []
-    with _noting_writes(built, list(built.parameters), written):
+    with _recording_writes(built, list(built.parameters), written):
         built.loss(batch)
     return written
 
@@ -70,26 +70,26 @@ def written_by_optimiser(built: BuiltModel, learned: list[str], constants: list[
     written: list[str] = []
     optimiser, scheduler = built.make_optimiser(0)
     attributes = attribute_digests(built)
-    with _noting_writes(built, constants, written), user_code():
+    with _recording_writes(built, constants, written), user_code():
         for _ in range(_STEPS):
             for parameter in map(built.tensor, learned):
                 parameter.grad = torch.randn_like(parameter)
-            step_of(optimiser)()
+            eager_step(optimiser)()
             if scheduler:
                 scheduler.step()
     return written + [name for name, now in attribute_digests(built).items() if now != attributes.get(name)]
 
 
 @dataclass(frozen=True)
-class Cut:
-    """Some rows: as one batch, as the same batch read again, and in slices with their shares of the rows."""
+class SlicedBatch:
+    """A sample of rows: as one batch, as that batch read again, and as slices with their shares of the rows."""
 
     whole: Any
     again: Any
     slices: list[tuple[float, Any]]
 
     @classmethod
-    def of(cls, reader: ItemReader, indices: Indices) -> "Cut":
+    def of(cls, reader: ItemReader, indices: Indices) -> "SlicedBatch":
         """The slices are unequal, so that a plain mean of their losses is not right by chance."""
         rows = len(indices)
         edges = [0, rows // 5, rows // 2, rows] if rows >= 10 else [0, max(1, rows // 3), rows]
@@ -98,23 +98,23 @@ class Cut:
         return cls(reader.read(indices, 0), reader.read(indices, 0, redraw=True), slices)
 
 
-def read_samples(reader: ItemReader, indices: Indices, rows: int) -> list[Cut]:
-    """Read samples of so many `rows` each, until the `indices`, the time or the memory run out.
+def read_samples(reader: ItemReader, indices: Indices, rows: int) -> list[SlicedBatch]:
+    """Read samples of `rows` rows each, until the indices, the time or the memory run out.
 
     One sample is not enough: a class weight shows only in a sample that holds a row of that class.
     """
     deadline = time.monotonic() + _READING_SECONDS
-    samples = [Cut.of(reader, indices[:rows])]
+    samples = [SlicedBatch.of(reader, indices[:rows])]
     sample_bytes = 3 * sum(each.nbytes for each in arrays_in(samples[0].whole))
     with suppress(UserCodeError):  # Training will meet the same item, and report it.
         for start in range(rows, len(indices) - 1, rows):
             if time.monotonic() > deadline or len(samples) * sample_bytes > _MOST_SAMPLE_BYTES:
                 break
-            samples.append(Cut.of(reader, indices[start : start + rows]))
+            samples.append(SlicedBatch.of(reader, indices[start : start + rows]))
     return samples
 
 
-def form_of_loss(built: BuiltModel, samples: Sequence[Cut]) -> str:
+def classify_loss(built: BuiltModel, samples: Sequence[SlicedBatch]) -> str:
     """Return "mean" if in every sample the slices add up to the whole, and otherwise "sum" or "coupled".
 
     Return "unknown" if randomness prevents the comparison, and "not finite" if no sample has a finite loss.
@@ -122,23 +122,23 @@ def form_of_loss(built: BuiltModel, samples: Sequence[Cut]) -> str:
     """
     try:
         # Try training mode first, without dropout and batch statistics. If that is still random, try eval mode.
-        for names in acting_on_slices(built).values():
+        for names in slice_dependent_layers(built).values():
             for name in names:
                 built.module.get_submodule(name).training = False
-        if (form := _form_over_samples(built, samples)) == "unknown":
+        if (form := _classify_samples(built, samples)) == "unknown":
             built.set_training(False)
-            form = _form_over_samples(built, samples)
+            form = _classify_samples(built, samples)
         return form
     finally:
         built.set_training(True)
 
 
-def _form_over_samples(built: BuiltModel, samples: Sequence[Cut]) -> str:
-    if acting_on_slices(built):
+def _classify_samples(built: BuiltModel, samples: Sequence[SlicedBatch]) -> str:
+    if slice_dependent_layers(built):
         return "unknown"
     run, deadline, verdict = _repeatable(built), time.monotonic() + _COMPARING_SECONDS, "not finite"
     for sample in samples:
-        if (form := _form_of_sample(run, sample, built.device)) == "mean":
+        if (form := _classify_sample(run, sample, built.device)) == "mean":
             verdict = form
         elif form != "not finite":
             return form
@@ -147,10 +147,10 @@ def _form_over_samples(built: BuiltModel, samples: Sequence[Cut]) -> str:
     return verdict
 
 
-def _form_of_sample(run: Callable[[Any, int], tuple[float, Tensor]], sample: Cut, device: torch.device) -> str:
-    with _Watch() as watch:
+def _classify_sample(run: Callable[[Any, int], tuple[float, Tensor]], sample: SlicedBatch, device: torch.device) -> str:
+    with _OpWatcher() as watch:
         loss, gradient = run(sample.whole, 0)
-    limits = (_COARSE, _COARSE) if watch.is_coarse or device.type != "cpu" else (_LOSS, _GRADIENT)
+    limits = (_HALF, _HALF) if watch.is_half or device.type != "cpu" else (_LOSS, _GRADIENT)
     if not (math.isfinite(loss) and gradient.isfinite().all()):
         return "not finite"
     if run(sample.again, 1)[0] != loss:
@@ -173,7 +173,7 @@ def _repeatable(built: BuiltModel) -> Callable[[Any, int], tuple[float, Tensor]]
     def run(rows: Any, seed: int) -> tuple[float, Tensor]:
         built.seed("trial", seed)
         built.module.zero_grad()
-        if (loss := built.loss(moved(rows, built.device))).requires_grad:
+        if (loss := built.loss(to_device(rows, built.device))).requires_grad:
             with user_code():
                 loss.backward()  # type: ignore[no-untyped-call]
         for name, was in buffers.items():

@@ -1,4 +1,4 @@
-"""A site's table as numbers. Each site reads its own alone, so nothing here may depend on another's values."""
+"""Reading a site's table as numbers. Each site reads alone, so no rule here may depend on another site's values."""
 
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,15 @@ from paceline.errors import InputError
 from paceline.federated.privacy import public_columns
 from paceline.federated.settings import FederatedSettings
 
-BUCKETS = 32  # A category is hashed to one of these, so that no site need list its values.
+BUCKETS = 32  # Categories are hashed into buckets, so that no site has to list its values.
 
-_SEED = 4  # The first that keeps apart the digits, the first letters, the sexes, and yes and no.
+_SEED = 4  # The first seed that has no collision among digits, first letters, the sexes, or yes and no.
 _LARGEST = 1e30
 _KINDS = {"numbers": "number", "categories": "category", "lists": "category"}
 
 
-def read_cells(path: Path, settings: FederatedSettings, spool: Path, known: dict[str, Any] | None) -> dict[str, Any]:
-    """Return the fields of `Rows`. A model's `known` features say what the columns are; the rest may then be absent."""
+def read_columns(path: Path, settings: FederatedSettings, spool: Path, known: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the fields of `ClientRows`. With `known`, a trained model's features, only its inputs are required."""
     table = read_text(path, spool, settings)
     names = list(table.text)
     optional = (
@@ -37,8 +37,8 @@ def read_cells(path: Path, settings: FederatedSettings, spool: Path, known: dict
     for name in names:
         if name != label and (name in known["columns"] if known else chosen.get(name) in (None, *_KINDS)):
             kind = known["columns"][name] if known else _KINDS.get(chosen.get(name, ""))
-            marks = settings.list_separator or (LIST_MARKS.strip() if chosen.get(name) == "lists" else "|")
-            columns[name], cells = _column(table, name, kind, marks)
+            separators = settings.list_separator or (LIST_MARKS.strip() if chosen.get(name) == "lists" else "|")
+            columns[name], cells = _column(table, name, kind, separators)
             inputs.append(cells)
     if not columns:
         raise InputError(f"{path} has no column beside its label. Add features.")
@@ -72,14 +72,14 @@ def _labels(table: LoadedTable, label: str, needed: bool) -> Array | None:
     return np.array([*map(label_key, table.text[label].to_pylist())], str)
 
 
-def _column(table: LoadedTable, name: str, kind: str | None, marks: str) -> tuple[str, Array]:
+def _column(table: LoadedTable, name: str, kind: str | None, separators: str) -> tuple[str, Array]:
     cells = table.text[name]
     (numbers, wrong), filled = as_numbers(cells), ~np.asarray(is_blank(cells))
     if kind is None and filled.any():
         is_text = 2 * np.count_nonzero(~np.isnan(numbers)) < filled.sum()
         kind = "category" if is_text or is_id(name, cells.filter(filled).unique().to_pylist()) else "number"
     if kind == "category":
-        masks = {cell: _buckets(cell, marks) for cell in cells.unique().to_pylist()}
+        masks = {cell: _buckets(cell, separators) for cell in cells.unique().to_pylist()}
         return kind, np.where(filled, [*map(masks.__getitem__, cells.to_pylist())], np.nan)
     for row in [wrong] if wrong is not None else np.flatnonzero(np.abs(numbers) > _LARGEST)[:1].tolist():
         raise InputError(
@@ -88,10 +88,16 @@ def _column(table: LoadedTable, name: str, kind: str | None, marks: str) -> tupl
     return kind or "empty", numbers
 
 
-def _buckets(cell: str, marks: str) -> int:
-    """Each cell shows its own mark. One detected from a column could differ between sites, or depend on one person."""
-    text, mark = np.frombuffer(bytearray(cell.encode()), np.uint8), next((each for each in marks if each in cell), "|")
+def _buckets(cell: str, separators: str) -> int:
+    """Return the cell's buckets as a bit mask.
+
+    The list separator is found per cell. One inferred from a column could differ between sites, or leak a row.
+    """
+    text, separator = (
+        np.frombuffer(bytearray(cell.encode()), np.uint8),
+        next((each for each in separators if each in cell), "|"),
+    )
     ids = np.empty(len(text) + 1, np.uint64)
     terms = ids, np.empty(len(ids), np.float32), np.empty(len(ids), np.int32)
-    count = add_items(text, 0, len(text), ord(mark), _SEED, terms, 0)
+    count = add_items(text, 0, len(text), ord(separator), _SEED, terms, 0)
     return sum({1 << each % BUCKETS for each in ids[:count].tolist()})

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from paceline.arrays import Array, Floats, Indices, on_host
 from paceline.errors import InputError, PacelineError
 from paceline.federated.examples import Examples
-from paceline.federated.local import LocalTrainer, Read, usual_loss
+from paceline.federated.local_training import LocalTrainer, Read, default_loss
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.snapshot import ModuleSnapshot, overwrite
-from paceline.federated.stopping import Check, go_on
+from paceline.federated.stopping import StopCheck, never_stop
 from paceline.federated.strategies import Tensors
 from paceline.federated.updates import has_changed
 from paceline.metrics import evaluation
@@ -22,11 +22,11 @@ from paceline.metrics.objectives import MULTICLASS
 from paceline.metrics.scores import Scores
 from paceline.models.layers.modules import MLP
 from paceline.models.pytorch.built import BuiltModel
-from paceline.models.pytorch.reading import ItemReader
-from paceline.models.pytorch.source import job_from, part_name, seed_all, user_code
-from paceline.models.pytorch.survey import batch_norms, reshaped_buffer_error
-from paceline.models.pytorch.tensors import moved, to_array
-from paceline.models.pytorch.uncompiled import is_standard
+from paceline.models.pytorch.eager_optimisers import is_standard
+from paceline.models.pytorch.inspection import batch_norms, reshaped_buffer_error
+from paceline.models.pytorch.item_reader import ItemReader
+from paceline.models.pytorch.tensors import to_array, to_device
+from paceline.models.pytorch.user_code import load_job, part_name, seed_all, user_code
 
 _SCORED_ITEMS = 256
 
@@ -43,7 +43,7 @@ class _Layers(nn.Module):
 
 
 def _cnn(shape: list[int], classes: int) -> nn.Module:
-    """That of the FedAvg paper."""
+    """Return the CNN of the FedAvg paper."""
     height, width = shape
     blocks = [
         each for sizes in ((1, 32), (32, 64)) for each in (nn.Conv2d(*sizes, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2))
@@ -59,8 +59,8 @@ def _weighted_loss(module: nn.Module, batch: list[Tensor]) -> Tensor:
     return total / count
 
 
-def _freeze_what_is_not_optimised(module: nn.Module, optimiser: torch.optim.Optimizer) -> None:
-    """An optimiser that holds none of the parameters is only a placeholder, and freezes nothing."""
+def _freeze_unoptimised(module: nn.Module, optimiser: torch.optim.Optimizer) -> None:
+    """Freeze the parameters that the optimiser lacks. One that has none is a placeholder, and freezes nothing."""
     stepped = {id(each) for group in optimiser.param_groups for each in group["params"]}
     if any(id(each) in stepped for each in module.parameters()):
         for each in module.parameters():
@@ -72,7 +72,7 @@ def _flags_of(module: nn.Module) -> dict[str, Any]:
 
 
 def _as_array(tensor: Tensor) -> Array:
-    """Of a copy, since a tensor that numpy has seen cannot be resized. float32 holds every value of a bfloat16."""
+    """Return a copy, since a tensor shared with numpy cannot be resized. bfloat16 widens to float32 exactly."""
     return to_array(tensor.detach().to(torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype, copy=True))
 
 
@@ -86,42 +86,41 @@ class FederatedModule:
         self._optimiser: torch.optim.Optimizer | None = None
         seed_all(settings.seed)
         if settings.model.endswith(".py"):
-            self._built = BuiltModel(job_from(settings.model), settings.seed, settings.device)
+            self._built = BuiltModel(load_job(settings.model), settings.seed, settings.device)
             if self._built.tables:
                 raise InputError("A federated model cannot have paceline's tables. Use torch.nn.Embedding.")
             self.net = self._built.module
-            with suppress(PacelineError):  # It is never stepped, so a job need not have one that works.
+            with suppress(PacelineError):  # The optimiser is never stepped, so the job does not need a working one.
                 self._optimiser = self._built.make_optimiser(0)[0]
-                _freeze_what_is_not_optimised(self.net, self._optimiser)
+                _freeze_unoptimised(self.net, self._optimiser)
         else:
-            self.net = (_Layers(shapes) if shapes else _cnn(features["shape"], len(features["classes"]))).to(
-                self._device
-            )
-        # Tied tensors appear once. `_names` has all that the state_dict calls them.
+            net = _Layers(shapes) if shapes else _cnn(features["shape"], len(features["classes"]))
+            self.net = net.to(self._device)
+        # A tied tensor appears once. `_names` maps each of its state_dict names to that one.
         tensors, state = dict(self.net.named_parameters()) | dict(self.net.named_buffers()), self._state()
         holders = {id(each): name for name, each in tensors.items()}
         self._names = {name: holders[id(each)] for name, each in state.items() if id(each) in holders}
         learned = {name for name, each in self.net.named_parameters() if each.requires_grad}
         self._shared = learned | set(self._names.values())
-        # What does not learn is averaged as it is, so that no optimiser or noise moves it.
+        # Frozen parameters count as buffers, so that no optimiser or noise moves them.
         self.buffers = [name for name in tensors if name in self._shared and name not in learned]
         self._shapes = {
             name: each.shape for name, each in tensors.items() if name in self._shared or not each.is_complex()
         }
-        # The first values of the buffers that are not persistent. Each client has its own, and never sends them.
+        # The initial values of non-persistent buffers. Each client keeps its own, and never sends them.
         self.unshared = {name: _as_array(tensors[name]) for name in self._shapes.keys() - self._shared}
         self._flags = {name: _flags_of(self._owner(name)) for name in self.unshared}
-        # Simulated clients share this module, and under privacy none may leave a trace in it.
+        # Simulated clients share this module. Under privacy it is restored between them.
         self._as_built = ModuleSnapshot(self.net) if self._built and settings.epsilon is not None else None
 
-    def stored_form(self) -> dict[str, Any]:
+    def state_dict_features(self) -> dict[str, Any]:
         """Return the features from which a state_dict is made without the user's code."""
         layouts = {name: str(each.layout).removeprefix("torch.") for name, each in self._tensors().items()}
         sparse = {name: layouts[holder] for name, holder in self._names.items() if layouts[holder] != "strided"}
         return {"state_dict": self._names} | ({"sparse": sparse} if sparse else {})
 
-    def survey(self) -> list[str]:
-        """Refuse what cannot be trained or saved. Return notices."""
+    def validate(self) -> list[str]:
+        """Raise if the model cannot be trained or saved. Otherwise return notices for the user."""
         for name in [name for name in self._state() if name not in self._names][:1]:
             raise InputError(f"The state_dict's {name} is neither a parameter nor a buffer. Register it as one.")
         learned = {name: each for name, each in self.net.named_parameters() if each.requires_grad}
@@ -158,7 +157,7 @@ class FederatedModule:
         return batch_norms(self.net)
 
     def values(self) -> Tensors:
-        """It runs none of the user's code."""
+        """Return the parameters and buffers as arrays, without running the user's code."""
         return {name: _as_array(each) for name, each in self._tensors().items()}
 
     def load(self, values: Tensors) -> None:
@@ -167,14 +166,14 @@ class FederatedModule:
         for name, each in self._tensors().items():
             array = values[name] if name in self._shared else values.get(name, self.unshared[name])
             if name in self.unshared and has_changed(_as_array(each), array):
-                vars(self._owner(name)).update(self._flags[name])  # If it is a cache, it must be filled again.
+                vars(self._owner(name)).update(self._flags[name])  # Reset its flags, so that a cache is filled again.
             value = torch.from_numpy(np.array(array)).to(each.dtype)
             overwrite(each, value if each.layout == torch.strided else value.to_sparse(layout=each.layout))
 
-    def local(self, examples: Examples, epoch: int, check: Check = go_on) -> LocalTrainer:
+    def trainer(self, examples: Examples, epoch: int, check: StopCheck = never_stop) -> LocalTrainer:
         settings, built = self._settings, self._built
         self.net.train() if built is None else built.set_training(True)
-        loss = usual_loss if built is None else lambda _, batch: built.loss(batch)
+        loss = default_loss if built is None else lambda _, batch: built.loss(batch)
         return LocalTrainer(
             self.net,
             loss if examples.weights is None else _weighted_loss,
@@ -199,7 +198,7 @@ class FederatedModule:
         return logits
 
     def evaluation(self, values: Tensors, examples: Examples) -> evaluation.Evaluation:
-        """By the job's own loss and metrics."""
+        """Score the examples with the job's own loss and metrics."""
         assert self._built is not None
         self.load(values)
         self.net.eval()
@@ -220,10 +219,9 @@ class FederatedModule:
             return self.net.state_dict(keep_vars=True)
 
     def _tensors(self) -> dict[str, Tensor]:
-        """They are looked up anew, since a module may replace them. A cache that has grown is left to its owner."""
-        now = dict(self.net.named_parameters(remove_duplicate=False)) | dict(
-            self.net.named_buffers(remove_duplicate=False)
-        )
+        """Look the tensors up again, since a module may replace them. Skip unshared ones that changed shape."""
+        now = dict[str, Tensor](self.net.named_parameters(remove_duplicate=False))
+        now |= self.net.named_buffers(remove_duplicate=False)
         same = {name: now[name] for name, shape in self._shapes.items() if name in now and now[name].shape == shape}
         for name in sorted(self._shared - same.keys())[:1]:
             raise reshaped_buffer_error(name)
@@ -234,7 +232,7 @@ class FederatedModule:
         return tensor if self._image is None else tensor.view(len(inputs), *self._image)
 
     def _reader(self, examples: Examples, epoch: int) -> Read:
-        inputs, labels, places = examples.inputs, examples.labels, examples.places
+        inputs, labels, indices = examples.inputs, examples.labels, examples.indices
         if inputs is not None and labels is not None:
             more: list[Any] = [labels] if examples.weights is None else [labels, examples.weights]
             return lambda rows: [
@@ -245,6 +243,6 @@ class FederatedModule:
         reader = ItemReader(self._built.job, examples.source, self._settings.seed)
 
         def read(rows: Indices) -> Any:
-            return moved(reader.read(rows if places is None else places[rows], epoch), self._device)
+            return to_device(reader.read(rows if indices is None else indices[rows], epoch), self._device)
 
         return read

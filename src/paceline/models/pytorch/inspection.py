@@ -1,4 +1,4 @@
-"""Looking a model over before it is trained: what learns, what moves, what is constant, and what cannot work."""
+"""Inspecting a model before training: which tensors learn, change or stay constant, and what is unsupported."""
 
 import inspect
 from collections.abc import Callable
@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from paceline.arrays import digest
 from paceline.errors import InputError
 from paceline.models.pytorch.built import BuiltModel
-from paceline.models.pytorch.forking import in_a_copy_or_here
-from paceline.models.pytorch.source import part_name
+from paceline.models.pytorch.eager_optimisers import is_standard
+from paceline.models.pytorch.forking import in_fork_or_here
 from paceline.models.pytorch.table_rules import table_rule
 from paceline.models.pytorch.tensors import arrays_in, to_array
-from paceline.models.pytorch.uncompiled import is_standard
+from paceline.models.pytorch.user_code import part_name
 
-_MOST_EXTREMES = 1 << 22  # values in one buffer, times the rows of a batch
+_MOST_EXTREMES = 1 << 22  # The limit on a running extreme's size times the batch size.
 
 
-def survey(built: BuiltModel, example: Callable[[], Any], batch: int) -> dict[str, Any]:
-    """Return the features. `example` gives some rows, on which buffers show whether they move."""
+def inspect_model(built: BuiltModel, example: Callable[[], Any], batch: int) -> dict[str, Any]:
+    """Return the model's features. `example` returns some rows, to see which buffers a forward pass changes."""
     optimiser, scheduler = built.make_optimiser(0)
-    _refuse_what_cannot_work(built, optimiser, scheduler)
+    _refuse_unsupported(built, optimiser, scheduler)
     stepped = {id(each) for group in optimiser.param_groups for each in group["params"]}
     learned = [name for name, each in built.parameters.items() if each.requires_grad and id(each) in stepped]
     types = {built.parameters[name].dtype for name in learned} or {torch.float32}
@@ -39,16 +39,16 @@ def survey(built: BuiltModel, example: Callable[[], Any], batch: int) -> dict[st
     if not learned and not any(rules.values()):
         raise InputError("The job's optimizer holds no parameter that requires a gradient, so nothing would learn.")
     tensors = {
-        name: _described(built.tensor(name), id(built.tensor(name)) in stepped, types)
+        name: _describe_tensor(built.tensor(name), id(built.tensor(name)) in stepped, types)
         for name in [*built.parameters, *built.buffer_names]
     }
-    moving = in_a_copy_or_here(partial(_moving_buffers, built, example(), batch)) if built.buffer_names else {}
+    moving = in_fork_or_here(partial(_moving_buffers, built, example(), batch)) if built.buffer_names else {}
     for name, traits in moving.items():
         tensors[name] |= {"role": "moving", "left_out": False} | dict.fromkeys(traits, True)
     return {
         "tensors": tensors,
         "tables": {name: asdict(table._spec) for name, table in built.tables.items()},
-        "normalises_batches": "batch normalisation" in acting_on_slices(built),
+        "normalises_batches": "batch normalisation" in slice_dependent_layers(built),
         "frozen_tables": [name for name, rule in rules.items() if rule is None],
         "state_dict": _state_names(built),
         "double": types == {torch.float64},
@@ -60,7 +60,7 @@ def survey(built: BuiltModel, example: Callable[[], Any], batch: int) -> dict[st
     }
 
 
-def acting_on_slices(built: BuiltModel) -> dict[str, list[str]]:
+def slice_dependent_layers(built: BuiltModel) -> dict[str, list[str]]:
     """Return the layers whose result depends on how a batch is cut."""
     found: dict[str, list[str]] = {"batch normalisation": batch_norms(built.module), "dropout": []}
     for name, each in built.module.named_modules():
@@ -80,9 +80,9 @@ def batch_norms(module: nn.Module) -> list[str]:
 
 
 def attribute_digests(built: BuiltModel) -> dict[str, str]:
-    """Identify what the modules hold beside their parameters and buffers."""
+    """Return a digest of each module attribute that is neither a parameter nor a buffer."""
     standard = vars(torch.nn.Module()).keys() | {"_spec", "_flat_weights", "_flat_weight_refs"}
-    derived = ("weight", "_orig")  # Recomputed from parameters by weight_norm and its kin.
+    derived = ("weight", "_orig")  # weight_norm and similar hooks recompute these from parameters.
     return {
         f"{name}.{key}".lstrip("."): digest(arrays_in(value))
         for name, module in built.module.named_modules()
@@ -91,7 +91,7 @@ def attribute_digests(built: BuiltModel) -> dict[str, str]:
     }
 
 
-def _refuse_what_cannot_work(built: BuiltModel, optimiser: torch.optim.Optimizer, scheduler: Any) -> None:
+def _refuse_unsupported(built: BuiltModel, optimiser: torch.optim.Optimizer, scheduler: Any) -> None:
     if _needs_an_argument(optimiser.step):
         raise InputError(
             f"{type(optimiser).__name__} computes the loss several times within a step, but a step here has one "
@@ -124,8 +124,8 @@ def _needs_an_argument(step: Callable[..., Any]) -> bool:
     )
 
 
-def _described(tensor: Tensor, is_held: bool, types: set[torch.dtype]) -> dict[str, Any]:
-    """See `features.having`. Traits that a tensor lacks are left out, since every manifest lists them."""
+def _describe_tensor(tensor: Tensor, is_held: bool, types: set[torch.dtype]) -> dict[str, Any]:
+    """Describe a tensor; see `features.having`. False traits are left out, to keep manifests small."""
     frozen = is_held and not tensor.requires_grad
     traits = {"frozen": frozen, "thawable": frozen and tensor.dtype in types and tensor.layout == torch.strided}
     traits["infinite"] = _is_infinite(tensor)
@@ -144,7 +144,7 @@ def _is_infinite(tensor: Tensor) -> bool:
 
 
 def _moving_buffers(built: BuiltModel, rows: Any, batch: int) -> dict[str, list[str]]:
-    """Return the traits of each."""
+    """Return the traits of each buffer that a forward pass changes."""
     before = {name: built.tensor(name).clone() for name in built.buffer_names}
     versions = built.versions(before)
     with torch.no_grad():
@@ -175,6 +175,6 @@ def _state_names(built: BuiltModel) -> dict[str, list[str]]:
     for name, table in built.tables.items():
         holders |= {id(table.ids): ["ids", name], id(table.rows): ["rows", name]}
     state = built.module.state_dict(keep_vars=True)
-    if strays := [name for name, value in state.items() if id(value) not in holders]:
-        raise InputError(f"The state_dict's {strays[0]} is neither a parameter nor a buffer. Register it as one.")
+    if unknown := [name for name, value in state.items() if id(value) not in holders]:
+        raise InputError(f"The state_dict's {unknown[0]} is neither a parameter nor a buffer. Register it as one.")
     return {name: holders[id(value)] for name, value in state.items()}

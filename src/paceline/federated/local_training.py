@@ -15,28 +15,28 @@ from torch.utils import _pytree
 
 from paceline.arrays import Indices
 from paceline.errors import InputError
-from paceline.federated.clipping import Bound, factor_for
+from paceline.federated.clipping import ClipBound, clip_factor
 from paceline.federated.privacy import noise
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.snapshot import ModuleSnapshot
-from paceline.federated.stopping import Check, go_on
-from paceline.models.pytorch.survey import batch_norms
+from paceline.federated.stopping import StopCheck, never_stop
+from paceline.models.pytorch.inspection import batch_norms
 
 Loss = Callable[[torch.nn.Module, Any], Tensor]
-Read = Callable[[Indices], Any]  # returns those rows as a batch, on the model's device
+Read = Callable[[Indices], Any]  # Returns these rows as a batch on the model's device.
 
-_CHUNK_VALUES = 1 << 24  # of the rows' own gradients
+_CHUNK_VALUES = 1 << 24  # The most values of per-row gradients to hold at once.
 
 log = logging.getLogger(__name__)
 
 
-class LoneRow(InputError):
+class SingleRowBatch(InputError):
     """Batch normalisation was given one value for each channel, which has no variance."""
 
 
 @dataclass(frozen=True)
 class LocalTrainer:
-    """The module's parts must be in the modes that they train in."""
+    """Runs local SGD on a module. The caller sets each submodule's train or eval mode."""
 
     module: torch.nn.Module
     loss: Loss
@@ -45,35 +45,35 @@ class LocalTrainer:
     lr: float
     momentum: float = 0.0
     proximal: float = 0.0
-    mixes_rows: bool = False  # Whether `read` may let one row change another, as a collate that pads or mixes does.
-    check: Check = go_on
+    mixes_rows: bool = False  # Whether one row can affect another in `read`, as with padding or mixup.
+    check: StopCheck = never_stop
 
     def epochs(self, orders: list[Indices], percentile: float | None, history: list[float]) -> list[dict[str, Any]]:
-        """Return each epoch's mean loss, mean norm and last threshold. Each step's norm joins the `history`."""
-        parameters = list[Tensor](self.module.parameters())  # Frozen ones too, since the loss may thaw them.
+        """Return each epoch's mean loss, mean norm and last threshold. Append each step's norm to `history`."""
+        parameters = list[Tensor](self.module.parameters())  # Frozen ones too, since the loss may unfreeze them.
         step, records = self._optimiser(parameters), []
         for order in orders:
-            losses, sizes, norms, threshold, skipped, barren = [], [], [], None, 0, 0
+            losses, sizes, norms, threshold, skipped, no_gradient = [], [], [], None, 0, 0
             for rows in (batches := self._batches(order)):
                 self.check()
                 self.module.zero_grad()
-                with _refusing_a_lone_row(self.module) if len(rows) == 1 else ExitStack():
+                with _refusing_single_row(self.module) if len(rows) == 1 else ExitStack():
                     loss = self.loss(self.module, self.read(rows))
-                if not loss.requires_grad:  # These rows may have used nothing that learns.
-                    if (barren := barren + 1) == len(batches):
+                if not loss.requires_grad:  # These rows may have used no trainable parameter.
+                    if (no_gradient := no_gradient + 1) == len(batches):
                         raise InputError("The loss has no gradient. Look for detach, item or no_grad on its way.")
                 else:
                     loss.backward()  # type: ignore[no-untyped-call]
                 gradients = [each.grad for each in parameters if each.grad is not None]
                 if not math.isfinite(norm := math.hypot(*map(_norm, gradients))):
-                    skipped += 1  # It must reach neither the weights nor the history.
+                    skipped += 1  # Keep this gradient out of the weights and the history.
                     continue
                 norms.append(norm)
                 history.append(norm)
                 if percentile is not None:
                     threshold = float(np.percentile(history, percentile))
                     for each in gradients:
-                        each.mul_(factor_for(norm, threshold))
+                        each.mul_(clip_factor(norm, threshold))
                 step()
                 losses.append(loss.item())
                 sizes.append(len(rows))
@@ -89,22 +89,22 @@ class LocalTrainer:
             )
         return records
 
-    def private_steps(self, plan: PrivacyPlan, bound: Bound, units: list[Indices]) -> float | None:
-        """DP-SGD (Abadi et al., 2016), where a unit's gradient is the mean over its rows.
+    def private_steps(self, plan: PrivacyPlan, bound: ClipBound, units: list[Indices]) -> float | None:
+        """Run DP-SGD (Abadi et al., 2016). A privacy unit's gradient is the mean over its rows.
 
-        Whatever the module writes as it runs is undone, so it changes by the noised steps alone, and no unit
-        reaches another's gradient. Return an adaptive bound's clipped share, with its noise.
+        Writes that the module makes in its forward pass are undone. So only the noisy steps change it, and no unit
+        affects another's gradient. With an adaptive bound, return the noisy share of gradients that were clipped.
         """
-        parameters = self._learned()
+        parameters = self._trainable()
         step = self._optimiser(parameters)
-        expected, shares, broken = plan.sampling_rate * len(units), [], 0
+        expected, shares, not_finite = plan.sampling_rate * len(units), [], 0
         for _ in range(plan.steps_per_round):
             drawn = [units[each] for each in noise.poisson_sample(len(units), plan.sampling_rate)]
             sizes = [each.numel() for each in parameters]
             total, unclipped = torch.zeros(sum(sizes), dtype=torch.float64, device=parameters[0].device), 0
-            for gradients in self._units_gradients(parameters, drawn):
+            for gradients in self._per_unit_gradients(parameters, drawn):
                 finite = gradients.isfinite().all(1, keepdim=True)
-                gradients, broken = torch.where(finite, gradients, 0).double(), broken + int((~finite).sum())
+                gradients, not_finite = torch.where(finite, gradients, 0).double(), not_finite + int((~finite).sum())
                 norms = gradients.norm(dim=1)
                 total += (bound.value / norms).clamp(max=1) @ gradients
                 unclipped += int((norms <= bound.value).sum())
@@ -114,13 +114,13 @@ class LocalTrainer:
             step()
             if (share := bound.adapt(unclipped, len(drawn), expected)) is not None:
                 shares.append(1 - share)
-        if broken:  # Only this machine's log may know, since no noise covers it.
-            log.warning("%d %ss' gradients are not finite, and count as zero", broken, plan.unit)
+        if not_finite:  # This count has no noise, so it stays in the local log.
+            log.warning("%d %ss' gradients are not finite, and count as zero", not_finite, plan.unit)
         return math.fsum(shares) / len(shares) if shares else None
 
     def gradient(self, batch: Any) -> Tensor:
-        """Return it flat, over all that learns."""
-        parameters = self._learned()  # Before the loss runs, since it may replace or freeze some.
+        """Return the gradient of all trainable parameters as one vector."""
+        parameters = self._trainable()  # Before the loss runs, since it may replace or freeze some.
         loss = self.loss(self.module, batch)
         found = (
             torch.autograd.grad(loss, parameters, materialize_grads=True)
@@ -129,11 +129,11 @@ class LocalTrainer:
         )
         return torch.cat([each.to_dense().reshape(-1) for each in found])
 
-    def _learned(self) -> list[Tensor]:
+    def _trainable(self) -> list[Tensor]:
         return [each for each in self.module.parameters() if each.requires_grad]
 
     def _optimiser(self, parameters: list[Tensor]) -> Callable[[], None]:
-        """Written out, since making a torch optimiser takes seconds of imports. Momentum starts anew in each round."""
+        """Return an SGD step with fresh momentum. torch.optim is avoided, since it takes seconds to import."""
         anchors = [each.detach().clone() if self.proximal else each for each in parameters]
         velocities: dict[int, Tensor] = {}
 
@@ -142,45 +142,42 @@ class LocalTrainer:
                 if (change := parameter.grad) is not None:
                     change = change.to_dense() + self.proximal * (parameter.data - anchor) if self.proximal else change
                     if self.momentum:
-                        change = (
-                            velocities[number].mul_(self.momentum).add_(change)
-                            if number in velocities
-                            else change.clone()
-                        )
+                        last = velocities.get(number)
+                        change = change.clone() if last is None else last.mul_(self.momentum).add_(change)
                         velocities[number] = change
                     parameter.data.add_(change, alpha=-self.lr)
 
         return step
 
     def _batches(self, order: Indices) -> list[Indices]:
-        """One row alone has no batch statistics, so where those are needed it joins the batch before it."""
+        """Cut the order into batches. Under batch normalisation, a last batch of one row joins the one before."""
         spare = bool(batch_norms(self.module))
         return np.split(order, range(self.batch, len(order) - spare, self.batch)) if len(order) else []
 
-    def _units_gradients(self, parameters: list[Tensor], units: list[Indices]) -> Iterator[Tensor]:
-        """Yield matrices with a row for each unit."""
-        kept, size = ModuleSnapshot(self.module), max(1, _CHUNK_VALUES // sum(each.numel() for each in parameters))
+    def _per_unit_gradients(self, parameters: list[Tensor], units: list[Indices]) -> Iterator[Tensor]:
+        """Yield the gradients in chunks, as matrices with one row for each privacy unit."""
+        snapshot, size = ModuleSnapshot(self.module), max(1, _CHUNK_VALUES // sum(each.numel() for each in parameters))
         for chunk in (units[start : start + size] for start in range(0, len(units), size)):
             self.check()
             rows = None
             if not self.mixes_rows:
-                # Not every model or batch can be vectorised. A real fault recurs below.
+                # Not every model or batch works with vmap. A real error is raised again by the loop below.
                 with suppress(Exception), warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
-                    rows = self._rows_gradients(np.concatenate(chunk))
-                kept.restore()
+                    rows = self._per_row_gradients(np.concatenate(chunk))
+                snapshot.restore()
             if rows is None:
                 for unit in chunk:
                     self.check()
                     found = self.gradient(self.read(unit))
-                    kept.restore()
+                    snapshot.restore()
                     yield found[None]
             elif len(rows) == len(chunk):
                 yield rows
             else:
                 yield torch.stack([each.mean(0) for each in torch.split(rows, [*map(len, chunk)])])
 
-    def _rows_gradients(self, rows: Indices) -> Tensor:
+    def _per_row_gradients(self, rows: Indices) -> Tensor:
         wrapped = _WithLoss(self.module, self.loss)
         learned = {name: each.detach() for name, each in wrapped.named_parameters() if each.requires_grad}
 
@@ -202,16 +199,16 @@ class _WithLoss(torch.nn.Module):
 
 
 @contextmanager
-def _refusing_a_lone_row(module: torch.nn.Module) -> Iterator[None]:
-    """One image has many values for each channel, so only the layer's input can tell."""
+def _refusing_single_row(module: torch.nn.Module) -> Iterator[None]:
+    """Raise if batch normalisation gets one value per channel. One image has many, so a hook checks the input."""
 
-    def look(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def check_input(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if inputs and inputs[0].ndim > 1 and inputs[0].numel() == inputs[0].shape[1]:
-            raise LoneRow("Batch normalisation needs two rows or more in a batch. Raise the batch size.")
+            raise SingleRowBatch("Batch normalisation needs two rows or more in a batch. Raise the batch size.")
 
     with ExitStack() as hooks:
         for name in batch_norms(module):
-            hooks.enter_context(module.get_submodule(name).register_forward_pre_hook(look))
+            hooks.enter_context(module.get_submodule(name).register_forward_pre_hook(check_input))
         yield
 
 
@@ -219,8 +216,8 @@ def _norm(gradient: Tensor) -> float:
     return float((gradient.coalesce().values() if gradient.is_sparse else gradient).norm(dtype=torch.float64))
 
 
-def usual_loss(module: torch.nn.Module, batch: Any) -> Tensor:
-    """Of (inputs..., targets): cross-entropy for whole targets, on one logit or many; else squared error."""
+def default_loss(module: torch.nn.Module, batch: Any) -> Tensor:
+    """The loss of a batch (inputs..., targets): cross-entropy for integer targets, or else squared error."""
     outputs, targets, functional = module(*batch[:-1]), batch[-1], torch.nn.functional
     if targets.is_floating_point():
         return functional.mse_loss(outputs.reshape(targets.shape), targets.to(outputs))

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from paceline.arrays import Indices, digest
-from paceline.models.pytorch.source import seed_all, seed_for, user_code
 from paceline.models.pytorch.tensors import arrays_in
+from paceline.models.pytorch.user_code import seed_all, seed_for, user_code
 from paceline.user_job import Job
 
 SAMPLED_ITEMS = 32
@@ -19,10 +19,10 @@ class ItemReader:
     def __init__(self, job: Job, source: str, seed: int) -> None:
         self._dataset, self._collate, self._seed = getattr(job, source), job.collate or default_collate, seed
         self._is_tensors = type(self._dataset) is TensorDataset and job.collate is None
-        self._draws = False
+        self._is_random = False
 
     def read(self, indices: Indices, epoch: int, redraw: bool = False) -> Any:
-        """With `redraw`, the items are the same, but whatever `collate` draws is not."""
+        """Return a collated batch. `redraw` gives the same items, but another seed for `collate`."""
         with user_code():
             if self._is_tensors:
                 return [
@@ -40,13 +40,13 @@ class ItemReader:
         return digest(arrays_in([stop - first, self.read(chosen, 0)]))
 
     def _items(self, indices: list[int], epoch: int) -> list[Any]:
-        # Seeding for every item is slow, so it starts only once the data set is seen to draw something.
-        if not self._draws:
-            before, many = _generators(), getattr(self._dataset, "__getitems__", None)
+        # Seeding each item is slow, so it starts only once the data set is seen to use random numbers.
+        if not self._is_random:
+            before, many = _generator_states(), getattr(self._dataset, "__getitems__", None)
             items = many(indices) if many else [self._dataset[index] for index in indices]
-            if _generators() == before:
+            if _generator_states() == before:
                 return items
-            self._draws = True
+            self._is_random = True
         items = []
         for index in indices:
             seed_all(seed_for(self._seed, "item", epoch, index))
@@ -54,6 +54,6 @@ class ItemReader:
         return items
 
 
-def _generators() -> tuple[Any, ...]:
+def _generator_states() -> tuple[Any, ...]:
     numpy_state: Any = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), numpy_state[1].tobytes(), numpy_state[2:], random.getstate()

@@ -1,4 +1,4 @@
-"""Getting hold of the user's job, and running their code so that its failures read as theirs."""
+"""Loading the user's job, and running their code so that a traceback shows only their frames."""
 
 import importlib.util
 import random
@@ -18,7 +18,7 @@ from paceline.errors import InputError, PacelineError, UserCodeError
 from paceline.kernels.keyed import key_for
 from paceline.user_job import Job
 
-_OURS = str(Path(__file__).parent.parent)
+_PACKAGE_FOLDER = str(Path(__file__).parents[2])
 _MODULE_NAME = "paceline_job"
 
 
@@ -29,13 +29,13 @@ def user_code() -> Iterator[None]:
     except PacelineError:
         raise
     except Exception as error:
-        account = traceback.TracebackException.from_exception(error)
-        skipped = (_OURS, "<frozen importlib", str(Path(contextmanager.__code__.co_filename)))
-        account.stack[:] = [frame for frame in account.stack if not frame.filename.startswith(skipped)]
-        raise UserCodeError("".join(account.format()).rstrip()) from error
+        trace = traceback.TracebackException.from_exception(error)
+        skipped = (_PACKAGE_FOLDER, "<frozen importlib", str(Path(contextmanager.__code__.co_filename)))
+        trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(skipped)]
+        raise UserCodeError("".join(trace.format()).rstrip()) from error
 
 
-def listed(names: Sequence[str]) -> str:
+def list_parts(names: Sequence[str]) -> str:
     """Name a few of a model's parts, for a message."""
     return ", ".join(map(part_name, names[:4])) + ", ..." * (len(names) > 4)
 
@@ -55,33 +55,33 @@ def seed_for(*purpose: int | str) -> int:
     return int(key_for(*purpose)) >> 1
 
 
-def job_from(path: str | None) -> Job:
-    """Return the job in a file, which is imported once for each run, or else the job that was handed over."""
+def load_job(path: str | None) -> Job:
+    """Return the job in a file, imported once for each run, or else the job object that was passed in."""
     given = GIVEN.get()
     if given.job is None:
         if path is None:
             raise InputError("This run's job was an object, not a file. Pass it to paceline.train again.")
-        given.job = _imported(Path(path))
+        given.job = _import_job(Path(path))
     return given.job
 
 
-def job_anew(path: str | None) -> Job:
+def fresh_job(path: str | None) -> Job:
     """Return a second copy of the job, as another process would have it, but with the same data."""
-    job = job_from(path)
+    job = load_job(path)
     try:
-        return copied(job) if path is None else replace(_imported(Path(path)), data=job.data, valid=None, test=None)
+        return copied(job) if path is None else replace(_import_job(Path(path)), data=job.data, valid=None, test=None)
     except UserCodeError:  # Such as a file that registers an operator, which can be done only once.
         return job
 
 
-def _imported(path: Path) -> Job:
+def _import_job(path: Path) -> Job:
     spec = importlib.util.spec_from_file_location(_MODULE_NAME, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{path} is not a Python file. Check the path.")
     module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))  # As for a script, its neighbours can be imported.
-    seed_all(0)  # Whatever the file draws as it loads is then the same in every process, under any --seed.
+        sys.path.insert(0, str(path.parent))  # As for a script, files beside it can be imported.
+    seed_all(0)  # Random draws at import are then the same in every process, under any --seed.
     arguments, sys.argv, given = sys.argv, [str(path)], GIVEN.get()
     try:
         given.importing = True

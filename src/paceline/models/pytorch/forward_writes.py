@@ -1,4 +1,7 @@
-"""What a forward pass writes to the model: taken out on each slice, and put back in once for the whole batch."""
+"""Tensors that a forward pass writes to, such as batch statistics.
+
+Each worker undoes its own writes and pushes them like a gradient. Every copy then applies the combined change once.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +19,7 @@ from paceline.ps.ledger import Slice
 
 
 class ForwardWrites:
-    """Changes are averaged by rows. Of a running minimum or maximum, the slices' most extreme is kept."""
+    """Averages the slices' changes by rows. For a running minimum or maximum, it keeps the most extreme value."""
 
     def __init__(self, built: BuiltModel, features: dict[str, Any], spec: ModelSpec) -> None:
         self._built, self._spec = built, spec
@@ -25,13 +28,13 @@ class ForwardWrites:
         self._extremes = dict.fromkeys(having(features, "lowest"), np.min)
         self._extremes |= dict.fromkeys(having(features, "highest"), np.max)
         self._dtype = torch.float64 if spec.double else torch.float32
-        # Under --exact, floats are sent as their bits, which a sum with zeros leaves alone.
+        # Under --exact, floats are sent as raw bits. Adding the other slices' zeros leaves those unchanged.
         self._row_dtype = np.float64 if spec.double or spec.fixed_point_bits else np.float32
 
-    def take(
-        self, before: dict[str, Tensor], grain: Slice, weight: float, rows: dict[str, Array]
+    def extract(
+        self, before: dict[str, Tensor], piece: Slice, weight: float, rows: dict[str, Array]
     ) -> Iterator[tuple[str, Tensor]]:
-        """Undo a pass's writes. Yield each weighted change, but add new extremes to `rows`, ready to be pushed."""
+        """Undo a pass's writes, and yield each weighted change. New minima and maxima go into `rows` instead."""
         for name, was in before.items():
             now, carrier = self._built.tensor(name).data, carrier_of(name)
             same = (now == was) | (now.isnan() & was.isnan()) if name in self._infinite else now == was
@@ -40,12 +43,12 @@ class ForwardWrites:
             if name in self._extremes:
                 if carrier not in rows:
                     rows[carrier] = np.zeros(self._spec.dense[carrier], self._spec.gradient_dtype)
-                rows[carrier].view(self._row_dtype)[grain.start] = [*now.flatten().tolist(), 1]
+                rows[carrier].view(self._row_dtype)[piece.start] = [*now.flatten().tolist(), 1]
                 now.copy_(was)
                 continue
             change = torch.where(same, 0, now.double() - was.double()) * weight
             now.copy_(was)
-            # Floats can add an infinity, but nothing can take one away.
+            # A float change can reach an infinity, but no change can leave one.
             if name in self._infinite and not (change if self._spec.fixed_point_bits else was[~same]).isfinite().all():
                 raise InputError(
                     f"{name} changes to or from a value that is not finite, so its changes on the slices of a batch "
@@ -63,4 +66,4 @@ class ForwardWrites:
         change = (torch.as_tensor(total).double() * scale).view(tensor.shape).to(tensor.device)
         moved = tensor.double() + change
         moved = moved if tensor.is_floating_point() else moved.round()
-        tensor.copy_(torch.where(change == 0, tensor, moved.to(tensor.dtype)))  # What is untouched keeps its bits.
+        tensor.copy_(torch.where(change == 0, tensor, moved.to(tensor.dtype)))  # Unchanged entries keep their bits.
