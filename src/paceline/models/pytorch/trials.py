@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -138,7 +138,11 @@ def _classify_samples(built: BuiltModel, samples: Sequence[SlicedBatch]) -> str:
         return "unknown"
     run, deadline, verdict = _repeatable(built), time.monotonic() + _COMPARING_SECONDS, "not finite"
     for sample in samples:
-        if (form := _classify_sample(run, sample, built.device)) == "mean":
+        form = "not finite"
+        # Once a sample has passed, an error is due to certain rows. Training will report it with its traceback.
+        with suppress(UserCodeError) if verdict == "mean" else nullcontext():
+            form = _classify_sample(run, sample, built.device)
+        if form == "mean":
             verdict = form
         elif form != "not finite":
             return form
