@@ -234,8 +234,8 @@ class Process:
             self.sees_folder = world.random.random() < world.sharing
             files = CheckpointFiles([setup.folder] * self.sees_folder, setup.origin, self.in_background)
 
-            def make(number, portions):
-                return Server(layout(portions), number, None, mailboxes, job.take_step_block)
+            def make(number, shards):
+                return Server(layout(shards), number, None, mailboxes, job.take_step_block)
 
             self.host, self.door = ShardHost(make, layout, files, outbox=self), self
         else:
@@ -382,7 +382,7 @@ class World:
 
     def lose(self, peer):
         if not peer.gone:
-            self.membership.stands_at(None)  # These losses are not a row's fault.
+            self.membership.note_step(None)  # These losses are not a row's fault.
             self.membership.lose(peer, "is gone.", self.now)
 
     def announce(self, event, details):

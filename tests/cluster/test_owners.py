@@ -20,7 +20,7 @@ from paceline.embedding.shards import logical_shards
 from paceline.errors import InputError, PacelineError
 from paceline.ps import files, saved
 from paceline.ps.layout import Part
-from paceline.ps.placement import Placement, ReplicaStatus, agree, parse_portion
+from paceline.ps.placement import Placement, ReplicaStatus, agree, parse_shard_name
 from paceline.trainer import checkpoints
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.executor import MembershipChanged, Position, StateLost
@@ -89,7 +89,7 @@ def test_in_a_mixed_cluster_only_the_server_without_storage_streams(tmp_path):
         executor.regroup()
         checkpoint = save(world, executor.freeze(SAVED_AT), HALFWAY)
     parts = dict(zip(checkpoint.checksums, checkpoint.parts(), strict=True))
-    streamed = [parts[name] for name, portion in checkpoint.table_portions.items() if portion == "2/3"]
+    streamed = [parts[name] for name, shard in checkpoint.table_shards.items() if shard == "2/3"]
     assert world.relayed_bytes == sum(each.nbytes for part in streamed for each in part.arrays().values()) > 0
 
 
@@ -98,10 +98,10 @@ def test_a_part_is_read_only_by_servers_that_may_own_its_rows(tmp_path, reads, c
     checkpoint = halfway(tmp_path, servers=4)
     for name, part in zip(checkpoint.checksums, checkpoint.parts(), strict=True):
         for ids, _ in part.tables.values():
-            number, of = parse_portion(checkpoint.table_portions[name])
+            number, of = parse_shard_name(checkpoint.table_shards[name])
             assert set(logical_shards(ids) % of) == {number}
     with cluster(tmp_path, checkpoint, servers=count):
-        expected = {name: readers if name in checkpoint.table_portions else 1 for name in checkpoint.checksums}
+        expected = {name: readers if name in checkpoint.table_shards else 1 for name in checkpoint.checksums}
         assert reads == {"servers": expected, "coordinator": {}}
 
 
@@ -200,7 +200,7 @@ def test_a_replaced_server_that_wakes_up_writes_to_no_checkpoint(tmp_path):
         assert finished(world, executor) == FINAL
 
 
-def test_a_save_that_loses_a_portions_only_copy_leaves_nothing(tmp_path):
+def test_a_save_that_loses_a_shards_only_copy_leaves_nothing(tmp_path):
     with cluster(tmp_path) as (world, executor):
         write = executor.freeze(SAVED_AT)
         world.later(0.06, lambda: world.lose(servers(world)[1].peer))
@@ -257,7 +257,7 @@ def test_a_server_whose_storage_hangs_is_named(tmp_path, monkeypatch):
 def test_a_message_cannot_name_a_path(tmp_path, kind, wrong):
     with cluster(tmp_path) as (world, executor):
         executor.freeze(SAVED_AT)
-        fields = {"generation": 1, "step": SAVED_AT, "portion": "0/2", "first": 0, "known": 0, "portions": []}
+        fields = {"generation": 1, "step": SAVED_AT, "shard": "0/2", "first": 0, "known": 0, "shards": []}
         fields |= {"checkpoint": "step-000000003", "file": "part-00000.safetensors", "sha256": ""}
         ((_, reply),) = servers(world)[0].host.handle(b"", Message(kind, fields | wrong))
     assert "is not the name of" in reply.fields["reason"]
@@ -333,13 +333,13 @@ def test_real_servers_save_resume_past_damage_and_test_the_best_epoch(rows, unse
     assert expected["final_step"] < expected["steps"]
     train(rows, run, shape=(1, 2), **job)
     last = checkpoints.pick(run, "last")
-    (last.path / max(last.table_portions)).write_bytes(b"")
+    (last.path / max(last.table_shards)).write_bytes(b"")
     with monkeypatch.context() as launcher:
         launcher.setattr(Checkpoint, "parts", None)
         summary = train(rows, run, resume=True, shape=(2, 3), replicas=2, epochs=5, **job)
     events = json_lines(run / "events.jsonl")
     assert [each["step"] for each in events if each["event"] == "resume"] == [8]
-    assert [max(last.table_portions) in each["message"] for each in events if each["event"] == "damage"] == [True]
+    assert [max(last.table_shards) in each["message"] for each in events if each["event"] == "damage"] == [True]
     assert [summary[name] for name in ("rows", "final_step", "test")] == [
         expected[name] for name in ("rows", "final_step", "test")
     ]

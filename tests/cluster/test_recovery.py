@@ -197,7 +197,7 @@ def test_deaths_between_two_servers_in_a_save_and_in_the_final_scoring(rows, uns
 from paceline.ps.client import RemoteStore
 def send(self, server, really=RemoteStore._send, **fields):
     if (self._piece.step, server) == (2, 1) and {once(tmp_path, "a")}:
-        self._ask("reach", self._everyone[:1], step=3)  # The first portion has the whole step, and the second not.
+        self._ask("reach", self._everyone[:1], step=3)  # The first shard has the whole step, and the second not.
         self._reply(self._links[0])
         os.kill(os.getpid(), 9)
     really(self, server, **fields)

@@ -123,7 +123,7 @@ def values_in(shards):
     for shard, places in zip(shards, layout.route(ids), strict=True):
         found["t"][places] = shard.tables["t"].read(ids[places])
         for name, values in shard.optimiser.values().items():
-            found[name][shard.stretches[name]] = values
+            found[name][shard.ranges[name]] = values
     return found
 
 

@@ -1,1 +1,1 @@
-"""Roles as processes: the launcher, the coordinator and its members."""
+"""The coordinator, workers and servers as processes: membership, heartbeats and recovery."""

@@ -10,7 +10,7 @@ from paceline.cluster.dispatcher import Dispatcher
 from paceline.cluster.membership import Peer
 from paceline.ps.files import ORIGIN
 from paceline.ps.layout import Layout, Part, even_owners
-from paceline.ps.placement import Placement, parse_portion, portion_name
+from paceline.ps.placement import Placement, parse_shard_name, shard_name
 from paceline.ps.saved import read_outline, read_part
 from paceline.trainer.checkpoints import Checkpoint
 
@@ -20,16 +20,16 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointLoader:
-    """Every part is verified by whoever reads it, and every part is read. Methods yield the share that is done.
+    """Reads every part, each verified by the process that reads it. Methods yield the fraction that is done.
 
-    A server that finds no file with the right checksum may lack the storage, or the file may be damaged. Either
-    way the coordinator then reads the rest of that server's parts, and so it alone says what is damaged.
+    A server that finds no file with the right checksum may lack the storage, or the file may be damaged. Either way the
+    coordinator then reads the rest of that server's parts, so only the coordinator reports damage.
     """
 
     def __init__(self, dispatcher: Dispatcher, run: Path, checkpoint: Checkpoint, placement: Placement[Peer]) -> None:
         self._dispatcher, self._checkpoint, self._placement = dispatcher, checkpoint, placement
         self._name = checkpoint.path.name if checkpoint.path.parent == run / "checkpoints" else ORIGIN
-        # The portions for which each server is to read each file, and the copies for which the coordinator is.
+        # The shards for which each server is to read each file, and the copies for which the coordinator is.
         self._queues: dict[Peer, deque[tuple[str, list[str]]]] = {server: deque() for server, _ in placement.copies()}
         self._streamed: dict[str, list[Copy]] = {}
 
@@ -39,9 +39,9 @@ class CheckpointLoader:
         """`send` hands a part to the workers, if it has something `for_workers`, and to some copies."""
         holders = dict(zip(self._placement.names(), self._placement.holders, strict=True))
         for file in self._checkpoint.checksums:
-            portions, is_workers = self._needed_by(file, layout, for_workers)
+            shards, is_workers = self._needed_by(file, layout, for_workers)
             wanted: dict[Peer, list[str]] = {}
-            for name in portions:
+            for name in shards:
                 for server in holders[name]:
                     wanted.setdefault(server, []).append(name)
             for server, names in wanted.items():
@@ -60,8 +60,8 @@ class CheckpointLoader:
         return self._read(lambda *_: None)
 
     def _needed_by(self, file: str, layout: Layout, for_workers: Callable[[Part], bool]) -> tuple[list[str], bool]:
-        """Return the portions that have a share in a file, and whether the workers have."""
-        if (writer := self._checkpoint.table_portions.get(file)) is not None:
+        """Return the shards that have a share in a file, and whether the workers have."""
+        if (writer := self._checkpoint.table_shards.get(file)) is not None:
             return _overlapping(writer, layout.servers), False
         if (outline := read_outline(self._checkpoint.path / file)) is None:
             return [], False
@@ -75,8 +75,8 @@ class CheckpointLoader:
         while queues := {server: queue for server, queue in self._queues.items() if queue}:
             orders = []
             for server, queue in queues.items():
-                file, portions = queue[0]
-                fields = {"checkpoint": self._name, "file": file, "sha256": checksums[file], "portions": portions}
+                file, shards = queue[0]
+                fields = {"checkpoint": self._name, "file": file, "sha256": checksums[file], "shards": shards}
                 orders.append((server, self._dispatcher.order("load file", 0, None, **fields)))
             for (server, queue), reply in zip(queues.items(), self._dispatcher.ask(orders), strict=True):
                 if reply.kind == "done":
@@ -84,8 +84,8 @@ class CheckpointLoader:
                     continue
                 log.info("%s cannot read %s, so its parts pass through here.", server.name, queue[0][0])
                 while queue:
-                    file, portions = queue.popleft()
-                    self._streamed.setdefault(file, []).extend((server, name) for name in portions)
+                    file, shards = queue.popleft()
+                    self._streamed.setdefault(file, []).extend((server, name) for name in shards)
             done += 1
             yield done / (done + max(map(len, queues.values())) + len(self._streamed))
         for number, file in enumerate(sorted(self._streamed), 1):
@@ -95,6 +95,6 @@ class CheckpointLoader:
 
 @cache
 def _overlapping(writer: str, count: int) -> list[str]:
-    """Return those of `count` portions that own any of the logical shards that the writer's portion had."""
-    number, of = parse_portion(writer)
-    return [portion_name(count, each) for each in sorted(set(even_owners(count)[number::of].tolist()))] if count else []
+    """Return those of `count` shards that own any of the logical shards that the writer's shard had."""
+    number, of = parse_shard_name(writer)
+    return [shard_name(count, each) for each in sorted(set(even_owners(count)[number::of].tolist()))] if count else []

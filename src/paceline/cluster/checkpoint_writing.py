@@ -19,10 +19,10 @@ _FIRST_POLL_SECONDS, _POLL_SECONDS = 0.002, 0.05
 
 @dataclass
 class _Source:
-    """A server's snapshot of one portion, whose parts take the numbers from `first` on."""
+    """A server's snapshot of one shard, whose parts take the numbers from `first` on."""
 
     server: Peer
-    portion: str
+    shard: str
     first: int
     parts: int
     ask: Callable[[Message], Message]
@@ -53,15 +53,15 @@ class ClusterSnapshot:
                 yield write_part(draft, number, part)
             for source in streaming:
                 for number in range(source.parts):
-                    reply = source.ask(self._question("read snapshot", portion=source.portion, number=number))
-                    yield write_part(draft, source.first + number, Part.from_arrays(dict(reply.arrays)), source.portion)
+                    reply = source.ask(self._question("read snapshot", shard=source.shard, number=number))
+                    yield write_part(draft, source.first + number, Part.from_arrays(dict(reply.arrays)), source.shard)
             yield from self._await(draft, writing)
         for server in dict.fromkeys(server for server, _ in self._sizes if not server.gone):
             with suppress(MembershipChanged), self._channel.line(server) as ask:
                 ask(self._question("thaw"))
 
     def _start(self, draft: Path, lines: ExitStack) -> tuple[list[_Source], list[_Source]]:
-        """Have each portion written by the first of its holders that can. Return those, and those to be streamed."""
+        """Have each shard written by the first of its holders that can. Return those, and those to be streamed."""
         holders: dict[str, list[Peer]] = {}
         for server, name in self._sizes:
             holders.setdefault(name, []).extend([] if server.gone else [server])
@@ -102,7 +102,7 @@ class ClusterSnapshot:
             self._channel.sleep(pause_s := min(1.5 * pause_s, _POLL_SECONDS))
 
     def _poll(self, draft: Path, source: _Source) -> Message:
-        fields = {"portion": source.portion, "draft": draft.name, "first": source.first, "known": source.known}
+        fields = {"shard": source.shard, "draft": draft.name, "first": source.first, "known": source.known}
         reply = source.ask(self._question("write snapshot", **fields))
         if reply.kind == "write failed":
             raise OSError(reply.get("errno", int), f"{reply.get('reason', str)} (on {source.server.name})")
@@ -113,7 +113,7 @@ class ClusterSnapshot:
 
 
 def _present(draft: Path, server: Peer, part: WrittenPart) -> WrittenPart:
-    """A folder that is only mirrored between machines has the draft in both places, but not yet its files."""
+    """Check that a server's file is visible here. A folder that is only synced between machines may lag."""
     with suppress(FileNotFoundError):
         if (draft / part.name).stat().st_size == part.size:
             return part

@@ -1,4 +1,4 @@
-"""The coordinator's sockets: letting members in, hearing from them, noticing their loss, and telling them the end."""
+"""The coordinator's sockets. They admit members, receive their messages and detect their loss."""
 
 import json
 import logging
@@ -60,7 +60,7 @@ class MemberConnections:
         self._is_spread = launch_config.spread
 
     def gather(self) -> None:
-        """Wait until all are ready, saying now and then who is not."""
+        """Wait until every expected member is ready, and report now and then who is missing."""
         admission, timeout_s = self._admission, self._setup.settings.start_timeout
         progress, moved_at, said_at = 0, time.monotonic(), time.monotonic()
         while missing := self._missing():
@@ -80,7 +80,7 @@ class MemberConnections:
             self._announce("join", named(peer))
 
     def regather(self) -> None:
-        """Take over from a lost coordinator. Its members call by themselves, and those that do not are lost too."""
+        """Take over from a lost coordinator. Its members reconnect by themselves; those that do not count as lost."""
         self._former = [each for each in self._folder.processes() if each["role"] != "coordinator"]
         began = time.time()
         while any(map(self._may_call, self._former)) and time.time() < began + max(
@@ -130,7 +130,7 @@ class MemberConnections:
 
     @contextmanager
     def line(self, peer: Peer) -> Iterator[Callable[[Message], Message]]:
-        """Yield a way for another thread to ask a server."""
+        """Open a separate link to a server, for another thread. Yield a function that sends a request and waits."""
         with closing(Link(self._listener.network, peer.details["address"], peer.name)) as link:
 
             def ask(question: Message) -> Message:
@@ -182,7 +182,7 @@ class MemberConnections:
         now, self._heard_at, before = time.monotonic(), time.monotonic(), self._heard_at
         if now - before > self._setup.settings.heartbeat_timeout / 2:
             self._lenient_until = now + _WAKING_SECONDS
-        if now - self._told_at > 1:  # Lets the launcher know slow from stuck.
+        if now - self._told_at > 1:  # Lets the launcher tell a slow coordinator from a stuck one.
             self._told_at = now
             self._tell("alive", {})
         if now >= self._lenient_until and now - self._checked_at > (0.02 if now < self._suspicious_until else 2):

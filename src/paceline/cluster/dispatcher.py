@@ -1,4 +1,4 @@
-"""Giving members orders and waiting for their answers, while keeping watch for losses. No sockets, and no clock."""
+"""Sends orders to members and collects their answers, while watching for losses. It uses no socket and no clock."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -27,7 +27,7 @@ class MemberChannel(Protocol):
     def send(self, peer: Peer, message: Message) -> None: ...
 
     def hear(self) -> tuple[Peer, Message] | None:
-        """Return a message, or None within a beat."""
+        """Return the next message, or None after at most `beat_s` seconds."""
 
     def line(self, peer: Peer) -> AbstractContextManager[Callable[[Message], Message]]: ...
 
@@ -35,7 +35,7 @@ class MemberChannel(Protocol):
         """Pause a thread that asks over a `line`."""
 
     def release(self, peer: Peer) -> None:
-        """Let a member go that has handed everything over."""
+        """Tell a member that has handed everything over to exit."""
 
     def notice(self, text: str) -> None: ...
 
@@ -61,7 +61,7 @@ class Dispatcher:
         return Message(kind, {"generation": self.generation, "step": step, "order": True} | fields, arrays or {})
 
     def ask(self, questions: Sequence[Question]) -> list[Message]:
-        """Return the one answer to each."""
+        """Send each question, and return the answers in the same order."""
         answers = dict(filter(None, self._answers(questions, streams=False)))
         return [answers[number] for number in range(len(questions))]
 
@@ -98,7 +98,7 @@ class Dispatcher:
             if heard and not streams and ticket in self._streaming:
                 self._pass_on_late(ticket, heard[1])
             if heard is None or ticket not in owed or heard[1].kind == "fenced":
-                # Counted in beats, so that a suspended job wakes without blaming anyone.
+                # Counted in polls and not by the clock, so that suspending the whole job causes no timeout.
                 if (quiet_s := quiet_s + self._channel.beat_s * (heard is None)) >= self._timeout_s:
                     raise self._stalled([questions[number][0] for number in owed.values()])
                 yield None
@@ -131,7 +131,7 @@ class Dispatcher:
         return (MembershipChanged if self._breaks <= max(_MOST_BREAKS, self._retries) else PacelineError)(reason)
 
     def _stalled(self, owing: list[Peer]) -> PacelineError:
-        """A halt is answered by all who were only waiting, so the second silence names who is at fault."""
+        """Return the error for a timeout. The first only causes a regroup, which reveals the stuck member."""
         self._stalls += 1
         error = silence(list(dict.fromkeys(peer.name for peer in owing)), self._timeout_s)
         return MembershipChanged(str(error)) if self._stalls <= self._retries else error

@@ -1,7 +1,8 @@
-"""The coordinator's view of the workers and servers, as one `Executor`. It holds no socket and no clock.
+"""The `Executor` of a cluster, through which the coordinator's trainer drives the workers and servers.
 
-Whatever changes, the answer is one regroup: halt everyone under a new generation, which shuts the old one out;
-agree on where the state stands; take again any step that only some have applied; then move what must move.
+Every change of members is handled by one procedure, `regroup`. It halts everyone under a new generation, so that older
+messages are rejected. It asks each copy for its last step, and repeats any step that only some have applied. Then it
+moves shards to their new servers. It uses no socket and no clock.
 """
 
 from collections import deque
@@ -23,7 +24,7 @@ from paceline.trainer.worker import SliceReport
 from paceline.transport.message import Message
 from paceline.transport.sockets import PeerTimeout
 
-# Given a way to measure the workers, returns the arrays that tell them their parts, and the report on those.
+# Takes a function that measures the workers' speeds. Returns their parts of the data, and a report on those.
 Partitioner = Callable[[Callable[[], list[float]]], tuple[Message, dict[str, Any]]]
 
 _REPLACEMENT_SECONDS = 30.0  # Then the state goes to the servers that are left, which may have to hold more.
@@ -60,25 +61,25 @@ class ClusterExecutor:
         halted = dict(
             zip(workers + servers, dispatcher.ask_all(workers + servers, dispatcher.order("halt")), strict=True)
         )
-        stands = {
-            peer: {name: ReplicaStatus(*each) for name, each in said.get("stands", dict).items()}
+        statuses = {
+            peer: {name: ReplicaStatus(*each) for name, each in said.get("statuses", dict).items()}
             for peer, said in halted.items()
         }
-        own = {peer: stands[peer][""] for peer in workers if stands[peer]}
+        own = {peer: statuses[peer][""] for peer in workers if statuses[peer]}
         agreed = agree(
-            {peer: stands[peer] for peer in servers} if self._settings.servers else None,
+            {peer: statuses[peer] for peer in servers} if self._settings.servers else None,
             own if model_state.workers_hold else None,
             self._settings.allreduce,
         )
-        membership.stands_at(agreed.level if agreed else None)
+        membership.note_step(agreed.level if agreed else None)
         if agreed is None:
             self._await_replacements(servers)
         self._introduce()
-        position = self._bring_level(agreed, own) if agreed else None
+        position = self._catch_up(agreed, own) if agreed else None
         if agreed and position:
             if set(staying) != {server for server, _ in model_state.placement.copies()}:
                 model_state.move(staying, position, agreed.age)
-                self._show_servers()
+                self._send_placement()
             model_state.drop_other_copies()
         for leaver in (peer for peer in workers + servers if peer not in model_state.workers + staying):
             if leaver.role == "worker":
@@ -88,7 +89,7 @@ class ClusterExecutor:
 
     def reset(self, position: Position, age: int) -> None:
         self._model_state.reset(self._servers, position, age)
-        self._show_servers()
+        self._send_placement()
         self._loading = True
 
     def load(self, part: Part) -> None:
@@ -193,14 +194,14 @@ class ClusterExecutor:
             if unreported:
                 self._channel.report_partition(self.partition)
 
-    def _bring_level(self, agreed: RecoveryPlan[Peer], own: dict[Peer, ReplicaStatus]) -> Position:
+    def _catch_up(self, agreed: RecoveryPlan[Peer], own: dict[Peer, ReplicaStatus]) -> Position:
         model_state, dispatcher = self._model_state, self._dispatcher
         model_state.placement = agreed.placement
         if agreed.leader is not None:
             ahead = own[agreed.leader]
             behind = [each for each in model_state.workers if each not in own or own[each].beyond < ahead.beyond]
             model_state.catch_up(agreed.leader, behind, Position(ahead.beyond, ahead.rows), agreed.age)
-        self._show_servers()
+        self._send_placement()
         if self._settings.slack is None:
             owed = [*agreed.gaps, *range(agreed.first, agreed.level)]
             model_state.ask_copies(
@@ -221,7 +222,7 @@ class ClusterExecutor:
         )
 
     def _position(self, step: int) -> Position:
-        """Answered only once every copy has applied all steps before this one."""
+        """Wait until every copy has applied all steps before this one, and return the position."""
         model_state, question = self._model_state, self._dispatcher.order("usage", step)
         if self._settings.allreduce:  # Its workers step last.
             replies = self._dispatcher.ask_all(model_state.workers[:1], question)
@@ -232,13 +233,13 @@ class ClusterExecutor:
             self._dispatcher.progressed()
         return Position(step, replies[0].get("rows", int))
 
-    def _show_servers(self) -> None:
-        portions = [
+    def _send_placement(self) -> None:
+        shards = [
             [[each.details["address"], each.name, each.details.get("shortcut")] for each in holders]
             for holders in self._model_state.placement.holders
         ]
         mailboxes = [server.details.get("mailbox") for server, _ in self._model_state.placement.copies()]
-        order = self._dispatcher.order("servers", portions=portions, mailboxes=mailboxes)
+        order = self._dispatcher.order("servers", shards=shards, mailboxes=mailboxes)
         self._dispatcher.ask_all(self._model_state.workers, order)
 
     def _seal(self) -> None:
@@ -247,7 +248,7 @@ class ClusterExecutor:
             self._loading = False
 
     def _release_leavers(self) -> None:
-        """Not while a save may still be reading from one."""
+        """Let the members that have handed over exit, unless a checkpoint may still be reading from them."""
         for peer in [
             each for each in self._membership.peers.values() if each.retired and self._model_state.saved.is_set()
         ]:

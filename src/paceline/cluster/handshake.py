@@ -1,4 +1,4 @@
-"""A member's way into a job."""
+"""How a member joins a job: it greets the coordinator, and adapts the job's setup to its own machine."""
 
 import time
 from dataclasses import replace

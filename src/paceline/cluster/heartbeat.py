@@ -1,8 +1,8 @@
-"""A member's heartbeat link to the coordinator, on a thread of its own, whatever the main thread is doing.
+"""A member's heartbeat link to the coordinator, watched on a thread of its own.
 
-ZeroMQ's own thread sends the heartbeats, so neither a long step nor code that holds the GIL stops them. Each
-tells the coordinator's end how long to wait for the next, after which that end closes the connection. Any
-other message would cancel that wait, so the member speaks on a second link, and only once it has a pulse.
+ZeroMQ's own thread sends the heartbeats, so neither a long step nor code that holds the GIL stops them. Each one tells
+the coordinator's socket how long to wait for the next before it closes the connection. Any other message would cancel
+that wait, so the member sends its status on a second link, and only after the first heartbeat.
 """
 
 import math
@@ -87,7 +87,7 @@ class Heartbeat:
         self._end("error", {"message": lost, "exit_status": 1, "relayed": True})
 
     def _obey(self, message: Message) -> bool:
-        """Return whether to say again who this is."""
+        """Act on a message from the coordinator. Return whether to send this member's status again."""
         if message.kind == "halt":
             self._network.generation = max(self._network.generation, message.get("generation", int))
         elif message.kind in ("released", "replaced"):

@@ -27,7 +27,7 @@ class LaunchConfig:
     local_rank: int = 0
     local_workers: int = 1
     guest: bool = False  # It joins a running job, and takes the slot and the settings that it is given.
-    life: int = 0  # How many have had its slot before it.
+    life: int = 0  # The number of earlier processes in its slot.
     restarts: int = 0  # for a coordinator: those that the job has used
     serialised_job: bytes = field(default=b"", repr=False)  # a job that is not in a file
     setup: Setup | None = None  # for the coordinator

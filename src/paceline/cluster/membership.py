@@ -33,7 +33,7 @@ class Peer:
 
 
 class Membership:
-    """`announce` hears of each "join", "leave", "loss", and "restart", which asks the launcher for a process."""
+    """`announce` is called for each "join", "leave", "loss" and "restart". The last asks the launcher for a process."""
 
     def __init__(self, settings: Settings, announce: Callable[[str, dict[str, Any]], None], restarts: int = 0) -> None:
         self._settings, self._announce, self._restarts = settings, announce, restarts
@@ -50,14 +50,14 @@ class Membership:
         return sorted(ready, key=lambda each: each.index)
 
     def staying(self, role: str) -> list[Peer]:
-        """Those who want to leave stay while nobody else is there."""
+        """Return the members of a role that are not leaving, or all of them if every one wants to leave."""
         return [each for each in self.present(role) if not each.leaving] or self.present(role)
 
     def free_index(self, role: str) -> int:
         taken = {(each.role, each.index) for each in self.peers.values()} | self.awaited
         return next(index for index in count() if (role, index) not in taken)
 
-    def stands_at(self, step: int | None) -> None:
+    def note_step(self, step: int | None) -> None:
         if step is None or step != self._step:
             self._step, self._lost_at_step = step, 0
 
@@ -81,7 +81,7 @@ class Membership:
         self._announce("leave", named(peer))
 
     def lose(self, peer: Peer, why: str, lost_at: float) -> None:
-        """Raise if the job cannot go on."""
+        """Record a member's loss, and arrange its replacement. Raise if the job cannot continue."""
         if peer.retired:
             self.release(peer)
             return
@@ -117,7 +117,7 @@ class Membership:
         return no_restart_left(self._settings)
 
     def _promote(self, index: int) -> tuple[str, int] | None:
-        """Make a standby this worker, and return the slot that it had."""
+        """Promote a standby to the worker with this index. Return the slot that it had, or None if there is none."""
         for spare in self.present("standby")[:1]:
             slot, spare.role, spare.index, self.changed = (spare.role, spare.index), "worker", index, True
             self.awaited.discard(("worker", index))

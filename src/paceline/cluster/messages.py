@@ -1,4 +1,4 @@
-"""The messages between the coordinator and its workers that have a shape of their own."""
+"""Encoding and decoding of schedules, scores and slice reports, for the coordinator and its workers."""
 
 from collections.abc import Iterator
 

@@ -23,7 +23,7 @@ from paceline.transport.sockets import PeerTimeout
 
 
 class ModelState:
-    """A copy counts only once it is sealed, so that one whose loading was cut short is never trusted."""
+    """Recovery trusts a copy only once it is sealed, that is, marked as fully loaded."""
 
     def __init__(self, channel: MemberChannel, dispatcher: Dispatcher, setup: Setup, spec: ModelSpec) -> None:
         self._channel, self._dispatcher, self._setup, self._spec = channel, dispatcher, setup, spec
@@ -38,7 +38,7 @@ class ModelState:
 
     def reset(self, servers: list[Peer], position: Position, age: int) -> None:
         dispatcher = self._dispatcher
-        dispatcher.ask_all(self._channel.membership.present("server"), dispatcher.order("keep", portions=[]))
+        dispatcher.ask_all(self._channel.membership.present("server"), dispatcher.order("keep", shards=[]))
         self.placement, reset = self._spread_over(servers), self._reset(position, age)
         afresh = Message("reset", {**reset.fields, "residuals": True})
         dispatcher.ask([*_for_copies(self.placement.copies(), reset), *((each, afresh) for each in self.workers)])
@@ -61,10 +61,10 @@ class ModelState:
     def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
         yield from self._workers_parts(gradient)
         for server, name in self.placement.primaries():
-            yield from self._parts(server, "dump", step, portion=name, gradient=gradient)
+            yield from self._parts(server, "dump", step, shard=name, gradient=gradient)
 
     def freeze(self, step: int) -> WriteParts:
-        """Replicas are frozen too, so that a save outlives the loss of the server that writes a portion."""
+        """Take a snapshot, and return a function that writes it. Replicas take one too, in case a primary is lost."""
         if self._spec.rule is None and self.workers_hold and len(self.workers) > 1:
             check_alike(
                 [each.arrays for each in self._dispatcher.ask_all(self.workers, self._dispatcher.order("sketch"))], step
@@ -114,7 +114,7 @@ class ModelState:
         copies, servers = self.placement.copies(), self._channel.membership.present("server")
         kept = [[name for holder, name in copies if holder is server] for server in servers]
         self._dispatcher.ask(
-            [(server, self._dispatcher.order("keep", portions=own)) for server, own in zip(servers, kept, strict=True)]
+            [(server, self._dispatcher.order("keep", shards=own)) for server, own in zip(servers, kept, strict=True)]
         )
 
     def _reset(self, position: Position, age: int) -> Message:
@@ -125,7 +125,7 @@ class ModelState:
     def _spread_over(self, servers: list[Peer], previous: Placement[Peer] | None = None) -> Placement[Peer]:
         return Placement.over(servers, self._setup.settings.replicas, lambda each: each.details["host"], previous)
 
-    def _transfer(self, routes: dict[Copy, list[Copy]], portions: int, step: int) -> None:
+    def _transfer(self, routes: dict[Copy, list[Copy]], shards: int, step: int) -> None:
         """In each round every source sends one part straight to its targets, who confirm it before the next."""
         dispatcher, expected = self._dispatcher, Counter[Peer]()
         self.ask_copies(list(routes), dispatcher.order("reach", step))
@@ -134,7 +134,7 @@ class ModelState:
             orders = []
             for (server, name), targets in routes.items():
                 places = [[None if each is server else each.details["address"], own] for each, own in targets]
-                fields = {"portion": name, "number": number, "count": portions, "targets": places}
+                fields = {"shard": name, "number": number, "count": shards, "targets": places}
                 orders.append((server, dispatcher.order("send part", step, None, **fields)))
             sent = {
                 source: each for source, each in zip(routes, dispatcher.ask(orders), strict=True) if each.kind == "sent"
@@ -167,7 +167,7 @@ class ModelState:
         layout = self._setup.served_layout(self._spec, len(self.placement.holders))
         shares = dict(zip(self.placement.names(), layout.split(part), strict=True))
         loads = [
-            (each, self._dispatcher.order("load", 0, shares[name].arrays(), portion=name))
+            (each, self._dispatcher.order("load", 0, shares[name].arrays(), shard=name))
             for each, name in copies
             if shares[name]
         ]
@@ -194,4 +194,4 @@ def _has_residuals(part: Part) -> bool:
 
 
 def _for_copies(copies: Sequence[tuple[Peer, str]], message: Message) -> list[Question]:
-    return [(each, Message(message.kind, {**message.fields, "portion": name}, message.arrays)) for each, name in copies]
+    return [(each, Message(message.kind, {**message.fields, "shard": name}, message.arrays)) for each, name in copies]

@@ -1,7 +1,7 @@
-"""The life of each of a job's processes.
+"""The entry point of every process that a launcher starts.
 
-The launcher writes one message to its standard input and holds that open, and reads JSON lines from
-its status pipe.
+The launcher writes one message to the process's standard input and keeps that pipe open. The process reports back in
+JSON lines on a status pipe.
 """
 
 import json

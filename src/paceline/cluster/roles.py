@@ -1,4 +1,4 @@
-"""What each role does once its process is up. Members serve until the job or their launcher ends them."""
+"""The main function of each role. Workers and servers run until the job or their launcher ends them."""
 
 import gc
 import json
@@ -42,15 +42,16 @@ from paceline.transport.message import Message
 from paceline.transport.shared_memory import SharedArena
 from paceline.transport.sockets import IDLE_SECONDS, Link, Listener, Network
 
-# Members outwait the coordinator, which can tell better who is at fault.
+# Members wait longer than the coordinator, which can better tell who is at fault.
 _GRACE_SECONDS = 30.0
-_GENERATIONS_IN_A_LIFE = 1 << 32  # So that a coordinator's are all above its predecessor's.
+_GENERATIONS_IN_A_LIFE = 1 << 32  # A new coordinator's generations must exceed its predecessor's.
 
 log = logging.getLogger(__name__)
 
 
 def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack) -> None:
-    if place.role in ("server", "coordinator"):  # On a busy machine, each of a worker's wakings would wait for a turn.
+    # Otherwise, on a busy machine, each message sent would cost the worker its core.
+    if place.role in ("server", "coordinator"):
         wake_without_preempting()
     launch_config = LaunchConfig.from_message(told)
     resources.enter_context(
@@ -86,11 +87,11 @@ def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack
                 setup, training, Listener(network, launch_config.listen), launch_config, files, announce, place.private
             )
         else:
-            working = WorkerProcess(
+            worker = WorkerProcess(
                 setup, training, (place.number, device), coordinator, launch_config, heartbeat_link, place.private
             )
-            announce(working.address, working.details)
-            working.serve()
+            announce(worker.address, worker.details)
+            worker.serve()
     except Exception as error:
         if launch_config.spread:
             heartbeat_link.report(described(error))
@@ -139,7 +140,7 @@ def _lead(
 def _partition_once(
     training: PartitionedTraining, kept: Path, measure: Callable[[], list[float]]
 ) -> tuple[Message, dict[str, Any]]:
-    """The workers keep their parts when the coordinator is lost, so its successor must know the same."""
+    """Partition the data once and store the result, since a new coordinator must use the workers' same parts."""
     if not kept.exists():
         parts, report = training.partition(measure)
         with replacing(kept) as file:
@@ -157,8 +158,8 @@ def _serve(
     announce: Callable[[str | None, dict[str, Any]], None],
     private: str,
 ) -> None:
-    def make(number: int, portions: int) -> Server:
-        layout = setup.served_layout(training.spec, portions)
+    def make(number: int, shards: int) -> Server:
+        layout = setup.served_layout(training.spec, shards)
         optimiser = partial(training.optimiser, layout, number, in_worker=False)
         return Server(layout, number, optimiser, mailboxes, training.take_step_block)
 

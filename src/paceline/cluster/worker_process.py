@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 
 class WorkerProcess:
-    """Its links to servers and peers last for one generation. Its data, its model and its part outlast them."""
+    """Its links to servers and peers are rebuilt in each generation. Its data and its model are kept."""
 
     def __init__(
         self,
@@ -72,8 +72,8 @@ class WorkerProcess:
         self._mailboxes, self._peers_mailboxes = Mailboxes.in_arena(self._network.arena), list[int | None]()
         self.details["mailbox"] = None if self._mailboxes is None else self._mailboxes.own
         self._delegates = training.take_step_block is not None
-        self._home = Server(own, 0, partial(training.optimiser, own, 0, in_worker=True))
-        self._local, self._learner = LocalStore(self._home.shard), training.learner(alone=False)
+        self._own_shard = Server(own, 0, partial(training.optimiser, own, 0, in_worker=True))
+        self._local, self._learner = LocalStore(self._own_shard.shard), training.learner(alone=False)
         self._compression = Compression(self._spec, self._settings.compress, self._settings.compress_pulls)
         self._remote = RemoteStore(setup.served_layout(self._spec, self._settings.servers), [])
         self._learner.warm_up()
@@ -109,7 +109,7 @@ class WorkerProcess:
                 self._coordinator.send(answering(order, Message("broken", {"reason": str(error)})))
 
     def _is_new_order(self, message: Message) -> bool:
-        """Not a schedule, a repeat, or a straggler from before."""
+        """Return whether this is an order that is newer than the last one carried out."""
         return "order" in message.fields and (message.fields["generation"], message.fields["ticket"]) > self._last_order
 
     def _carry_out(self, order: Message) -> None:
@@ -136,18 +136,18 @@ class WorkerProcess:
             "dump residuals": self._dump_residuals,
             "load residuals": self._load_residuals,
         }
-        answer(handlers.get(order.kind, self._ask_home)(order))
+        answer(handlers.get(order.kind, self._ask_own_shard)(order))
 
     def _halt(self, order: Message) -> Message:
         generation = order.get("generation", int)
         self._network.generation = max(self._network.generation, generation)
         if self._collective is not None:
             self._collective.close()
-        self._collective, stand = None, self._home.halt(generation)
-        return Message("halted", {"stands": {"": stand} if stand else {}})
+        self._collective, status = None, self._own_shard.halt(generation)
+        return Message("halted", {"statuses": {"": status} if status else {}})
 
     def _measure(self, order: Message) -> Message:
-        """Return the steps a second."""
+        """Time some trial steps, and reply with the steps per second."""
         assert isinstance(self._learner, PartitionedLearner)
         self._learner.rehearse(self._slowed)  # The first meets cold caches.
         began, steps = time.perf_counter(), 0
@@ -189,14 +189,14 @@ class WorkerProcess:
         return Message("grouped", {"held": held})
 
     def _link_to_servers(self, order: Message) -> Message:
-        generation, portions = order.get("generation", int), order.get("portions", list)
+        generation, shards = order.get("generation", int), order.get("shards", list)
         if self._settings.slack == 0:  # All copies then give the same values, so the nearest is asked.
-            portions = [sorted(holders, key=lambda holder: not self._is_beside(holder[2])) for holders in portions]
-        links = [[self._link_to(generation, *holder) for holder in holders] for holders in portions]
-        mirrors = [(number, link) for number, own in enumerate(links) for link in own[1:]]
+            shards = [sorted(holders, key=lambda holder: not self._is_beside(holder[2])) for holders in shards]
+        links = [[self._link_to(generation, *holder) for holder in holders] for holders in shards]
+        replicas = [(number, link) for number, own in enumerate(links) for link in own[1:]]
         self._remote.close()
         layout = self._setup.served_layout(self._spec, len(links))
-        self._remote = RemoteStore(layout, [own[0] for own in links], self._compression, mirrors, generation)
+        self._remote = RemoteStore(layout, [own[0] for own in links], self._compression, replicas, generation)
         self._worker.regroup(self._slowed(self._store(order.get("mailboxes", list))), self._rank, self._size)
         return _DONE
 
@@ -217,7 +217,7 @@ class WorkerProcess:
         if self._delegates and len(servers) == 1:
             return StepBlockStore(remote)
         is_plain = settings.compress == "none" and not settings.compress_pulls and can_share(remote.layout)
-        # A server has one mailbox. With replicas, or after one has taken over, it holds several portions.
+        # A server has one mailbox. With replicas, or after one has taken over, it holds several shards.
         one_each = len(set(servers)) == len(servers) == remote.layout.servers
         if self._mailboxes is not None and is_plain and one_each and None not in workers + servers:
             return SharedStore(remote, self._mailboxes, workers, servers)
@@ -232,15 +232,15 @@ class WorkerProcess:
         self._compression.load(Part.from_arrays(dict(order.arrays)), self._rank, self._size)
         return _DONE
 
-    def _ask_home(self, order: Message) -> Message:
+    def _ask_own_shard(self, order: Message) -> Message:
         if order.fields.get("residuals"):
             self._compression.clear()
-        ((_, reply),) = self._home.handle(b"", order)
-        self._local.shard = self._home.shard
+        ((_, reply),) = self._own_shard.handle(b"", order)
+        self._local.shard = self._own_shard.shard
         return reply
 
     def _train(self, order: Message, answer: Callable[[Message], None]) -> None:
-        """Reports go in bunches, since waking the coordinator at every step takes a core from a worker."""
+        """Train, and send the reports in batches: waking the coordinator at every step takes a core from a worker."""
         bunch: list[SliceReport] = []
         schedule, sent_at, generation = messages.read_schedule(order), -math.inf, order.get("generation", int)
         period_s = _REPORT_SECONDS if schedule.until is None else _BALANCED_REPORT_SECONDS * sparseness(self._size)

@@ -67,7 +67,8 @@ class Launcher:
             stopping = held.enter_context(asked_to_stop(math.inf))  # The coordinator holds the deadline.
             children = held.enter_context(closing(ProcessPool()))
             spawner = _Spawner(self, setup, children, (claim, shared), elsewhere, spare_offset)
-            # A check's reference is born apart, so that it differs from the workers as another machine would.
+            # A check's reference gets its own fork server, so that it differs from the workers as another machine
+            # would.
             for fork_server in (
                 [launch_configs, {COORDINATOR: own}] if setup.checking else [launch_configs | {COORDINATOR: own}]
             ):

@@ -56,16 +56,16 @@ class ProcessPool:
         with signals_held(), ExitStack() as theirs:  # So that no child is ever unknown to the clean-up.
             plans = []
             for place, log, launch_config in child_specs:
-                (status, telling), (briefed, stdin) = os.pipe(), os.pipe()
+                (status, telling), (config_pipe, stdin) = os.pipe(), os.pipe()
                 self.started.append(Child(place.role, place.number, status, stdin))
                 self._selector.register(status, selectors.EVENT_READ, self.started[-1])
                 output = os.dup(2) if log is None else os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-                plans.append((place, briefed, output, telling))
-                for descriptor in (briefed, output, telling):
+                plans.append((place, config_pipe, output, telling))
+                for descriptor in (config_pipe, output, telling):
                     theirs.callback(os.close, descriptor)
                 # On a thread, since a large launch config waits for the child to read it.
                 pipe = open(os.dup(stdin), "wb")  # noqa: SIM115
-                threading.Thread(target=_brief, args=(pipe, encode(launch_config, b"")), daemon=True).start()
+                threading.Thread(target=_send_config, args=(pipe, encode(launch_config, b"")), daemon=True).start()
             first = child_specs[0].place
             plan = {"children": plans, "imports": [first.program, *imports], "private": first.private}
             # -P and PYTHONPATH make the children import exactly what this process did.
@@ -139,7 +139,7 @@ def parsed_lines(lines: list[bytes]) -> Iterator[tuple[str, dict[str, Any]]]:
             yield json.loads(line)
 
 
-def _brief(pipe: IO[bytes], frames: list[Any]) -> None:
+def _send_config(pipe: IO[bytes], frames: list[Any]) -> None:
     with suppress(OSError), pipe:  # A child that has died is heard of through its other pipe.
         for frame in map(bytes, frames):
             pipe.writelines([(len(frame) + 1).to_bytes(8, "little"), frame])

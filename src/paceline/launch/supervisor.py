@@ -51,7 +51,7 @@ class Supervisor:
     def watch(self) -> dict[str, Any]:
         # The coordinator speaks at least once within each of its own deadlines.
         patience = 2 * max(self._settings.start_timeout, self._settings.timeout) + EXIT_SECONDS
-        silent_s = 0.0  # Counted in looks, so that a suspended job wakes without blaming anyone.
+        silent_s = 0.0  # Counted in polls, so that suspending the whole job causes no timeout.
         while silent_s < patience:
             began, heard = time.monotonic(), self._children.news(LOOK_SECONDS)
             passed_s = min(time.monotonic() - began, LOOK_SECONDS)
@@ -88,7 +88,7 @@ class Supervisor:
         if kind == "error":
             raise self._failure(child, details)
         if kind == "loss":
-            self._mourn(child, details)
+            self._handle_death(child, details)
         elif kind in ("ready", "gathered"):
             self._ready.add(child)
             self._gathered |= kind == "gathered"
@@ -115,10 +115,10 @@ class Supervisor:
         self._replaced |= {lost} if lost else set()
         if lost is None and pid is not None:
             self._spawner.start_elsewhere(member)
-        elif lost is None or lost in self._ready:  # One that never got ready is replaced in `_mourn`.
+        elif lost is None or lost in self._ready:  # One that never got ready is replaced in `_handle_death`.
             self._spawner.start_again(member, lost, self._restarts)
 
-    def _mourn(self, child: Child, details: dict[str, Any]) -> None:
+    def _handle_death(self, child: Child, details: dict[str, Any]) -> None:
         if child.role != "coordinator" and self._gathered and (child in self._ready or self._stopping()):
             return
         with suppress(OSError, ValueError):  # It lists the members a moment before it says that they are there.

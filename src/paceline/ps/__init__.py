@@ -1,1 +1,1 @@
-"""The parameter server: who holds what, the synchronous step, and its client."""
+"""The parameter server: shards of the model, the servers that hold them, and the workers' clients."""

@@ -14,7 +14,7 @@ from paceline.ps.clipping import clipped_share
 from paceline.ps.layout import ModelSpec, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
-from paceline.ps.store import Coming, LocalStore, Store
+from paceline.ps.store import LocalStore, NextSlice, Store
 from paceline.transport.ring import Collective
 
 # A bucket leaves as soon as it is full, and travels while the rest of the backward pass is computed.
@@ -51,7 +51,7 @@ class AllReduceStore(Store):
         self._local.request(piece, {})
         self._tables.request(piece, ids)
 
-    def prefetch(self, coming: Coming) -> None:
+    def prefetch(self, coming: NextSlice) -> None:
         self._tables.prefetch(coming)
 
     def receive(self) -> Values:
@@ -81,7 +81,7 @@ class AllReduceStore(Store):
         self.costs["communication_seconds"] += time.perf_counter() - start
 
     def commit_tables(self, rows: int) -> None:
-        """The servers then step the tables, and send the next rows, while the dense gradients are computed."""
+        """Send the tables' gradients now, so that the servers apply them while the dense ones are computed."""
         if len(self._piece) and not self._tables_are_committed:
             self._tables.hand_over(rows)
         self._tables_are_committed = True
@@ -126,7 +126,7 @@ class AllReduceStore(Store):
         return [bucket]
 
     def _apply(self, shard: Shard, total: Contribution, applied: Callable[[], object] | None) -> None:
-        """A worker steps only after the servers have. It could not compute the step again for one that missed it."""
+        """Update the local copy, but only after the servers have: a step that they missed needs the old values."""
         step, size = self._piece.step, self._piece.size
         if applied is not None:
             applied()

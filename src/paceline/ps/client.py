@@ -1,4 +1,4 @@
-"""A worker's side of the servers."""
+"""A worker's client for the parameter servers."""
 
 import math
 import time
@@ -13,8 +13,8 @@ from paceline.ps.clipping import clipped_share
 from paceline.ps.compression import Compression
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
-from paceline.ps.placement import portion_name
-from paceline.ps.store import Coming, Costs, Store
+from paceline.ps.placement import shard_name
+from paceline.ps.store import Costs, NextSlice, Store
 from paceline.transport.codecs import HALF, decoded
 from paceline.transport.message import Message
 from paceline.transport.sockets import GenerationChanged, Link, next_messages
@@ -25,9 +25,9 @@ _SEND_BYTES = 256 << 10
 
 
 class RemoteStore(Store):
-    """A `Store` over one link to each portion's server. Every slice goes to each, even with nothing in it.
+    """A `Store` with one link to each shard's primary. Every slice goes to every shard, even if it has no ids there.
 
-    `mirrors` are links to replicas, with their portions' numbers. They hear all and keep in step, but give no values.
+    `replicas` are pairs of a shard's number and a link. They get every push, but return no values.
     """
 
     everyone_steps = False
@@ -37,13 +37,13 @@ class RemoteStore(Store):
         layout: Layout,
         links: Sequence[Link],
         compression: Compression | None = None,
-        mirrors: Sequence[tuple[int, Link]] = (),
+        replicas: Sequence[tuple[int, Link]] = (),
         generation: int = 0,
     ) -> None:
-        self.layout, self._links, self._everyone = layout, links, [*enumerate(links), *mirrors]
+        self.layout, self._links, self._everyone = layout, links, [*enumerate(links), *replicas]
         self.compression = compression or Compression(layout.spec)
         self.costs = Costs(float)
-        self._portions = [portion_name(layout.servers, number) for number in range(layout.servers)]
+        self._shards = [shard_name(layout.servers, number) for number in range(layout.servers)]
         self._piece, self._generation, self._ticket = Slice(0, 0, 0, 0), generation, 0
         self._fields: dict[str, Any] = {}
         self._ids: Mapping[str, Ids] = {}
@@ -51,9 +51,9 @@ class RemoteStore(Store):
         self._sightings: dict[str, Array] = {}
         self._unsent: list[dict[str, Array]] = [{} for _ in range(layout.servers)]
         self._sent = [0] * layout.servers  # messages of this slice's gradients
-        self._norm_is_whole, self._unheard = False, list[Link]()
-        self._coming: Coming | None = None
-        self._prefetched: Slice | None = None  # Its pull has left, and `_ids` and `_places` are its own.
+        self._norm_is_whole, self._unanswered = False, list[Link]()
+        self._coming: NextSlice | None = None
+        self._prefetched: Slice | None = None  # Its pull has been sent, and `_ids` and `_places` describe it.
         self._early_values: Values | None = None
 
     def close(self) -> None:
@@ -75,13 +75,13 @@ class RemoteStore(Store):
         is_prefetched, self._prefetched, self._coming = piece == self._prefetched, None, None
         if not is_prefetched:
             self._early_values = None
-            self._hear_mirrors()
+            self._await_replicas()
         self.begin(piece)
         if not is_prefetched:
             self._ask_for_rows("pull", ids, **fields)
-            for portion, link in self._everyone[len(self._links) :]:
-                link.send(self._message("pull", portion, {}, ticket=self._ticket, silent=True))
-                self._unheard.append(link)
+            for shard, link in self._everyone[len(self._links) :]:
+                link.send(self._message("pull", shard, {}, ticket=self._ticket, to_replica=True))
+                self._unanswered.append(link)
 
     def begin(self, piece: Slice) -> None:
         """Start on a slice without pulling its values."""
@@ -91,8 +91,8 @@ class RemoteStore(Store):
         if self.compression.pulls and len(piece):  # Scoring gets the values whole.
             self._fields["half"] = True
 
-    def prefetch(self, coming: Coming) -> None:
-        # A server keeps one question of each worker waiting, and clipping has its own to ask.
+    def prefetch(self, coming: NextSlice) -> None:
+        # A server queues one request for each worker, and clipping needs that place for the norm.
         if self.layout.slack == 0 and self.layout.spec.clip_norm is None:
             self._coming = coming
 
@@ -101,7 +101,7 @@ class RemoteStore(Store):
         return values or self._answers(dense=True)
 
     def look_up(self, name: str, ids: Ids) -> Floats:
-        self._hear_mirrors()
+        self._await_replicas()
         self._ask_for_rows("look up", {name: ids})
         return self._answers(dense=False).rows[name]
 
@@ -109,7 +109,7 @@ class RemoteStore(Store):
         self._sightings[name] = sightings  # They leave with the gradient.
 
     def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
-        self._hear_mirrors()
+        self._await_replicas()
         start, sums = time.perf_counter(), on_host(sums)
         if ids is not None:
             self._ids, self._places = {name: ids}, {name: self.layout.route(ids)}
@@ -122,8 +122,8 @@ class RemoteStore(Store):
                 unsent[f"{name}/ids"] = self._ids[name].take(self._places[name][server])
                 if name in self._sightings:
                     unsent[f"{name}/sightings"] = self._sightings[name].take(self._places[name][server])
-            elif stretch := self.layout.stretches[server].get(name):
-                unsent[name] = lossy.encode(sums.reshape(-1), stretch) if lossy else sums.reshape(-1)[stretch]
+            elif span := self.layout.ranges[server].get(name):
+                unsent[name] = lossy.encode(sums.reshape(-1), span) if lossy else sums.reshape(-1)[span]
                 self.costs["dense_gradient_bytes"] += unsent[name].nbytes
             travels = self._links[server].arena is None
             if travels and sum(array.nbytes for array in unsent.values()) >= _SEND_BYTES:
@@ -136,13 +136,13 @@ class RemoteStore(Store):
             self.release(clipped_share(self.norm_terms(), self.layout.spec.clip_norm))
 
     def hand_over(self, rows: int) -> None:
-        self._hear_mirrors()
+        self._await_replicas()
         start, fields = time.perf_counter(), dict[str, Any](rows=rows)
         if coming := self._coming and self._coming():
             (self._prefetched, self._ids), self._coming, self._ticket = coming, None, self._ticket + 1
             self._places = {name: self.layout.route(wanted) for name, wanted in self._ids.items()}
             fields["pull"] = {**vars(self._prefetched), "ticket": self._ticket}
-            self._unheard += [link for _, link in self._everyone[len(self._links) :]]
+            self._unanswered += [link for _, link in self._everyone[len(self._links) :]]
         for server, unsent in enumerate(self._unsent):
             for name, ids in self._ids.items() if "pull" in fields else ():
                 unsent[f"{name}/pull"] = ids.take(self._places[name][server])
@@ -150,19 +150,19 @@ class RemoteStore(Store):
         self.costs["communication_seconds"] += time.perf_counter() - start
 
     def norm_terms(self) -> list[Mapping[str, Array]]:
-        """Wait until the step is summed, and return each portion's terms of its squared norm."""
+        """Wait until the step is summed, and return each shard's terms of its squared norm."""
         self._ask("norm", self._everyone)
         replies = [self._reply(link) for _, link in self._everyone][: len(self._links)]
         self._norm_is_whole = all(reply.kind == "terms" for reply in replies)
         return [reply.arrays for reply in replies]
 
     def release(self, clipped: float) -> None:
-        # A server lacks the terms only if it is past the step, and then another worker has told them all.
-        for portion, link in self._everyone if self._norm_is_whole else ():
-            link.send(self._message("release", portion, {}, clipped=clipped))
+        # A server lacks the terms only if it has applied the step, so another worker has released it.
+        for shard, link in self._everyone if self._norm_is_whole else ():
+            link.send(self._message("release", shard, {}, clipped=clipped))
 
     def await_applied(self) -> Callable[[], object]:
-        """Ask to be told once every copy has applied the slice's step. The result waits for that."""
+        """Ask every copy to confirm the slice's step. Return a function that waits for the confirmations."""
         if self._prefetched is not None:  # The next step's values say so.
             return self._receive_early
         self._ask("reach", self._everyone, step=self._piece.step + 1)
@@ -170,8 +170,8 @@ class RemoteStore(Store):
 
     def notify(self, kind: str, arrays: Mapping[str, Array] | None = None, **fields: Any) -> None:
         """Send every server a message that is no part of a slice."""
-        for name, link in zip(self._portions, self._links, strict=True):
-            link.send(Message(kind, {"generation": self._generation, "portion": name, **fields}, arrays or {}))
+        for name, link in zip(self._shards, self._links, strict=True):
+            link.send(Message(kind, {"generation": self._generation, "shard": name, **fields}, arrays or {}))
 
     def notices(self) -> list[Message]:
         """Wait for any server to send something."""
@@ -183,18 +183,18 @@ class RemoteStore(Store):
 
     def _receive_early(self) -> None:
         self._early_values = self._answers(dense=True)
-        self._hear_mirrors()
+        self._await_replicas()
 
-    def _message(self, kind: str, portion: int, arrays: Mapping[str, Array], **fields: Any) -> Message:
+    def _message(self, kind: str, shard: int, arrays: Mapping[str, Array], **fields: Any) -> Message:
         return Message(
-            kind, {**self._fields, "generation": self._generation, "portion": self._portions[portion], **fields}, arrays
+            kind, {**self._fields, "generation": self._generation, "shard": self._shards[shard], **fields}, arrays
         )
 
     def _ask(self, kind: str, whom: Sequence[tuple[int, Link]], **fields: Any) -> None:
-        self._hear_mirrors()
+        self._await_replicas()
         self._ticket += 1
-        for portion, link in whom:
-            link.send(self._message(kind, portion, {}, ticket=self._ticket, **fields))
+        for shard, link in whom:
+            link.send(self._message(kind, shard, {}, ticket=self._ticket, **fields))
 
     def _ask_for_rows(self, kind: str, ids: Mapping[str, Ids], **fields: Any) -> None:
         start = time.perf_counter()
@@ -205,10 +205,10 @@ class RemoteStore(Store):
             link.send(self._message(kind, server, own, ticket=self._ticket, **fields))
         self.costs["communication_seconds"] += time.perf_counter() - start
 
-    def _hear_mirrors(self) -> None:
-        """A replica may still be applying the last step while this one is computed, but not when it is pushed."""
-        while self._unheard:
-            self._reply(self._unheard.pop())
+    def _await_replicas(self) -> None:
+        """Wait for the replicas. One may lag while this step is computed, but must catch up before the push."""
+        while self._unanswered:
+            self._reply(self._unanswered.pop())
 
     def _answers(self, dense: bool) -> Values:
         spec = self.layout.spec
@@ -219,15 +219,15 @@ class RemoteStore(Store):
             reply = self._reply(link)
             start = time.perf_counter()
             self.costs["pull_bytes"] += sum(array.nbytes for array in reply.arrays.values())
-            for name, stretch in self.layout.stretches[server].items() if dense else ():
+            for name, span in self.layout.ranges[server].items() if dense else ():
                 if name in spec.carriers:
                     continue
                 dtype = np.float32 if spec.rule else getattr(reply.arrays.get(name), "dtype", np.float32)
-                flat = _pulled(reply, name, dtype, stretch.stop - stretch.start)
+                flat = _pulled(reply, name, dtype, span.stop - span.start)
                 if flat.size == math.prod(spec.dense[name]):
                     values.dense[name] = flat.reshape(spec.dense[name])
                 else:
-                    values.dense.setdefault(name, np.empty(spec.dense[name], flat.dtype)).reshape(-1)[stretch] = flat
+                    values.dense.setdefault(name, np.empty(spec.dense[name], flat.dtype)).reshape(-1)[span] = flat
             for name, rows in values.rows.items():
                 places = self._places[name][server]
                 put_rows(rows, places, _pulled(reply, name, np.float32, len(places), rows.shape[1]))
@@ -248,10 +248,10 @@ class RemoteStore(Store):
         message = self._message("push", server, arrays, number=self._sent[server], **fields)
         self._sent[server] += 1
         gradients = {name: array for name, array in arrays.items() if not name.endswith("/pull")}
-        for link in (link for portion, link in self._everyone if portion == server):
+        for link in (link for shard, link in self._everyone if shard == server):
             self.costs["gradient_bytes"] += sum(array.nbytes for array in gradients.values())
-            is_mirror = link is not self._links[server]
-            link.send(Message("push", {**message.fields, "silent": True}, gradients) if is_mirror else message)
+            is_replica = link is not self._links[server]
+            link.send(Message("push", {**message.fields, "to_replica": True}, gradients) if is_replica else message)
 
 
 def _pulled(reply: Message, name: str, dtype: Any, *shape: int) -> Array:

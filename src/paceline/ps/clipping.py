@@ -14,13 +14,13 @@ FACTOR = "the clipping factor"  # Its name among the numbers that a check compar
 
 
 def dense_term(sums: Any, scale: float) -> Array:
-    # A tensor is measured where it lies. Under --exact there are only arrays.
+    # A PyTorch tensor is measured on its own device. Under --exact there are only numpy arrays.
     square = np.square(sums, dtype=np.float64).sum() if isinstance(sums, np.ndarray) else float(sums.norm()) ** 2
     return np.array([square * scale**2])
 
 
 def table_terms(ids: Ids, sums: Array, scale: float) -> Array:
-    """Return a term for each logical shard, which is never split, added up in order of id."""
+    """Return the squared norm within each logical shard, summed in order of id so that no layout changes it."""
     order = ids.argsort()
     squares = np.square(sums[order], dtype=np.float64).sum(axis=1) * scale**2
     return np.bincount(logical_shards(ids[order]), squares, LOGICAL_SHARDS).astype(np.float64)

@@ -1,4 +1,4 @@
-"""What a worker sends compressed, and the residuals: what its codes have left out so far."""
+"""Gradient compression with error feedback. The residuals are what compression has dropped so far."""
 
 import math
 from collections.abc import Iterator

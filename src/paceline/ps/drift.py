@@ -1,4 +1,4 @@
-"""Whether the workers' copies of a user's model are still alike. Only the first worker's is saved."""
+"""Checks that the workers' copies of a user's model still agree, since only the first worker's is saved."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from paceline.arrays import Array
 from paceline.errors import InputError
 
-_ROUNDING = 1e-4  # Unlike processors round the same steps differently.
+_ROUNDING = 1e-4  # Different processors round the same steps differently.
 
 
 def check_alike(sketches: Sequence[Mapping[str, Array]], step: int) -> None:

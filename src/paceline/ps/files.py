@@ -27,9 +27,9 @@ log = logging.getLogger(__name__)
 class PartWriter:
     """Writes a snapshot's parts into a draft, numbered from `first`. Another thread may watch it, and cancel it."""
 
-    def __init__(self, snapshot: Snapshot, draft: Path, first: int, portion: str) -> None:
+    def __init__(self, snapshot: Snapshot, draft: Path, first: int, shard: str) -> None:
         self._snapshot: Snapshot | None = snapshot
-        self._count, self._draft, self._first, self._portion = len(snapshot), draft, first, portion
+        self._count, self._draft, self._first, self._shard = len(snapshot), draft, first, shard
         self._reading = threading.Lock()
         self.written: list[WrittenPart] = []
         self.error: Exception | None = None
@@ -37,12 +37,12 @@ class PartWriter:
     def run(self) -> None:
         try:
             for number in range(self._count):
-                written = write_part(self._draft, self._first + number, self._read(number), self._portion)
+                written = write_part(self._draft, self._first + number, self._read(number), self._shard)
                 if number == self._count - 1:  # The coordinator's own sync may not cover this machine's entries.
                     sync_folder(self._draft)
                 self.written.append(written)
         except Exception as error:
-            log.info("Stopped writing portion %s to %s: %r", self._portion, self._draft, error)
+            log.info("Stopped writing shard %s to %s: %r", self._shard, self._draft, error)
             self.error = error.with_traceback(None)  # Its frames would keep a part in memory.
 
     def cancel(self) -> None:
@@ -72,16 +72,16 @@ class CheckpointFiles:
     ) -> None:
         self._folders, self._origin, self._start = [*map(Path, dict.fromkeys(folders))], origin, start
 
-    def write(self, snapshot: Snapshot, draft: str, first: int, portion: str) -> PartWriter | None:
-        """Start writing, or return None if this machine cannot write to the draft.
+    def write(self, snapshot: Snapshot, draft: str, first: int, shard: str) -> PartWriter | None:
+        """Start writing, or return None if this machine cannot write to the draft folder.
 
-        The coordinator has just made the draft under a random name, so only shared storage has it. A server never
-        makes one, so one that has been replaced finds no place to write once its draft is renamed or removed.
+        The coordinator has just created the folder under a random name, so a server sees it only on shared storage.
+        Servers never create it, so a server that has been replaced cannot write into a later checkpoint.
         """
         _check_name(draft, rf"{re.escape(DRAFT_PREFIX)}[0-9a-f]+", "a draft")
         for path in (folder / draft for folder in self._folders):
             if os.access(path, os.W_OK | os.X_OK):
-                self._start((writer := PartWriter(snapshot, path, first, portion)).run)
+                self._start((writer := PartWriter(snapshot, path, first, shard)).run)
                 return writer
         return None
 

@@ -1,10 +1,13 @@
-"""A server's process: the copies of portions that it holds, each a `Server`. It holds no socket and no clock."""
+"""The shard copies that one server process holds, and the routing of messages to them.
+
+It uses no socket and no clock, so tests can deliver messages in any order.
+"""
 
 from collections.abc import Callable, Iterator
 
 from paceline.ps.files import CheckpointFiles
 from paceline.ps.layout import Layout, Part
-from paceline.ps.placement import parse_portion
+from paceline.ps.placement import parse_shard_name
 from paceline.ps.server import Reply, Server
 from paceline.ps.snapshots import Snapshots
 from paceline.ps.transfers import Arrivals, Outbox
@@ -15,7 +18,7 @@ _DONE, _FENCED = Message("done"), Message("fenced")
 
 
 class ShardHost:
-    """`make` returns the server of a portion, given its number and the count of portions; `layout` takes the count."""
+    """`make(number, count)` returns an empty copy of a shard. `layout(count)` says what each shard owns."""
 
     def __init__(
         self,
@@ -32,7 +35,7 @@ class ShardHost:
 
     def handle(self, peer: bytes, message: Message) -> Iterator[Reply]:
         try:
-            if message.kind in Snapshots.QUESTIONS:  # A save goes on through any change of generation.
+            if message.kind in Snapshots.QUESTIONS:  # A save continues when the generation changes.
                 yield peer, answering(message, self._snapshots.answer(message))
             elif message.kind == "transfer":  # Its sender reads no answer.
                 self._receive(message)
@@ -46,9 +49,9 @@ class ShardHost:
                 yield peer, answering(message, reply)
             else:
                 self._count(message)
-                for dispatcher, answer in self.copies[message.get("portion", str)].handle(peer, message):
+                for recipient, answer in self.copies[message.get("shard", str)].handle(peer, message):
                     self._count(answer)
-                    yield dispatcher, answer
+                    yield recipient, answer
         except BadMessage as error:
             yield peer, answering(message, refusal(error))
 
@@ -60,7 +63,7 @@ class ShardHost:
         generation = message.get("generation", int)
         if generation < self._generation:
             return True
-        if message.fields.get("order") is True:  # A repeat or a straggler must not undo what came after it.
+        if message.fields.get("order") is True:  # A repeated or late order must not undo later ones.
             if (order := (generation, message.get("ticket", int))) <= self._last_order:
                 return True
             self._last_order = order
@@ -70,18 +73,18 @@ class ShardHost:
         if message.kind == "halt":
             self._generation, self._arrivals = message.get("generation", int), Arrivals()
             self._outbox.close()
-            stands = {name: server.halt(self._generation) for name, server in self.copies.items()}
-            return Message("halted", {"stands": {name: stand for name, stand in stands.items() if stand}})
+            statuses = {name: server.halt(self._generation) for name, server in self.copies.items()}
+            return Message("halted", {"statuses": {name: status for name, status in statuses.items() if status}})
         if message.kind == "keep":
-            kept = message.get("portions", list)
+            kept = message.get("shards", list)
             self.copies = {name: server for name, server in self.copies.items() if name in kept}
             self._outbox.close()
             return _DONE
         if message.kind == "load file":
             return self._load_file(message)
-        name = message.get("portion", str)
+        name = message.get("shard", str)
         if message.kind == "reset" and name not in self.copies:
-            self.copies[name] = self._make(*parse_portion(name))
+            self.copies[name] = self._make(*parse_shard_name(name))
         if name not in self.copies:
             return _FENCED
         if message.kind == "freeze":
@@ -89,20 +92,20 @@ class ShardHost:
         return self._send_part(name, message) if message.kind == "send part" else None
 
     def _load_file(self, order: Message) -> Message:
-        """Read and verify a part of a checkpoint, and give each of some copies its share. With none, only verify."""
-        portions = order.get("portions", list)
-        if not all(name in self.copies for name in portions):
+        """Read and verify one file of a checkpoint, and load it into the shards that the order names, if any."""
+        shards = order.get("shards", list)
+        if not all(name in self.copies for name in shards):
             return _FENCED
         part = self._files.read(order.get("checkpoint", str), order.get("file", str), order.get("sha256", str))
         if part is None:
             return Message("no storage")
-        shares = self._layout(parse_portion(portions[0])[1]).split(part) if portions else []
-        for name in portions:
-            self._ask(name, Message("load", {"step": 0}, shares[parse_portion(name)[0]].arrays()))
+        shares = self._layout(parse_shard_name(shards[0])[1]).split(part) if shards else []
+        for name in shards:
+            self._ask(name, Message("load", {"step": 0}, shares[parse_shard_name(name)[0]].arrays()))
         return _DONE
 
     def _send_part(self, source: str, order: Message) -> Message:
-        """Send a copy's next part to its new owners. Answer with the numbers of the targets that get a share."""
+        """Send a shard's next part to its new owners. The reply lists the targets that were sent something."""
         number, targets = order.get("number", int), order.get("targets", list)
         dumped = self._ask(source, Message("dump", {"step": order.get("step", int), "number": number}))
         if dumped.kind == "done":
@@ -110,9 +113,9 @@ class ShardHost:
         shares = self._layout(order.get("count", int)).split(Part.from_arrays(dict(dumped.arrays)))
         sent = []
         for place, (address, name) in enumerate(targets):
-            arrays = shares[parse_portion(name)[0]].arrays()
+            arrays = shares[parse_shard_name(name)[0]].arrays()
             if arrays:
-                fields = {"generation": self._generation, "portion": name, "source": source, "number": number}
+                fields = {"generation": self._generation, "shard": name, "source": source, "number": number}
                 if address is None:
                     self._receive(Message("transfer", fields, arrays))
                 else:
@@ -121,16 +124,16 @@ class ShardHost:
         return Message("sent", {"targets": sent})
 
     def _receive(self, transfer: Message) -> None:
-        name = transfer.get("portion", str)
+        name = transfer.get("shard", str)
         is_current = transfer.get("generation", int) == self._generation and name in self.copies
         if is_current and self._arrivals.is_new(transfer):
             self._ask(name, Message("load", {"step": 0}, transfer.arrays))
             self._arrivals.add(transfer)
 
     def _ask(self, name: str, question: Message) -> Message:
-        """Ask a copy that is at rest, and so answers at once."""
+        """Call a local copy directly. Training is paused, so it answers at once."""
         fields = {**question.fields, "generation": self._generation}
         ((_, reply),) = self.copies[name].handle(b"", Message(question.kind, fields, question.arrays))
         if reply.kind not in ("done", "part"):
-            raise BadMessage(f"Portion {name} cannot {question.kind} a part: {reply.fields.get('reason', reply.kind)}")
+            raise BadMessage(f"Shard {name} cannot {question.kind} a part: {reply.fields.get('reason', reply.kind)}")
         return reply

@@ -63,7 +63,7 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class Values:
-    """Parameters as a slice needs them: dense tensors, and the rows of its ids in the order asked."""
+    """The parameters that a slice needs: the dense tensors, and its ids' rows in the order requested."""
 
     dense: dict[str, Floats]
     rows: dict[str, Floats]
@@ -73,7 +73,7 @@ class Values:
 class Part:
     """A bounded piece of a model's state, the unit of saving and restoring.
 
-    A dense stretch is keyed by its tensor and offset, and is [1 + states, length]. A table's is ids and
+    A dense range is keyed by its tensor and offset, and is [1 + states, length]. A table's is ids and
     rows of [n, 1 + states, dim]. A user's tensors are whole, keyed by name and by what they hold: the
     VALUE, a CONSTANT, or some optimiser state.
 
@@ -137,9 +137,10 @@ class Part:
 
 
 class Layout:
-    """`slack` is how many steps early a slice may be computed. With None, whole batches apply on arrival.
+    """Assigns a model's parameters to a number of servers.
 
-    With `partial`, other parameters of the model lie outside these servers.
+    `slack` is the staleness bound: how many steps early a slice may be computed. With None, whole batches apply as they
+    arrive. `partial` says that the workers hold some of the parameters themselves.
     """
 
     def __init__(self, spec: ModelSpec, servers: int, slack: int | None = 0, partial: bool = False) -> None:
@@ -147,8 +148,8 @@ class Layout:
         self.is_spread = partial or servers > 1
         self.shares_norm = spec.clip_norm is not None and self.is_spread
         self._owners = even_owners(max(1, servers))
-        # For each server, its one stretch of each flattened tensor.
-        self.stretches: list[dict[str, slice]] = [{} for _ in range(servers)]
+        # For each server, its one range of each flattened tensor.
+        self.ranges: list[dict[str, slice]] = [{} for _ in range(servers)]
         if spec.rule is None:
             self._place_whole()
         else:
@@ -159,10 +160,10 @@ class Layout:
         for name, shape in sorted(self.spec.dense.items(), key=lambda item: -math.prod(item[1])):
             if name not in self.spec.carriers:
                 lightest = 0 if self.spec.undivided else loads.index(min(loads))
-                self.stretches[lightest][name] = slice(0, math.prod(shape))
+                self.ranges[lightest][name] = slice(0, math.prod(shape))
                 loads[lightest] += math.prod(shape)
         for carrier, name in self.spec.carriers.items():
-            holder = next(stretches for stretches in self.stretches if name in stretches)
+            holder = next(ranges for ranges in self.ranges if name in ranges)
             holder[carrier] = slice(0, math.prod(self.spec.dense[carrier]))
 
     def _place_in_chunks(self) -> None:
@@ -174,27 +175,27 @@ class Layout:
             for turn in range(servers):
                 if cuts[turn] < cuts[turn + 1]:
                     # Rotated, so that small tensors do not all fall to one server.
-                    self.stretches[(turn + number) % servers][name] = slice(cuts[turn], cuts[turn + 1])
+                    self.ranges[(turn + number) % servers][name] = slice(cuts[turn], cuts[turn + 1])
 
     def route(self, ids: Ids) -> list[Indices]:
         """Return, for each server, where its ids are among these."""
         return route(ids, self._owners, self.servers)
 
     def group(self, ids: Ids) -> tuple[Indices, Indices]:
-        """Return those places for all servers in a row, and where each server's start and the last one's end."""
+        """Return the ids' positions sorted by server, and the offsets at which each server's group starts and ends."""
         return _group_by_owner(ids, self._owners, self.servers)
 
     def spans_of(self, name: str) -> Indices:
-        """Return the start and stop of each server's stretch of a flattened tensor, which may be empty."""
-        stretches = [own.get(name, slice(0, 0)) for own in self.stretches]
-        return np.array([(each.start, each.stop) for each in stretches], np.int64)
+        """Return the start and stop of each server's range of a flattened tensor, which may be empty."""
+        ranges = [own.get(name, slice(0, 0)) for own in self.ranges]
+        return np.array([(each.start, each.stop) for each in ranges], np.int64)
 
     def split(self, part: Part) -> list[Part]:
-        """Return each server's share of a part that any other layout may have written. The rest is left out."""
+        """Split a part, which any layout may have written, among the servers. What none of them owns is dropped."""
         shares = [Part({}, {}) for _ in range(self.servers)]
         for (name, offset), block in part.dense.items():
-            for share, stretches in zip(shares, self.stretches, strict=True):
-                owned = stretches.get(name, slice(0, 0))
+            for share, ranges in zip(shares, self.ranges, strict=True):
+                owned = ranges.get(name, slice(0, 0))
                 start, stop = max(offset, owned.start), min(offset + block.shape[1], owned.stop)
                 if start < stop:
                     share.dense[name, start] = block[:, start - offset : stop - offset]
@@ -208,9 +209,9 @@ class Layout:
             for share, places in zip(shares, self.route(part.counters[name][:, 0].copy()), strict=True):
                 share.counters[name] = part.counters[name][places]
         for (name, slot), array in part.whole.items():
-            for share, stretches in zip(shares, self.stretches, strict=True):
+            for share, ranges in zip(shares, self.ranges, strict=True):
                 is_constant = name in self.spec.constants and slot in (VALUE, CONSTANT)
-                if name in stretches or is_constant or (name == OPTIMISER and (stretches or self.spec.tables)):
+                if name in ranges or is_constant or (name == OPTIMISER and (ranges or self.spec.tables)):
                     share.whole[name, slot] = array
         return shares
 

@@ -12,7 +12,7 @@ _MAX_BATCHES_IN_FLIGHT = 1 << 16
 
 @dataclass(frozen=True, order=True)
 class Slice:
-    """Positions `start` to `stop` of a step's batch of `size`. This is its identity: it counts once."""
+    """Positions `start` to `stop` of a step's batch of `size` rows. A server counts each slice only once."""
 
     step: int
     start: int
@@ -48,7 +48,7 @@ class Ledger(Generic[Payload]):
         return []
 
     def take_back(self, steps: list[int]) -> None:
-        """Forget the slices of unfinished steps, so that those can be cut anew, and count these as unfinished too."""
+        """Drop the slices of unfinished steps, so that the batches can be sliced again. `steps` become unfinished."""
         self._arrived, self.step = {}, min([self.step, *steps])
 
     def may_compute(self, step: int) -> bool:
@@ -88,7 +88,7 @@ class Ledger(Generic[Payload]):
 
 
 class ArrivalLedger(Ledger[Payload]):
-    """Whole batches are due as they arrive, each once."""
+    """The ledger of asynchronous training: each whole batch is applied once, as soon as it arrives."""
 
     def __init__(self, step: int) -> None:
         super().__init__(step)

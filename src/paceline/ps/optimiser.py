@@ -39,16 +39,16 @@ class Optimiser(Protocol):
 
 
 class RuleOptimiser:
-    """Steps everything by the model's one rule. A dense stretch is one long row."""
+    """Steps everything by the model's one rule. A dense range is one long row."""
 
     def __init__(self, layout: Layout, server: int, stateful: bool = True) -> None:
         assert layout.spec.rule is not None
-        self._rule, self._stretches = layout.spec.rule, layout.stretches[server]
+        self._rule, self._ranges = layout.spec.rule, layout.ranges[server]
         self._decays = layout.spec.decays
         self._states = self._rule.states if stateful else 0
         self.blocks = {
-            name: np.zeros((1, 1 + self._states, stretch.stop - stretch.start), np.float32)
-            for name, stretch in self._stretches.items()
+            name: np.zeros((1, 1 + self._states, span.stop - span.start), np.float32)
+            for name, span in self._ranges.items()
         }
 
     @property
@@ -79,10 +79,10 @@ class RuleOptimiser:
 
     def parts(self) -> Iterator[Part]:
         if self.blocks:
-            yield Part({(name, self._stretches[name].start): block[0] for name, block in self.blocks.items()}, {})
+            yield Part({(name, self._ranges[name].start): block[0] for name, block in self.blocks.items()}, {})
 
     def load(self, part: Part) -> None:
-        """Optimiser state is kept as far as both sides have it."""
+        """Load the dense ranges of a part. Optimiser state that only one side has is skipped."""
         for (name, offset), block in part.dense.items():
-            start, own = offset - self._stretches[name].start, self.blocks[name][0]
+            start, own = offset - self._ranges[name].start, self.blocks[name][0]
             own[: len(block), start : start + block.shape[1]] = block[: len(own)]

@@ -1,4 +1,4 @@
-"""Which server holds which copy of the state, and from where a job can go on after a halt. Pure bookkeeping."""
+"""Which servers hold each shard, and the step from which a job can continue after a failure."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -9,7 +9,10 @@ Holder = TypeVar("Holder", bound=Hashable)
 
 
 class ReplicaStatus(NamedTuple):
-    """Where a whole copy stands: every step before `beyond` is applied, but for the `gaps` of async."""
+    """The progress of a complete copy of a shard.
+
+    It has applied every step before `beyond`, except those in `gaps`, which only asynchronous training leaves.
+    """
 
     beyond: int
     gaps: list[int]
@@ -17,20 +20,20 @@ class ReplicaStatus(NamedTuple):
     age: int
 
 
-def portion_name(count: int, number: int) -> str:
-    """Name one of the `count` portions into which a layout cuts the state."""
+def shard_name(count: int, number: int) -> str:
+    """Return the name of shard `number` in a model that is split into `count` shards, such as "0/4"."""
     return f"{number}/{count}"
 
 
-def parse_portion(name: str) -> tuple[int, int]:
-    """Return a portion's number, and the count of portions."""
+def parse_shard_name(name: str) -> tuple[int, int]:
+    """Return a shard's number, and the count of shards."""
     number, _, count = name.partition("/")
     return int(number), int(count)
 
 
 @dataclass(frozen=True)
 class Placement(Generic[Holder]):
-    """Each portion's holders. Values are pulled from the first."""
+    """The servers that hold each shard. The first is the primary, from which values are pulled."""
 
     holders: tuple[tuple[Holder, ...], ...] = ()
 
@@ -42,7 +45,7 @@ class Placement(Generic[Holder]):
         machine: Callable[[Holder], Hashable] = lambda _: None,
         previous: "Placement[Holder] | None" = None,
     ) -> "Placement[Holder]":
-        """Cut one portion for each server, and put its copies on different machines as far as there are any.
+        """Cut one shard for each server, and put its copies on different machines as far as there are any.
 
         The load is as even as that allows. Copies stay where they were in `previous`, unless it would be less even.
         """
@@ -55,7 +58,7 @@ class Placement(Generic[Holder]):
         return cls(_primaries_first(holders))
 
     def names(self) -> list[str]:
-        return [portion_name(len(self.holders), number) for number in range(len(self.holders))]
+        return [shard_name(len(self.holders), number) for number in range(len(self.holders))]
 
     def copies(self) -> list[tuple[Holder, str]]:
         return [(each, name) for name, holders in zip(self.names(), self.holders, strict=True) for each in holders]
@@ -66,7 +69,10 @@ class Placement(Generic[Holder]):
 
 @dataclass(frozen=True)
 class RecoveryPlan(Generic[Holder]):
-    """The job is level once the steps from `first` to `level`, and the `gaps`, are taken again. None applies twice."""
+    """How to bring every copy to the same step: repeat the steps from `first` to `level`, and the `gaps`.
+
+    A copy ignores the steps that it has already applied.
+    """
 
     placement: Placement[Holder]
     first: int
@@ -81,28 +87,31 @@ def agree(
     workers: Mapping[Holder, ReplicaStatus] | None,
     allreduce: bool,
 ) -> RecoveryPlan[Holder] | None:
-    """Return None if some state is lost. `servers` or `workers` is None if that role holds nothing in this job."""
+    """Plan a recovery from the members' statuses, or return None if some state is lost.
+
+    `servers` or `workers` is None if that role holds no parameters in this job.
+    """
     placement = Placement[Holder]() if servers is None else _whole_placement(servers)
     leader = max(workers, key=lambda each: workers[each].beyond) if workers else None
     if placement is None or (workers is not None and leader is None):
         return None
-    stands = [servers[holder][name] for holder, name in placement.copies()] if servers else []
+    statuses = [servers[holder][name] for holder, name in placement.copies()] if servers else []
     if allreduce:
         assert workers is not None and leader is not None  # noqa: PT018
         first = workers[leader].beyond
         # Workers step after the servers, and a server remembers the values of one step before.
-        if any(not first <= each.beyond <= first + 1 for each in stands):
+        if any(not first <= each.beyond <= first + 1 for each in statuses):
             return None
-        stands.append(workers[leader])
-    first, level = min(each.beyond for each in stands), max(each.beyond for each in stands)
-    gaps = sorted({step for each in stands for step in each.gaps if step < first})
-    return RecoveryPlan(placement, first, level, gaps, stands[0].age, leader)
+        statuses.append(workers[leader])
+    first, level = min(each.beyond for each in statuses), max(each.beyond for each in statuses)
+    gaps = sorted({step for each in statuses for step in each.gaps if step < first})
+    return RecoveryPlan(placement, first, level, gaps, statuses[0].age, leader)
 
 
 def _whole_placement(servers: Mapping[Holder, Mapping[str, ReplicaStatus]]) -> Placement[Holder] | None:
-    """A move that was cut short leaves copies of two layouts, of which at least one is whole."""
-    for count in sorted({parse_portion(name)[1] for held in servers.values() for name in held}):
-        names = [portion_name(count, number) for number in range(count)]
+    """Find a full set of shards. An interrupted move leaves copies of two layouts, at least one of them complete."""
+    for count in sorted({parse_shard_name(name)[1] for held in servers.values() for name in held}):
+        names = [shard_name(count, number) for number in range(count)]
         holders = [[server for server, held in servers.items() if name in held] for name in names]
         if all(holders):
             return Placement(_primaries_first(holders))
@@ -110,7 +119,7 @@ def _whole_placement(servers: Mapping[Holder, Mapping[str, ReplicaStatus]]) -> P
 
 
 def _allowed(holders: Sequence[Holder], machines: Mapping[Holder, Hashable]) -> list[Holder]:
-    """Return the servers that may take a portion's next copy: on a machine that has none, if there is one."""
+    """Return the servers that may take a shard's next copy: on a machine that has none, if there is one."""
     used, others = {machines[each] for each in holders}, [each for each in machines if each not in holders]
     return [each for each in others if machines[each] not in used] or others
 
@@ -123,7 +132,7 @@ def _kept(holders: Sequence[Holder], replicas: int, machines: Mapping[Holder, Ha
 
 
 def _filled(holders: list[list[Holder]], replicas: int, machines: Mapping[Holder, Hashable]) -> list[list[Holder]]:
-    """Add the copies that are missing. Among equals, a portion takes the next server after its own number."""
+    """Add the copies that are missing. Among equals, a shard takes the next server after its own number."""
     places = {server: place for place, server in enumerate(machines)}
     for copies in range(replicas):
         short = {number: own for number, own in enumerate(holders) if len(own) == copies}

@@ -39,7 +39,7 @@ class WrittenPart(NamedTuple):
     size: int
     is_finite: bool
     nonzero_weights: int  # in its tables
-    portion: str | None  # whose ids it holds, if it holds nothing but tables
+    shard: str | None  # whose ids it holds, if it holds nothing but tables
 
 
 def write(draft: Path, parts: Iterable[Part], describe: Callable[[], dict[str, Any]]) -> None:
@@ -50,7 +50,7 @@ def write(draft: Path, parts: Iterable[Part], describe: Callable[[], dict[str, A
     complete(draft, describe(), checksums)
 
 
-def write_part(draft: Path, number: int, part: Part, portion: str = "0/1") -> WrittenPart:
+def write_part(draft: Path, number: int, part: Part, shard: str = "0/1") -> WrittenPart:
     name, checksum = _write_part(draft, number, part)
     # A mask may hold infinities.
     learned = [each for key, each in part.arrays().items() if not key.startswith(f"whole/{CONSTANT}/")]
@@ -60,7 +60,7 @@ def write_part(draft: Path, number: int, part: Part, portion: str = "0/1") -> Wr
         (draft / name).stat().st_size,
         all(np.isfinite(each).all() for each in learned if each.dtype.kind == "f"),
         sum(int(np.count_nonzero(rows[:, 0] != 0)) for _, rows in part.tables.values()),
-        None if part.dense or part.whole else portion,
+        None if part.dense or part.whole else shard,
     )
 
 

@@ -1,4 +1,4 @@
-"""A shard behind messages. It holds no socket, so tests can drive it with any order of messages."""
+"""Answers the messages for one copy of a shard. It uses no socket, so tests can deliver them in any order."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -35,11 +35,11 @@ class _PendingSlice:
 
 
 class Server:
-    """Answers workers' claim, pull, look up, push, norm and release, and the coordinator's questions.
+    """Serves the workers' pulls and pushes, and the coordinator's orders.
 
-    Every message names a generation, which each halt raises, and a step. A question about a step that
-    is not yet reached waits until it is, or for a slice's pull, until it is within the layout's slack.
-    A worker has one too, for the tensors that it holds itself.
+    Every message names a generation and a step. The generation rises whenever the members change, and messages from an
+    older one are rejected. A request for a future step waits until that step is reached; a pull is answered as soon as
+    the staleness bound allows. A worker also has a `Server`, for the tensors that it holds itself.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Server:
         mailboxes: Mailboxes | None = None,
         take_step_block: TakeStepBlock | None = None,
     ) -> None:
-        """`optimiser` makes an empty one that stands after a step."""
+        """`optimiser(step)` returns an empty optimiser whose schedule is at that step."""
         self._layout, self._index, self._optimiser = layout, index, optimiser
         self._mailboxes, self._take_step_block = mailboxes, take_step_block
         self._reset(generation=0, step=0, age=0)
@@ -63,7 +63,7 @@ class Server:
         self.halt(generation)
 
     def halt(self, generation: int) -> ReplicaStatus | None:
-        """Shut earlier generations out, forget what is under way, and return where the state stands if it is whole."""
+        """Start a new generation and drop unfinished work. Return this copy's progress, if it is fully loaded."""
         shard, self._generation = self.shard, generation
         shard.halt()
         self._unclaimed, self._owed = 0, list[int]()
@@ -104,8 +104,8 @@ class Server:
             self._incomplete = {key: each for key, each in self._incomplete.items() if not ledger.is_applied(key.step)}
             self._read_at = {key: each for key, each in self._read_at.items() if not ledger.is_applied(key.step)}
             waiting, self._waiting = self._waiting, {}
-            for dispatcher, question in waiting.items():
-                yield from self._answer(dispatcher, question)
+            for asker, question in waiting.items():
+                yield from self._answer(asker, question)
 
     def _step_together(self, peer: bytes, message: Message) -> Iterator[Reply]:
         """Handle the messages whose replies may go to other workers than their sender."""
@@ -113,7 +113,7 @@ class Server:
             if message.get("generation", int) != self._generation:
                 yield peer, Message("fenced")
             elif not self._whole:
-                return  # It is a straggler from before the state was loaded again.
+                return  # The message was sent before the state was reloaded.
             elif message.kind != "posted" and self._step_blocks is not None:
                 yield from self._step_blocks.handle(peer, message)
             elif message.kind != "posted" or self._mailboxes is None:
@@ -165,7 +165,7 @@ class Server:
             return False
         if message.kind == "pull" and len(Slice.named_in(message)):  # Scoring asks with an empty slice.
             return bool(self.shard.held) or not ledger.may_compute(step)
-        # A held step may be waiting for the very worker that asks, so only earlier ones count.
+        # A step that awaits its clipping factor may need this very worker, so only earlier ones count.
         return step > ledger.step or any(held < step or self._layout.slack is None for held in self.shard.held)
 
     def _question(self, peer: bytes, message: Message) -> Message:
@@ -205,7 +205,7 @@ class Server:
             self._ranks[message.get("rank", int)] = peer
         if message.kind == "pull" and len(piece):
             self._read_at[piece] = shard.ledger.step
-        if "silent" in message.fields:  # To a replica, which only has to keep in step.
+        if "to_replica" in message.fields:  # A replica only has to keep in step, and returns no values.
             return Message("values")
         asked = {name: message.array(name, np.uint64, None) for name in shard.tables if name in message.arrays}
         rows, dense = shard.table_rows(asked, step), shard.published(step) if message.kind == "pull" else {}
@@ -234,9 +234,9 @@ class Server:
             values = decoded(message, name, codec, math.prod(shape))
             return values.astype(shard.spec.gradient_dtype, copy=False).reshape(shape)
 
-        for name, stretch in shard.stretches.items():
+        for name, span in shard.ranges.items():
             if name in message.arrays:
-                contribution.sums[name] = gradient(name, codec, stretch.stop - stretch.start)
+                contribution.sums[name] = gradient(name, codec, span.stop - span.start)
         for name, table in shard.tables.items():
             if name in message.arrays:
                 ids = message.array(f"{name}/ids", np.uint64, None)
@@ -248,7 +248,7 @@ class Server:
         if "rows" in message.fields:
             contribution.rows, arriving.last = message.get("rows", int), number
         if len(arriving.numbers) - 1 == arriving.last:
-            missing = {*shard.stretches, *shard.tables}.difference(contribution.sums)
+            missing = {*shard.ranges, *shard.tables}.difference(contribution.sums)
             if not 0 <= contribution.rows <= len(piece) or (contribution.rows and missing and shard.spec.rule):
                 raise BadMessage(f"{piece} ended with {contribution.rows} rows and without {sorted(missing)}.")
             contribution.read_at = self._read_at.get(piece)

@@ -64,7 +64,7 @@ class PreviousValues(NamedTuple):
 
 
 class Snapshot:
-    """A shard's state at one moment, whose parts can be read in any order while it goes on stepping."""
+    """A shard's state at one moment. Its parts can be read in any order while training continues."""
 
     def __init__(self, shard: "Shard") -> None:
         self._parts = [part.copy() for part in shard.optimiser.parts()]
@@ -94,7 +94,7 @@ class Shard:
     def __init__(
         self, layout: Layout, server: int, step: int = 0, age: int = 0, optimiser: Optimiser | None = None
     ) -> None:
-        self.spec, self.stretches, self.age = layout.spec, layout.stretches[server], age
+        self.spec, self.ranges, self.age = layout.spec, layout.ranges[server], age
         self._shares_norm = layout.shares_norm
         self.optimiser = optimiser or RuleOptimiser(layout, server)
         self.ledger: Ledger[Contribution] = ArrivalLedger(step) if layout.slack is None else Ledger(step, layout.slack)
@@ -110,7 +110,7 @@ class Shard:
         self._published: dict[str, Array] | None = None
 
     def published(self, step: int | None = None) -> dict[str, Array]:
-        """Return a copy of the dense values that no step changes: the latest, or those for a slice of `step`."""
+        """Return a copy of the dense values: the latest, or those from before `step` if it is being repeated."""
         if step == self._past.step:
             return self._past.dense
         if self._published is None:
@@ -162,7 +162,7 @@ class Shard:
         self.optimiser.step_dense(summed.dense, summed.scale, clipped, number)
 
     def note_steps(self, steps: int, rows: int) -> None:
-        """Count whole steps that a job has taken directly on the parameters."""
+        """Record steps that a job applied directly to the parameters, without `push`."""
         self.ledger.step += steps
         self._published, self.rows = None, self.rows + rows
 
@@ -182,14 +182,14 @@ class Shard:
         """Return the last step's gradient, before clipping, if `keeps_last` was set; and the step's numbers."""
         last = self.last or SummedGradients(0, {}, {}, 1.0)
         dense: dict[Any, Array] = {
-            (name, self.stretches[name].start): sums.reshape(1, -1) * last.scale for name, sums in last.dense.items()
+            (name, self.ranges[name].start): sums.reshape(1, -1) * last.scale for name, sums in last.dense.items()
         }
         tables: dict[str, Any] = {name: (ids, sums[:, None] * last.scale) for name, (ids, sums) in last.tables.items()}
         numbers = self.optimiser.numbers() | ({FACTOR: self._last_clipped} if last.dense or last.tables else {})
         return Part(dense, tables, {(name, NUMBER): np.array(each) for name, each in numbers.items()})
 
     def load(self, part: Part) -> None:
-        """Take this shard's share of a part. Optimiser state is kept as far as both sides have it."""
+        """Load this shard's share of a part. Optimiser state that only one side has is skipped."""
         self._published = None
         self.optimiser.load(part)
         for name, (ids, rows) in part.tables.items():
@@ -224,7 +224,7 @@ class Shard:
         summed = SummedGradients(
             number, {}, {}, 2.0 ** -(self.spec.fixed_point_bits or 0) / (rows if self.spec.takes_mean else 1), rows
         )
-        for name in self.stretches:
+        for name in self.ranges:
             if sums := [each.sums[name] for each in contributions if name in each.sums]:
                 summed.dense[name] = reduce(np.add, sums)
         for name in self.tables:

@@ -20,7 +20,7 @@ from paceline.ps.client import RemoteStore, put_rows
 from paceline.ps.layout import Layout, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
-from paceline.ps.store import Coming, Store
+from paceline.ps.store import NextSlice, Store
 from paceline.transport.mailbox import Addressed, Mailboxes, cut_at, to_all
 from paceline.transport.message import BadMessage, Message
 
@@ -57,7 +57,7 @@ class SharedStore(Store):
         self._dense = {name: np.empty(shape, np.float32) for name, shape in self._spec.dense.items()}
         self._piece, self._ids = Slice(0, 0, 0, 0), dict[str, Ids]()
         self._routes: dict[str, _Routed] | None = None  # Set if the slice's values were asked for in the last post.
-        self._coming: Coming | None = None
+        self._coming: NextSlice | None = None
         self._prefetched: tuple[Slice, dict[str, _Routed]] | None = None
         self._sums: dict[str, Array] = {}
         self._sightings: dict[str, Array] = {}
@@ -71,7 +71,7 @@ class SharedStore(Store):
         if self._routes is None:
             self._remote.request(piece, ids, rank=self._rank)
 
-    def prefetch(self, coming: Coming) -> None:
+    def prefetch(self, coming: NextSlice) -> None:
         self._coming = coming
 
     def receive(self) -> Values:
@@ -95,8 +95,8 @@ class SharedStore(Store):
         posted, *spans = mailboxes.locate(self._servers, self._rank, 1 + len(self._dense) + len(routes))
         if not mailboxes.joined(posted, np.uint8).all():
             return None
-        for (name, tensor), stretches in zip(self._dense.items(), spans, strict=False):
-            mailboxes.scatter(stretches, tensor, self._byte_spans[name])
+        for (name, tensor), ranges in zip(self._dense.items(), spans, strict=False):
+            mailboxes.scatter(ranges, tensor, self._byte_spans[name])
         routed = zip(routes.items(), spans[len(self._dense) :], strict=True)
         rows = {name: self._in_order(name, route, found) for (name, route), found in routed}
         self.costs["pull_bytes"] += sum(array.nbytes for array in (self._dense | rows).values())
@@ -201,8 +201,8 @@ def _runs(step: int, headers: list[list[int]]) -> list[tuple[Slice, int, slice]]
 def _contribution(shard: Shard, mailboxes: Mailboxes, posts: Indices, step: int, rows: int) -> Contribution:
     spec, dtype, found = shard.spec, shard.spec.gradient_dtype, Contribution(rows, read_at=step)
     for name, spans in zip(spec.dense, posts, strict=False):
-        if stretch := shard.stretches.get(name):
-            found.sums[name] = mailboxes.total(spans, dtype, stretch.stop - stretch.start)
+        if span := shard.ranges.get(name):
+            found.sums[name] = mailboxes.total(spans, dtype, span.stop - span.start)
     for number, (name, table) in enumerate(spec.tables.items()):
         first = len(spec.dense) + _ARRAYS_PER_TABLE * number
         ids, sums = mailboxes.joined(posts[first], np.uint64), mailboxes.joined(posts[first + 1], dtype)

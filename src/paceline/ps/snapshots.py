@@ -10,32 +10,32 @@ _MOST_REPORTED = 1024  # parts in one answer, which keeps its header small
 
 
 @dataclass
-class _Frozen:
+class _FrozenShard:
     moment: tuple[int, int]
     snapshot: Snapshot
     writers: dict[str, PartWriter] = field(default_factory=dict)  # by draft: a save starts again for each lost server
 
 
 class Snapshots:
-    """Each portion's latest snapshot. Every question may be repeated, and is answered in any generation."""
+    """Each shard's latest snapshot. Requests about them may be repeated, and are answered in any generation."""
 
     QUESTIONS = ("write snapshot", "read snapshot", "thaw")
 
     def __init__(self, files: CheckpointFiles) -> None:
-        self._files, self._frozen = files, dict[str, _Frozen]()
+        self._files, self._frozen = files, dict[str, _FrozenShard]()
 
     def freeze(self, order: Message, shard: Shard) -> Message:
-        self._drop(portion := order.get("portion", str))
-        self._frozen[portion] = _Frozen(_moment(order), snapshot := Snapshot(shard))
+        self._drop(name := order.get("shard", str))
+        self._frozen[name] = _FrozenShard(_moment(order), snapshot := Snapshot(shard))
         return Message("frozen", {"parts": len(snapshot)})
 
     def answer(self, question: Message) -> Message:
         moment = _moment(question)
         if question.kind == "thaw":
-            for portion in [name for name, each in self._frozen.items() if each.moment <= moment]:
-                self._drop(portion)
+            for shard in [name for name, each in self._frozen.items() if each.moment <= moment]:
+                self._drop(shard)
             return Message("done")
-        frozen = self._frozen.get(question.get("portion", str))
+        frozen = self._frozen.get(question.get("shard", str))
         if frozen is None or frozen.moment != moment:
             raise BadMessage(f"There is no snapshot of the state after step {moment[1]}.")
         if question.kind == "write snapshot":
@@ -44,11 +44,11 @@ class Snapshots:
             raise BadMessage(f"There is no such part of the state after step {moment[1]}.")
         return Message("part", arrays=frozen.snapshot[number].arrays())
 
-    def _write(self, question: Message, frozen: _Frozen) -> Message:
-        """Start writing if that is new, and report the parts that are written, but for the `known` ones."""
+    def _write(self, question: Message, frozen: _FrozenShard) -> Message:
+        """Start writing, unless that has begun. Report the parts written since the `known` ones."""
         draft, known = question.get("draft", str), question.get("known", int)
         if (writer := frozen.writers.get(draft)) is None:
-            writer = self._files.write(frozen.snapshot, draft, question.get("first", int), question.get("portion", str))
+            writer = self._files.write(frozen.snapshot, draft, question.get("first", int), question.get("shard", str))
             if writer is None:
                 return Message("no storage")
             frozen.writers[draft] = writer
@@ -58,13 +58,13 @@ class Snapshots:
             raise BadMessage(f"It could not write its parts of the checkpoint: {error!r}")
         return Message("written", {"parts": writer.written[known : known + _MOST_REPORTED]})
 
-    def _drop(self, portion: str) -> None:
-        """Only a shard's latest snapshot is safe to read, so no writer may outlast its own."""
-        if portion in self._frozen:
-            for writer in self._frozen.pop(portion).writers.values():
+    def _drop(self, shard: str) -> None:
+        """Cancel the snapshot's writers and forget it. Only a shard's latest snapshot is safe to read."""
+        if shard in self._frozen:
+            for writer in self._frozen.pop(shard).writers.values():
                 writer.cancel()
 
 
 def _moment(message: Message) -> tuple[int, int]:
-    """After a rollback the same step is frozen again, but in a later generation."""
+    """Identify a snapshot. The step is not enough, since a rollback repeats it in a later generation."""
     return message.get("generation", int), message.get("step", int)

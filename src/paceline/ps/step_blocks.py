@@ -1,7 +1,7 @@
-"""Moving the rows and not the weights: workers parse step blocks of many steps, and the one server takes those steps.
+"""Training on the server: workers parse the rows of many steps at once, a step block, and send them to it.
 
 A linear step takes microseconds, far less than a round trip. Workers claim step blocks as they become free, so a faster
-one takes more, and the server applies them in order, with the very code of one process.
+one takes more. The server applies them in order, with the same code as a one-process job.
 """
 
 import time

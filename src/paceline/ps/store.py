@@ -1,4 +1,4 @@
-"""What the step loop asks of the parameters' home, and the answer for one process."""
+"""The interface through which a worker reads and updates parameters, and its one-process implementation."""
 
 import time
 from collections import defaultdict
@@ -11,14 +11,14 @@ from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
 
 Costs = defaultdict[str, float]  # Running totals by name: seconds, bytes, and counts.
-# Returns the next slice and its ids if they have been read by now. It is asked as late as can be.
-Coming = Callable[[], tuple[Slice, Mapping[str, Ids]] | None]
+# Returns the next slice and its ids, if they have been read by now. Stores call it as late as possible.
+NextSlice = Callable[[], tuple[Slice, Mapping[str, Ids]] | None]
 
 
 class Store(Protocol):
-    """A slice goes through request, receive, push for each gradient, then commit. Scoring stops at receive.
+    """For each slice, a worker calls `request`, `receive`, `push` once for each gradient, and `commit`.
 
-    The methods that have a body here are optional, and a store that subclasses this one may leave them out.
+    Scoring only calls the first two. Methods that have a body here are optional for subclasses.
     """
 
     everyone_steps: bool  # Whether a worker with no rows in a step must still go through it.
@@ -40,7 +40,7 @@ class Store(Protocol):
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
         """Ask for the values once the slice may be computed. Each table's ids are distinct."""
 
-    def prefetch(self, coming: Coming) -> None:
+    def prefetch(self, coming: NextSlice) -> None:
         """Offer this worker's slice of the next step, so that the request for it can leave with the gradients."""
         return None
 
@@ -50,21 +50,21 @@ class Store(Protocol):
         """After `receive`, return more rows of a table."""
 
     def sight(self, name: str, sightings: Array) -> None:
-        """Before its gradient, tell a table that counts sightings how many rows hold each id requested."""
+        """Report how many rows contain each requested id, for a table that admits ids by count. Call before `push`."""
 
     def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
-        """Hand over a gradient for good. A table's is for the ids requested, or for these distinct `ids`."""
+        """Submit a gradient, which the store then owns. A table's is for the ids requested, or for these `ids`."""
 
     def commit_tables(self, rows: int) -> None:
         """Say that only dense gradients are still to come, so that the tables can be stepped meanwhile."""
         return None
 
     def commit(self, rows: int) -> None:
-        """Close the slice, which had this many good rows."""
+        """Finish the slice. `rows` is the number of its rows that were not skipped."""
 
 
 def computing_clock(store: Store) -> float:
-    """Return a time that stands still while the store communicates or waits."""
+    """Return a clock reading that leaves out the time spent communicating and waiting."""
     return time.perf_counter() - store.costs["communication_seconds"] - store.costs["wait_seconds"]
 
 

@@ -37,7 +37,7 @@ class ServerLinks:
 
 
 class Arrivals:
-    """The parts that a server has received in one generation, which has at most one move."""
+    """Counts the parts that a server has received in this generation. A generation has at most one move."""
 
     def __init__(self) -> None:
         self._latest: dict[tuple[str, str], int] = {}
@@ -45,7 +45,7 @@ class Arrivals:
         self._waiting: tuple[bytes, Message, int] | None = None
 
     def is_new(self, transfer: Message) -> bool:
-        """A repeat may come after training has gone on, and would then undo steps."""
+        """Return False for a repeated part, which could otherwise overwrite the results of later steps."""
         return transfer.get("number", int) > self._latest.get(_route(transfer), -1)
 
     def add(self, transfer: Message) -> None:
@@ -63,4 +63,4 @@ class Arrivals:
 
 
 def _route(transfer: Message) -> tuple[str, str]:
-    return transfer.get("source", str), transfer.get("portion", str)
+    return transfer.get("source", str), transfer.get("shard", str)

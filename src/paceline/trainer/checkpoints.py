@@ -43,7 +43,7 @@ class Checkpoint:
     fingerprints: dict[str, str]
     progress: Progress
     checksums: dict[str, str]
-    table_portions: dict[str, str] = field(default_factory=dict)  # whose ids each table part holds, where it is known
+    table_shards: dict[str, str] = field(default_factory=dict)  # whose ids each table part holds, where it is known
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -79,9 +79,9 @@ def commit(setup: Setup, progress: Progress, write: Callable[[Path], Iterable[Wr
             _discard(abandoned)
         draft.mkdir()
         parts = sorted(_finite(write(draft), progress.step), key=lambda part: (len(part.name), part.name))
-        portions = {part.name: part.portion for part in parts if part.portion}
+        shards = {part.name: part.shard for part in parts if part.shard}
         counts = asdict(progress)  # The fit lies beside them, where earlier readers of this format pass over it.
-        described |= {"fit": counts.pop("fit"), "progress": counts, "table_portions": portions}
+        described |= {"fit": counts.pop("fit"), "progress": counts, "table_portions": shards}
         complete(draft, described, {part.name: part.sha256 for part in parts})
         draft.rename(final)
         sync_folder(final.parent)

@@ -56,9 +56,9 @@ class Setup:
         """Return the layout of what each worker holds itself."""
         return Layout(spec.divided(self.settings.allreduce)[0], 1, partial=bool(spec.tables))
 
-    def served_layout(self, spec: ModelSpec, portions: int) -> Layout:
+    def served_layout(self, spec: ModelSpec, shards: int) -> Layout:
         given = self.settings
-        return Layout(spec.divided(given.allreduce)[1], portions, given.slack, given.allreduce)
+        return Layout(spec.divided(given.allreduce)[1], shards, given.slack, given.allreduce)
 
     def to_message(self) -> Message:
         datasets, arrays = {}, dict[str, Any]()

@@ -9,7 +9,7 @@ from paceline.config.schema import Settings
 from paceline.machine import usable_cores
 from paceline.ps.layout import Values
 from paceline.ps.ledger import Slice
-from paceline.ps.store import Coming, Store, computing_clock
+from paceline.ps.store import NextSlice, Store, computing_clock
 
 
 def slowed(store: Store, settings: Settings, worker: int) -> Store:
@@ -45,7 +45,7 @@ class SlowedStore(Store):
     def submit(self, rows: Mapping[str, Array]) -> Callable[[], Floats]:
         return self._store.submit(rows)
 
-    def prefetch(self, coming: Coming) -> None:
+    def prefetch(self, coming: NextSlice) -> None:
         self._store.prefetch(coming)
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:

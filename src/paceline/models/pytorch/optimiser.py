@@ -41,7 +41,7 @@ class ModuleOptimiser:
         in_worker: bool,
     ) -> None:
         self._built, self._in_worker, self._buffers = built, in_worker, set(layout.spec.buffers)
-        self._names = [name for name in layout.stretches[index] if name not in spec.carriers]
+        self._names = [name for name in layout.ranges[index] if name not in spec.carriers]
         self._constants, self._infinite = layout.spec.constants, set(having(features, "infinite"))
         self._saved = {holder for kind, holder in features["state_dict"].values() if kind == "tensor"}
         self._changes, self._learning = ForwardWrites(built, features, spec), learning_at_start(features)
