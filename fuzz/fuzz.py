@@ -11,6 +11,7 @@ import sys
 import tempfile
 import warnings
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -56,7 +57,7 @@ with nullcontext() if COMPILED else atheris.instrument_imports(include=["pacelin
     from paceline.data.requests import in_memory
     from paceline.decoding import cleaned
     from paceline.errors import InputError
-    from paceline.library.registry import Registry, ShardMap
+    from paceline.library.registry import Registry
     from paceline.library.server import TableServer
     from paceline.transport.message import MAGIC, BadMessage, Message, decode, encode
 
@@ -88,8 +89,8 @@ def wire(data):
     with suppress(BadMessage):
         message = decode((MAGIC + data).split(CUT), b"")
         if COMPILED:  # The tables prefetch and map memory, which plain Python cannot follow.
-            TableServer().handle(message)
-        list(Registry(ShardMap(0, [], np.zeros(1, np.int64))).handle(b"peer", message, 0.0))
+            list(TableServer(None, 0, 1).handle(b"peer", replace(message, fields={"client": "c", **message.fields})))
+        list(Registry().handle(b"peer", message, 0.0))
 
 
 def rows(format, data):

@@ -24,11 +24,9 @@ from paceline import optim
 from paceline.embedding.table import TableSpec
 from paceline.library.channel import MAX_REQUESTS, Channel, PendingRequest
 from paceline.library.definition import Definition
-from paceline.library.exchange import ClientSockets
-from paceline.library.registry import Registry, ShardMap
-from paceline.library.roles import with_one_more
+from paceline.library.registry import Registry
 from paceline.library.server import TableServer
-from paceline.ps.layout import even_owners
+from paceline.library.sockets import ClientSockets
 from paceline.transport import keys
 from paceline.transport.message import Message
 
@@ -68,13 +66,13 @@ def dropped(monkeypatch, tmp_path_factory):
                     with suppress(zmq.Again):  # A reply to a client that has gone would block for ever.
                         (back if ready is front else front).send_multipart(frames, zmq.NOBLOCK)
 
-    def open_through_proxy(exchange, address, name):
+    def open_through_proxy(sockets, address, name, **fields):
         front, back = context.socket(zmq.DEALER), context.socket(zmq.DEALER)
         front.bind(own := f"ipc://{folder}/{id(front):x}")
         back.connect(address)
         threads.append(thread := threading.Thread(target=forward, args=(front, back, random.Random(len(threads)))))
         thread.start()
-        return really_open(exchange, own, name)
+        return really_open(sockets, own, name, **fields)
 
     monkeypatch.setattr(ClientSockets, "open", open_through_proxy)
     yield counts
@@ -100,8 +98,8 @@ def test_four_clients_add_exactly_4000_while_replies_are_dropped(cluster, droppe
 
 @pytest.mark.parametrize("seed", range(50))
 def test_whatever_is_lost_pushes_apply_once_and_in_order(seed):
-    rng, server, outbound, inbound, lost = random.Random(seed), TableServer(), deque(), deque(), 0
-    channel, reads = Channel("server", "client", outbound.append), {}
+    rng, server, outbound, inbound, lost = random.Random(seed), TableServer(None, 0, 1), deque(), deque(), 0
+    channel, reads = Channel("server", {"client": "c"}, outbound.append), {}
     fields, ids = {"table": TABLE, "generation": 0, "steps": 1}, {"ids": np.zeros(1, np.uint64)}
     for number in range(1, 16):
         channel.submit(PendingRequest(Message("push", fields, ids | {"rows": np.ones((1, 1), "f4")}), id), 0)
@@ -118,7 +116,7 @@ def test_whatever_is_lost_pushes_apply_once_and_in_order(seed):
         if rng.random() < 0.2:
             lost += 1
         elif queue is outbound:
-            inbound.extend(filter(None, [server.handle(message)]))
+            inbound.extend(reply for _, reply in server.handle(b"peer", message))
         else:
             channel.receive(message, now)
     assert lost
@@ -128,7 +126,7 @@ def test_whatever_is_lost_pushes_apply_once_and_in_order(seed):
 
 def test_a_slow_peer_is_sent_nothing_twice():
     sent = []
-    channel = Channel("server", "client", sent.append)
+    channel = Channel("server", {"client": "c"}, sent.append)
     channel.submit(PendingRequest(Message("push"), id), 0)
     for now in range(1, 5):
         channel.probe_if_due(now)
@@ -199,36 +197,62 @@ def test_with_replicas_clients_meet_no_error_and_lose_no_push_as_servers_die():
         client, adding = paceline.connect(cluster.address, timeout=DEADLINE_S), pool.map(add, range(2))
         table = client.table("count", dim=1, optimizer=optim.Add())
         try:
-            for victim in (("server", 0), ("replica", 1), ("server", 0), ("server", 1)):
+            for victim in (("server", 0), ("server", 1), ("server", 0), ("server", 1)):
                 reached = table.pull(ids).max()
                 wait_until(lambda: table.pull(ids).min() > reached + 5, "they are pushing")  # noqa: B023
                 os.kill(pid := pid_of(*victim), signal.SIGKILL)
                 wait_until(lambda: pid_of(*victim) not in (None, pid), "it is replaced")  # noqa: B023
-                wait_until(lambda: not cluster._keeper.missing(range(2)), "each has a whole replica")
+                wait_until(lambda: not cluster._monitor.missing(), "each shard has a whole replica")
         finally:
             stop.set()
         assert {sum(adding)} == set(table.pull(ids).flat)
+
+
+@pytest.mark.parametrize("servers", [1, 3])
+def test_a_killed_server_loses_no_acknowledged_push_and_no_optimiser_state(servers):
+    ids, gradients = np.arange(500), np.random.default_rng(0).standard_normal((6, 500, 2))
+    with (
+        paceline.start(servers, replicas=2) as cluster,
+        paceline.connect(cluster.address, timeout=DEADLINE_S) as client,
+    ):
+        undisturbed, table = (client.table(name, dim=2, optimizer=optim.Adam(0.1)) for name in ("undisturbed", "table"))
+        for each in gradients:
+            undisturbed.push(ids, each)
+        expected = undisturbed.pull(ids)
+        for number, each in enumerate(gradients):
+            table.push(ids, each)
+            if number == 2:
+                os.kill(cluster.processes[1]["pid"], signal.SIGKILL)
+        np.testing.assert_array_equal(table.pull(ids), expected)
+        np.testing.assert_array_equal(undisturbed.pull(ids), expected)
+
+
+def test_a_frozen_server_is_replaced_and_the_loss_of_both_copies_is_raised(monkeypatch):
+    monkeypatch.setattr("paceline.library.service.Settings.heartbeat_timeout", 0.2)
+    with paceline.start(2, replicas=2) as cluster, paceline.connect(cluster.address, timeout=DEADLINE_S) as client:
+        table = client.table("w", dim=1, optimizer=optim.Add(), init=1.0)
+        os.kill(cluster.processes[1]["pid"], signal.SIGSTOP)
+        table.push(range(50), np.ones(50))
+        assert set(table.pull(range(50)).flat) == {2}
+        wait_until(lambda: not cluster._monitor.missing(), "it is replaced")
+        for server in cluster.processes[1:]:
+            os.kill(server["pid"], signal.SIGKILL)
+        with pytest.raises(paceline.PacelineError, match="Both servers that held a shard are lost"):
+            cluster.wait()
 
 
 def test_adam_goes_on_alike_after_a_server_is_added(cluster):
     gradients = np.random.default_rng(0).standard_normal((2, 3, 200, 1))
     with paceline.connect(cluster.address) as client:
         before, after = (client.table(name, dim=1, optimizer=optim.Adam(0.1)) for name in ("before", "after"))
-        for table, stretch in ((before, 0), (before, 1), (after, 0), (None, 0), (after, 1)):
-            for each in gradients[stretch] if table else cluster.add_server() or ():
+        for table, half in ((before, 0), (before, 1), (after, 0), (None, 0), (after, 1)):
+            for each in gradients[half] if table else cluster.add_server() or ():
                 table.push(range(200), each)
         np.testing.assert_array_equal(after.pull_all()[1], before.pull_all()[1])
 
 
-def test_a_new_server_takes_only_its_own_share_of_shards():
-    owners = even_owners(3)
-    changed = with_one_more(owners, 3)
-    assert np.bincount(changed).tolist() == [256] * 4
-    assert set(changed[changed != owners]) == {3}
-
-
 def test_a_filler_that_goes_silent_loses_its_turn_and_a_laggard_is_named():
-    registry = Registry(ShardMap(0, [], even_owners(1)))
+    registry = Registry()
 
     def ask(who, kind, now, **fields):
         fields |= {"number": 0, "name": "t", "request": who, "lease": 10.0, "table": TABLE, "fills": True}
@@ -266,7 +290,7 @@ def test_strangers_and_garbage_are_turned_away_and_the_cluster_goes_on(cluster):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_malformed_request_is_refused_and_never_raises(seed):
-    rng, server, registry = random.Random(seed), TableServer(), Registry(ShardMap(0, [], even_owners(1)))
+    rng, server, registry = random.Random(seed), TableServer(None, 0, 1), Registry()
     junk = [None, -1, 2**70, 1.5, float("nan"), "", "x", [], {}, True, 10**400]
     kinds = ["push", "pull", "page", "fill", "clear", "shed", "open", "join", "tick", "finish", "filling"]
     answers = Counter()
@@ -287,8 +311,8 @@ def test_a_malformed_request_is_refused_and_never_raises(seed):
         part[rng.choice(list(part))] = rng.choice(junk)
         rows = np.ones(rng.choice([(2, 1), (2, 1, 1), (2, 0, 1), (2, 5, 1), (3, 1)]), np.float32)
         message = Message(rng.choice(kinds), fields, {"ids": np.ones(2, np.uint64), "rows": rows})
-        replies = [server.handle(message), *(reply for _, reply in registry.handle(b"peer", message, 0.0))]
-        answers.update(reply.kind == "refused" for reply in replies if reply)
+        replies = [*server.handle(b"peer", message), *registry.handle(b"peer", message, 0.0)]
+        answers.update(reply.kind == "refused" for _, reply in replies)
     assert answers[True] > answers[False] > 0
 
 

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from paceline.cluster.dispatcher import Dispatcher
 from paceline.cluster.membership import Peer
+from paceline.cluster.shard_copies import Copy
 from paceline.ps.files import ORIGIN
 from paceline.ps.layout import Layout, Part, even_owners
 from paceline.ps.placement import Placement, parse_shard_name, shard_name
 from paceline.ps.saved import read_outline, read_part
 from paceline.trainer.checkpoints import Checkpoint
-
-Copy = tuple[Peer, str]
 
 log = logging.getLogger(__name__)
 

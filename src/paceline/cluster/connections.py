@@ -130,7 +130,6 @@ class MemberConnections:
 
     @contextmanager
     def line(self, peer: Peer) -> Iterator[Callable[[Message], Message]]:
-        """Open a separate link to a server, for another thread. Yield a function that sends a request and waits."""
         with closing(Link(self._listener.network, peer.details["address"], peer.name)) as link:
 
             def ask(question: Message) -> Message:

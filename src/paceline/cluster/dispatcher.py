@@ -18,8 +18,8 @@ Hearer = Callable[[int, Message], None]  # It is given the sender's place among 
 _MOST_BREAKS = 3
 
 
-class MemberChannel(Protocol):
-    """The members, as the coordinator reaches them."""
+class OrderChannel(Protocol):
+    """The members, as a coordinator reaches them."""
 
     membership: Membership
     beat_s: float
@@ -29,7 +29,12 @@ class MemberChannel(Protocol):
     def hear(self) -> tuple[Peer, Message] | None:
         """Return the next message, or None after at most `beat_s` seconds."""
 
-    def line(self, peer: Peer) -> AbstractContextManager[Callable[[Message], Message]]: ...
+
+class MemberChannel(OrderChannel, Protocol):
+    """What a training job's coordinator needs besides."""
+
+    def line(self, peer: Peer) -> AbstractContextManager[Callable[[Message], Message]]:
+        """Open a separate link to a server, for another thread. Yield a function that sends a request and waits."""
 
     def sleep(self, seconds: float) -> None:
         """Pause a thread that asks over a `line`."""
@@ -45,7 +50,7 @@ class MemberChannel(Protocol):
 class Dispatcher:
     """After `timeout_s` without an answer the executor regroups, up to `retries` times without progress."""
 
-    def __init__(self, channel: MemberChannel, timeout_s: float, generation: int = 0, retries: int = 1) -> None:
+    def __init__(self, channel: OrderChannel, timeout_s: float, generation: int = 0, retries: int = 1) -> None:
         self._channel, self._timeout_s, self._retries = channel, timeout_s, retries
         # A successor's tickets start above its predecessor's, whose answers may still be on their way.
         self.generation, self._tickets = generation, count(generation + 1)

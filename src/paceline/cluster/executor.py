@@ -50,21 +50,14 @@ class ClusterExecutor:
         self._reports: deque[SliceReport] = deque()  # heard, and not yet passed on
 
     def regroup(self) -> Position | None:
-        membership, dispatcher, model_state = self._membership, self._dispatcher, self._model_state
+        membership, model_state = self._membership, self._model_state
         self._await_members(["worker", *["server"] * bool(self._settings.servers)])
-        membership.broken = membership.changed = self._loading = False
-        dispatcher.generation += 1
+        self._loading = False
         workers, servers = membership.present("worker"), membership.present("server")
         self._servers = staying = membership.staying("server")
         model_state.workers = membership.staying("worker")
         self.workers = [each.index for each in model_state.workers]
-        halted = dict(
-            zip(workers + servers, dispatcher.ask_all(workers + servers, dispatcher.order("halt")), strict=True)
-        )
-        statuses = {
-            peer: {name: ReplicaStatus(*each) for name, each in said.get("statuses", dict).items()}
-            for peer, said in halted.items()
-        }
+        statuses = model_state.halt(workers + servers)
         own = {peer: statuses[peer][""] for peer in workers if statuses[peer]}
         agreed = agree(
             {peer: statuses[peer] for peer in servers} if self._settings.servers else None,
@@ -77,8 +70,7 @@ class ClusterExecutor:
         self._introduce()
         position = self._catch_up(agreed, own) if agreed else None
         if agreed and position:
-            if set(staying) != {server for server, _ in model_state.placement.copies()}:
-                model_state.move(staying, position, agreed.age)
+            if model_state.move(staying, model_state.reset_order(position, agreed.age)):
                 self._send_placement()
             model_state.drop_other_copies()
         for leaver in (peer for peer in workers + servers if peer not in model_state.workers + staying):

@@ -1,47 +1,43 @@
-"""The model's state among the members: loading it, reading it, and moving it from one to another."""
+"""The model's state among the members: loading it, reading it, and copying it between workers."""
 
 import threading
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
-from paceline.cluster.checkpoint_loading import CheckpointLoader, Copy
+from paceline.cluster.checkpoint_loading import CheckpointLoader
 from paceline.cluster.checkpoint_writing import ClusterSnapshot
-from paceline.cluster.dispatcher import Dispatcher, MemberChannel, Question
+from paceline.cluster.dispatcher import Dispatcher, MemberChannel
 from paceline.cluster.membership import Peer
+from paceline.cluster.shard_copies import Copy, ShardCopies, for_copies
 from paceline.ps.compression import RESIDUAL
 from paceline.ps.drift import check_alike
 from paceline.ps.layout import ModelSpec, Part
-from paceline.ps.placement import Placement
 from paceline.ps.saved import WrittenPart
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.executor import Position, StateLost, WriteParts
 from paceline.trainer.setup import Setup
 from paceline.transport.message import Message
-from paceline.transport.sockets import PeerTimeout
 
 
-class ModelState:
-    """Recovery trusts a copy only once it is sealed, that is, marked as fully loaded."""
+class ModelState(ShardCopies):
+    """The servers' shards, and the tensors and residuals that the workers hold."""
 
     def __init__(self, channel: MemberChannel, dispatcher: Dispatcher, setup: Setup, spec: ModelSpec) -> None:
-        self._channel, self._dispatcher, self._setup, self._spec = channel, dispatcher, setup, spec
+        super().__init__(channel.membership, dispatcher, setup.settings.replicas)
+        self._channel, self._setup, self._spec = channel, setup, spec
         self._own, self._compressing = setup.own_layout(spec), setup.settings.compress != "none"
         self.workers_hold = bool(self._own.spec.dense or self._own.spec.constants or setup.settings.allreduce)
-        self.placement, self.workers = Placement[Peer](), list[Peer]()
+        self.workers: list[Peer] = []
         self.saved = threading.Event()  # Clear while a snapshot is being read.
         self.saved.set()
-
-    def ask_copies(self, copies: Sequence[tuple[Peer, str]], message: Message) -> list[Message]:
-        return self._dispatcher.ask(_for_copies(copies, message))
 
     def reset(self, servers: list[Peer], position: Position, age: int) -> None:
         dispatcher = self._dispatcher
         dispatcher.ask_all(self._channel.membership.present("server"), dispatcher.order("keep", shards=[]))
-        self.placement, reset = self._spread_over(servers), self._reset(position, age)
+        self.placement, reset = self._spread_over(servers), self.reset_order(position, age)
         afresh = Message("reset", {**reset.fields, "residuals": True})
-        dispatcher.ask([*_for_copies(self.placement.copies(), reset), *((each, afresh) for each in self.workers)])
+        dispatcher.ask([*for_copies(self.placement.copies(), reset), *((each, afresh) for each in self.workers)])
 
     def load(self, part: Part) -> None:
         self._stream(part, self.placement.copies())
@@ -56,7 +52,7 @@ class ModelState:
 
     def seal(self) -> None:
         seal = self._dispatcher.order("seal")
-        self._dispatcher.ask([*_for_copies(self.placement.copies(), seal), *((each, seal) for each in self.workers)])
+        self._dispatcher.ask([*for_copies(self.placement.copies(), seal), *((each, seal) for each in self.workers)])
 
     def dump(self, step: int, gradient: bool = False) -> Iterator[Part]:
         yield from self._workers_parts(gradient)
@@ -90,7 +86,7 @@ class ModelState:
     def catch_up(self, leader: Peer, behind: list[Peer], position: Position, age: int) -> None:
         """Copy a worker's own tensors to those that have none, or that missed the last step."""
         dispatcher = self._dispatcher
-        dispatcher.ask_all(behind, self._reset(position, age))
+        dispatcher.ask_all(behind, self.reset_order(position, age))
         for part in self._parts(leader, "dump", 0) if behind else ():
             dispatcher.ask_all(behind, dispatcher.order("load", 0, self._own.split(part)[0].arrays()))
         dispatcher.ask_all(behind, dispatcher.order("seal"))
@@ -99,61 +95,10 @@ class ModelState:
         for part in self._parts(leaver, "dump residuals", 0) if self._compressing else ():
             self.load(part)
 
-    def move(self, servers: list[Peer], position: Position, age: int) -> None:
-        """Spread the state over these servers. Old copies go only once the new ones are sealed."""
-        old, new = self.placement, self._spread_over(servers, self.placement)
-        fresh = [copy for copy in new.copies() if copy not in old.copies()]
-        self.ask_copies(fresh, self._reset(position, age))
-        is_recut = len(old.holders) != len(new.holders)
-        routes = {source: [each for each in fresh if is_recut or each[1] == source[1]] for source in old.primaries()}
-        self._transfer({source: each for source, each in routes.items() if each}, len(new.holders), position.step)
-        self.ask_copies(fresh, self._dispatcher.order("seal"))
-        self.placement = new
-
-    def drop_other_copies(self) -> None:
-        copies, servers = self.placement.copies(), self._channel.membership.present("server")
-        kept = [[name for holder, name in copies if holder is server] for server in servers]
-        self._dispatcher.ask(
-            [(server, self._dispatcher.order("keep", shards=own)) for server, own in zip(servers, kept, strict=True)]
-        )
-
-    def _reset(self, position: Position, age: int) -> Message:
+    def reset_order(self, position: Position, age: int) -> Message:
         return self._dispatcher.order(
             "reset", position.step, rows=position.rows, age=age, checking=self._setup.checking
         )
-
-    def _spread_over(self, servers: list[Peer], previous: Placement[Peer] | None = None) -> Placement[Peer]:
-        return Placement.over(servers, self._setup.settings.replicas, lambda each: each.details["host"], previous)
-
-    def _transfer(self, routes: dict[Copy, list[Copy]], shards: int, step: int) -> None:
-        """In each round every source sends one part straight to its targets, who confirm it before the next."""
-        dispatcher, expected = self._dispatcher, Counter[Peer]()
-        self.ask_copies(list(routes), dispatcher.order("reach", step))
-        number = 0
-        while routes:
-            orders = []
-            for (server, name), targets in routes.items():
-                places = [[None if each is server else each.details["address"], own] for each, own in targets]
-                fields = {"shard": name, "number": number, "count": shards, "targets": places}
-                orders.append((server, dispatcher.order("send part", step, None, **fields)))
-            sent = {
-                source: each for source, each in zip(routes, dispatcher.ask(orders), strict=True) if each.kind == "sent"
-            }
-            receivers = [routes[source][at][0] for source, each in sent.items() for at in each.get("targets", list)]
-            expected.update(receivers)
-            routes, number = {source: routes[source] for source in sent}, number + 1
-            try:
-                dispatcher.ask(
-                    [
-                        (each, dispatcher.order("await transfers", parts=expected[each]))
-                        for each in dict.fromkeys(receivers)
-                    ]
-                )
-            except PeerTimeout as error:
-                raise PeerTimeout(
-                    f"{error} It was waiting for rows from other servers, so check that the servers reach each "
-                    "other at the addresses in cluster.json."
-                ) from None
 
     def _stream(self, part: Part, copies: list[Copy]) -> None:
         """Send the workers, and these copies, their shares of a part."""
@@ -191,7 +136,3 @@ class ModelState:
 
 def _has_residuals(part: Part) -> bool:
     return any(slot == RESIDUAL for _, slot in part.whole)
-
-
-def _for_copies(copies: Sequence[tuple[Peer, str]], message: Message) -> list[Question]:
-    return [(each, Message(message.kind, {**message.fields, "shard": name}, message.arrays)) for each, name in copies]

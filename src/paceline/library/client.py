@@ -3,7 +3,6 @@
 import os
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,8 @@ from paceline.embedding.rules import RULES, Rule
 from paceline.embedding.table import PAGE_BYTES
 from paceline.errors import InputError
 from paceline.library import saving
-from paceline.library.connection import Connection, Moved
+from paceline.library.connection import Connection
+from paceline.library.creation import Pages, open_table
 from paceline.library.definition import (
     MAX_DIM,
     Definition,
@@ -26,10 +26,9 @@ from paceline.library.definition import (
     first_values,
     whole,
 )
-from paceline.library.exchange import ClientSockets
 from paceline.library.inputs import checked_path, checked_range, checked_rows, checked_timeout
-from paceline.library.opening import Pages, open_table
 from paceline.library.registry import MAX_CLOCK_WORKERS
+from paceline.library.sockets import ClientSockets
 from paceline.library.table import Table
 from paceline.transport.addresses import Address
 from paceline.transport.message import Message
@@ -50,11 +49,11 @@ def connect(address: str, *, timeout: float = 60.0, keys: str | os.PathLike[str]
         raise InputError(f"timeout is {timeout}, but must be a number of seconds above 0.")
     networked = endpoint.startswith("tcp:")
     secret = secret_for([Address.parse(endpoint).host], os.fspath(keys or "")) if networked else None
-    exchange = ClientSockets(Network(token, timeout_s, secret=secret))
+    sockets = ClientSockets(Network(token, timeout_s, secret=secret))
     try:
-        return Client(Connection(exchange, endpoint, timeout_s))
+        return Client(Connection(sockets, endpoint, timeout_s))
     except BaseException:
-        exchange.close()
+        sockets.close()
         raise
 
 
@@ -71,18 +70,18 @@ class Client:
     def __exit__(self, failure: object, *_: object) -> None:
         if failure is None:
             self.close()
-        elif not self._connection.exchange.closed:  # Waiting for the servers would only hide the error.
-            self._connection.exchange.close()
+        elif not self._connection.sockets.closed:  # Waiting for the servers would only hide the error.
+            self._connection.sockets.close()
 
     def close(self) -> None:
         """Wait for every call, finish this client's clocks, and disconnect."""
-        if not self._connection.exchange.closed:
+        if not self._connection.sockets.closed:
             try:
                 self.flush()
                 for clock in self._clocks:
                     clock.finish()
             finally:
-                self._connection.exchange.close()
+                self._connection.sockets.close()
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until every call that this client has made is answered."""
@@ -101,7 +100,7 @@ class Client:
         """Create a table, or attach to it with its values. The name alone attaches.
 
         With `size` its keys are 0 to size - 1, and `own` limits this client's pushes to a range of them.
-        Without, any 64-bit id is a key. A function as `init` needs `size`: it gets stretches of the
+        Without, any 64-bit id is a key. A function as `init` needs `size`: it gets ranges of the
         ids, and returns their [n, dim] rows.
         """
         name, size = checked_name(name), checked_size(size)
@@ -148,14 +147,9 @@ class Client:
         return saving.load(self._connection, checked_path(path))
 
     def usage(self) -> list[dict[str, int]]:
-        """Return each server's count of stored `ids`, and the `bytes` of its tables."""
-        while True:
-            with suppress(Moved):
-                shard_map = self._connection.shard_map
-                asked = (
-                    self._connection.ask_server(shard_map, n, Message("usage")) for n in range(len(shard_map.addresses))
-                )
-                return [{name: reply.get(name, int) for name in ("ids", "bytes")} for reply in asked]
+        """Return each server's count of stored `ids`, and the `bytes` of its tables. Replicas are left out."""
+        replies = self._connection.ask_every_shard(Message("usage"))
+        return [{name: reply.get(name, int) for name in ("ids", "bytes")} for reply in replies]
 
 
 class Clock:
@@ -187,7 +181,7 @@ class Clock:
 
 
 def _initial_pages(init: Callable[[Ids], Any], keys: range, dim: int) -> Pages:
-    stride = max(1, PAGE_BYTES // (4 * dim))
-    for first in keys[::stride]:
-        ids = np.arange(first, min(first + stride, keys.stop), dtype=np.uint64)
+    page_rows = max(1, PAGE_BYTES // (4 * dim))
+    for first in keys[::page_rows]:
+        ids = np.arange(first, min(first + page_rows, keys.stop), dtype=np.uint64)
         yield ids, checked_rows(init(ids.copy()), len(ids), dim, "The rows from init")[:, None]

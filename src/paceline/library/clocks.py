@@ -37,6 +37,6 @@ class ClockState:
         unfinished = (worker for worker in range(self.workers) if worker not in self.finished)
         return [worker for worker in unfinished if self.steps.get(worker, 0) < step - self.staleness]
 
-    def whereabouts(self, worker: int) -> str:
+    def describe_worker(self, worker: int) -> str:
         where = f"has completed {self.steps[worker]} steps" if worker in self.steps else "has not joined"
         return f"worker {worker} of the clock {self.name!r} {where}"

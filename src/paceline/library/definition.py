@@ -40,7 +40,7 @@ class Definition:
     spec: TableSpec
     size: int | None  # None: any 64-bit id
     rule: Rule
-    attempt: int = 0  # Raised each time that a client sets out to fill the table.
+    attempt: int = 0  # Rises each time that a client starts to fill a table. Rows of an earlier attempt are dropped.
 
     def describe(self) -> dict[str, Any]:
         return vars(self) | {"spec": asdict(self.spec), "rule": describe_rule(self.rule)}
@@ -48,10 +48,10 @@ class Definition:
     @classmethod
     def from_description(cls, given: dict[str, Any]) -> "Definition":
         try:
-            law = given["spec"]
-            spread, centre = _finite("spread", law["spread"]), _finite("centre", law["centre"])
-            dim, key = whole("dim", law["dim"], 1, MAX_DIM), whole("key", law["key"], 0, 2**64 - 1)
-            spec = TableSpec(dim, spread, key, centre, law["normal"] is True)
+            values = given["spec"]
+            spread, centre = _finite("spread", values["spread"]), _finite("centre", values["centre"])
+            dim, key = whole("dim", values["dim"], 1, MAX_DIM), whole("key", values["key"], 0, 2**64 - 1)
+            spec = TableSpec(dim, spread, key, centre, values["normal"] is True)
             attempt = whole("attempt", given["attempt"], 0)
             return cls(
                 checked_name(given["name"]), spec, checked_size(given["size"]), rule_from(given["rule"]), attempt

@@ -28,7 +28,7 @@ def read_rows(
 ) -> Iterator[SparseRows]:
     """Yield batches of labelled rows in file order, as `paceline train linear` reads them.
 
-    The rows of all files are cut into `splits` equal stretches, counted from 0. Each row is in one.
+    The rows of all files are cut into `splits` equal ranges, counted from 0. Each row is in one.
     """
     given = read_values(
         {"data": data, "batch": whole("batch", batch, 1), "format": format, "bad_rows": bad_rows}, "read_rows: "

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any
 
-from paceline.arrays import Indices
 from paceline.library.clocks import ClockState
 from paceline.library.definition import Definition
-from paceline.library.server import MAX_TABLES
+from paceline.library.server import MAX_CLIENTS, MAX_TABLES
 from paceline.transport.message import BadMessage, Message
 from paceline.transport.sockets import refusal
 
@@ -20,12 +20,16 @@ _DONE = Message("done")
 @dataclass(frozen=True)
 class ShardMap:
     generation: int
-    addresses: list[str]
-    owners: Indices  # each logical shard's server
+    primaries: list[tuple[str, str]]  # the address and the name of the server that answers for each shard
+
+
+def predecessor(shard: int, former_count: int) -> int:
+    """Return the shard whose count of pushes this one continues after a regroup. A new shard continues shard 0's."""
+    return shard if shard < former_count else 0
 
 
 @dataclass
-class _Entry:
+class _TableEntry:
     definition: Definition
     creator: str
     ready: bool
@@ -36,12 +40,23 @@ class _Entry:
 class Registry:
     """Every request may be repeated. One that must wait is answered "pending" now, and in full when it can be."""
 
-    def __init__(self, shard_map: ShardMap) -> None:
-        self.shard_map = shard_map
-        self._tables: dict[str, _Entry] = {}
+    def __init__(self) -> None:
+        self.shard_map = ShardMap(0, [])
+        self._applied: dict[str, tuple[int, list[int]]] = {}  # by client: a generation, and each shard's next request
+        self._tables: dict[str, _TableEntry] = {}
         self._clocks: dict[str, ClockState] = {}
         self._attempts = count(1)
         self._waiting: dict[tuple[bytes, int], Message] = {}
+
+    def tables(self) -> list[dict[str, Any]]:
+        return [entry.definition.describe() for entry in self._tables.values()]
+
+    def record_applied(self, next_requests: list[dict[str, int]]) -> None:
+        """Remember how far each shard got with each client's requests, in the generation that has just ended."""
+        for client in set().union(*next_requests):
+            self._applied.pop(client, None)
+            self._applied[client] = self.shard_map.generation, [each.get(client, 0) for each in next_requests]
+        self._applied = dict(list(self._applied.items())[-MAX_CLIENTS:])
 
     def handle(self, peer: bytes, message: Message, now: float) -> Iterator[tuple[bytes, Message]]:
         if message.kind == "probe":
@@ -63,9 +78,9 @@ class Registry:
     def _answer(self, message: Message, now: float | None) -> Message:
         try:
             if message.kind == "register":
-                shard_map = self.shard_map
-                fields = {"generation": shard_map.generation, "servers": shard_map.addresses}
-                return Message("shard_map", fields, {"owners": shard_map.owners})
+                generation, applied = self._applied.get(message.get("client", str), (0, []))
+                is_current = generation == message.get("generation", int)
+                return Message("shard_map", vars(self.shard_map) | {"applied": applied if is_current else []})
             if message.kind == "list":
                 ready = [entry.definition.describe() for entry in self._tables.values() if entry.ready]
                 return Message("tables", {"tables": ready})
@@ -94,7 +109,7 @@ class Registry:
                 raise BadMessage(f"A cluster holds at most {MAX_TABLES} tables.")
             definition = Definition.from_description(message.get("table", dict) | {"name": name})
             definition = replace(definition, attempt=next(self._attempts))
-            entry = _Entry(definition, client, not message.get("fills", bool), now + message.get("lease", float))
+            entry = _TableEntry(definition, client, not message.get("fills", bool), now + message.get("lease", float))
             self._tables[name] = entry
         return Message("table", {"table": entry.definition.describe(), "created": entry.creator == client})
 
@@ -132,7 +147,7 @@ class Registry:
             raise BadMessage(f"The clock {name!r} has finished.")
         clock.complete(worker, client, step := message.get("step", int))
         if behind := clock.behind(step):
-            return Message("pending", {"reason": "; ".join(map(clock.whereabouts, behind[:10]))})
+            return Message("pending", {"reason": "; ".join(map(clock.describe_worker, behind[:10]))})
         return _DONE
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from paceline.errors import InputError, PacelineError, describe_os_error
-from paceline.library.connection import Connection, Moved
+from paceline.library.connection import Connection, ServersChanged
+from paceline.library.creation import Pages, fill, open_table
 from paceline.library.definition import Definition
-from paceline.library.opening import Pages, fill, open_table
 from paceline.library.table import stored_pages
 from paceline.ps import saved
 from paceline.ps.layout import Part
@@ -61,7 +61,7 @@ def load(connection: Connection, path: Path) -> list[str]:
         definition, created = open_table(connection, wanted.name, wanted, pages, entry["steps"])
         if not created:
             _check_same(definition, wanted)
-            _clear(connection, definition)
+            connection.ask_every_shard(Message("clear", {"table": definition.describe()}))
             fill(connection, definition, pages(), entry["steps"])
     return [wanted.name for wanted, _ in stored]
 
@@ -86,7 +86,7 @@ def _write(connection: Connection, draft: Path) -> bool:
 
     try:
         saved.write(draft, parts(), lambda: {"tables": entries})
-    except Moved:
+    except ServersChanged:
         return False
     return True
 
@@ -99,15 +99,6 @@ def _check_same(live: Definition, stored: Definition) -> None:
     live.check_against(stored.spec.dim, stored.size, stored.rule)
     if live.spec != stored.spec:  # The rows that were never pushed would differ.
         raise InputError(f"The table {live.name!r} exists with another init than was saved. Load before opening it.")
-
-
-def _clear(connection: Connection, definition: Definition) -> None:
-    while True:
-        with suppress(Moved):
-            shard_map = connection.shard_map
-            for server in range(len(shard_map.addresses)):
-                connection.ask_server(shard_map, server, Message("clear", {"table": definition.describe()}))
-            return
 
 
 def _holds_only_tables(path: Path) -> bool:

@@ -1,184 +1,232 @@
-"""A server's share of the clients' tables. It holds no socket, so tests can drive it with any order of messages."""
+"""The parameter server's `Server`, extended with the requests of library clients.
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+A training job's ledger decides the order of the steps. Clients have no common step, so a shard's primary puts their
+writes in order, and its replica repeats them in that order. It uses no socket and no clock.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.arrays import Array, Floats, Ids
 from paceline.embedding.repeats import summed_by_id
-from paceline.embedding.rules import SGD
-from paceline.embedding.shards import LOGICAL_SHARDS
+from paceline.embedding.rules import Add
 from paceline.embedding.table import HashTable, TableSpec
 from paceline.library.definition import Definition
-from paceline.ps.layout import route
+from paceline.ps.layout import Layout, ModelSpec, Part
+from paceline.ps.server import Reply, Server
+from paceline.ps.transfers import Outbox
 from paceline.transport.message import BadMessage, Message
 from paceline.transport.sockets import refusal
 
 MAX_CALL_BYTES = 2 << 30
-MAX_TABLES = 4096
+MAX_TABLES, MAX_CLIENTS = 4096, 1 << 16
+WRITES = ("push", "fill", "clear")
 
-_MAX_CLIENTS = 1 << 16
-_WRITES = ("push", "fill", "clear")
+layout_for = partial(Layout, ModelSpec({}, {}, Add(), open_tables=True))  # Each table brings its own rule.
+
+_WINDOW = 16  # The writes that may be on their way to the replica.
+_MAX_HELD_REPLIES = 4096  # A request that is dropped gets sent again.
 _DONE = Message("done")
-
-CHANGES = (*_WRITES, "fence", "shed")
 
 
 @dataclass
-class _Held:
+class _OpenTable:
     definition: Definition
     table: HashTable
-    steps: int = 0
+    steps: int = 0  # its count of pushes, for Adam's bias correction
 
-    @classmethod
-    def empty(cls, definition: Definition) -> "_Held":
-        return cls(definition, HashTable(definition.spec, definition.rule.states))
+    def push(self, ids: Ids, gradients: Floats, steps: int) -> None:
+        self.steps += steps
+        ids, sums = summed_by_id([(ids, gradients)])
+        slots = self.table.admit(ids)
+        self.definition.rule.apply(self.table.rows, slots, sums, 1.0, max(1, self.steps))
+
+    def fill(self, ids: Ids, rows: Floats, steps: int) -> None:
+        self.steps = max(self.steps, steps)
+        self.table.restore(ids, rows)
 
 
-class TableServer:
+class TableServer(Server):
     """A client numbers its requests. They are carried out in that order, and a write only once.
 
-    Every request carries its table's definition, so a table comes to exist here when it is first used.
+    Each write is one step of the shard. A primary holds back its replies until its replica has confirmed every step
+    before them, so no client ever learns of a write that only one copy has.
     """
 
-    def __init__(self) -> None:
-        self._generation = 0
-        self._held: dict[str, _Held] = {}
-        self._expected: OrderedDict[str, int] = OrderedDict()
+    def __init__(self, outbox: Outbox, number: int, count: int) -> None:
+        self._outbox = outbox
+        super().__init__(layout_for(count), number)
 
-    @staticmethod
-    def warm_up() -> None:
-        """Compile on throwaway state, so that no client meets a deadline late."""
-        table, ids = HashTable(TableSpec(1), 0), np.zeros(20, np.uint64)
-        distinct, sums = summed_by_id([(ids, table.read(ids))])
-        slots = table.admit(ids)[: len(distinct)]
-        SGD(1).apply(table.rows, slots, sums, 1.0, 1)
+    def _reset(self, generation: int, step: int, age: int) -> None:
+        super()._reset(generation, step, age)
+        self._tables: dict[str, _OpenTable] = {}
+        self._start_serving(None, "")
 
-    def handle(self, message: Message) -> Message | None:
-        if message.kind == "probe":
-            return Message("probe", message.fields)
+    def _start_serving(self, partner: str | None, name: str) -> None:
+        """Number the requests and the steps from 0 again. `partner` is the address of the shard's other copy."""
+        self._partner, self._name = partner, name
+        self._next_request: OrderedDict[str, int] = OrderedDict()  # by client
+        self._unconfirmed: deque[Message] = deque()  # the steps from `_confirmed` on
+        self._held_replies: deque[tuple[int, Reply]] = deque()  # each with the count of steps that it waits for
+        self.shard.ledger.step = self._confirmed = self._sent = 0
+
+    def warm_up(self) -> None:
+        """Compile what requests and transfers need. Call it on a copy that is then thrown away."""
+        opened, ids = self._create(Definition("", TableSpec(1), None, Add())), np.zeros(20, np.uint64)
+        opened.push(ids, opened.table.read(ids), 1)
+        self._layout.split(Part({}, {"": (ids, ids.astype(np.float32))}))
+
+    def handle(self, peer: bytes, message: Message) -> Iterator[Reply]:
+        if "client" not in message.fields:
+            yield from super().handle(peer, message)
+        elif len(self._held_replies) < _MAX_HELD_REPLIES and (reply := self._client_reply(message)):
+            self._held_replies.append((self.shard.ledger.step, (peer, reply)))
+        while self._held_replies and self._held_replies[0][0] <= self._confirmed:
+            yield self._held_replies.popleft()[1]
+
+    def _reply(self, peer: bytes, message: Message) -> Message | None:
+        """Handle a message from the coordinator, or from the shard's other copy."""
+        step = message.get("step", int)
+        if message.kind == "replicate":
+            return self._replicate(message, step)
+        if message.kind == "confirm":
+            return self._confirm(step, message.get("missed", bool))
+        if message.kind == "read write":
+            return self._unconfirmed[step - self._confirmed]
+        if message.kind == "serve":
+            self._start_serving(message.fields.get("partner"), message.get("shard", str))
+            for opened in self._tables.values():
+                opened.steps = message.get("pushes", dict).get(str(opened.definition.attempt), 0)
+            return _DONE
+        reply = None if message.kind == "open tables" else super()._reply(peer, message)
+        for described in message.fields.get("tables", ()):  # A reset names them too.
+            self._open(described)
+        if message.kind == "open tables":
+            pushes = {each.definition.attempt: each.steps for each in self._tables.values()}
+            return Message("opened", {"pushes": pushes, "next_requests": self._next_request})
+        return reply
+
+    def _client_reply(self, request: Message) -> Message | None:
+        if request.kind == "probe":
+            if self._unconfirmed:  # The client may be waiting because the replica has missed a step.
+                self._tell_partner("replicate", self._sent)
+            return Message("probe", request.fields)
         try:
-            reply = self._in_turn(message)
+            reply = self._in_turn(request)
         except BadMessage as error:
             reply = refusal(error)
-        return reply and Message(reply.kind, {**reply.fields, "number": message.fields.get("number")}, reply.arrays)
+        return reply and Message(reply.kind, {**reply.fields, "number": request.fields.get("number")}, reply.arrays)
 
-    def export(self) -> Iterator[Message]:
-        """Yield what makes an empty server's `absorb` a copy of this one."""
-        yield Message("clients", {"generation": self._generation, "expected": self._expected})
-        for held in self._held.values():
-            for ids, rows in map(held.table.page, range(max(1, held.table.pages))):
-                yield Message(
-                    "rows", {"table": held.definition.describe(), "steps": held.steps}, {"ids": ids, "rows": rows}
-                )
-
-    def absorb(self, message: Message) -> None:
-        """Take a message of `export`, or a request that the original has carried out."""
-        if message.kind == "clients":
-            self._generation = message.get("generation", int)
-            self._expected = OrderedDict(message.get("expected", dict))
-        elif message.kind == "rows":
-            _fill(self._open(message), message.arrays["ids"], message.arrays["rows"], message.get("steps", int))
-        else:  # It has not seen the reads between the writes.
-            self.handle(Message(message.kind, {**message.fields, "floor": message.get("number", int)}, message.arrays))
-
-    def _in_turn(self, message: Message) -> Message | None:
-        client, number = message.get("client", str)[:64], message.get("number", int)
+    def _in_turn(self, request: Message) -> Message | None:
+        client, number = request.get("client", str)[:64], request.get("number", int)
         # The client has every answer below `floor`, so a client that was forgotten starts there.
-        expected = max(self._expected.get(client, 0), message.get("floor", int))
-        repeated_write = number < expected and message.kind in _WRITES
-        if message.get("generation", int) < self._generation and not repeated_write:
-            return Message("moved")
+        expected = max(self._next_request.get(client, 0), request.get("floor", int))
         if number > expected:
             return None  # An earlier request was lost. The client will send both again.
-        self._expected[client] = max(expected, number + 1)
-        self._expected.move_to_end(client)
-        if len(self._expected) > _MAX_CLIENTS:
-            self._expected.popitem(last=False)
-        if message.kind not in _WRITES:
-            return self._question(message)
-        write = self._checked_write(message)  # Also for a repeat, which must get the same answer.
-        if not repeated_write:
+        self._expect(client, max(expected, number + 1))
+        if request.kind not in WRITES:
+            return self._read(request)
+        write = self._checked_write(request)  # Also for a repeat, which must get the same answer.
+        if number == expected:
             write()
+            self.shard.note_steps(1, 0)
+            if self._partner is None:
+                self._confirmed += 1
+            else:
+                self._unconfirmed.append(Message("write", {"write": [request.kind, request.fields]}, request.arrays))
+                self._send_unconfirmed()
         return _DONE
 
-    def _question(self, message: Message) -> Message:
-        if message.kind == "fence":
-            self._generation = message.get("generation", int)
-            return Message("tables", {"tables": [held.definition.describe() for held in self._held.values()]})
-        if message.kind == "shed":
-            self._shed(message.array("leaving", np.int64, LOGICAL_SHARDS))
+    def _expect(self, client: str, number: int) -> None:
+        self._next_request[client] = number
+        self._next_request.move_to_end(client)
+        if len(self._next_request) > MAX_CLIENTS:
+            self._next_request.popitem(last=False)
+
+    def _send_unconfirmed(self) -> None:
+        while self._sent < self._confirmed + min(_WINDOW, len(self._unconfirmed)):
+            write = self._unconfirmed[self._sent - self._confirmed]
+            self._tell_partner("replicate", self._sent, write.arrays, **write.fields)
+            self._sent += 1
+
+    def _replicate(self, message: Message, step: int) -> Message | None:
+        """On the replica: apply a write if it is the next. A message with no write asks whether any was missed."""
+        has_write = "write" in message.fields
+        if has_write and step == self.shard.ledger.step:
+            kind, fields = message.get("write", list)
+            request = Message(kind, fields, message.arrays)
+            self._checked_write(request)()
+            self._expect(request.get("client", str)[:64], request.get("number", int) + 1)
+            self.shard.note_steps(1, 0)
+        if "order" in message.fields:  # The coordinator relays it, during a regroup.
             return _DONE
-        if message.kind == "usage":
-            tables = [held.table for held in self._held.values()]
-            return Message("usage", {"ids": sum(map(len, tables)), "bytes": sum(table.nbytes for table in tables)})
-        if message.kind == "pull":
-            held = self._open(message)
-            return Message("rows", arrays={"rows": held.table.read(_ids(message, held))})
-        if message.kind == "page":
-            held = self._open(message)
-            ids, rows = held.table.page(max(0, message.get("page", int)))
-            # Copies, since they are sent while later pushes are applied.
-            arrays: dict[str, Array] = {
-                "ids": ids.copy(),
-                "rows": (rows if message.get("state", bool) else rows[:, :1]).copy(),
-            }
-            return Message("page", {"pages": held.table.pages, "steps": held.steps}, arrays)
-        raise BadMessage(f"A server does not know the message {message.kind!r:.60}.")
+        self._tell_partner("confirm", self.shard.ledger.step, missed=not has_write and step > self.shard.ledger.step)
+        return None
 
-    def _checked_write(self, message: Message) -> Callable[[], None]:
-        held = self._open(message)
-        definition, dim = held.definition, held.definition.spec.dim
-        if message.kind == "clear":
-            return lambda: self._held.update({definition.name: _Held.empty(definition)})
-        ids, steps = _ids(message, held), min(max(0, message.get("steps", int)), 2**62)
-        if message.kind == "push":
-            gradients = message.array("rows", np.float32, len(ids), dim)
-            return lambda: _push(held, ids, gradients, steps)
-        rows = message.array("rows", np.float32, len(ids), None, dim)
-        return lambda: _fill(held, ids, rows, steps)
+    def _confirm(self, steps: int, missed: bool) -> Message | None:
+        while self._unconfirmed and self._confirmed < steps:
+            self._unconfirmed.popleft()
+            self._confirmed += 1
+        self._sent = self._confirmed if missed else max(self._sent, self._confirmed)
+        self._send_unconfirmed()
+        return None
 
-    def _open(self, message: Message) -> _Held:
-        described = message.get("table", dict)
-        held = self._held.get(str(described.get("name")))
-        if held is not None and held.definition.attempt == described.get("attempt"):
-            return held
+    def _tell_partner(self, kind: str, step: int, arrays: Mapping[str, Array] | None = None, **fields: object) -> None:
+        fields |= {"generation": self._generation, "shard": self._name, "step": step}
+        if self._partner is not None:
+            self._outbox.send(self._partner, Message(kind, fields, arrays or {}))
+
+    def _read(self, request: Message) -> Message:
+        if request.kind == "usage":
+            return Message("usage", self.shard.usage())
+        if request.kind not in ("pull", "page"):
+            raise BadMessage(f"A server does not know the message {request.kind!r:.60}.")
+        opened = self._open(request.get("table", dict))
+        if request.kind == "pull":
+            return Message("values", arrays={"rows": opened.table.read(_ids(request, opened.definition))})
+        ids, rows = opened.table.page(max(0, request.get("page", int)))
+        rows = rows if request.get("state", bool) else rows[:, :1]
+        # Copies, since they are sent while later pushes are applied.
+        arrays: dict[str, Array] = {"ids": ids.copy(), "rows": rows.copy()}
+        return Message("page", {"pages": opened.table.pages, "steps": opened.steps}, arrays)
+
+    def _checked_write(self, request: Message) -> Callable[[], object]:
+        opened = self._open(request.get("table", dict))
+        definition, dim = opened.definition, opened.definition.spec.dim
+        if request.kind == "clear":
+            return partial(self._create, definition)
+        ids, steps = _ids(request, definition), min(max(0, request.get("steps", int)), 2**62)
+        if request.kind == "push":
+            return partial(opened.push, ids, request.array("rows", np.float32, len(ids), dim), steps)
+        return partial(opened.fill, ids, request.array("rows", np.float32, len(ids), None, dim), steps)
+
+    def _open(self, described: dict[str, Any]) -> _OpenTable:
+        """Every request carries its table's definition, so a table is created here when it is first used."""
+        opened = self._tables.get(str(described.get("name")))
+        if opened is not None and opened.definition.attempt == described.get("attempt"):
+            return opened
         definition = Definition.from_description(described)
-        if held is not None and definition.attempt < held.definition.attempt:
+        if opened is not None and definition.attempt < opened.definition.attempt:
             raise BadMessage(f"Another client has taken over filling {definition.name!r}. Open it again.")
-        if held is None and len(self._held) >= MAX_TABLES:
+        if opened is None and len(self._tables) >= MAX_TABLES:
             raise BadMessage(f"A cluster holds at most {MAX_TABLES} tables.")
-        self._held[definition.name] = _Held.empty(definition)
-        return self._held[definition.name]
+        return self._create(definition)
 
-    def _shed(self, leaving: Indices) -> None:
-        """Forget the logical shards marked 1."""
-        for held in self._held.values():
-            kept = _Held.empty(held.definition).table
-            for ids, rows in map(held.table.page, range(held.table.pages)):
-                staying = route(ids, leaving.clip(0, 1), 2)[0]
-                kept.restore(ids[staying], rows[staying])
-            held.table = kept
+    def _create(self, definition: Definition) -> _OpenTable:
+        table = self.shard.create_table(definition.name, definition.spec, definition.rule)
+        self._tables[definition.name] = _OpenTable(definition, table)
+        return self._tables[definition.name]
 
 
-def _ids(message: Message, held: _Held) -> Ids:
-    ids, size = message.array("ids", np.uint64, None), held.definition.size
-    if len(ids) * 4 * held.definition.spec.dim > MAX_CALL_BYTES:
+def _ids(request: Message, definition: Definition) -> Ids:
+    ids, size = request.array("ids", np.uint64, None), definition.size
+    if len(ids) * 4 * definition.spec.dim > MAX_CALL_BYTES:
         raise BadMessage(f"A call may move at most {MAX_CALL_BYTES >> 30} GiB.")
     if size is not None and len(ids) and int(ids.max()) >= size:
-        raise BadMessage(f"The id {ids.max()} is outside the {size} keys of {held.definition.name!r}.")
+        raise BadMessage(f"The id {ids.max()} is outside the {size} keys of {definition.name!r}.")
     return ids
-
-
-def _push(held: _Held, ids: Ids, gradients: Floats, steps: int) -> None:
-    held.steps += steps
-    ids, sums = summed_by_id([(ids, gradients)])
-    slots = held.table.admit(ids)
-    held.definition.rule.apply(held.table.rows, slots, sums, 1.0, max(1, held.steps))
-
-
-def _fill(held: _Held, ids: Ids, rows: Floats, steps: int) -> None:
-    held.steps = max(held.steps, steps)
-    held.table.restore(ids, rows)

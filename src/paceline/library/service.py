@@ -1,22 +1,32 @@
 """Starting servers for library clients, as local processes."""
 
 import os
+import signal
+import threading
+import time
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NoReturn
 
+from paceline.cluster.admission import Member
+from paceline.cluster.process import ProcessInfo
+from paceline.config.schema import Settings
 from paceline.config.sources import read_values
 from paceline.embedding.shards import LOGICAL_SHARDS
 from paceline.errors import PacelineError
 from paceline.launch.private_folder import PrivateFolder
+from paceline.launch.process_pool import Child, ChildSpec, ProcessPool, failure
 from paceline.launch.rendezvous import COORDINATOR, Rendezvous
 from paceline.library.definition import whole
 from paceline.library.inputs import checked_timeout
-from paceline.library.keeper import Keeper
-from paceline.transport.sockets import PeerTimeout
+from paceline.machine import is_frozen
+from paceline.transport.sockets import LOOK_SECONDS, PeerTimeout
 
-_LOOK_SECONDS = 1.0
+_MOST_RESTARTS = 5  # of servers that die before they hold a shard, in a row
+_REMEDY = "Start a new cluster, and load the last save."
 
 
 def start(
@@ -31,7 +41,7 @@ def start(
     """Start a coordinator and servers on this machine, and return once they are ready, within `timeout`.
 
     With `listen`, as HOST or HOST:PORT, clients on other machines can reach them, given the key file.
-    With `replicas=2`, each server has a live copy that takes over if it is lost.
+    With `replicas=2`, every row is on two servers, so at least two are started. A lost server is then replaced.
     """
     network = {"listen": listen, "advertise": advertise, "keys": keys}
     site = Rendezvous.of(read_values({name: value for name, value in network.items() if value is not None}, "start: "))
@@ -51,12 +61,13 @@ class Cluster:
 
     def __init__(self, servers: int, replicas: int, timeout_s: float, site: Rendezvous) -> None:
         with ExitStack() as held:
-            private, self._timeout_s, self._servers = held.enter_context(PrivateFolder.create()), timeout_s, servers
-            site = replace(site, typed=site.typed | {"servers": servers, "timeout": timeout_s})
-            self._keeper = held.enter_context(closing(Keeper(site, private, replicas)))
+            private, self._timeout_s = held.enter_context(PrivateFolder.create()), timeout_s
+            self._servers = servers = max(servers, replicas)
+            site = replace(site, typed=site.typed | {"servers": servers, "replicas": replicas, "timeout": timeout_s})
+            self._monitor = held.enter_context(closing(ProcessMonitor(site, private, replicas)))
             self.address = f"{site.launch_config(COORDINATOR, 0, private, '').coordinator}#{private.token}"
-            self._keeper.start([COORDINATOR, *(("server", index) for index in range(servers))])
-            self._await(range(servers))
+            self._monitor.start([COORDINATOR, *(("server", index) for index in range(servers))])
+            self._await_servers()
             # Not tied to this object, so that `connect(start().address)` keeps its servers.
             self._stop = weakref.finalize(Cluster, _close_if_owner, held.pop_all(), os.getpid())
 
@@ -69,33 +80,117 @@ class Cluster:
     @property
     def processes(self) -> list[dict[str, Any]]:
         """Each process's `role`, `index` and `pid`."""
-        return self._keeper.processes()
+        return self._monitor.processes()
 
     def add_server(self) -> None:
-        """Start one more server, and move its part of every table to it. Clients pause, then follow."""
+        """Start one more server, and spread the tables over all of them. Clients pause, then follow."""
         self._check_running()
         self._servers = whole("The count of servers", self._servers + 1, 1, LOGICAL_SHARDS)
-        self._keeper.start([("server", self._servers - 1)])
-        self._await(range(self._servers - 1, self._servers))
+        self._monitor.start([("server", self._servers - 1)])
+        self._await_servers()
 
     def stop(self) -> None:
         """End the processes. Tables that were not saved are gone."""
         self._stop()
 
     def wait(self) -> NoReturn:
-        """Block until one of the processes fails that no replica stands in for, and raise that."""
+        """Block until the coordinator fails, or a loss of servers leaves some rows with no copy. Raise that."""
         while True:
             self._check_running()
-            self._keeper.wait(lambda: False, _LOOK_SECONDS)
+            self._monitor.wait(lambda: False, 1.0)
 
     def _check_running(self) -> None:
         if not self._stop.alive:
             raise PacelineError("The cluster has stopped. Start another.")
 
-    def _await(self, servers: range) -> None:
-        if not self._keeper.wait(lambda: not self._keeper.missing(servers), self._timeout_s):
-            names = ", ".join(f"server {index}" for index in self._keeper.missing(servers))
+    def _await_servers(self) -> None:
+        if not self._monitor.wait(lambda: not self._monitor.missing(), self._timeout_s):
+            names = ", ".join(f"server {index}" for index in self._monitor.missing())
             raise PeerTimeout(f"No answer from {names} for {self._timeout_s:g} seconds. Allow a longer timeout.")
+
+
+class ProcessMonitor:
+    """Watches the processes, on a thread. With replicas, it restarts a server that dies, and kills one that freezes."""
+
+    def __init__(self, site: Rendezvous, private: PrivateFolder, replicas: int) -> None:
+        self._site, self._private, self._replicas = site, private, replicas
+        self._pool, self._changed, self._closing = ProcessPool(), threading.Condition(), False
+        self._holders: list[list[int]] = []  # the pids of each shard's servers, after the last regroup
+        self._frozen_s: dict[Child, float] = {}
+        self._failure: PacelineError | None = None
+        self._restarts = 0
+        self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
+        self._thread.start()
+
+    def processes(self) -> list[dict[str, Any]]:
+        with self._changed:
+            return [
+                {"role": each.role, "index": each.index, "pid": each.pid} for each in self._pool.started if each.pid
+            ]
+
+    def start(self, members: list[Member]) -> None:
+        folder, specs = self._private.path, []
+        for role, index in members:
+            config = self._site.launch_config((role, index), 1 + index, self._private, "")
+            place = ProcessInfo(role, index, "paceline.library.roles", str(folder))
+            specs.append(ChildSpec(place, folder / f"{role}{index}.log", config.to_message()))
+        with self._changed:
+            self._pool.start(specs)
+
+    def missing(self) -> list[int]:
+        """Return the servers that have been started, and hold no shard yet."""
+        with self._changed:
+            serving = set(chain(*self._holders))
+            return [each.index for each in self._pool.started if each.role == "server" and each.pid not in serving]
+
+    def wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+        """Return whether the condition was met in time. Raise a failure from which the cluster cannot recover."""
+        with self._changed:
+            met = self._changed.wait_for(lambda: self._failure is not None or condition(), timeout_s)
+            if self._failure is not None:
+                raise self._failure
+            return met
+
+    def close(self) -> None:
+        self._closing = True
+        self._thread.join()
+        self._pool.close()
+
+    def _watch(self) -> None:
+        while not self._closing:
+            time.sleep(LOOK_SECONDS)
+            with self._changed:
+                while heard := self._pool.news(0):
+                    for news in heard:
+                        self._hear(*news)
+                    self._changed.notify_all()
+                if self._replicas > 1:
+                    self._kill_frozen()
+
+    def _hear(self, child: Child, kind: str, details: dict[str, Any]) -> None:
+        may_restart = self._replicas > 1 and self._restarts < _MOST_RESTARTS and self._failure is None
+        if kind == "serving":
+            self._holders = details["holders"]
+            self._restarts = self._restarts if self.missing() else 0
+        elif kind == "tables lost":
+            if self._replicas > 1:  # Otherwise the server's death is the error, and says more.
+                self._failure = self._failure or PacelineError(f"Both servers that held a shard are lost. {_REMEDY}")
+        elif kind == "loss" and child.role == "server" and may_restart:
+            self._restarts += all(child.pid not in pids for pids in self._holders)
+            self.start([(child.role, child.index)])
+        else:
+            self._failure = self._failure or failure(child.name, kind, details, _REMEDY)
+
+    def _kill_frozen(self) -> None:
+        """Kill one server that has been frozen too long, unless it may hold a shard's only copy."""
+        frozen = [each for each in self._pool.started if each.role == "server" and is_frozen(each.pid)]
+        self._frozen_s = {each: self._frozen_s.get(each, 0) + LOOK_SECONDS for each in frozen}
+        for child in (each for each in frozen if self._frozen_s[each] >= Settings.heartbeat_timeout):
+            others = {each.pid for each in self._pool.started if each is not child}
+            if all(others.intersection(pids) for pids in self._holders):
+                self._pool.signal(child, signal.SIGKILL)
+                self._frozen_s = {}  # So that its death is known before another is judged.
+                return
 
 
 def _close_if_owner(held: ExitStack, owner: int) -> None:

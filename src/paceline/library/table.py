@@ -10,7 +10,7 @@ import numpy as np
 from paceline.arrays import Floats, Ids
 from paceline.embedding.rules import Add, Assign
 from paceline.errors import InputError
-from paceline.library.connection import Call, Connection, Moved
+from paceline.library.connection import Call, Connection, ServersChanged
 from paceline.library.definition import Definition
 from paceline.library.inputs import checked_ids, checked_range, checked_rows, checked_timeout
 from paceline.library.server import MAX_CALL_BYTES
@@ -87,11 +87,11 @@ class Table:
     def pull_all(self) -> tuple[Ids, Floats]:
         """Return sorted ids and their rows: every key of a fixed table, or the ids pushed so far to a sparse one."""
         if self.size is not None:
-            stride = max(1, MAX_CALL_BYTES // (32 * self.dim))
-            spans = (range(first, min(first + stride, self.size)) for first in range(0, self.size, stride))
+            call_rows = max(1, MAX_CALL_BYTES // (32 * self.dim))
+            spans = (range(first, min(first + call_rows, self.size)) for first in range(0, self.size, call_rows))
             return _ids_of(range(self.size)), np.concatenate([self.pull_range(span) for span in spans])
         while True:
-            with suppress(Moved):
+            with suppress(ServersChanged):
                 pages = [(ids, rows[:, 0]) for ids, rows, _ in stored_pages(self._connection, self._fields, False)]
                 ids, rows = map(np.concatenate, zip(*pages, strict=True))
                 order = ids.argsort()
@@ -160,11 +160,10 @@ class LocalCopy:
 
 
 def stored_pages(connection: Connection, fields: dict[str, Any], state: bool) -> Iterator[tuple[Ids, Floats, int]]:
-    """Yield a table's stored ids and rows, a page at a time, with its count of steps. Raises Moved."""
-    shard_map = connection.shard_map
-    for server in range(len(shard_map.addresses)):
+    """Yield a table's stored ids and rows, a page at a time, with its count of steps. Raises ServersChanged."""
+    for shard in connection.shards:
         for page in count():
-            reply = connection.ask_server(shard_map, server, Message("page", fields | {"page": page, "state": state}))
+            reply = connection.ask_shard(shard, Message("page", fields | {"page": page, "state": state}))
             ids = reply.array("ids", np.uint64, None)
             yield ids, reply.array("rows", np.float32, len(ids), None, None), reply.get("steps", int)
             if page + 1 >= reply.get("pages", int):

@@ -39,6 +39,7 @@ class ModelSpec:
     # Among `buffers`. Each holds nothing, and is only a name under which to push what a pass wrote to that tensor.
     carriers: dict[str, str] = field(default_factory=dict)
     undivided: bool = False  # Whether the optimiser must have all dense tensors in one place.
+    open_tables: bool = False  # Whether library clients create tables, which `tables` then does not list.
 
     @property
     def counts_sightings(self) -> bool:
@@ -199,7 +200,7 @@ class Layout:
                 start, stop = max(offset, owned.start), min(offset + block.shape[1], owned.stop)
                 if start < stop:
                     share.dense[name, start] = block[:, start - offset : stop - offset]
-        for name in part.tables.keys() & self.spec.tables.keys():
+        for name in part.tables if self.spec.open_tables else part.tables.keys() & self.spec.tables.keys():
             ids, rows = part.tables[name]
             for share, places in zip(shares, self.route(ids), strict=True):
                 share.tables[name] = ids[places], rows[places]

@@ -12,7 +12,8 @@ from paceline.arrays import Array, Floats, Ids, Indices, on_host
 from paceline.embedding.index import MISSING, distinct
 from paceline.embedding.limited import Contents, LimitedTable
 from paceline.embedding.repeats import summed_by_id
-from paceline.embedding.table import FrozenTable, HashTable, Page
+from paceline.embedding.rules import Rule
+from paceline.embedding.table import FrozenTable, HashTable, Page, TableSpec
 from paceline.ps.clipping import FACTOR, clipped_share, dense_term, table_terms
 from paceline.ps.layout import NUMBER, Layout, Part
 from paceline.ps.ledger import ArrivalLedger, Ledger, Slice
@@ -161,8 +162,13 @@ class Shard:
             self.optimiser.step_table(name, self.tables[name].rows, slots, sums, summed.scale * clipped, number)
         self.optimiser.step_dense(summed.dense, summed.scale, clipped, number)
 
+    def create_table(self, name: str, spec: TableSpec, rule: Rule) -> HashTable:
+        """Add an empty table for library clients, in place of any with that name."""
+        self.tables[name] = table = HashTable(spec, rule.states)
+        return table
+
     def note_steps(self, steps: int, rows: int) -> None:
-        """Record steps that a job applied directly to the parameters, without `push`."""
+        """Record steps that were applied directly to the parameters, without `push`."""
         self.ledger.step += steps
         self._published, self.rows = None, self.rows + rows
 

@@ -18,10 +18,10 @@ def open_table(
     connection: Connection, name: str, wanted: Definition | None, pages: Callable[[], Pages] | None, steps: int = 0
 ) -> tuple[Definition, bool]:
     """Return the table's definition, and whether this call created it, from `wanted` and `pages`."""
-    # The right to fill lapses if its holder makes no progress, so a client that dies holds nobody up for good.
+    # The right to fill is a lease. It expires without progress, so a client that dies cannot block the others.
     claim = {"name": name, "request": secrets.token_hex(8), "lease": connection.timeout_s}
     offer = {} if wanted is None else {"table": wanted.describe(), "fills": pages is not None}
-    reply = _patiently(lambda: connection.ask("open", None, "", **claim, **offer))
+    reply = _while_filling(lambda: connection.ask("open", None, "", **claim, **offer))
     if reply.kind == "absent":
         raise InputError(f"There is no table {name!r}. To create it, give dim and optimizer.")
     definition, created = Definition.from_description(reply.get("table", dict)), reply.get("created", bool)
@@ -54,7 +54,7 @@ def fill(
         report(filled)
 
 
-def _patiently(ask: Callable[[], Message]) -> Message:
+def _while_filling(ask: Callable[[], Message]) -> Message:
     """Wait again after each deadline, for as long as another client's filling moves on."""
     last = ""
     while True:

@@ -30,16 +30,22 @@ class ClientSockets:
     def __reduce__(self) -> NoReturn:
         raise PacelineError(_ONE_PROCESS)
 
-    def open(self, address: str, name: str) -> Channel:
+    def open(self, address: str, name: str, **fields: object) -> Channel:
         link = Link(self._network, address, name)
-        self._ends[link.socket] = link, Channel(name, self._client, link.offer)
+        self._ends[link.socket] = link, Channel(name, {"client": self._client, **fields}, link.offer)
         self._poller.register(link.socket, zmq.POLLIN)
         return self._ends[link.socket][1]
 
+    def drop(self, channels: list[Channel]) -> None:
+        for link in [link for link, channel in self._ends.values() if channel in channels]:
+            self._poller.unregister(link.socket)
+            del self._ends[link.socket]
+            link.close()
+
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Hold the sockets. The gate stops a thread that lets go from taking them straight back."""
-        if os.getpid() != self._owner:  # Its sockets' threads were left behind, so it would wait for ever.
+        """Lock the sockets. The gate keeps it fair: a thread that releases them cannot take them straight back."""
+        if os.getpid() != self._owner:  # ZeroMQ's threads do not survive a fork, so it would wait for ever.
             raise PacelineError(_ONE_PROCESS)
         with self._gate:
             self._lock.acquire()
