@@ -1,11 +1,12 @@
-"""The real coordinator's executor, workers and servers on a simulated network, through seeded faults.
+"""The real trainer, workers and servers on a simulated network, through seeded faults.
 
     python tests/simulator.py --schedules 100000
 
-Only the sockets, the all-reduce's transport and the trainer's loop are stand-ins. Checkpoints are real files, which
-some servers see and some do not. The model counts how often each row was applied, and has weights whose gradients
-depend on the values that were pulled. A schedule's steps go over sockets with prefetched rows, through mailboxes in
-shared memory, or to the server in step blocks.
+The sockets, the all-reduce's transport and the threads are stand-ins, and random shares take the place of the
+balancer's measured ones, so that a seed repeats a schedule exactly. Checkpoints are real files, which some servers see
+and some do not. The model counts how often each row was applied, and has weights whose gradients depend on the values
+that were pulled. A schedule's steps go over sockets with prefetched rows, through mailboxes in shared memory, or to the
+server in step blocks.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import random
 import tempfile
 from collections import Counter, deque
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -42,8 +43,10 @@ from paceline.ps.ledger import Slice
 from paceline.ps.optimiser import RuleOptimiser
 from paceline.ps.server import Server
 from paceline.ps.shard import Contribution
-from paceline.trainer import checkpoints, prefetch
-from paceline.trainer.executor import MembershipChanged, Position, StateLost
+from paceline.signals import StopRequest
+from paceline.trainer import checkpoints, prefetch, saving, trainer
+from paceline.trainer.executor import MembershipChanged
+from paceline.trainer.folder import RunFolder
 from paceline.trainer.items import IndexedDataset
 from paceline.trainer.progress import Progress
 from paceline.trainer.setup import Setup
@@ -66,12 +69,15 @@ class Summing(Add):
 class Counting:
     """A `Training` and its `Learner`."""
 
-    step_block, parsers = 1, 1
+    step_block, parsers, counts_nonzero = 1, 1, False
 
     def __init__(self, clipped, delegates):
         self.take_step_block = take_step_block if delegates and not clipped else None
         tables = {"seen": TableSpec(1), "rows": TableSpec(1)}
         self.spec = ModelSpec({"a": (1,), "b": (1,)}, tables, Summing(), clip_norm=1e9 if clipped else None)
+
+    def initial_parts(self):
+        return iter(())
 
     def optimiser(self, layout, index, step, in_worker):
         return RuleOptimiser(layout, index)
@@ -127,6 +133,34 @@ class AtOnce:
     def submit(self, work):
         (done := Future()).set_result(work())
         return done
+
+
+class SavingThread:
+    """The saver's thread. It runs beside the trainer, and hands over whenever it calls `World.sleep`."""
+
+    def __init__(self, world, target, args, daemon):
+        self._world, self._thread = world, greenlet(partial(target, *args))
+
+    def start(self):
+        self._world.threads.append(self._thread)
+        self._thread.switch()
+
+
+class RandomShares:
+    """A `SliceScheduler` that slices the batch differently each time that the trainer starts the workers."""
+
+    def __init__(self, world, setup, executor):
+        self._draws, self._setup, self._executor = world.random, setup, executor
+
+    @property
+    def schedule(self):
+        return self._setup.schedule(tuple(self._draws.uniform(1, 2) for _ in self._executor.workers))
+
+    def restart(self, step):
+        pass
+
+    def observe(self, completed, step):
+        pass
 
 
 def terms_of(rows, dense, numbers):
@@ -247,6 +281,7 @@ class Process:
             self.thread = greenlet(
                 worker_process.WorkerProcess(setup, job, (index, "cpu"), self.door, launch_config, heartbeat_link).serve
             )
+            world.threads.append(self.thread)
             self.thread.switch()
         machine = world.random.randrange(2)
         mailbox = self.arena and self.arena.member
@@ -273,8 +308,8 @@ class Process:
             self.world.post(self, dispatcher, reply)
 
 
-class CoordinatorCrash(Exception):
-    pass
+class CoordinatorCrash(BaseException):
+    """No `Exception`, since a killed trainer cannot handle its own death."""
 
 
 class World:
@@ -289,7 +324,7 @@ class World:
         self.settings = Settings(
             batch=BATCH, steps=STEPS, sync=sync, workers=draws.randint(1, 3), servers=servers, max_restarts=99,
             replicas=draws.randint(1, min(2, servers)), standby=draws.randint(0, 1), collective="ring",
-            allreduce=sync == "sync" and draws.random() < 0.4,
+            allreduce=sync == "sync" and draws.random() < 0.4, checkpoint_every=SAVED_AT, device="cpu",
         )  # fmt: skip
         self.path, self.memory = draws.choice(PATHS) if sync == "sync" else "sockets", np.zeros((64, 4096), np.uint8)
         if self.path != "sockets":
@@ -298,13 +333,15 @@ class World:
             self.settings = replace(self.settings, allreduce=False, **shape)
         self.settings = replace(self.settings, **settings)
         self.setup = Setup(self.settings, {}, {"train": IndexedDataset("", 0, STEPS * BATCH, "")}, str(folder), origin)
-        Path(folder, "checkpoints").mkdir(parents=True, exist_ok=True)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        RunFolder(folder).lay_out()
         self.sharing = draws.choice([0, 0.5, 1, 1]) if sharing is None else sharing
         self.transfer_faults, self.relayed_bytes, self.transferred_bytes = [], 0, 0
         delegates = self.path == "step_blocks" and self.settings.sync == "sync" and not self.settings.allreduce
         self.job, self.process = Counting(draws.random() < 0.25, delegates), self
         self.now, self.events, self.numbers, self.posted = 0.0, [], count(), 0
         self.at, self.processes, self.inbox, self.fired, self.plan = {}, {}, deque(), Counter(), {}
+        self.planned, self.threads, self.life, self.crashed = None, [], 0, False
         self.membership = Membership(self.settings, self.announce)
         for role, many in {
             "worker": self.settings.workers,
@@ -314,6 +351,10 @@ class World:
             for index in range(many):
                 Process(self, role, index)
         self.membership.started = True
+
+    def observe(self, event, _details):
+        if event == "start" and self.planned is None:
+            self.planned = self.plan_faults()
 
     def plan_faults(self):
         servers, workers = self.settings.servers, 1 if self.settings.slack is None else self.settings.workers
@@ -364,6 +405,7 @@ class World:
         role = fault.split()[0] if "crash" in fault else self.random.choice(["worker", "server"])
         if fault == "coordinator crash":
             self.inbox.clear()
+            self.life, self.crashed = self.life + 1, True
             raise CoordinatorCrash
         if fault == "join":
             Process(self, role, self.membership.free_index(role))
@@ -422,11 +464,22 @@ class World:
 
     def sleep(self, beats):
         assert self.now < 2000, "It hangs."
+        if (thread := getcurrent()).parent:  # A saving thread, which never wakes if its coordinator has crashed.
+            life = self.life
+            self.later(beats, lambda: self.life == life and thread.switch())
+            thread.parent.switch()
+            return
         deadline = self.now + beats
         while self.events and self.events[0][0] <= deadline:
             self.now, _, action = heapq.heappop(self.events)
             action()
         self.now = deadline
+
+    def wait(self, futures, beats):
+        """Stands in for `concurrent.futures.wait`."""
+        if not (self.crashed or all(each.done() for each in futures)):
+            self.sleep(beats)
+        return SimpleNamespace(done=[each for each in futures if each.done()])
 
     def release(self, peer):
         self.processes[peer].alive = False
@@ -436,46 +489,38 @@ class World:
         pass
 
 
+class WatchedExecutor(ClusterExecutor):
+    """Counts the recoveries, so that tests can tell that the faults have caused some."""
+
+    def regroup(self):
+        self._channel.fired["regroup"] += self._channel.planned is not None
+        return super().regroup()
+
+    def reset(self, position, age):
+        self._channel.fired["rollback"] += self._channel.planned is not None
+        super().reset(position, age)
+
+
 def new_executor(world, life=0):
-    return ClusterExecutor(world, Dispatcher(world, TIMEOUT, life << 32, retries=99), world.setup, world.job.spec)
+    return WatchedExecutor(world, Dispatcher(world, TIMEOUT, life << 32, retries=99), world.setup, world.job.spec)
 
 
 def save(world, write, position):
-    """Do what the saving thread does."""
+    """Save one checkpoint with no trainer, and return it."""
+    saver = saving.Saver(world.setup, counts_nonzero=False)
+    saver.start(Progress(step=position.step, rows=position.rows), write)
+    saver.finish(lambda: None)
+    return checkpoints.pick(Path(world.setup.folder), f"step:{position.step}")
+
+
+def train(world):
+    """Run a trainer, and a successor after each crash of the coordinator. Return the run's summary."""
     while True:
-        try:
-            progress = Progress(step=position.step, rows=position.rows)
-            path = checkpoints.commit(world.setup, progress, lambda draft: filter(None, write(draft)))
-            return checkpoints.Checkpoint.open(path)
-        except StateLost:
-            raise
-        except MembershipChanged:
-            world.fired["save from a replica"] += 1
-
-
-def drive(world):
-    """Do what the trainer does. Return the last checkpoint's parts, and the faults planned."""
-    saved, checkpoint, must_load, planned = Position(0, 0), None, True, None
-    for life in count():
-        executor = new_executor(world, life)
-        while True:
-            try:
-                position = executor.regroup()
-                if must_load := must_load or position is None:
-                    world.fired["rollback"] += planned is not None
-                    executor.reset(position := saved, 0)
-                    deque(executor.restore(checkpoint) if checkpoint else (), 0)
-                    must_load, planned = False, planned or world.plan_faults()
-                for stop in (each for each in (SAVED_AT, STEPS) if each > saved.step):
-                    schedule = world.setup.schedule(tuple(world.random.uniform(1, 2) for _ in executor.workers))
-                    *_, position = executor.train(position.step, stop, schedule)
-                    checkpoint, saved = save(world, executor.freeze(stop), position), position
-                assert saved == (STEPS, STEPS * BATCH), f"The count of rows is {saved}."
-                return list(checkpoint.parts()), planned
-            except MembershipChanged:
-                world.fired["regroup"] += 1
-            except CoordinatorCrash:
-                break
+        executor, world.crashed = new_executor(world, world.life), False
+        with suppress(CoordinatorCrash):
+            return trainer.Trainer(
+                world.setup, world.job, executor, world.observe, StopRequest(0), world.life > 0
+            ).run()
 
 
 def state_in(parts):
@@ -502,21 +547,30 @@ def simulated(seed, folder, **options):
         mock.patch("os.fsync", int),
         mock.patch.object(client, "next_messages", next_messages),
         mock.patch.object(prefetch, "ThreadPoolExecutor", AtOnce),
+        mock.patch.object(trainer, "SliceScheduler", lambda *given: RandomShares(world, *given)),
+        mock.patch.multiple(
+            saving,
+            threading=SimpleNamespace(Thread=lambda **given: SavingThread(world, **given)),
+            wait=lambda *given: world.wait(*given),
+        ),
     ):
         world = World(seed, folder, **options)
         try:
             yield world
         finally:
-            for process in (each for each in world.at.values() if hasattr(each, "thread")):
-                process.thread.throw()
+            for thread in world.threads:
+                thread.throw()
 
 
 def simulate(seed):
     """Run one schedule, check it, and return what happened in it."""
     with tempfile.TemporaryDirectory() as folder, simulated(seed, folder) as world:
-        parts, planned = drive(world)
-    state = state_in(parts)
-    assert not planned - world.fired, f"Seed {seed}: {planned - world.fired} did not fire."
+        summary = train(world)
+        last = checkpoints.pick(Path(folder), "last")
+        state = state_in(list(last.parts()))
+    counts = {(summary["steps"], summary["rows"]), (last.progress.step, last.progress.rows)}
+    assert counts == {(STEPS, STEPS * BATCH)}, f"Seed {seed}: the count of rows is {counts}."
+    assert not world.planned - world.fired, f"Seed {seed}: {world.planned - world.fired} did not fire."
     assert state.pop("seen") == [1] * STEPS * BATCH, f"Seed {seed}: a row was not applied exactly once."
     assert world.settings.slack != 0 or state == undisturbed(), f"Seed {seed}: the model differs."
     assert world.sharing < 1 or not world.relayed_bytes, f"Seed {seed}: rows passed through the coordinator."
