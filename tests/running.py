@@ -5,7 +5,7 @@ import signal
 import subprocess
 from contextlib import suppress
 
-from support import COMMAND, DEADLINE_S, is_running, json_lines, members, wait_until, write
+from support import COMMAND, DEADLINE_S, is_running, json_lines, members, wait_until
 
 
 class Running:
@@ -76,21 +76,3 @@ class Running:
         assert "Traceback" not in self._errors.read_text()
         wait_until(lambda: not any(map(is_running, self.pids)), "no process is left")
         return self.events("stop")[-1]["step"]
-
-
-def planted(tmp_path, codes):
-    """An environment in which some of a job's processes, by role and index, run these lines as they start."""
-    script = [
-        "import os, sys",
-        "if 'paceline.launch.fork_server' in sys.orig_argv:",
-        "    from paceline.cluster import process as child",
-        "    def run(place, status, really=child.run):",
-        *(
-            f"        if place[:2] == {member}: exec({chr(10).join(code)!r}, {{'os': os}})"
-            for member, code in codes.items()
-        ),
-        "        really(place, status)",
-        "    child.run = run",
-    ]
-    write(tmp_path / "site" / "sitecustomize.py", script)
-    return os.environ | {"PYTHONPATH": str(tmp_path / "site")}

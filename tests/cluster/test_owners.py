@@ -8,11 +8,12 @@ import shutil
 from collections import Counter, deque
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from itertools import product
 
+import faults
 import numpy as np
 import pytest
-from running import planted
 from simulator import BATCH, SAVED_AT, STEPS, Process, new_executor, save, simulated, state_in, undisturbed
 from support import assert_same_bits, json_lines, state, train
 
@@ -297,44 +298,19 @@ def test_a_replacement_gets_only_the_lost_copies_wherever_it_ranks(machines, los
     assert len({server for server, _ in after.primaries()}) == 6
 
 
-# Notes the tables' arrays in all that the coordinator sends, receives, reads and writes.
-WATCH = """
-import safetensors.numpy
-from paceline.transport import sockets
-def note(arrays):
-    with open({log!r}, "a") as log:
-        log.write(f"{{sum(each.nbytes for key, each in arrays.items() if key.startswith(('ids/', 'rows/')))}}\\n")
-def encode(message, *rest, really=sockets.encode):
-    note(message.arrays)
-    return really(message, *rest)
-def decode(*given, really=sockets.decode):
-    note((message := really(*given)).arrays)
-    return message
-def load(content, really=safetensors.numpy.load):
-    note(arrays := really(content))
-    return arrays
-sockets.encode, sockets.decode, safetensors.numpy.load = encode, decode, load
-"""
-NO_STORAGE = [
-    "from paceline.cluster import roles",
-    "roles.CheckpointFiles = lambda *_, new=roles.CheckpointFiles: new([])",
-]
-
-
 @pytest.mark.parametrize("shared", [True, False], ids=["shared", "mixed"])
 def test_real_servers_save_resume_past_damage_and_test_the_best_epoch(rows, unseen_rows, tmp_path, monkeypatch, shared):
     log, run = tmp_path / "relayed", tmp_path / "run"
-    planted(
-        tmp_path, {("coordinator", 0): [WATCH.format(log=str(log))]} | ({} if shared else {("server", 1): NO_STORAGE})
-    )
-    monkeypatch.syspath_prepend(tmp_path / "site")
+    planned = {("coordinator", 0): partial(faults.log_table_bytes, log)}
+    planned |= {} if shared else {("server", 1): faults.see_no_shared_storage}
     job = {"exact": True, "valid": unseen_rows, "test": unseen_rows, "lr": 0.05, "min_count": 2, "checkpoint_every": 8}
     expected = train(rows, tmp_path / "alone", epochs=5, **job)
     assert expected["final_step"] < expected["steps"]
-    train(rows, run, shape=(1, 2), **job)
+    with faults.injected(planned):
+        train(rows, run, shape=(1, 2), **job)
     last = checkpoints.pick(run, "last")
     (last.path / max(last.table_portions)).write_bytes(b"")
-    with monkeypatch.context() as launcher:
+    with faults.injected(planned), monkeypatch.context() as launcher:
         launcher.setattr(Checkpoint, "parts", None)
         summary = train(rows, run, resume=True, shape=(2, 3), replicas=2, epochs=5, **job)
     events = json_lines(run / "events.jsonl")

@@ -8,10 +8,12 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
+import faults
 import pytest
 from graphs import awkward
-from running import Running, planted
+from running import Running
 from support import (
     DEADLINE_S,
     ROOT,
@@ -185,43 +187,19 @@ def test_each_launcher_of_a_spread_job_starts_its_own_member_again(clicks, tmp_p
     assert_as_undisturbed(job.run, steps, "ctr", clicks, **CLICKS)
 
 
-def once(tmp_path, name):
-    """Code that is true the first time that any process meets it, even if two meet it at once."""
-    mark = str(tmp_path / name)
-    return f"(not os.path.exists({mark!r}) and not os.system({f'mkdir {mark} 2>/dev/null'!r}))"
-
-
 @pytest.mark.parametrize("limits", [{}, {"min_count": 2, "max_ids": 1024, "max_age": 4}], ids=["all ids", "limits"])
 def test_deaths_between_two_servers_in_a_save_and_in_the_final_scoring(rows, unseen_rows, tmp_path, limits):
-    worker = f"""
-from paceline.ps.client import RemoteStore
-def send(self, server, really=RemoteStore._send, **fields):
-    if (self._piece.step, server) == (2, 1) and {once(tmp_path, "a")}:
-        self._ask("reach", self._everyone[:1], step=3)  # The first portion has the whole step, and the second not.
-        self._reply(self._links[0])
-        os.kill(os.getpid(), 9)
-    really(self, server, **fields)
-RemoteStore._send = send
-"""
-    scorer = f"""
-from paceline.models.rows.learner import RowLearner
-def evaluate(self, *given, really=RowLearner.evaluate):
-    return os.kill(os.getpid(), 9) if {once(tmp_path, "b")} else really(self, *given)
-RowLearner.evaluate = evaluate
-"""
-    server = f"""
-from paceline.ps.files import PartWriter
-def read(self, number, really=PartWriter._read):
-    dies = number == 1 and os.listdir({str(tmp_path / "run/checkpoints")!r}) and {once(tmp_path, "c")}
-    return os.kill(os.getpid(), 9) if dies else really(self, number)
-PartWriter._read = read
-"""
-    env = planted(tmp_path, {("worker", 1): [worker], ("worker", 0): [scorer], ("server", 1): [server]})
+    deaths = {
+        ("worker", 1): partial(faults.die_once_between_two_servers, 2, tmp_path / "a"),
+        ("worker", 0): partial(faults.die_once_while_scoring, tmp_path / "b"),
+        ("server", 1): partial(faults.die_once_in_the_second_save, tmp_path / "run", tmp_path / "c"),
+    }
     settings = CLICKS | limits | {"epochs": 1, "checkpoint_every": 3, "test": unseen_rows}
     cluster = ["--workers", 2, "--servers", 2, "--set", "replicas=2", "--balance", "off", "--json"]
-    summary = json.loads(
-        command("train", "ctr", rows, *flags(settings), *cluster, "--out", tmp_path / "run", env=env).stdout
-    )
+    with faults.injected(deaths):
+        summary = json.loads(
+            command("train", "ctr", rows, *flags(settings), *cluster, "--out", tmp_path / "run").stdout
+        )
     expected = train(rows, tmp_path / "alone", base=settings)
     assert (summary["recoveries"], summary["rows"], summary["test"]) == (3, 1050, expected["test"])
     assert not any(each["replayed_steps"] for each in summary["takeovers"])
@@ -230,28 +208,19 @@ PartWriter._read = read
 
 
 def test_a_row_that_crashes_every_worker_ends_the_job(rows, tmp_path):
-    code = [
-        "from paceline.models.rows.learner import RowLearner",
-        "learn, poisoned = RowLearner.learn, lambda piece: (piece.step, piece.start) == (4, 0)",
-        "RowLearner.learn = lambda self, to, piece, it: os.abort() if poisoned(piece) else learn(self, to, piece, it)",
-    ]
-    env, run = planted(tmp_path, dict.fromkeys([("worker", 0), ("worker", 1)], code)), tmp_path / "run"
-    said = command(
-        "train", "ctr", rows, *flags(CLICKS), "--workers", 2, "--servers", 1, "--out", run, status=1, env=env
-    ).stderr
+    poisoned, run = partial(faults.abort_on_the_first_row_of_step, 4), tmp_path / "run"
+    with faults.injected({("worker", 0): poisoned, ("worker", 1): poisoned}):
+        said = command(
+            "train", "ctr", rows, *flags(CLICKS), "--workers", 2, "--servers", 1, "--out", run, status=1
+        ).stderr
     assert "was killed by SIGABRT. 4 workers in a row were lost at step 5, so a row of that batch" in said
     assert not any(is_running(each["pid"]) for each in members(run).values())
 
 
 def test_a_step_of_five_heartbeat_timeouts_that_holds_the_gil_is_no_death(rows, tmp_path):
-    code = [
-        "import ctypes",
-        "from paceline.models.rows.learner import RowLearner",
-        "learn, stall = RowLearner.learn, lambda piece: piece.step == 3 and ctypes.PyDLL(None).sleep(10)",
-        "RowLearner.learn = lambda self, store, piece, batch: stall(piece) or learn(self, store, piece, batch)",
-    ]
     options = [*flags(CLICKS), "--servers", 1, "--set", "heartbeat_timeout=2", "--out", tmp_path / "run", "--json"]
-    summary = json.loads(command("train", "ctr", rows, *options, env=planted(tmp_path, {("worker", 0): code})).stdout)
+    with faults.injected({("worker", 0): partial(faults.hold_the_gil_in_step, 3, 10)}):
+        summary = json.loads(command("train", "ctr", rows, *options).stdout)
     assert summary["recoveries"] == 0
     assert summary["workers"][0]["compute_seconds"] >= 10
 
@@ -276,47 +245,29 @@ def test_a_large_tensor_through_a_throttled_proxy_is_no_death(rows, tmp_path):
         proxy = f"{held.enter_context(tempfile.TemporaryDirectory(dir='/tmp'))}/proxy"
         door, carried = held.enter_context(socket.create_server(proxy, family=socket.AF_UNIX)), []
         threading.Thread(target=accept, daemon=True).start()
-        code = [
-            "from pathlib import Path",
-            "from paceline.cluster import roles",
-            f"note, proxy = Path({str(tmp_path / 'bound')!r}).write_text, 'ipc://{proxy}'",
-            "roles.advertised = lambda bound, _: note(bound) and proxy",
-        ]
-        settings, env = {"steps": 2, "exact": True}, planted(tmp_path, {("server", 0): code})
+        settings = {"steps": 2, "exact": True}
         cluster = flags({"servers": 1, "heartbeat_timeout": 2, "shared_memory": False, "max_restarts": 0})
-        command("train", "ctr", rows, *flags(settings), *cluster, "--out", tmp_path / "run", env=env)
+        with faults.injected({("server", 0): partial(faults.advertise_a_proxy, f"ipc://{proxy}", tmp_path / "bound")}):
+            command("train", "ctr", rows, *flags(settings), *cluster, "--out", tmp_path / "run")
         door.shutdown(socket.SHUT_RDWR)
     assert sum(carried) > 10e6
     assert_as_undisturbed(tmp_path / "run", 2, "ctr", rows, exact=True)
 
 
 @pytest.mark.parametrize("settings", [{"sync": "async", "shape": (2, 2)}, {"compress": "int8", "workers": 2}], ids=str)
-def test_without_exactness_every_row_still_counts_once(rows, tmp_path, monkeypatch, settings):
-    code = [
-        "from paceline.ps.client import RemoteStore",
-        "def send(self, server, really=RemoteStore._send, **fields):",
-        "    really(self, server, **fields)",
-        f"    self._piece.step == 5 and {once(tmp_path, 'died')} and os.kill(os.getpid(), 9)",
-        "RemoteStore._send = send",
-    ]
-    planted(tmp_path, dict.fromkeys([("worker", 0), ("worker", 1)], code))
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    summary = train(rows, tmp_path / "run", epochs=2, **settings)
+def test_without_exactness_every_row_still_counts_once(rows, tmp_path, settings):
+    death = partial(faults.die_once_after_a_push, 5, tmp_path / "died")
+    with faults.injected({("worker", 0): death, ("worker", 1): death}):
+        summary = train(rows, tmp_path / "run", epochs=2, **settings)
     assert (summary["recoveries"], [each["rows"] for each in summary["epochs"]]) == (1, [1050, 1050])
     (loss,) = (each for each in json_lines(tmp_path / "run/events.jsonl") if each["event"] == "loss")
     assert loss.get("residual_lost", False) == ("compress" in settings)
 
 
 def test_a_worker_that_is_stuck_but_alive_is_named(rows, tmp_path):
-    code = [
-        "import time",
-        "from paceline.ps.shared_step import SharedStore",
-        "SharedStore.commit = lambda *_: time.sleep(999)",
-    ]
     options = ["--workers", 2, "--servers", 1, "--set", "timeout=2", "--out", tmp_path / "run"]
-    said = command(
-        "train", "ctr", rows, *flags(CLICKS), *options, status=1, env=planted(tmp_path, {("worker", 1): code})
-    )
+    with faults.injected({("worker", 1): faults.hang_in_commit}):
+        said = command("train", "ctr", rows, *flags(CLICKS), *options, status=1)
     assert "No answer from worker 1 for 2 seconds" in said.stderr
 
 

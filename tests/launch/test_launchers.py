@@ -7,10 +7,12 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
+import faults
 import psutil
 import pytest
-from running import Running, planted
+from running import Running
 from support import (
     COMMAND,
     DEADLINE_S,
@@ -24,7 +26,6 @@ from support import (
     state,
     train,
     wait_until,
-    write,
 )
 
 JOB = ["--hidden", "24,16", "--embedding-dim", "4", "--batch", "100", "--epochs", "1", "--exact", "--threads", "1"]
@@ -172,10 +173,10 @@ def test_a_command_that_is_lost_with_its_worker_and_server_replays_no_step(rows,
 
 
 def test_an_error_in_a_followers_server_ends_every_command_and_is_named(start, tmp_path):
-    code = ["from paceline.ps.host import ShardHost as Host", "Host.handle = lambda *_: 1 / 0"]
-    (port,), site = free_ports(1), planted(tmp_path, {("server", 1): code})["PYTHONPATH"]
-    path = os.pathsep.join([site, *sys.path])
-    for process in [start(f"{rank(number, 2, port)} PYTHONPATH={path}", "--on", "env") for number in range(2)]:
+    (port,) = free_ports(1)
+    with faults.injected({("server", 1): faults.raise_on_any_request}):
+        commands = [start(rank(number, 2, port), "--on", "env") for number in range(2)]
+    for process in commands:
         error = json.loads(ended(process, 1))["error"]
         assert error.startswith("server 1: Traceback")
         assert "ZeroDivisionError" in error
@@ -247,18 +248,14 @@ def test_torchrun_restarts_a_job_that_has_lost_its_first_rank(rows, tmp_path):
 @needs_namespaces
 def test_a_lost_worker_is_not_mistaken_for_one_with_its_process_id_in_another_container(rows, tmp_path):
     (port,), contained = free_ports(1), ["unshare", "--pid", "--fork", "--mount-proc"]
-    # Each launcher's first child becomes process 5001.
-    next_pid = "open('/proc/sys/kernel/ns_last_pid', 'w').write('5000')"
-    script = [
-        "import os, sys",
-        f"'paceline.launch.fork_server' in sys.orig_argv and os.register_at_fork(before=lambda: {next_pid})",
-    ]
-    write(tmp_path / "site/sitecustomize.py", script)
 
     def ranked(number):
-        variables = dict(each.split("=") for each in rank(number, 2, port).split()) | {"PYTHONPATH": f"{tmp_path}/site"}
+        variables = dict(each.split("=") for each in rank(number, 2, port).split())
         options = [*JOB, "--set", "keep_epochs=2", "--on", "env", "--listen", f"127.0.0.1:{port}"]
-        return Running(tmp_path / f"run{number}", "ctr", rows, *options, before=contained, env=os.environ | variables)
+        with faults.injected({faults.FORK_SERVER: partial(faults.number_children_from, 5001)}):
+            return Running(
+                tmp_path / f"run{number}", "ctr", rows, *options, before=contained, env=os.environ | variables
+            )
 
     with ranked(0) as job:
         with ranked(1):

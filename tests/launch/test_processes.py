@@ -6,11 +6,13 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import faults
 import psutil
 import pytest
-from running import Running, planted
+from running import Running
 from support import (
     COMMAND,
     DEADLINE_S,
@@ -38,9 +40,9 @@ def start():
     """Start jobs in their own process groups, and end whatever a failed test leaves."""
     launchers = []
 
-    def start(data, run, *options, env=None):
+    def start(data, run, *options):
         arguments = [*COMMAND, "train", "ctr", data, *TINY, *options, "--out", run]
-        launchers.append(subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, process_group=0, env=env))
+        launchers.append(subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, process_group=0))
         return launchers[-1]
 
     yield start
@@ -157,10 +159,8 @@ def test_a_frozen_member_is_named_at_the_deadline(endless, victim):
 
 
 def test_a_workers_exception_is_shown_first_with_its_role(start, rows, tmp_path):
-    code = ["from paceline.ps.shared_step import SharedStore", "SharedStore.commit = lambda *_: 1 / 0"]
-    status, errors = ended(
-        start(rows, tmp_path / "run", "--workers", "3", env=planted(tmp_path, {("worker", 2): code}))
-    )
+    with faults.injected({("worker", 2): faults.raise_in_commit}):
+        status, errors = ended(start(rows, tmp_path / "run", "--workers", "3"))
     assert status == 1
     assert "Error: worker 2: Traceback" in errors
     assert errors.count("Traceback") == 1
@@ -170,13 +170,9 @@ def test_a_workers_exception_is_shown_first_with_its_role(start, rows, tmp_path)
 
 
 def test_a_server_killed_during_a_save_leaves_only_whole_checkpoints(start, rows, tmp_path):
-    code = [
-        "from paceline.ps.files import PartWriter",
-        f"read, dies = PartWriter._read, lambda part: part == 1 and os.listdir({str(tmp_path / 'run/checkpoints')!r})",
-        "PartWriter._read = lambda self, part: os.kill(os.getpid(), 9) if dies(part) else read(self, part)",
-    ]
     run, options = tmp_path / "run", ["--exact", "--epochs", "1", "--checkpoint-every", "3"]
-    assert ended(start(rows, run, *CLUSTER, *options, env=planted(tmp_path, {("server", 1): code})))[0] == 1
+    with faults.injected({("server", 1): partial(faults.die_once_in_the_second_save, run, tmp_path / "died")}):
+        assert ended(start(rows, run, *CLUSTER, *options))[0] == 1
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000000003"]
     train(rows, run, resume=True, base={})
     train(rows, tmp_path / "whole", exact=True, checkpoint_every=3, base={"hidden": 8, "batch": 100, "epochs": 1})
@@ -213,8 +209,9 @@ def test_jobs_back_to_back_each_end_with_their_last_step_saved(rows, tmp_path, j
     assert psutil.Process().num_fds() <= descriptors
 
 
-def test_a_member_that_never_joins_is_named(rows, tmp_path, monkeypatch):
-    planted(tmp_path, {("worker", 0): ["import signal", "signal.pause()"]})
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    with pytest.raises(PacelineError, match=r"No answer from .*worker 0"):
+def test_a_member_that_never_joins_is_named(rows, tmp_path):
+    with (
+        faults.injected({("worker", 0): faults.never_join}),
+        pytest.raises(PacelineError, match=r"No answer from .*worker 0"),
+    ):
         train(rows, tmp_path / "run", shape=(1, 1), start_timeout=1)
