@@ -98,7 +98,7 @@ def test_a_process_waits_for_one_that_is_compiling_but_not_for_ever(start, tmp_p
     hidden = index.rename(tmp_path / "hidden")
     with lock.open() as other, monkeypatch.context() as patch:
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        patch.setattr(jit, "_TURN_SECONDS", 0)
+        patch.setattr(jit, "_LOCK_WAIT_SECONDS", 0)
         assert (outcome(start()), index.exists()) == ((2, "compiled"), False)
         patch.undo()
         patch.setattr(jit, "time", SimpleNamespace(monotonic=int, sleep=lambda _: hidden.rename(index)))

@@ -1,4 +1,4 @@
-"""XXH64, the hash that turns a category's text into an id. Other languages have it too."""
+"""XXH64, the standard hash that turns a category's text into an id."""
 
 import numpy as np
 

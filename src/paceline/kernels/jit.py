@@ -21,7 +21,7 @@ from numba.core.runtime import rtsys
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BUILDING_BLOCKS = frozenset(map(str, Path(__file__).parent.glob("*.py")))
-_TURN_SECONDS, _LOOK_SECONDS = 30.0, 0.02
+_LOCK_WAIT_SECONDS, _POLL_SECONDS = 30.0, 0.02
 
 
 @cache
@@ -41,44 +41,45 @@ def _files_behind(function: Any) -> frozenset[str]:
 
 
 class _SharedCache(FunctionCache):  # type: ignore[misc]
-    """numba's cache, for many processes that start at once: one compiles a function, and the others wait for it.
+    """A numba cache for many processes that start at once: one compiles a function, and the others wait for it.
 
-    This rests on private parts of numba, and on files that anything may have happened to. So any failure is a miss.
+    numba's public `cache=True` would compile in every process, and load stale code after a callee is edited. This class
+    uses private parts of numba and reads files that may be damaged, so it treats any failure as a cache miss.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._turns: dict[int, IO[str]] = {}  # The lock file, by the thread that holds it.
+        self._locks: dict[int, IO[str]] = {}  # The lock file, by the thread that holds it.
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         # numba notices edits only to a function's own file, not to what it calls.
         sources = tuple(sorted(map(_checksum, _BUILDING_BLOCKS | _files_behind(self._py_func))))
         return (super()._index_key(signature, codegen), sources, numba.config.BOUNDSCHECK, int(numba.config.OPT))
 
-    def within_a_turn(self, compile: Callable[[Any], Any], signature: Any) -> Any:
-        """`compile` loads, or else compiles and saves. A miss begins a turn, which ends here whatever happens."""
+    def compile_then_unlock(self, compile: Callable[[Any], Any], signature: Any) -> Any:
+        """Call numba's `compile`. Then release the file lock that a cache miss takes, even after an error."""
         try:
             return compile(signature)
         finally:
-            if lock := self._turns.pop(threading.get_ident(), None):
+            if lock := self._locks.pop(threading.get_ident(), None):
                 lock.close()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        deadline, has_turn = time.monotonic() + _TURN_SECONDS, False
-        while (found := self._loaded(signature, context)) is None and not has_turn and time.monotonic() < deadline:
+        deadline, has_lock = time.monotonic() + _LOCK_WAIT_SECONDS, False
+        while (found := self._loaded(signature, context)) is None and not has_lock and time.monotonic() < deadline:
             try:
-                has_turn = self._begin_turn()
+                has_lock = self._take_lock()
             except BlockingIOError:
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
             except Exception:
                 break
         return found
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        if threading.get_ident() not in self._turns:  # Two writers could give one file name to two signatures.
+        if threading.get_ident() not in self._locks:  # Two writers could give one file name to two signatures.
             return
         with suppress(Exception):
-            # numba lists a file before it writes it. A reader must not then find the one of an older release.
+            # numba lists a file before it writes it. Remove stale files, or a reader could load one in between.
             for old in () if self._is_indexed() else Path(self.cache_path).glob(self._file("*nb[ic]").name):
                 old.unlink()
             super().save_overload(signature, compiled)
@@ -95,12 +96,12 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
             return bool(self._cache_file._load_index())
         return False
 
-    def _begin_turn(self) -> bool:
+    def _take_lock(self) -> bool:
         self._impl.locator.ensure_cache_path()
         with ExitStack() as opened:
             lock = opened.enter_context(self._file("lock").open("w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._turns[threading.get_ident()] = lock
+            self._locks[threading.get_ident()] = lock
             opened.pop_all()
         return True
 
@@ -123,7 +124,7 @@ def _cached(function: Function, dispatcher: Any) -> Function:
         if not (hasattr(dispatcher, "_cache") and {"_index_key", "_load_overload"} <= set(dir(FunctionCache))):
             raise TypeError  # With another key than ours, stale code could be loaded.
         dispatcher._cache = shared = _SharedCache(function)
-        dispatcher.compile = partial(shared.within_a_turn, dispatcher.compile)
+        dispatcher.compile = partial(shared.compile_then_unlock, dispatcher.compile)
         _prepare(dispatcher.targetctx)
     except RuntimeError:
         _warn_uncached("no cache folder is writable. Set NUMBA_CACHE_DIR to one that is")
@@ -136,7 +137,7 @@ def _cached(function: Function, dispatcher: Any) -> Function:
 
 @cache
 def _prepare(context: Any) -> None:
-    """Do on import what a first call would, so that a job's processes, which are forked later, share it."""
+    """Initialise numba's runtime at import, so that the processes that are forked later need not each do it."""
     with suppress(Exception):
         rtsys.initialize(context)
         for name in ("numpy.ma", "numba.cpython.charseq"):

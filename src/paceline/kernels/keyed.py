@@ -1,4 +1,4 @@
-"""Counter-based randomness: a value depends on what it is for, never on who asks or when.
+"""Counter-based random numbers. A draw depends only on its key and counter, not on the process or the call order.
 
 Only integer arithmetic and exact conversions are used, so no library upgrade changes a draw.
 """
@@ -21,7 +21,7 @@ def key_for(*purpose: int | str) -> np.uint64:
 
 @compiled
 def mix(word: np.uint64) -> np.uint64:
-    """SplitMix64's finaliser: a bijection under which neighbours land far apart."""
+    """Scramble 64 bits with SplitMix64's finaliser, a bijection that sends close inputs far apart."""
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return word ^ (word >> np.uint64(31))
@@ -41,7 +41,7 @@ def centred(key: np.uint64, counter: int) -> np.float32:
 
 @compiled
 def unit(key: np.uint64, counter: int) -> float:
-    """Return a draw that is uniform between 0 and 1, and is neither."""
+    """Return a uniform draw from the open interval (0, 1)."""
     return (float(draw(key, counter) >> np.uint64(12)) + 0.5) / 2.0**52
 
 

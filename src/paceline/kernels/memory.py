@@ -46,7 +46,7 @@ load_byte, load_half, load_word = map(_loader, (8, 32, 64))
 
 @intrinsic
 def match_bytes(_typing: Any, address: Any, wanted: Any) -> Any:
-    """Return a bit for each of the 64 bytes at an address, set where it is among the tuple `wanted`."""
+    """Return a mask of the 64 bytes at an address. A bit is set where the byte is in the tuple `wanted`."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vector, lanes = ir.VectorType(ir.IntType(8), 64), ir.Constant(ir.VectorType(_INT32, 64), None)
@@ -69,7 +69,7 @@ def count_ones(_typing: Any, word: Any) -> Any:
 
 @intrinsic
 def find_byte(_typing: Any, address: Any, byte: Any, length: Any) -> Any:
-    """Return the offset of the first such byte among `length`, or `length` if there is none."""
+    """Return the offset of the first match in `length` bytes, or `length` if there is none."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         start, wanted, count = arguments
@@ -92,7 +92,7 @@ def trailing_zeros(_typing: Any, word: Any) -> Any:
 
 @intrinsic
 def widen(_typing: Any, value: Any) -> Any:
-    """Return a float32 as it is, and the uint16 bits of a finite half-precision number as a float32."""
+    """Convert the uint16 bits of a finite float16 to a float32. A float32 is returned unchanged."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         if value == types.float32:
@@ -106,7 +106,7 @@ def widen(_typing: Any, value: Any) -> Any:
 
 @intrinsic
 def memory_fence(_typing: Any) -> Any:
-    """Finish every earlier load and store, as other processors see them, before any later one."""
+    """Make all earlier loads and stores visible to other processors before any later ones."""
 
     def emit(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
         builder.fence("seq_cst")

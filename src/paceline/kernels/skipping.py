@@ -1,7 +1,7 @@
-"""The inner loop of a matrix product that skips the zeros of its left side, which after a ReLU are the most.
+"""The inner loop of a matrix product that skips zeros in its left operand. After a ReLU, most values are zero.
 
-It takes one row at a time, and reads the panels that `tile.py` reads. Each element is the same chain of
-multiply-adds, less those that add nothing, so finite weights give the same values either way.
+It takes one row at a time, and reads the same panels as `tile.py`. It does the same multiply-adds in the same order,
+except those by zero, so with finite weights both give the same values.
 """
 
 from typing import Any

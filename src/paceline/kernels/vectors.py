@@ -42,5 +42,5 @@ def add_product(builder: Any, total: Any, left: Any, right: Any) -> None:
 
 
 def fence(builder: Any) -> None:
-    """Emit nothing, but stop the scheduler from mixing depths, for which there are not enough registers."""
+    """Stop LLVM from interleaving steps of the depth loop, which would run out of registers. It emits no code."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)

@@ -42,6 +42,7 @@ class SliceQueue:
 
     def step_block(self, most: int) -> None:
         """In one process, take up to `most` steps as one slice."""
+
         def step_blocks() -> Iterator[Slice]:
             step, count = self._first, 1  # The first step is reported by itself.
             while step < self._stop:
@@ -53,6 +54,7 @@ class SliceQueue:
 
     def follow(self, schedule: Schedule, renew: Renewal, worker: int, last_step: int, keeps_empty: bool) -> None:
         """Take this worker's share of each step from the schedule."""
+
         def shares(schedule: Schedule) -> Iterator[Slice | None]:
             for step in range(self._first, min(self._stop + self._depth, last_step)):
                 while not schedule.settles(step):
