@@ -1,1 +1,1 @@
-"""Every setting of a run: its meaning, its limits and its sources."""
+"""A run's settings: their declarations, their validation, and reading them from flags and files."""

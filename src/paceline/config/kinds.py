@@ -1,4 +1,4 @@
-"""Kinds of value. Each reads a flag's text or a TOML value, or raises ValueError with what it expects."""
+"""Parsers of settings' values. Each takes a flag's text or a TOML value, or raises ValueError with what it expects."""
 
 import codecs
 import math
@@ -127,7 +127,7 @@ def text(value: Any) -> str:
 
 
 def format_name(names: tuple[str, ...]) -> Kind:
-    """Each file of a table may be written in its own way, so CSV, TSV and Parquet are one format."""
+    """Return a parser of format names. CSV, TSV and Parquet all mean `table`, since one data set may mix them."""
     tables, read = ("csv", "tsv", "parquet"), one_of("auto", *names)
     return lambda value: "table" if str(value).lower() in tables else read(value)
 

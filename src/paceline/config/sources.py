@@ -22,7 +22,7 @@ Given = dict[str, Any]
 
 
 def read_values(values: Mapping[str, Any], place: str = "") -> Given:
-    """Check names and values, and return them in their proper types. `build` then holds them to one job."""
+    """Check names and values, and return the parsed values. `build` later checks that they suit one job."""
     given = {}
     for typed, value in values.items():
         name = typed.strip().replace("-", "_")

@@ -1,4 +1,4 @@
-"""What each part of a job gains alone, and what parts gain together beyond the sum of that."""
+"""Ablations: the gain from each feature alone, and the interactions between features."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Ablation:
         return {NONE: {}} | self.parts | merged
 
     def gains(self, metric: str, samples: Mapping[str, stats.Sample]) -> list[dict[str, Any]]:
-        """A gain is an improvement on `none`, in the metric's own unit, whichever way is better."""
+        """Return the gains over the variant `none`, in the metric's own unit. A positive gain is an improvement."""
         sign, found = 1.0 if figures.about(metric).higher_is_better else -1.0, []
         for name in (*self.parts, *self.together):
             beyond = None

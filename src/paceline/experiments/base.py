@@ -1,4 +1,4 @@
-"""The job that an experiment or a study varies, and its data: the user's own, or else synthetic."""
+"""The base job that an experiment or a tuning study varies, and its data, which is synthetic by default."""
 
 import hashlib
 import os
@@ -30,12 +30,12 @@ class ExperimentProgress(Protocol):
     def begin(self, name: str, done: int, total: int) -> None: ...
 
     def observe(self, kind: str, details: dict[str, Any]) -> None:
-        """Hear what the observer of the run under way hears."""
+        """Receive an event from the current run's trainer."""
 
 
 @dataclass(frozen=True)
 class ExperimentRequest:
-    """What the command says."""
+    """The command line's arguments."""
 
     file: Path
     out: Path
@@ -98,7 +98,7 @@ class BaseJob:
                 draft.rename(folder)
 
     def identity(self, settings: Given) -> dict[str, Any]:
-        """Return what a run's result depends on, as JSON holds it. Files count by their content."""
+        """Return the settings that a run's result depends on, in JSON's types. Checksums stand for files."""
         known: dict[str, Any] = {
             name: list(each) if isinstance(each, tuple) else each for name, each in settings.items()
         }
@@ -126,7 +126,10 @@ def checked(settings: Given, place: str) -> Settings:
 
 
 def _merged(filed: Given, typed: Given) -> Given:
-    """Other data replaces the file's held-out rows too. A federated job's epochs are its rounds."""
+    """Override the file's settings with the command line's.
+
+    New training data also drops the file's validation and test data. For a federated job, `epochs` means `rounds`.
+    """
     replaced = {*_SPLITS} if "data" in typed else set()
     replaced |= ({"steps"} if "epochs" in typed else set()) | ({"holdout"} if "valid" in typed else set())
     if (filed | typed).get("job") == "federated":
@@ -135,7 +138,7 @@ def _merged(filed: Given, typed: Given) -> Given:
 
 
 def _with_splits(settings: Given, notify: Notify) -> Given:
-    """A folder that holds `train` and `test`, as files or folders, is not all for training."""
+    """If the data folder holds `train` beside `valid` or `test`, use each as that split."""
     data, found = settings["data"], {}
     expand(data)
     if len(data) == 1 and os.path.isdir(data[0]) and "test" in settings_class(settings["job"]).declared():
@@ -151,7 +154,7 @@ def _with_splits(settings: Given, notify: Notify) -> Given:
 
 
 def _fingerprint(files: list[str]) -> str:
-    """Of each file's size, beginning and end, so that large data is not read whole."""
+    """Return a checksum of each file's size, start and end, so that large files are not read whole."""
     hashed = hashlib.sha256()
     for name in files:
         if not os.path.isfile(name):

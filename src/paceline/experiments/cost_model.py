@@ -41,7 +41,7 @@ class CostModel:
 
     @classmethod
     def fit(cls, steps: Mapping[int, Mapping[str, float]]) -> "CostModel":
-        """`steps` has a mean step for each of two counts of workers or more. No cost comes out below zero."""
+        """Fit non-negative costs to the mean step times of two or more worker counts."""
         counts, ones = np.array(list(steps), float), np.ones(len(steps))
         names = "seconds", "compute_seconds", "serving_seconds"
         whole, compute, serving = (np.array([each[name] for each in steps.values()]) for name in names)

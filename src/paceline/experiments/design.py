@@ -1,4 +1,4 @@
-"""What an experiment's file asks for: its variants, seeds and figures."""
+"""Reading an experiment's file: its variants, seeds and metrics."""
 
 import itertools
 import math
@@ -46,9 +46,9 @@ class Design:
         return self.base.settings | variant.changes | {"seed": seed}
 
     def order(self) -> list[tuple[Variant, int]]:
-        """Every variant runs with one seed before any with the next, and each round starts one variant later.
+        """Return the order of the runs: seed by seed, with the variants rotated by one for each seed.
 
-        So a machine that drifts favours none.
+        A machine whose speed drifts then favours no variant.
         """
         count = len(self.variants)
         return [

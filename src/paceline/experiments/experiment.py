@@ -69,7 +69,7 @@ class _ExperimentRun:
         return [self._records[key] for key in self._planned]
 
     def orders(self) -> list[TrialOrder]:
-        """Runs that failed or were cut short start over, so that their times are of whole runs."""
+        """Return the runs still to do. A failed or interrupted run starts over, so that its time is a whole run's."""
         design, kept = self._design, len(self._records)
         self._notify(
             f"{design.base.title}: variants {len(design.variants)}, seeds {len(design.seeds)}"
@@ -128,7 +128,7 @@ class _ExperimentRun:
         return TrialOrder(design.settings(variant, seed), out, design.base.time_limit, variant.kill, digest)
 
     def _warm_up(self, runner: Runner) -> None:
-        """Compiling and cold files must not count against whichever variant comes first. The last has most parts."""
+        """Briefly run the first and last variants, so that no timed run pays for compiling or for cold files."""
         variants = self._design.variants
         self._notify("Warming up. The first run on a machine also compiles, for about a minute.")
         for variant in [variants[0], *variants[1:][-1:]]:

@@ -1,4 +1,4 @@
-"""The figures by which runs are compared, drawn from each one's summary."""
+"""The metrics by which runs are compared, taken from each run's summary."""
 
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -48,12 +48,12 @@ def is_own_model(settings: Given) -> bool:
 
 
 def kind_for(settings: Given, names: tuple[str, ...] = tuple(METRICS)) -> kinds.Kind:
-    """A user's own model names its own metrics."""
+    """Return the parser of a metric's name. A user's own model may use any name."""
     return kinds.text if is_own_model(settings) else kinds.one_of(*names)
 
 
 def of_run(summary: dict[str, Any]) -> dict[str, float]:
-    """Quality is on the test rows, or without any on the validation rows."""
+    """Return a run's metrics. Quality is measured on the test rows, or on the validation rows if there are none."""
     scored, takeovers = summary["test"] or summary["valid"] or {}, summary.get("takeovers", [])
     found = {name: value for name, value in scored.items() if name not in ("rows", "skipped_rows")}
     found |= {name: summary.get(name) for name in ("seconds", "rows_per_second", "imbalance", "epsilon")}
@@ -74,12 +74,12 @@ def of_run(summary: dict[str, Any]) -> dict[str, float]:
 
 
 def undefined(summary: dict[str, Any]) -> list[str]:
-    """Return the figures of quality that were measured, and came out as no number."""
+    """Return the names of the quality metrics that came out as NaN or undefined."""
     return [name for name, value in (summary["test"] or summary["valid"] or {}).items() if value is None]
 
 
 def of_step(summary: dict[str, Any]) -> dict[str, float] | None:
-    """Return a mean step's seconds, after the first epoch if there are more, and one worker's work in a step."""
+    """Return a mean step's time, and one worker's costs in it. The time skips the first of several epochs."""
     if not (summary["steps"] and summary["workers"]):
         return None
     slices, epochs = summary["steps"] * len(summary["workers"]), summary["epochs"]

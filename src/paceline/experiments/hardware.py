@@ -1,4 +1,4 @@
-"""Checking, before any run, that this machine can give times worth comparing."""
+"""Checking that this machine is idle and large enough to give comparable times."""
 
 import os
 import platform
@@ -59,7 +59,7 @@ def _warnings(machine: dict[str, Any], every: Sequence[Given]) -> list[str]:
 
 
 def _busy_threads(settings: Given) -> float:
-    """A slowed worker sleeps for the rest of its time."""
+    """Return how many threads compute at once. A slowed worker counts as a fraction, since it partly sleeps."""
     factors = settings.get("slowdown") or [1] * settings.get("workers", 1)
     return float(settings.get("threads", 1) * sum(1 / factor for factor in factors))
 

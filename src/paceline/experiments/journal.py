@@ -1,4 +1,4 @@
-"""An experiment's or a study's folder, and the record of its runs from which it resumes."""
+"""The folder of an experiment or a study, with the records of its runs, from which it can resume."""
 
 import json
 import re
@@ -19,7 +19,7 @@ Record = dict[str, Any]
 
 
 class Journal:
-    """One file for each run, written whole once that has ended."""
+    """Keeps one file for each run, written atomically when the run ends."""
 
     def __init__(self, out: Path) -> None:
         self.out = out.absolute()

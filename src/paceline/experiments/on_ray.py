@@ -16,7 +16,7 @@ _LOOK_SECONDS = 1.0
 
 
 def side_by_side(orders: Iterable[TrialOrder], most: int | None) -> Iterator[tuple[TrialOrder, Outcome]]:
-    """Yield outcomes as they come. Each trial reserves a core for each computing thread, so no more start than fit."""
+    """Yield outcomes as trials end. Each trial reserves a core for each computing thread."""
     with PrivateFolder.create() as private, ray_placer(private.path):
         import ray
 

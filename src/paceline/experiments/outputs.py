@@ -1,4 +1,4 @@
-"""Writing results as JSON, CSV, Markdown and a page. In each, a name stays text."""
+"""Writing results as JSON, CSV, Markdown and HTML. Names are escaped in each format."""
 
 import csv
 import io
@@ -55,12 +55,12 @@ def _csv(rows: Rows) -> str:
 
 
 def _guarded(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escape text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) else cell
 
 
 def markdown(page: HtmlPage, escaped: bool = True) -> str:
-    """Return all but the charts and the folded tables. For a terminal, nothing need be `escaped`."""
+    """Return a page as Markdown, without its charts and folded tables. For a terminal, turn `escaped` off."""
 
     def text(value: str | float | None) -> str:
         plain = " ".join(value.split()) if isinstance(value, str) else number_text(value)

@@ -1,4 +1,4 @@
-"""An experiment's results as a page, from which the Markdown and the terminal's text are drawn too."""
+"""An experiment's results as a page. The Markdown and the terminal's output are made from the same page."""
 
 from collections import defaultdict
 from typing import Any
@@ -50,7 +50,7 @@ def caveats(results: Results) -> list[Notice]:
 
 
 def is_wide(values: list[float]) -> bool:
-    """Whether an axis is better logarithmic."""
+    """Return whether the values span enough to need a logarithmic axis."""
     return bool(values) and 0 < _WIDE_RANGE * min(values) <= max(values)
 
 
@@ -170,7 +170,10 @@ def _charts(results: Results) -> list[Block]:
 
 
 def _plot(results: Results, setting: str, metric: str) -> LineChart:
-    """Variants that differ only in the setting make a line, and one without the setting makes a level."""
+    """Plot a metric against a setting.
+
+    Variants that differ only in that setting form one curve. A variant without it is a horizontal line.
+    """
     lines, levels = defaultdict(list), []
     for each in results["variants"]:
         figure, x = each["metrics"][metric], (results["base"] | each["settings"]).get(setting)

@@ -1,4 +1,4 @@
-"""Judging one trial of a study, by its validations alone."""
+"""Pruning and scoring one trial of a study, from its validation results."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _PATIENCE = 1.5  # For time to a target, a trial is pruned after this many times
 
 
 class TrialPruner:
-    """Follows one trial's validations, and stops it once it has reached the target or has no hope."""
+    """Follows one trial's validations, and stops it when it reaches the target or falls too far behind."""
 
     def __init__(self, search: Search, trial: optuna.Trial, best: float, progress: ExperimentProgress) -> None:
         self._search, self._goal, self._trial, self._best, self._progress = search, search.goal, trial, best, progress

@@ -1,4 +1,4 @@
-"""From the records of runs to what `results.json` holds."""
+"""Building `results.json` from the records of the runs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +46,7 @@ def gathered(design: Design, records: Sequence[Record], quick: bool) -> dict[str
 
 
 def _sample(runs: Sequence[Record], metric: str) -> list[float]:
-    """If one seed gave no number, the others' mean would flatter the variant, so there is none."""
+    """Return a metric's value for each seed, or nothing if any is undefined, since the rest would be biased."""
     if any(metric in run.get("undefined", ()) for run in runs):
         return []
     return [run["figures"][metric] for run in runs if metric in run["figures"]]
@@ -78,7 +78,7 @@ def _variant(design: Design, variant: Variant, samples: dict[str, dict[str, list
 
 
 def _correct(variants: Sequence[dict[str, Any]]) -> int:
-    """Treat all of the experiment's tests, of every metric, as one family. Return their count."""
+    """Apply Holm's correction to the tests of all metrics as one family. Return how many tests there are."""
     every = (figure["against_baseline"] for each in variants for figure in each["metrics"].values())
     tests = [test for test in every if test and test["p"] is not None]
     for test, corrected in zip(tests, stats.holm([test["p"] for test in tests]), strict=True):

@@ -1,4 +1,4 @@
-"""Running trials one after another, each in a process of its own, and leaving none behind."""
+"""Running trials one after another, each in its own process, and cleaning those processes up."""
 
 import json
 import os
@@ -20,10 +20,10 @@ from paceline.launch.process_pool import parsed_lines
 from paceline.machine import ONE_LIBRARY_THREAD
 from paceline.trainer.folder import RunFolder
 
-# Hears what a run's observer hears, and returns whether to stop the run.
+# Receives each of a run's events, and returns whether to stop the run.
 Watch = Callable[[str, dict[str, Any]], bool | None]
 
-_LOOK_SECONDS = 60.0
+_POLL_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class TrialOrder:
     out: str
     time_limit: float
     kill: dict[str, Any] | None = None
-    digest: bool = False  # Whether to add one of the last model to the summary.
+    digest: bool = False  # Whether to add a hash of the last model to the summary.
     validations: bool = False  # Whether to report a federated job's rounds as epochs.
     resume: bool = False
 
@@ -44,7 +44,7 @@ class TrialOrder:
 
 @dataclass(frozen=True)
 class Outcome:
-    """With neither a summary nor an error, the run was stopped on request."""
+    """How a trial ended. If it has neither a summary nor an error, it was stopped on request."""
 
     seconds: float
     summary: dict[str, Any] | None = None
@@ -80,7 +80,7 @@ class Runner:
         self._start(order.settings["job"])
         self._send(json.dumps(asdict(order)))
         try:
-            for kind, details in self._news(began + order.time_limit):
+            for kind, details in self._events(began + order.time_limit):
                 if kind == "began":  # The first trial has waited for the imports.
                     began = time.monotonic()
                 elif kind in ("done", "error", "exited"):
@@ -101,7 +101,7 @@ class Runner:
         return Outcome(seconds, error=f"It {how}. See {log_of(Path(order.out))}.", was_killed=status == -signal.SIGKILL)
 
     def _run_and_resume(self, order: TrialOrder, watch: Watch) -> Outcome:
-        """Nothing takes a launcher's place, so do as its user would. The summary gets that as a takeover."""
+        """Run until the launcher is killed, then resume as a user would. Record that in the summary as a takeover."""
         moments: list[tuple[int, float]] = []
 
         def noting(kind: str, details: dict[str, Any]) -> bool | None:
@@ -134,15 +134,15 @@ class Runner:
 
     def _send(self, line: str) -> None:
         assert self._process and self._process.stdin  # noqa: PT018
-        with suppress(BrokenPipeError):  # Its end is heard of through the other pipe.
+        with suppress(BrokenPipeError):  # `_events` reports that the process has ended.
             self._process.stdin.write(line.encode() + b"\n")
 
-    def _news(self, deadline: float) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Yield what a trial says, up to its exit."""
+    def _events(self, deadline: float) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield a trial's events until it exits."""
         assert self._process and self._process.stdout  # noqa: PT018
         pipe = self._process.stdout
         while (left := deadline - time.monotonic()) > 0:
-            if not select.select([pipe], [], [], min(left, _LOOK_SECONDS))[0]:
+            if not select.select([pipe], [], [], min(left, _POLL_SECONDS))[0]:
                 continue
             if not (written := pipe.read(1 << 16)):
                 raise EOFError("The process that starts the runs was lost.")
@@ -155,7 +155,7 @@ class Runner:
 
 
 def _await_release(folder: RunFolder) -> None:
-    """A killed launcher's processes hold its folder until the last has ended."""
+    """Wait until a killed launcher's processes have ended and released the lock on the run's folder."""
     deadline = time.monotonic() + STOP_SECONDS
     while time.monotonic() < deadline:
         with suppress(PacelineError), folder.claimed():

@@ -48,7 +48,7 @@ class ScalingStudy:
         return cls(workers, check, pace, link, project_to)
 
     def variants(self) -> dict[str, Given]:
-        """One thread each, or fewer workers would get more threads."""
+        """Return a variant for each worker count. Workers get one thread each, so that only their number varies."""
         return {
             _name(count): {"workers": count, "threads": 1}
             | ({"slowdown": (self.pace,) * count} if self.pace > 1 else {})
@@ -56,7 +56,7 @@ class ScalingStudy:
         }
 
     def results(self, steps: Mapping[str, Sequence[Step]]) -> dict[str, Any]:
-        """`steps` has each finished run's mean step, by variant."""
+        """Return measured and projected speed-ups. `steps` has each finished run's mean step, by variant."""
         means = {
             count: {name: fmean(each[name] for each in runs) for name in runs[0]}
             for count in self.workers
@@ -75,7 +75,7 @@ class ScalingStudy:
         return found | {"projected": self._project(model)}
 
     def _project(self, paced: CostModel) -> dict[str, Any]:
-        """For workers at this machine's full speed, each on a machine of its own."""
+        """Project speed-ups for workers that each have a machine like this one to themselves."""
         model = paced.sped_up(self.pace)
         first, most = self.workers[0], self.project_to
         counts = sorted({first, most, *(2**power for power in range(most.bit_length()) if 2**power > first)})
@@ -96,7 +96,7 @@ def _name(count: int) -> str:
 
 
 def _speed_ups(seconds: Mapping[int, float]) -> list[dict[str, Any]]:
-    """Against the fewest workers."""
+    """Return speed-ups relative to the smallest worker count."""
     fewest, rows = min(seconds, default=1), []
     for count, taken in seconds.items():
         ideal, actual = count / fewest, seconds[fewest] / taken

@@ -1,4 +1,4 @@
-"""What a study's file asks for: the settings to search, and the goal."""
+"""Reading a study's file: the search space and the goal."""
 
 import json
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class Goal:
     target: float | None  # With one, the goal is the least time in which it is reached.
 
     def shortfall(self, quality: float) -> float:
-        """Less is better, and at 0 a target is reached."""
+        """Return the value to minimise. With a target, 0 or less means that it is reached."""
         return ((self.target or 0.0) - quality) * (1 if self.higher_is_better else -1)
 
 
@@ -48,7 +48,7 @@ class Search:
         return {name: value for name, value in given.items() if not merged.why_inapplicable(name)}
 
     def starting_point(self) -> dict[str, Any]:
-        """Return what the base job says of the searched settings, where that lies in the space."""
+        """Return the base job's values of the searched settings, where they lie within the search space."""
         point: dict[str, Any] = {}
         for name in self.space.keys() & self.base.settings.keys():
             axis, value = self.space[name], self.base.settings[name]
@@ -93,7 +93,7 @@ def read_search(request: ExperimentRequest, trials: int | None, target: float | 
 
 
 def _check_applicable(search: Search, place: str) -> None:
-    """Refuse a setting that every trial would leave out. Only choices, such as the optimiser's, can bring one in."""
+    """Refuse a searched setting that would apply to no trial, whichever choices are made for the others."""
     lowest = {
         name: each.low for name, each in search.space.items() if isinstance(each, IntDistribution | FloatDistribution)
     }

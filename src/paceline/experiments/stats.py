@@ -1,4 +1,4 @@
-"""Means, 95% intervals and tests. What a sample cannot support is None."""
+"""Means, 95% confidence intervals and tests. A figure is None if the sample cannot support it."""
 
 import math
 from collections.abc import Sequence

@@ -32,7 +32,7 @@ class TomlTable:
 
     @classmethod
     def read(cls, file: Path, quick: bool) -> "TomlTable":
-        """With `quick`, the file's [quick] table is laid over the rest."""
+        """Read a file. With `quick`, its [quick] table overrides the rest."""
         values = load_toml(file)
         smaller = cls(values, file).table("quick").values
         if quick and not smaller:
@@ -59,7 +59,7 @@ class TomlTable:
         return [TomlTable(each, self.file, key) for each in self.take(key, listed(_table), [])]
 
     def settings(self) -> Given:
-        """Return all that has not been taken, as settings of `train`."""
+        """Return the keys that have not been read yet, as settings of `train`."""
         return read_values({key: value for key, value in self.values.items() if key not in self._known}, self.place)
 
     def choices(self, key: str) -> tuple[str, list[Any]]:

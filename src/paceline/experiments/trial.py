@@ -1,7 +1,7 @@
-"""The process that runs trials: `trial JOB`. It imports once, and forks for each order on its standard input.
+"""The fork server for trials: `trial JOB`. It imports once, then forks for each order on its standard input.
 
-So every trial starts quickly, from the same state, and its crash is its own. Orders and news are lines of JSON. An
-empty line stops the trial under way, and the end of the input stops everything.
+Every trial therefore starts quickly and from the same state, and a crash ends only that trial. Orders and events are
+lines of JSON. An empty line stops the current trial, and the end of the input stops everything.
 """
 
 import gc
@@ -29,7 +29,7 @@ STOP_SECONDS = 10.0
 
 
 def main() -> NoReturn:
-    news = os.dup(1)
+    event_pipe = os.dup(1)
     os.dup2(2, 1)
     keep_freed_memory()
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
@@ -38,15 +38,15 @@ def main() -> NoReturn:
     gc.freeze()
     with open(0, "rb", buffering=0) as orders:  # A buffer could hide a line from `select`.
         for line in filter(bytes.strip, orders):
-            tell(news, "exited", {"status": _supervise(json.loads(line), news)})
+            tell(event_pipe, "exited", {"status": _supervise(json.loads(line), event_pipe)})
     os.killpg(os.getpid(), signal.SIGKILL)  # This process leads a group of its own, which holds whatever is left.
     os._exit(0)
 
 
-def _supervise(order: dict[str, Any], news: int) -> int:
+def _supervise(order: dict[str, Any], event_pipe: int) -> int:
     ended, alive = os.pipe()
     if (pid := os.fork()) == 0:
-        _run(order, news)
+        _run(order, event_pipe)
     os.close(alive)
     if ended not in select.select([0, ended], [], [])[0]:  # The experiment holds the deadline.
         os.kill(pid, signal.SIGINT)
@@ -56,18 +56,18 @@ def _supervise(order: dict[str, Any], news: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _run(order: dict[str, Any], news: int) -> NoReturn:
+def _run(order: dict[str, Any], event_pipe: int) -> NoReturn:
     try:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        tell(news, "began", {})
+        tell(event_pipe, "began", {})
         out = Path(order["out"])
         out.parent.mkdir(parents=True, exist_ok=True)
         log = os.open(log_of(out), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
             os.dup2(source, target)
-        tell(news, "done", _train(order, out, news))
+        tell(event_pipe, "done", _train(order, out, event_pipe))
     except Exception as error:
-        tell(news, "error", described(error))
+        tell(event_pipe, "error", described(error))
     finally:
         os._exit(0)
 
@@ -76,16 +76,16 @@ def log_of(run: Path) -> Path:
     return run.with_name(f"{run.name}.log")
 
 
-def _train(order: dict[str, Any], out: Path, news: int) -> dict[str, Any]:
+def _train(order: dict[str, Any], out: Path, event_pipe: int) -> dict[str, Any]:
     killer = _Killer(RunFolder(out), order["kill"])
 
     def observe(kind: str, details: dict[str, Any]) -> None:
         if kind == "notice":
             print(details["text"], flush=True)
-        tell(news, kind, details)
+        tell(event_pipe, kind, details)
         if kind == "metrics" and order["validations"] and "round" in details:
             # A round counts as an epoch, and its validation is in its checkpoint.
-            tell(news, "epoch", checkpoints.pick(out, "last").progress.epochs[-1])
+            tell(event_pipe, "epoch", checkpoints.pick(out, "last").progress.epochs[-1])
         killer.observe(kind, details)
 
     summary = train(read_values(order["settings"]), out, resume=order["resume"], observe=observe)
@@ -99,7 +99,7 @@ def _train(order: dict[str, Any], out: Path, news: int) -> dict[str, Any]:
 
 
 class _Killer:
-    """Kills the first process of a role, once the run is seen to have taken a share of its steps."""
+    """Kills the first process of a role once the run has taken a given fraction of its steps."""
 
     def __init__(self, folder: RunFolder, kill: dict[str, Any] | None) -> None:
         self._folder, self._role, self._share = folder, kill and kill["role"], kill["at"] if kill else 0.0

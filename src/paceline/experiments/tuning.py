@@ -1,4 +1,4 @@
-"""A study from start to end. Optuna proposes and prunes; the journal remembers, so no database is needed."""
+"""Running a tuning study. Optuna proposes and prunes trials. The journal stores them, so no database is needed."""
 
 import json
 import math
@@ -56,7 +56,7 @@ def run_study(
 
 
 class _Study:
-    """Optuna minimises: the goal's shortfall or, with a target, seconds."""
+    """An Optuna study. It minimises the goal's shortfall, or the seconds to the target if there is one."""
 
     def __init__(self, search: Search, journal: Journal) -> None:
         self._search, self._journal, self.records = search, journal, list[Record]()
@@ -82,13 +82,13 @@ class _Study:
         return min(missed, key=lambda each: self._search.goal.shortfall(each["quality"]), default=None)
 
     def warm_up(self, runner: Runner) -> None:
-        """Compiling must not count against the first trial."""
+        """Run briefly once, so that the first trial's time does not include compiling."""
         self._journal.clear("warm-up")
         runner.run(self._order("warm-up", self._search.settings(self._search.starting_point())).brief())
         self._journal.clear("warm-up")
 
     def propose(self) -> optuna.Trial | None:
-        """Where Optuna would repeat a trial, take a random point that has not been tried."""
+        """Return the next trial. If Optuna would repeat one, take a random point that has not been tried."""
         search, number = self._search, len(self.records)
         # Seeded by the trial, so that a study that was resumed proposes what an unbroken one does.
         seed = (search.base.settings.get("seed", Settings.seed) + number) % 2**32
@@ -150,7 +150,7 @@ def _spelled(settings: dict[str, Any]) -> str:
 
 
 def _state(record: Record) -> TrialState:
-    """Optuna ignores a failed trial, and would propose its like again. It steers away from a pruned one."""
+    """Report a failed trial as pruned. Optuna avoids points near pruned trials, but ignores failed ones."""
     return TrialState.COMPLETE if record["status"] == "finished" else TrialState.PRUNED
 
 

@@ -92,7 +92,7 @@ def _curve(trial: dict[str, Any]) -> Series:
 
 
 def _scatter(trials: list[dict[str, Any]], x: str, y: str) -> list[Series]:
-    """`x` is a setting or a field. Only numbers can be placed."""
+    """Return a series for each status. `x` is a setting or a field; trials where it is no number are left out."""
     placed = [each | each["settings"] for each in trials if type((each | each["settings"]).get(x)) in (int, float)]
     series = []
     for status, colour in (("finished", None), ("pruned", GREY), ("missed", RED)):

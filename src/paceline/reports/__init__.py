@@ -1,1 +1,1 @@
-"""Runs in pictures: one page that needs no network."""
+"""A run's report: one HTML page with charts, which needs no network."""

@@ -1,4 +1,4 @@
-"""Where a value lies along an axis, and which round values are marked on it."""
+"""Chart axes: the position of a value, and the choice of ticks."""
 
 import math
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ _SUFFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
 class Axis:
-    """It spans the values, of which there must be one. With `snug`, it is not widened to the next ticks."""
+    """An axis that spans one or more values. It is widened to the next ticks, unless it is `snug`."""
 
     def __init__(self, values: Iterable[float], log: bool = False, percent: bool = False, snug: bool = False) -> None:
         distinct = sorted(set(values))
@@ -25,7 +25,7 @@ class Axis:
         self._low, self._high = self._scaled(min(low, *self.ticks)), self._scaled(max(high, *self.ticks))
 
     def place(self, value: float) -> float:
-        """Return a percentage of the axis's length."""
+        """Return a value's position, as a percentage of the axis's length."""
         return round(100 * (self._scaled(value) - self._low) / (self._high - self._low), 2)
 
     def text(self, tick: float) -> str:

@@ -77,7 +77,7 @@ class Bars:
 
 @dataclass(frozen=True)
 class BarChart:
-    """Its bars lie on their sides, so that long labels fit a narrow screen."""
+    """A chart of horizontal bars, so that long labels fit a narrow screen."""
 
     title: str
     labels: Sequence[str]
@@ -95,7 +95,7 @@ Chart = LineChart | BarChart
 
 
 def colour(number: int) -> str:
-    """Past the chosen ones, hues go round by the golden ratio, darker and lighter in turn."""
+    """Return a series' colour. After `COLOURS`, hues are spaced by the golden ratio and alternate dark and light."""
     if number < len(COLOURS):
         return COLOURS[number]
     shares = colorsys.hls_to_rgb(number * 0.618034 % 1, (0.36, 0.64)[number % 2], 0.6)
@@ -108,7 +108,7 @@ def colours_of(chart: Chart) -> list[str]:
 
 
 def number_text(value: Value) -> str:
-    """Return about four digits, and every digit before the point."""
+    """Format a number to four significant digits, or as a whole number from 1,000 up."""
     if value is None or not math.isfinite(value):
         return "n/a"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"

@@ -1,4 +1,4 @@
-"""Charts of what runs have learned: their losses and quality over time, ROC, calibration, clipping and budget."""
+"""Charts of what runs have learned: loss, metrics, ROC, calibration, clipping and the privacy budget."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -16,13 +16,13 @@ _SHADES = {"train": colour(0), "valid": colour(1), "test": colour(4)}
 
 
 def qualities(figures: Iterable[Line]) -> list[str]:
-    """Return the names of the figures that say how good a model is, such as a user's own metrics, but no loss."""
+    """Return the names of the quality metrics, including a user's own. Losses and counts are left out."""
     names = dict.fromkeys(name for each in figures for name in each)
     return [name for name in names if name not in (*COUNTS, *CALIBRATION_FIGURES, "loss", "logloss")]
 
 
 def curve(name: str, points: Iterable[tuple[float, float | None]], shade: str | None = None) -> Series:
-    """Many points are averaged down to as many as a chart can show."""
+    """Return a series of the points. If there are too many to draw, neighbours are averaged."""
     known = [(x, y) for x, y in points if y is not None]
     size = -(-len(known) // _MOST_POINTS) or 1
     runs = [known[start : start + size] for start in range(0, len(known), size)]
@@ -76,7 +76,7 @@ def _markers(run: Run) -> Iterator[Marker]:
 
 
 def score_charts(runs: Sequence[Run]) -> Iterator[LineChart]:
-    """An overlay shows each run's test rows, or else its valid ones."""
+    """Yield the ROC and calibration charts. With several runs, each shows its test split, or else its valid split."""
     rocs, calibrations, classes = [], [], 2
     for number, run in enumerate(runs):
         for split in list(run.curves)[0 if len(runs) == 1 else -1 :]:

@@ -1,6 +1,6 @@
-"""A self-contained HTML page, built from plain data. Every string is text: none is ever taken as markup.
+"""A self-contained HTML page, built from plain data. Every string is escaped.
 
-The page holds no script and asks the network for nothing, and its content policy makes a browser hold it to that.
+The page has no scripts and makes no network requests. Its content security policy enforces both.
 """
 
 import re

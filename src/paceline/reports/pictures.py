@@ -16,7 +16,7 @@ _WIDTH_INCHES, _HEIGHT_INCHES, _DOTS_PER_INCH, _LINE_LETTERS = 7.0, 4.2, 160, 40
 
 
 def save(chart: Chart, path: Path) -> None:
-    """The path's suffix chooses the format."""
+    """Write a chart to a file, in the format of the path's suffix."""
     # A name with dollar signs is not a formula.
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # Of letters that the font lacks.

@@ -1,4 +1,4 @@
-"""What a run's folder tells, whether the run has finished, failed, or has only just begun."""
+"""Reading a run's folder, whether the run has finished, has failed, or is still going."""
 
 import json
 from bisect import bisect_right
@@ -76,7 +76,7 @@ class Run:
         return self.summary.get("final_step", self.progress.best_step()) if self.validations else None
 
     def figures(self, split: str) -> Line:
-        """Return those of the final model or, until there is one, of the best so far."""
+        """Return a split's metrics for the final model, or for the best one so far if the run is unfinished."""
         if self.summary or split != "valid":
             return self.summary.get(split) or {}
         return self.validations.get(self.best_step or 0, {})
@@ -90,14 +90,17 @@ class Run:
         return [each for each in self.events if each["event"] in kinds]
 
     def elapsed(self, time: float) -> float:
-        """Turn a time of day into seconds since the first step, without the gaps before each --resume."""
-        number = bisect_right(self._sittings, time, key=lambda sitting: sitting[0])
-        earlier = sum(ended - began for began, ended in self._sittings[: max(0, number - 1)])
-        return earlier + min(time, self._sittings[number - 1][1]) - self._sittings[number - 1][0] if number else 0.0
+        """Convert a timestamp to seconds since the first step, leaving out the gap before each --resume."""
+        number = bisect_right(self._active_periods, time, key=lambda period: period[0])
+        earlier = sum(ended - began for began, ended in self._active_periods[: max(0, number - 1)])
+        if not number:
+            return 0.0
+        began, ended = self._active_periods[number - 1]
+        return earlier + min(time, ended) - began
 
     @cached_property
-    def _sittings(self) -> list[tuple[float, float]]:
-        """When each command began its steps, and when it was last heard of."""
+    def _active_periods(self) -> list[tuple[float, float]]:
+        """The times of the first step and of the last record of each command that trained this run."""
         starts = sorted(each["time"] for each in self.events_of(*_BEGINNINGS))
         ends = list(starts)
         for line in [*self.timeline, *self.events]:

@@ -15,7 +15,7 @@ _PARTS = {
     "communication_seconds": ("communicating", colour(1)),
     "wait_seconds": ("waiting", "#b9c0cc"),
 }
-_STRETCHES, _MOST_WORKERS, _MOST_BARS = 60, 16, 12
+_INTERVALS, _MOST_WORKERS, _MOST_BARS = 60, 16, 12
 
 
 def running_charts(runs: Sequence[Run]) -> Iterator[Chart]:
@@ -34,7 +34,7 @@ def running_charts(runs: Sequence[Run]) -> Iterator[Chart]:
 
 
 def _timed(name: str, points: Sequence[tuple[float, float | None]], number: int) -> Series:
-    """A run too short for two samples has no course to show."""
+    """Return a series over time. It is empty if the run was too short for two samples."""
     return replace(curve(name, points if points[1:] else (), colour(number)), dots=False)
 
 
@@ -49,10 +49,10 @@ def _failures(run: Run) -> Iterator[Marker]:
         yield from (Marker(run.elapsed(each["time"]), text, shade) for each in run.events_of(kind))
 
 
-def _stretches(run: Run) -> list[tuple[float, Counter[int]]]:
-    """Return when each stretch of the run ended, and each worker's rows in it."""
+def _intervals(run: Run) -> list[tuple[float, Counter[int]]]:
+    """Cut the run into time intervals. Return each interval's end, and each worker's rows in it."""
     lines = [(run.elapsed(line["time"]), line["workers"]) for line in run.timeline if "workers" in line]
-    least = lines[-1][0] / _STRETCHES if lines else 0.0
+    least = lines[-1][0] / _INTERVALS if lines else 0.0
     found, rows, began = [], Counter[int](), 0.0
     for ended, workers in lines:
         rows.update({each["index"]: each["rows"] for each in workers})
@@ -63,17 +63,17 @@ def _stretches(run: Run) -> list[tuple[float, Counter[int]]]:
 
 
 def _speeds(run: Run) -> list[tuple[float, float]]:
-    """Each stretch's speed is drawn over all of it, so that a stall shows for as long as it took."""
-    stretches = [(0.0, Counter[int]()), *_stretches(run)]
-    pairs = pairwise(stretches if stretches[2:] else ())
+    """Return rows a second as a step function, so that a stall shows for as long as it lasted."""
+    intervals = [(0.0, Counter[int]()), *_intervals(run)]
+    pairs = pairwise(intervals if intervals[2:] else ())
     return [(x, rows.total() / (ended - began)) for (began, _), (ended, rows) in pairs for x in (began, ended)]
 
 
 def _shares(run: Run, markers: list[Marker]) -> LineChart:
-    stretches = [(ended, rows) for ended, rows in _stretches(run) if rows.total()]
-    workers = sorted({index for _, rows in stretches for index in rows})
+    intervals = [(ended, rows) for ended, rows in _intervals(run) if rows.total()]
+    workers = sorted({index for _, rows in intervals for index in rows})
     series = [
-        _timed(f"worker {index}", [(ended, rows[index] / rows.total()) for ended, rows in stretches], index)
+        _timed(f"worker {index}", [(ended, rows[index] / rows.total()) for ended, rows in intervals], index)
         for index in workers[: _MOST_WORKERS if workers[1:] else 0]
     ]
     note = f"The first {_MOST_WORKERS} of {len(workers)} workers." * (len(workers) > _MOST_WORKERS)

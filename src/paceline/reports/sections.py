@@ -202,7 +202,7 @@ def _setting_text(value: Any) -> str:
 
 
 def _fixed(figure: float | None) -> Cell:
-    """Four places line up, but would hide a rare event's rate."""
+    """Format a metric to four decimal places. Very small and very large values are left as numbers."""
     return f"{figure:.4f}" if figure is not None and 0.001 <= abs(figure) < 1000 else figure
 
 

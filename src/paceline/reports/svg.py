@@ -1,6 +1,6 @@
-"""Drawing a chart inside a page. Importing matplotlib would take longer than a short run does.
+"""Drawing a chart as inline SVG, for a page. Every run writes a report, and matplotlib would add seconds to that.
 
-Places are percentages and sizes are pixels, so a chart fills any width while its text keeps its size.
+Positions are percentages and sizes are pixels, so a chart fills any width while its text keeps its size.
 """
 
 import textwrap

@@ -11,7 +11,7 @@ _NOT_CHARTED = ("step", "round", "epoch", "seconds", "applied", "skipped_rows")
 
 
 class TensorBoardWriter:
-    """It writes nothing until it has something to write."""
+    """Writes a run's metrics as an event file, which it creates at the first write."""
 
     def __init__(self, folder: Path) -> None:
         try:

@@ -1,11 +1,11 @@
-"""The public data sets that `paceline data fetch` knows: where they are, and what they must be."""
+"""The public data sets that `paceline data fetch` knows, with their addresses, sizes and checksums."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Download:
-    """With `members`, it is an archive: these files are taken from it, from under whichever folder holds them."""
+    """One file to download. If it is an archive, `members` are the files to extract, from any folder in it."""
 
     url: str
     size: int

@@ -1,4 +1,7 @@
-"""Downloading, checking and unpacking a public data set. Nothing is unpacked before its checksum is right."""
+"""Downloading, verifying and unpacking a public data set. Nothing is unpacked before its checksum is verified.
+
+This does not use pooch, which cannot resume a download: Criteo's archive has 4.6 GB.
+"""
 
 import hashlib
 import http.client
@@ -17,23 +20,23 @@ from paceline.data.datasets.catalogue import Download
 from paceline.errors import InputError, PacelineError
 from paceline.storage import replacing
 
-# Hears what is being done, and how many of its bytes are done and due.
+# Receives the current activity, its bytes done, and its bytes in all.
 Report = Callable[[str, int, int], None]
 
 _SILENCE_SECONDS, _ATTEMPTS, _PIECE_BYTES = 60, 3, 1 << 20
 
 
 class Unreachable(PacelineError):
-    """The file could not be had from its address, though it may be by hand."""
+    """The download failed. The user may still be able to fetch the file by hand."""
 
 
 def fetch(download: Download, folder: Path, mirror: str | None, report: Report) -> list[Path]:
-    """Return the files that a download gives. One that lies in the folder already is checked, and used."""
+    """Download and unpack a file, and return the resulting paths. A copy in the folder is verified and reused."""
     file, wanted = folder / download.name, [folder / name for name in download.members]
     if wanted and all(path.is_file() for path in wanted):
         return wanted
     if was_there := file.exists():
-        if fault := _fault(file, download, report):
+        if fault := _mismatch(file, download, report):
             raise InputError(f"{file} {fault}. Remove it, and it is downloaded again.")
     else:
         _download(f"{mirror.rstrip('/')}/{download.name}" if mirror else download.url, file, download, report)
@@ -45,7 +48,7 @@ def fetch(download: Download, folder: Path, mirror: str | None, report: Report) 
 
 
 def _download(url: str, file: Path, download: Download, report: Report) -> None:
-    partial = file.with_name(f".{file.name}.partial")  # It stays after a break, and the next attempt goes on from it.
+    partial = file.with_name(f".{file.name}.partial")  # It is kept after an error, so that a retry resumes.
     partial.touch()
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
@@ -56,7 +59,7 @@ def _download(url: str, file: Path, download: Download, report: Report) -> None:
             if refused or not attempts_left:
                 reason = error.reason if type(error) is urllib.error.URLError else error
                 raise Unreachable(f"Cannot download {url}: {reason}.") from None
-    if fault := _fault(partial, download, report):
+    if fault := _mismatch(partial, download, report):
         partial.unlink()
         raise Unreachable(f"What {url} sent {fault}, so it was discarded. The publisher may have changed it.")
     partial.replace(file)
@@ -77,7 +80,7 @@ def _receive(url: str, partial: Path, download: Download, report: Report) -> Non
             raise ConnectionError("the connection broke off")
 
 
-def _fault(file: Path, download: Download, report: Report) -> str | None:
+def _mismatch(file: Path, download: Download, report: Report) -> str | None:
     if (size := file.stat().st_size) != download.size:
         return f"has {'more than' if size > download.size else f'{size:,} of'} the {download.size:,} bytes expected"
     algorithm, _, expected = download.checksum.partition(":")
@@ -90,7 +93,7 @@ def _fault(file: Path, download: Download, report: Report) -> str | None:
 
 
 def _unpack(archive: Path, members: tuple[str, ...], report: Report) -> None:
-    """Only plain files are taken, and to names of our own, so an archive cannot write anywhere else."""
+    """Extract `members` beside the archive. Its own paths and links are ignored, so it cannot write elsewhere."""
     missing = list(members)
     try:
         for name, size, source in _files_in(archive):
