@@ -1,5 +1,6 @@
 import pytest
 
+pytest_plugins = ["quick"]
 pytest.register_assert_rewrite("support")
 
 from support import synthetic_lines, train, write  # noqa: E402

@@ -500,6 +500,15 @@ class WatchedExecutor(ClusterExecutor):
         self._channel.fired["rollback"] += self._channel.planned is not None
         super().reset(position, age)
 
+    def freeze(self, step):
+        write, attempts = super().freeze(step), count()
+
+        def counted(draft):
+            self._channel.fired["save from a replica"] += next(attempts) > 0
+            return write(draft)
+
+        return counted
+
 
 def new_executor(world, life=0):
     return WatchedExecutor(world, Dispatcher(world, TIMEOUT, life << 32, retries=99), world.setup, world.job.spec)

@@ -206,9 +206,10 @@ def test_a_save_that_loses_a_portions_only_copy_leaves_nothing(tmp_path):
         write = executor.freeze(SAVED_AT)
         world.later(0.06, lambda: world.lose(servers(world)[1].peer))
         servers(world)[1].host._files._start = lambda _: None
+        before = sorted(tmp_path.rglob("*"))
         with pytest.raises(StateLost):
             save(world, write, HALFWAY)
-    assert [each.name for each in tmp_path.rglob("*")] == ["checkpoints"]
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 def full_disk(*_):

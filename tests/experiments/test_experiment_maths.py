@@ -91,7 +91,7 @@ def test_crowded_workers_are_paced_by_their_processor_time(monkeypatch, crowded,
     clock, sleeps = {"wall": 0.0, "processor": 0.0}, []
 
     class Store:
-        everyone_steps, takes_strides, costs = False, False, Costs(float)
+        everyone_steps, takes_step_blocks, costs = False, False, Costs(float)
         request = commit = staticmethod(lambda *_: None)
 
         def receive(self):

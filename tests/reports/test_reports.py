@@ -119,7 +119,7 @@ def test_the_command_overlays_runs_and_saves_their_charts(named, tmp_path):
     assert len(result["charts"]) == len(charts(*named))
     assert {"<script>, valid", "=1+1, valid"} <= drawn(charts(*named)["Loss"]).keys()
     (differing,) = next(each.blocks for each in page_of(list(map(Run.read, named))).sections if "differ" in each.title)
-    assert [row[0] for row in differing.rows] == ["batch", "test", "tensorboard"]
+    assert [row[0] for row in differing.rows] == ["batch", "tensorboard", "test"]
     assert differing.rows[0] == ["batch", "100", "50"]
 
 

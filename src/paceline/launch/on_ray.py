@@ -92,7 +92,7 @@ def ray_placer(scratch: Path) -> Iterator[RayLauncher]:
         except ImportError:
             raise InputError("--on ray needs Ray. In paceline's source folder, run: pip install -e '.[ray]'") from None
         if not ray.is_initialized():
-            options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_trainer": False}
+            options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
             if private:
                 options |= {"address": "local", "include_dashboard": False, "object_store_memory": _PRIVATE_STORE_BYTES}
                 options |= {"_node_ip_address": LOOPBACK, "_temp_dir": str(scratch)}
