@@ -168,9 +168,9 @@ def test_rows_to_predict_need_no_label_and_unseen_ids_weigh_nothing(tmp_path):
     [
         ({"lr": 0.1}, "--alpha"),
         ({"optimizer": "sgd", "l1": 1}, "only with --optimizer ftrl"),
-        ({"optimizer": "adam"}, "linear takes ftrl or sgd"),
+        ({"optimizer": "adam"}, "must be one of ftrl, sgd"),
         ({"hidden": 8}, "does not apply to linear"),
-        ({"device": "cuda"}, "auto or cpu"),
+        ({"device": "cuda"}, "must be one of auto, cpu"),
         ({"job": "ctr", "alpha": 1}, "does not apply to ctr"),
         ({"format": "vw"}, "look like libsvm"),
     ],

@@ -256,7 +256,7 @@ def test_serve_refuses_to_start_with_the_reason(clicks, tmp_path, monkeypatch):
 
     awkward(tmp_path / "graph")
     paceline.train("graph", tmp_path / "graph", out=tmp_path / "run", steps=0, quiet=True, threads=1)
-    assert "this one is a graph's" in refusal(tmp_path / "run")
+    assert "serve does not take a graph model" in refusal(tmp_path / "run")
     assert "needs a token" in refusal(tmp_path / "absent", "--host", "0.0.0.0")
     assert "16 to 1,024" in refusal(tmp_path / "absent", PACELINE_TOKEN="short")
     monkeypatch.setattr(serve_command, "find_spec", lambda name: None)
