@@ -5,17 +5,26 @@ LOWEST := .venv-lowest
 # Many tests wait for other processes, so two of them to a core keep it busy.
 PYTEST := pytest -n 4 --dist worksteal
 
-.PHONY: install demo test test-slow test-lowest bench
+# The tests start hundreds of processes. Without cached bytecode, each would compile paceline's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo lint quick test test-slow test-lowest bench
 
 install: .venv/installed-dev
 
 demo: .venv/installed
 	$(BIN)/paceline demo
 
-test: install
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The tests that start no process, apart from the heavy ones.
+quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal --quick -m "not slow and not heavy" -q -rfE
+
+test: lint
 	$(BIN)/$(PYTEST) -m "not slow"
 
 test-slow: install

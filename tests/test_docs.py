@@ -219,6 +219,7 @@ def reader(tmp_path, monkeypatch):
         yield Reader(held)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_a_pages_examples_work(reader, page):
     text = page.read_text()

@@ -106,6 +106,7 @@ def test_ctr_survives_the_loss_of_each_role_and_members_that_come_and_go(clicks,
     assert summary["recoveries"] == 4
 
 
+@pytest.mark.slow
 def test_linear_with_replicas_and_a_standby_replays_nothing(clicks, tmp_path):
     settings = {"batch": 100, "exact": True, "bad_rows": "skip"}
     cluster = ["--workers", 1, "--standby", 1, "--servers", 2, "--set", "replicas=2"]
@@ -123,6 +124,7 @@ def test_linear_with_replicas_and_a_standby_replays_nothing(clicks, tmp_path):
     assert_as_undisturbed(job.run, steps, "linear", clicks, **settings)
 
 
+@pytest.mark.slow
 def test_a_graphs_standby_takes_the_partition_over_under_all_reduce(tmp_path):
     awkward(tmp_path / "graph", 2000)
     settings = {"hidden": 8, "batch": 40, "fanouts": "3,3", "exact": True}
@@ -138,6 +140,7 @@ def test_a_graphs_standby_takes_the_partition_over_under_all_reduce(tmp_path):
     assert_as_undisturbed(job.run, steps, "graph", tmp_path / "graph", **settings)
 
 
+@pytest.mark.slow
 def test_an_own_model_with_tables_buffers_and_clipping_survives_on_gloo(tmp_path):
     file, settings = write(tmp_path / "job.py", [OWN_JOB]), {"batch": 20, "exact": True, "grain": 5}
     with Running(tmp_path / "run", file, *flags(settings), *OFTEN, "--workers", 3) as job:
@@ -187,7 +190,11 @@ def test_each_launcher_of_a_spread_job_starts_its_own_member_again(clicks, tmp_p
     assert_as_undisturbed(job.run, steps, "ctr", clicks, **CLICKS)
 
 
-@pytest.mark.parametrize("limits", [{}, {"min_count": 2, "max_ids": 1024, "max_age": 4}], ids=["all ids", "limits"])
+@pytest.mark.parametrize(
+    "limits",
+    [{}, pytest.param({"min_count": 2, "max_ids": 1024, "max_age": 4}, marks=pytest.mark.slow)],
+    ids=["all ids", "limits"],
+)
 def test_deaths_between_two_servers_in_a_save_and_in_the_final_scoring(rows, unseen_rows, tmp_path, limits):
     deaths = {
         ("worker", 1): partial(faults.die_once_between_two_servers, 2, tmp_path / "a"),

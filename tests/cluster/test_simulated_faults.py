@@ -27,7 +27,14 @@ from paceline.transport.message import BadMessage
 from paceline.transport.sockets import PeerTimeout
 
 
-@pytest.mark.parametrize("first", range(0, 500, 100))
+@pytest.mark.parametrize(
+    "first",
+    [
+        0,
+        pytest.param(100, marks=pytest.mark.heavy),
+        *(pytest.param(first, marks=pytest.mark.slow) for first in (200, 300, 400)),
+    ],
+)
 def test_every_row_is_applied_once_and_the_model_is_the_undisturbed_one(first):
     fired = simulate_all(range(first, first + 100)).keys()
     assert fired >= {*MESSAGE_FAULTS, *MEMBER_FAULTS, "rollback", "prefetch", "posted", "step_block"}
@@ -81,6 +88,7 @@ def keeping_old_posts(mailboxes):
     pass
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "said"),
     [

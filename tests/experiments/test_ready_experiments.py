@@ -47,6 +47,7 @@ def test_click(quick, tmp_path):
     assert not list(tmp_path.glob("runs/*/checkpoints"))
 
 
+@pytest.mark.slow
 def test_capacity(quick, tmp_path, capsys):
     results = quick("capacity", "--epochs", 3)
     assert capsys.readouterr().err.startswith("Machine: ")
@@ -56,6 +57,7 @@ def test_capacity(quick, tmp_path, capsys):
         assert all(0 < mean <= 1 for mean in means(results, metric).values())
 
 
+@pytest.mark.slow
 def test_ablation(quick):
     results = quick("ablation")
     gains = {
@@ -83,6 +85,7 @@ def test_failures(quick):
     assert {name for name, lost in means(results, "lost_seconds").items() if not lost} == {"undisturbed", "standby"}
 
 
+@pytest.mark.slow
 def test_federated(quick, tmp_path):
     spent = list(means(quick("federated"), "epsilon").values())
     assert spent[:3] == [None] * 3

@@ -269,6 +269,7 @@ def test_tables_that_do_not_fit_are_refused_by_name(sites, tmp_path, lines, said
         simulate([sites, write(tmp_path / "other.csv", lines)], tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (SHARED / "fashion-mnist").is_dir(), reason="../shared/data is absent")
 def test_the_fedavg_papers_setting_learns_real_images(tmp_path):
     options = ["--clients", 100, "--per-round", 10, "--batch", 10, "--out", tmp_path, "--json"]

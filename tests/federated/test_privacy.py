@@ -38,6 +38,7 @@ def plan_with(multiplier, rate=1.0, count_noise=0.0, unit="client"):
     return PrivacyPlan(unit, 1, 1e-5, 20, 1, rate, multiplier, count_noise, "rdp", 0)
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("epsilon", "rate", "steps"), [(3, 1, 1), (3, 0.1, 1), (0.5, 0.02, 5), (1000, 1, 1)])
 def test_opacus_finds_the_same_epsilon(epsilon, rate, steps):
@@ -98,6 +99,7 @@ def test_each_unit_is_clipped_by_itself_and_the_sum_is_noised(size, vectorised):
     assert np.std(stepped(2) - expected) == pytest.approx(2 * 0.5, rel=0.05)
 
 
+@pytest.mark.heavy
 def test_a_restart_refunds_nothing_and_the_seed_repeats_no_noise(sites, tmp_path, monkeypatch):
     monkeypatch.setattr(accounting, "plan", cache(accounting.plan))  # Both runs have one plan, which takes seconds.
     whole, again = (paceline.train("federated", sites, out=tmp_path / name, per_round=2, **PRIVATE) for name in "ab")

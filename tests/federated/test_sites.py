@@ -128,6 +128,7 @@ def test_a_private_study_outlives_an_absent_site_and_each_site_keeps_its_own_led
     assert ledger.verify(tmp_path / "site-000-site")["verified"]
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_a_simulation_on_ray_gives_the_same_bits(study, tmp_path):
     isolated = ["env", "RAY_ADDRESS=", "unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -115,7 +115,13 @@ def machines(monkeypatch):
 
 @needs_namespaces
 @pytest.mark.parametrize(
-    "options", [["--servers", 1], [], ["--set", "trusted_network=true"]], ids=["server", "ring", "gloo"]
+    "options",
+    [
+        pytest.param(["--servers", 1], marks=pytest.mark.slow),
+        [],
+        pytest.param(["--set", "trusted_network=true"], marks=pytest.mark.slow),
+    ],
+    ids=["server", "ring", "gloo"],
 )
 def test_three_machines_with_their_own_files_and_folders(start, machines, rows, alone, tmp_path, options):
     def on(number, *more):
@@ -207,7 +213,9 @@ def test_both_sides_give_up_at_the_deadline_and_say_who_is_missing(start):
     assert f"coordinator at tcp://127.0.0.1:{ports[1] + 1009}" in json.loads(ended(follower, 1))["error"]
 
 
-@pytest.mark.parametrize(("victim", "named"), [(2, "server 0 (process"), (0, "coordinator")])
+@pytest.mark.parametrize(
+    ("victim", "named"), [(2, "server 0 (process"), pytest.param(0, "coordinator", marks=pytest.mark.slow)]
+)
 def test_a_lost_launcher_ends_the_others_and_is_named(start, tmp_path, victim, named):
     (port,), metrics = free_ports(1), tmp_path / "run/metrics.jsonl"
     everyone = [
@@ -245,6 +253,7 @@ def test_torchrun_restarts_a_job_that_has_lost_its_first_rank(rows, tmp_path):
     assert_same_bits(state(job.run), state(tmp_path / "alone"))
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_a_lost_worker_is_not_mistaken_for_one_with_its_process_id_in_another_container(rows, tmp_path):
     (port,), contained = free_ports(1), ["unshare", "--pid", "--fork", "--mount-proc"]

@@ -81,7 +81,7 @@ def assert_nothing_left(run):
     [
         (os.killpg, signal.SIGINT, []),
         (os.killpg, signal.SIGINT, CLUSTER),
-        (os.killpg, signal.SIGUSR1, CLUSTER),
+        pytest.param(os.killpg, signal.SIGUSR1, CLUSTER, marks=pytest.mark.slow),
         (os.kill, signal.SIGTERM, CLUSTER),
     ],
 )
@@ -135,7 +135,15 @@ def test_a_killed_launcher_takes_its_processes_with_it(endless):
     wait_until(lambda: not sockets.exists(), "their parent has tidied up")
 
 
-@pytest.mark.parametrize("victim", [("worker", 1), ("server", 0), ("coordinator", 0)], ids=str)
+@pytest.mark.parametrize(
+    "victim",
+    [
+        ("worker", 1),
+        pytest.param(("server", 0), marks=pytest.mark.slow),
+        pytest.param(("coordinator", 0), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_a_killed_member_is_named(endless, victim):
     launcher, run = endless(*CLUSTER)
     os.kill(members(run)[victim]["pid"], signal.SIGKILL)
@@ -146,7 +154,15 @@ def test_a_killed_member_is_named(endless, victim):
     assert_nothing_left(run)
 
 
-@pytest.mark.parametrize("victim", [("worker", 1), ("server", 1), ("coordinator", 0)], ids=str)
+@pytest.mark.parametrize(
+    "victim",
+    [
+        pytest.param(("worker", 1), marks=pytest.mark.slow),
+        pytest.param(("server", 1), marks=pytest.mark.slow),
+        ("coordinator", 0),
+    ],
+    ids=str,
+)
 def test_a_frozen_member_is_named_at_the_deadline(endless, victim):
     launcher, run = endless(*CLUSTER, "--set", "heartbeat_timeout=2")
     os.kill(members(run)[victim]["pid"], signal.SIGSTOP)

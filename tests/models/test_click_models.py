@@ -108,6 +108,7 @@ def test_crosses_of_fields_are_learned_that_the_linear_model_cannot_see(tmp_path
     assert paceline.load(tmp_path / "dcn").arrays()["cross.0.weight"].shape == (16, 16)
 
 
+@pytest.mark.heavy
 @needs_real_rows
 @pytest.mark.parametrize(("name", "label", "least"), [("clicks", "Label", 0.728), ("adult", "target", 0.91)])
 def test_real_tables_need_only_their_label_named(tmp_path, name, label, least):

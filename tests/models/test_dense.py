@@ -81,7 +81,9 @@ def test_the_gpu_matches_autograd(seed):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or "+avx2" not in FEATURES, reason="needs an x86 with AVX2")
-@pytest.mark.parametrize(("processor", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
+@pytest.mark.parametrize(
+    ("processor", "features"), [("haswell", "+avx,+avx2,+fma"), pytest.param("x86-64", "+sse2", marks=pytest.mark.slow)]
+)
 def test_the_native_kernel_is_right_with_narrower_registers(processor, features):
     script = (
         "from test_dense import *; from paceline.kernels.vectors import LANES; assert LANES < 16\n"

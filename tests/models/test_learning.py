@@ -126,12 +126,14 @@ def test_each_optimiser_finds_the_planted_signal_at_its_default_rate(tmp_path, o
     assert train(data, tmp_path / "run", test=test, optimizer=optimizer, base={"hidden": 64})["test"]["auc"] > 0.66
 
 
+@pytest.mark.heavy
 @needs_real_rows
 @pytest.mark.parametrize(("name", "data", "least"), [("criteo", "train", 0.715), ("criteo-narrow", "train.tsv", 0.728)])
 def test_defaults_learn_real_rows(tmp_path, name, data, least):
     assert train(SHARED / name / data, tmp_path, test=SHARED / name / "test.tsv", base={})["test"]["auc"] >= least
 
 
+@pytest.mark.slow
 @needs_real_rows
 def test_bfloat16_costs_little_auc(tmp_path):
     data, test = SHARED / "criteo" / "train", SHARED / "criteo" / "test.tsv"

@@ -31,6 +31,7 @@ SHAPES = {
     "all-reduce on 3": {"workers": 3},
     "a ring beside 2 servers": {"workers": 2, "servers": 2, "allreduce": True, "collective": "ring"},
 }
+RARER = ("1 server and 1 worker", "a ring beside 2 servers")
 
 
 @pytest.mark.parametrize("model", [Mlp, Cnn, TwoTowers])
@@ -39,7 +40,7 @@ def test_one_process_matches_a_plain_loop(tmp_path, model):
     assert_close(comparable(arrays(tmp_path)), plain_loop(job(model)), 1e-7)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARER)) for name in SHAPES])
 def test_groups_schedule_and_clipping_match_a_plain_loop_on_every_cluster(tmp_path, shape):
     summary = train(elaborate(), out=tmp_path, **SHAPES[shape])
     assert_close(comparable(arrays(tmp_path)), plain_loop(elaborate()), 1e-5)
@@ -157,7 +158,7 @@ def test_buffers_are_averaged_by_rows_with_a_warning(tmp_path, capsys):
     np.testing.assert_allclose(arrays(tmp_path / "many")[name], plain_loop(own, 1)[name], atol=1e-7)
 
 
-@pytest.mark.parametrize("mode", ["ssp:2", "async"])
+@pytest.mark.parametrize("mode", [pytest.param("ssp:2", marks=pytest.mark.slow), "async"])
 def test_stale_modes_use_every_row_and_learn(tmp_path, mode):
     summary = train(elaborate(TwoTowers), out=tmp_path, steps=None, epochs=6, sync=mode, workers=2, servers=2)
     assert [epoch["rows"] for epoch in summary["epochs"]] == [202] * 6

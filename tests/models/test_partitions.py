@@ -92,7 +92,7 @@ def test_awkward_graphs_are_partitioned_without_a_crash_or_a_word_from_metis(tmp
 @pytest.mark.parametrize(
     "cluster",
     [
-        {"shape": (1, 1)},
+        pytest.param({"shape": (1, 1)}, marks=pytest.mark.slow),
         {"shape": (3, 2), "partition": "random", "cache": 0, "balance": True, "slowdown": (1, 30, 90)},
         {"workers": 3, "speeds": (90, 9, 1), "balance": False, "shared_memory": False, "threads": 2, **RING},
     ],
@@ -107,7 +107,9 @@ def test_any_partition_learns_the_parameters_of_one_process(alone, tmp_path, clu
     assert ("emulated" in summary["limit"]) == ("slowdown" in cluster)
 
 
-@pytest.mark.parametrize("cluster", [{"workers": 3}, {"shape": (3, 1), "partition": "equal"}], ids=str)
+@pytest.mark.parametrize(
+    "cluster", [{"workers": 3}, pytest.param({"shape": (3, 1), "partition": "equal"}, marks=pytest.mark.slow)], ids=str
+)
 def test_exact_gives_the_same_bits_and_embeddings_on_any_partition(alone, tmp_path, cluster):
     train(alone / "graph", tmp_path, exact=True, **cluster)
     assert_same_bits(state(tmp_path), state(alone / "exact"))
@@ -181,7 +183,7 @@ def test_each_host_needs_only_its_own_part(alone, tmp_path):
     assert_same_bits(state(tmp_path / "run"), state(alone / "exact"))
 
 
-@pytest.mark.parametrize("verb", ["train", "check"])
+@pytest.mark.parametrize("verb", ["train", pytest.param("check", marks=pytest.mark.slow)])
 def test_one_pserver_and_one_trainer_from_paddles_variables(alone, tmp_path, verb):
     shared = f"PADDLE_TRAINERS=1 PADDLE_TRAINER_ID=0 PADDLE_PSERVER_PORTS={free_ports(1)[0]}"
     shared += " PADDLE_PSERVER_IP=127.0.0.1" * (verb == "check")

@@ -94,7 +94,7 @@ def test_a_bound_of_zero_equals_sync(rows, tmp_path):
     assert [summary["staleness"] for summary in summaries] == [{"max": 0, "mean": 0}] * 2
 
 
-@pytest.mark.parametrize("mode", ["ssp:3", "async"])
+@pytest.mark.parametrize("mode", [pytest.param("ssp:3", marks=pytest.mark.slow), "async"])
 def test_alone_a_worker_gets_a_server_and_is_never_stale(rows, tmp_path, mode):
     train(rows, tmp_path / "sync", shape=(1, 1))
     assert train(rows, tmp_path / "stale", sync=mode)["gradient_bytes"] > 0
@@ -102,7 +102,7 @@ def test_alone_a_worker_gets_a_server_and_is_never_stale(rows, tmp_path, mode):
 
 
 @pytest.mark.parametrize("mode", ["ssp:2", "async"])
-@pytest.mark.parametrize("job", [{"job": "linear"}, {"hidden": 8}], ids=str)
+@pytest.mark.parametrize("job", [{"job": "linear"}, pytest.param({"hidden": 8}, marks=pytest.mark.slow)], ids=str)
 def test_uneven_files_and_idle_workers_use_every_row_once_an_epoch(tmp_path, mode, job):
     lines = synthetic_lines(1007)
     for name, part in (("a", lines[:1000]), ("b", lines[1000:]), ("c", [])):

@@ -203,6 +203,7 @@ def test_exact_does_not_excuse_a_loss_that_is_not_a_mean(tmp_path):
     assert "not a mean" in found["causes"][1]
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_at_its_first_step():
     found = check(job(partial(Cnn, Remembers)))
     assert (found["same"], found["first_step"]) == (False, 2)
