@@ -69,7 +69,7 @@ class Mailboxes:
         return True
 
     def have_posted(self, writers: Sequence[int], step: int) -> bool:
-        """Return whether these writers have all posted. Of those that post and then ask, at least the last gets True."""
+        """Return whether all these writers have posted. If each posts and then asks, the last gets True."""
         _fence()
         steps = self._steps[list(writers)].tolist()
         _fence()
