@@ -16,13 +16,8 @@ _LOOK_SECONDS = 1.0
 
 
 def side_by_side(orders: Iterable[TrialOrder], most: int | None) -> Iterator[tuple[TrialOrder, Outcome]]:
-<<<<<<< HEAD
-    """Yield outcomes as they come. Each trial reserves a core for each computing thread, so no more start than fit."""
-    with PrivateFolder.create() as private, ray_launcher(private.path):
-=======
     """Yield outcomes as trials end. Each trial reserves a core for each computing thread."""
-    with PrivateFolder.create() as private, ray_placer(private.path):
->>>>>>> tools
+    with PrivateFolder.create() as private, ray_launcher(private.path):
         import ray
 
         cores = max(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
