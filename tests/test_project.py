@@ -1,6 +1,7 @@
 """The package as it is shipped, and the rules that its tree keeps."""
 
 import ast
+import graphlib
 import json
 import os
 import re
@@ -16,15 +17,17 @@ from paceline.config.catalogue import built_in_settings
 from paceline.jobs import BUILT_IN
 
 SOURCE = ROOT / "src" / "paceline"
-LAYERS = ["cli", "experiments", "federated", "models", "runs", "reports", "serving", "library", "launch", "cluster"]
-LAYERS += ["trainer", "metrics", "ps", "transport", "data", "embedding", "kernels", "config"]
+LAYERS = ["cli", "experiments", "federated", "models", "runs", "reports", "streaming", "serving", "library"]
+LAYERS += ["launch", "cluster", "trainer", "metrics", "ps", "transport", "data", "embedding", "kernels", "config"]
 CORE = LAYERS[LAYERS.index("runs") : LAYERS.index("data")]
 
 
 def imports(path):
     """Those that run. One that is only for the type checker may point up."""
     tree = ast.parse(path.read_text())
-    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
+    tree.body = [
+        node for node in tree.body if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
+    ]
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
@@ -38,6 +41,19 @@ def test_imports_point_down_the_layers():
         for path in (SOURCE / layer).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("paceline.")}
             assert not used & set(LAYERS[:rank]), path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in SOURCE.rglob("*.py")
+    }
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imports(path)} & files.keys()
+        for module, path in files.items()
+    }
+    assert "paceline.federated.rounds" in graph["paceline.federated.round_loop"]
+    graphlib.TopologicalSorter(graph).prepare()  # Its CycleError names the modules.
 
 
 def test_the_core_names_no_job():

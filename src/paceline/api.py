@@ -15,7 +15,7 @@ from paceline.config.sources import Given, gather
 from paceline.data.memory_tables import table_names
 from paceline.jobs import USERS_OWN, job_type
 from paceline.runs import train as runs
-from paceline.storage import local_path
+from paceline.storage import local_path, location
 from paceline.temporary import scratch_folder
 from paceline.trainer.job_type import RoundJob
 from paceline.user_job import Job
@@ -41,7 +41,7 @@ def train(
     """
     with _given(job, data, config, settings) as given, _generators_kept(), Display(quiet) as display:
         return runs.train(
-            given, local_path(out), resume=resume, auto_resume=auto_resume, observe=display.observe, job=_object(job)
+            given, location(out), resume=resume, auto_resume=auto_resume, observe=display.observe, job=_object(job)
         )
 
 

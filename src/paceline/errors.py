@@ -5,7 +5,9 @@ import re
 import warnings
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+MIRROR_FOLDER = ".bucket"  # See `mirrors`.
 
+_MIRRORED = re.compile(rf"/\S*?/{re.escape(MIRROR_FOLDER)}/(s3|gs)/")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -48,9 +50,14 @@ class BadRow(InputError):
         return f"{self.fault} Mend the row, or pass --bad-rows skip to skip and count such rows."
 
 
+def with_urls(text: str) -> str:
+    """Name each place in a bucket by its URL, and not by the local folder that mirrors it."""
+    return _MIRRORED.sub(r"\1://", text) if MIRROR_FOLDER in text else text
+
+
 def printable(text: str) -> str:
     """Spell out the characters that would steer a terminal. Names and cells from users' files may hold them."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], with_urls(text))
 
 
 def warn_of_data(text: str) -> None:

@@ -5,11 +5,13 @@ import io
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from paceline.errors import InputError, PacelineError
+from paceline.storage import replacing
 
 Result = TypeVar("Result")
 
@@ -49,11 +51,11 @@ def find(url: str) -> StoredObject | None:
     return _stored(url, found) if found.is_file else None
 
 
-def listing(url: str, deep: bool = True) -> list[StoredObject]:
-    """Return the objects in a folder, by name. With `deep`, those in its subfolders too."""
+def listing(url: str) -> list[StoredObject]:
+    """Return the objects in a folder and its subfolders, by name."""
     from pyarrow.fs import FileSelector
 
-    found = _tried(url, lambda store, key: store.get_file_info(FileSelector(key, allow_not_found=True, recursive=deep)))
+    found = _tried(url, lambda store, key: store.get_file_info(FileSelector(key, allow_not_found=True, recursive=True)))
     if not found:
         check_bucket(url)
     return sorted(_stored(url, each) for each in found if each.is_file)
@@ -80,8 +82,6 @@ def read(url: str) -> bytes:
 
 
 def download(url: str, path: Path) -> None:
-    from paceline.storage import replacing
-
     path.parent.mkdir(parents=True, exist_ok=True)
     with RemoteFile(url) as source, replacing(path) as copy:
         copy.writelines(iter(lambda: source.read(_PIECE_BYTES), b""))
@@ -100,11 +100,11 @@ def upload(content: Path | bytes, url: str) -> None:
 
 
 def delete(url: str) -> None:
-    def remove(store: Any, key: str) -> None:
-        if store.get_file_info(key).is_file:
-            store.delete_file(key)
-
-    _tried(url, remove)
+    """Remove an object, or a folder with all that is in it, if it is there."""
+    with suppress(NoSuchObject):
+        _tried(
+            url, lambda store, key: (store.delete_file if store.get_file_info(key).is_file else store.delete_dir)(key)
+        )
 
 
 class RemoteFile(io.RawIOBase):
@@ -178,7 +178,12 @@ def _store(scheme: str, bucket: str, _settings: tuple[tuple[str, str], ...], _pr
 
 
 def _is_passing(error: BaseException) -> bool:
-    is_ours = isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR)
+    is_ours = isinstance(error, OSError) and error.errno not in (
+        errno.ENOENT,
+        errno.EACCES,
+        errno.EISDIR,
+        errno.ENOTDIR,
+    )
     return is_ours and not any(kind.search(str(error)) for kind in (_DENIED, _ABSENT, _MISADDRESSED))
 
 
@@ -201,12 +206,12 @@ def _tried(url: str, request: Callable[[Any, str], Result]) -> Result:
         cause, place = str(error).rpartition("AWS Error ")[2][:200], f"{url}{_at_endpoint(url)}"
         if _is_passing(error):
             raise PacelineError(
-                f"{place} has failed for {patience_s:g} seconds ({cause}). Check the network and the endpoint, or allow "
-                "more with the variable PACELINE_RETRY_SECONDS."
+                f"{place} has failed for {patience_s:g} seconds ({cause}). Check the network and the endpoint, or "
+                "allow more with the variable PACELINE_RETRY_SECONDS."
             ) from None
         if _DENIED.search(str(error)) or getattr(error, "errno", None) == errno.EACCES:
             raise InputError(f"{place}: access is denied ({cause}). Check {_KEYS[scheme]}, and its rights.") from None
         if _ABSENT.search(str(error)) or isinstance(error, FileNotFoundError):
-            absent = "Its bucket" if "BUCKET" in str(error).upper().replace("IN BUCKET", "") else "It"
-            raise NoSuchObject(f"{place}: {absent.lower()} does not exist. Check the name.") from None
+            absent = f"the bucket {key.partition('/')[0]!r}" if "NO_SUCH_BUCKET" in str(error) else "it"
+            raise NoSuchObject(f"{place}: {absent} does not exist. Check the name.") from None
         raise InputError(f"{place} cannot be used ({cause}). Check the name, the region and the endpoint.") from None

@@ -12,6 +12,8 @@ from typing import IO, Any
 from paceline.errors import NO_ROOM, InputError
 from paceline.temporary import draft_file
 
+Location = Path | str  # A string is a URL in a bucket.
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
@@ -36,10 +38,14 @@ def writing_to(place: Path | str) -> Iterator[None]:
 
 def as_url(path: object) -> str | None:
     """Return a place in a bucket as a URL, even if `Path` has dropped one of its slashes."""
-    found = re.fullmatch(r"(s3|gs):/+(.*)", os.fspath(path), re.I) if isinstance(path, str | os.PathLike) else None
+    found = re.fullmatch(r"(s3|gs):/+(.*)", str(path), re.I) if isinstance(path, str | Path) else None
     if found and not re.match(r"[\w][\w.-]*(/|$)", found[2]):
-        raise InputError(f"{os.fspath(path)!s} names no bucket. Write it as {found[1].lower()}://BUCKET/FOLDER.")  # type: ignore[call-overload]
-    return f"{found[1].lower()}://{found[2]}" if found else None
+        raise InputError(f"{path} names no bucket. Write it as {found[1].lower()}://BUCKET/FOLDER.")
+    return f"{found[1].lower()}://{found[2]}".rstrip("/") if found else None
+
+
+def location(path: str | os.PathLike[str]) -> Location:
+    return as_url(path) or local_path(path)
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

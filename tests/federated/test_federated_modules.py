@@ -3,6 +3,7 @@
 import copy
 import json
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import paceline
 from paceline.cli.main import paceline as command_line
-from paceline.errors import PacelineError, Stopped
+from paceline.errors import PacelineError, Stopped, UserCodeError
 from paceline.federated import Client, stopping, updates
 from paceline.federated.synthetic import write_sites
 
@@ -89,7 +90,8 @@ def test_full_batch_rounds_give_what_train_gives(tmp_path, model, dtype, clients
     file = job_file(tmp_path, model, dtype=dtype)
     paceline.train(file, out=tmp_path / "train", epochs=2, batch=24, threads=1)
     found, expected = federate(file, tmp_path / "run", clients=clients), paceline.load(tmp_path / "train").state_dict()
-    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, equal_nan=True, check_layout=False)
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, equal_nan=True)
+    built(file).load_state_dict(expected)
 
 
 def test_the_state_loads_strictly_and_what_training_does_not_touch_keeps_its_bits(tmp_path, capsys):
@@ -111,11 +113,27 @@ def test_the_state_loads_strictly_and_what_training_does_not_touch_keeps_its_bit
     assert_same_bits(arrays(tmp_path / "resumed"), arrays(tmp_path / "run"))
 
 
+def test_parts_of_the_job_that_clients_never_run_are_warned_of(tmp_path, capsys):
+    file = job_file(tmp_path, "nn.Linear(4, 2)")
+    hooked = """
+def hooked(parameters):
+    (optimiser := torch.optim.SGD(parameters, 0.05)).register_step_post_hook(lambda *_: None)
+    return optimiser
+
+job = paceline.Job(model=job.model, data=job.data, loss=loss, optimizer=hooked, clip_norm=1.0)
+"""
+    file.write_text(file.read_text() + hooked)
+    federate(file, tmp_path / "run", clients=1, rounds=1)
+    said = capsys.readouterr().err
+    assert "the step of the job's SGD and its hooks never run" in said
+    assert "does not use the job's clip_norm" in said
+
+
 def test_an_infinite_entry_becomes_the_mean_of_the_clients_that_gave_it_a_value():
     start = np.array([np.inf, -np.inf, 1], np.float32)
-    sent = [updates.buffers_update(np.array([each, -np.inf, 5], np.float32), start) for each in (2, 6)]
+    sent = [updates.buffer_update(np.array([each, -np.inf, 5], np.float32), start) for each in (2, 6)]
     assert updates.averaged(start, [*sent, None], [1, 3, 4]).tolist() == [5, -np.inf, 3]
-    assert not updates.is_sound(updates.buffers_update(np.full(3, np.inf, np.float32), start), start)
+    assert not updates.stays_finite(updates.buffer_update(np.full(3, np.inf, np.float32), start), start)
 
 
 def test_a_client_of_one_row_is_left_out_of_batch_normalisation_by_name(tmp_path, capsys):
@@ -154,6 +172,10 @@ def test_sigterm_ends_a_round_that_would_take_long_and_the_same_command_goes_on(
     with pytest.raises(Stopped, match="Go on with --resume"):
         federate(file, tmp_path / "run", clients=1, local_epochs=2)
     assert not json_lines(tmp_path / "run/metrics.jsonl")
+    assert [(each["event"], each["step"]) for each in json_lines(tmp_path / "run/events.jsonl")] == [
+        ("start", 0),
+        ("stop", 0),
+    ]
     again = {"model": job_file(tmp_path, "nn.Linear(4, 2)"), "clients": 1, "rounds": 2, "threads": 1, "resume": True}
     first, finished = (paceline.train("federated", out=tmp_path / "run", **again) for _ in range(2))
     assert (finished["rounds"], finished["epochs"]) == (2, first["epochs"])
@@ -203,3 +225,9 @@ def test_a_poor_model_is_warned_of(sites, tmp_path, capsys, settings, said):
     paceline.train("federated", rows, out=tmp_path / "run", **given)
     assert said in capsys.readouterr().err if said else "Warning" not in capsys.readouterr().err
     assert json.loads((tmp_path / "run/summary.json").read_text())["rounds"] == 2
+
+
+def test_a_traceback_from_the_users_loss_has_none_of_pacelines_frames(tmp_path):
+    with pytest.raises(UserCodeError, match="ZeroDivisionError") as raised:
+        federate(job_file(tmp_path, "nn.Linear(4, 2)", before="1 / 0"), tmp_path / "run", clients=2)
+    assert str(Path(paceline.__file__).parent) not in str(raised.value)

@@ -23,10 +23,10 @@ from paceline.cluster.running_job import running
 from paceline.config.sources import gather
 from paceline.models.pytorch import learner
 from paceline.models.pytorch.built import BuiltModel
-from paceline.models.pytorch.changes import ForwardWrites
 from paceline.models.pytorch.diagnosis import diagnose
+from paceline.models.pytorch.forward_writes import ForwardWrites
+from paceline.models.pytorch.item_reader import ItemReader
 from paceline.models.pytorch.optimiser_state import OptimiserState
-from paceline.models.pytorch.reading import ItemReader
 from paceline.models.pytorch.training import ModuleTraining
 from paceline.runs.prepare import prepare
 from paceline.trainer.check import Checker
@@ -144,7 +144,7 @@ def accumulating(parameter):
 @pytest.mark.parametrize(
     ("planted", "first_step", "cause"),
     [
-        ((learner, "_taken", accumulating), 2, "neither agrees with a plain PyTorch loop"),
+        ((learner, "_pop_gradient", accumulating), 2, "neither agrees with a plain PyTorch loop"),
         ((OptimiserState, "rest", lambda *_: {}), 2, "keep state that no checkpoint holds"),
         ((ForwardWrites, "apply", lambda *_: None), 1, "what is saved after the step does not"),
     ],
@@ -203,6 +203,7 @@ def test_exact_does_not_excuse_a_loss_that_is_not_a_mean(tmp_path):
     assert "not a mean" in found["causes"][1]
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_at_its_first_step():
     found = check(job(partial(Cnn, Remembers)))
     assert (found["same"], found["first_step"]) == (False, 2)

@@ -69,9 +69,9 @@ def _graph(settings: GraphSettings, spool: Path, notify: Notify) -> dict[str, An
 
 
 def _images(settings: FederatedSettings, spool: Path) -> dict[str, Any]:
-    from paceline.federated.rows import joined, read_each
+    from paceline.federated.rows import concat_rows, read_files
 
-    images = joined(read_each(settings.data, settings, spool)).inputs
+    images = concat_rows(read_files(settings.data, settings, spool)).inputs
     about = [f"Images of {' by '.join(map(str, images.shape[1:]))}"]
     return {
         "format": "idx",
@@ -168,8 +168,8 @@ class _TableCounts:
         kinds = columns.kinds()
         self._kinds = {name: kinds[name] for name in order if name in kinds and not is_unnamed(name)}
         others = [name for name, kind in self._kinds.items() if kind in ("label", "weight", "group", "ignored")]
-        for names in {file.cell_names for file in records.files if file.layout.dialect}:
-            others = [name for name, place in zip(others, matched(others, names), strict=True) if place >= 0]
+        for read in {file.cell_names for file in records.files if file.layout.dialect}:
+            others = [name for name, place in zip(others, matched(others, read), strict=True) if place >= 0]
         self._columns = replace(columns, categories=[*columns.categories, *others])
         self.parse: Parser = TableParser(self._columns, buckets=False, blanks=False)
         names = self._columns.features

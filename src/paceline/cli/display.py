@@ -14,6 +14,7 @@ from paceline.reports.charts import bytes_text
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+_ENDLESS = 2**62  # The last step of a stream.
 _PLAIN_LINE_SECONDS = 5.0
 
 
@@ -66,7 +67,11 @@ class Display:
         elif kind == "start":
             self._last_step = details["last_step"]
             if self._bar:
-                self._bar.update(self._bar.task_ids[0], completed=details["step"], total=self._last_step)
+                self._bar.update(
+                    self._bar.task_ids[0],
+                    completed=details["step"],
+                    total=None if self._last_step >= _ENDLESS else self._last_step,
+                )
                 self._bar.start()
 
     def _print(self, text: str) -> None:
@@ -78,10 +83,12 @@ class Display:
     def _show(self, line: dict[str, Any]) -> None:
         self._first = first = self._first or line
         left = "-:--:--"
-        if (steps := line["step"] - first["step"]) > 0:
+        if (steps := line["step"] - first["step"]) > 0 and self._last_step < _ENDLESS:
             pace = (line["seconds"] - first["seconds"]) / steps
             left = str(timedelta(seconds=round(pace * (self._last_step - line["step"]))))
         text = f"{line['step']}/{self._last_step} {running_text(line)} left {left}"
+        if self._last_step >= _ENDLESS:
+            text = f"{line['step']}, {line['rows']:,} rows: {running_text(line)}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=line["step"], description=text, refresh=True)
         elif time.monotonic() - self._printed_at >= _PLAIN_LINE_SECONDS or line["step"] == self._last_step:
@@ -118,6 +125,8 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         lines.append("Stopped early, as the last validations brought no better model.")
     if summary["final_step"] != summary["steps"]:
         lines.append(f"The final model is that of step {summary['final_step']:,}, the best on validation.")
+    if figures := summary.get("progressive"):
+        lines.append(f"Progressive validation: {figures_text(figures | {'skipped_rows': summary['skipped_rows']})}")
     for split in filter(summary.get, ("valid", "test")):
         lines += figures_lines(summary[split], f"{split.title()}: ")
     return lines

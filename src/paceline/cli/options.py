@@ -14,7 +14,7 @@ from paceline.config.options import Scope, SettingInfo, attribute, flag_name
 from paceline.config.sources import Given, gather
 from paceline.errors import InputError, printable
 from paceline.jobs import NAMED, USERS_OWN, installed, settings_class
-from paceline.storage import local_path
+from paceline.storage import local_path, location
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -24,7 +24,12 @@ class _LocalPath(click.Path):
         return local_path(value)
 
 
-PATH = _LocalPath()
+class _Location(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return location(value)
+
+
+PATH, LOCATION = _LocalPath(), _Location()
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write only one JSON object to standard output.")
 

@@ -11,13 +11,13 @@ from typing import IO, Any
 import click
 
 import paceline
-from paceline.cli.options import PATH, as_text, echo, encoded_for, json_option, print_json, setting_flags
+from paceline.cli.options import LOCATION, PATH, as_text, echo, encoded_for, json_option, print_json, setting_flags
 from paceline.config import kinds
 from paceline.errors import InputError
-from paceline.storage import replacing, writing_to
+from paceline.storage import Location, replacing, writing_to
 
 base_option = click.option(
-    "--base", type=PATH, multiple=True, metavar="EXPORT", help="Of a delta, if not beside it. Can be repeated."
+    "--base", type=LOCATION, multiple=True, metavar="EXPORT", help="Of a delta, if not beside it. Can be repeated."
 )
 
 
@@ -32,7 +32,7 @@ def _scoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
         setting_flags(["bad_rows"]),
         model_options,
         click.argument("data", nargs=-1, required=True),
-        click.argument("run", type=PATH),
+        click.argument("run", type=LOCATION),
     ):
         command = option(command)
     return command
@@ -45,10 +45,10 @@ def _scoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
     "--negative-rate", type=float, metavar="X", help="The share of negative rows that DATA kept.  [default: the run's]"
 )
 def evaluate(
-    run: Path,
+    run: Location,
     data: list[str],
     checkpoint: str | None,
-    base: tuple[Path, ...],
+    base: tuple[Location, ...],
     bad_rows: str | None,
     split: str | None,
     negative_rate: float | None,
@@ -71,10 +71,10 @@ def evaluate(
 @click.option("-o", "--output", type=PATH, metavar="FILE", help="Write here instead of to standard output.")
 @click.option("--embeddings", is_flag=True, help="For a graph, add each node's embedding.")
 def predict(
-    run: Path,
+    run: Location,
     data: list[str],
     checkpoint: str | None,
-    base: tuple[Path, ...],
+    base: tuple[Location, ...],
     bad_rows: str | None,
     as_json: bool,
     output: Path | None,
@@ -125,9 +125,12 @@ def _predict_nodes(found: dict[str, Any], output: Path | None, as_json: bool) ->
         print_json({"rows": len(found["node"]), "skipped_rows": 0} | result)
 
 
-def _load(run: Path, checkpoint: str | None, base: tuple[Path, ...]) -> "paceline.Model":
-    model = paceline.load(run, checkpoint, base=base)
-    warn_if_unfinished(run, checkpoint, model.step)
+def _load(run: Location, checkpoint: str | None, base: tuple[Location, ...]) -> "paceline.Model":
+    from paceline.mirrors import mirrored
+
+    with mirrored() as mirrors:
+        model = paceline.load(folder := mirrors.of_model(run), checkpoint, base=base)
+        warn_if_unfinished(folder, checkpoint, model.step)
     return model
 
 
@@ -136,12 +139,12 @@ def warn_if_unfinished(run: Path, checkpoint: str | None, step: int) -> None:
         echo(f"Warning: {run} has not finished. This is its model after step {step:,}.", err=True)
 
 
-def _check_output(output: Path, run: Path, data: list[str]) -> None:
+def _check_output(output: Path, run: Location, data: list[str]) -> None:
     from paceline.data.files import expand
 
     if output.is_dir() or not output.absolute().parent.is_dir():
         raise InputError(f"Cannot write -o {output}. Name a file in a folder that exists.")
-    if output.resolve().is_relative_to((run / "checkpoints").resolve()):
+    if output.resolve().is_relative_to(Path(run, "checkpoints").resolve()):
         raise InputError(f"-o {output} lies among the run's checkpoints. Name another file.")
     if output.is_file() and any(os.path.exists(file) and output.samefile(file) for file in expand(kinds.paths(data))):
         raise InputError(f"-o {output} is also an input, and would be overwritten. Name another file.")

@@ -8,25 +8,26 @@ from pathlib import Path
 
 import click
 
-from paceline.cli.options import PATH, echo, json_option, print_json
+from paceline.cli.options import LOCATION, PATH, echo, json_option, print_json
 from paceline.cli.score import model_options
 from paceline.errors import InputError, describe_os_error
+from paceline.storage import Location
 
 
 @click.command(short_help="Answer HTTP requests with an export's scores.")
-@click.argument("path", type=PATH, metavar="DIR")
+@click.argument("path", type=LOCATION, metavar="DIR")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any that is free.")
 @click.option("--token-file", type=PATH, metavar="FILE", help="Holds the token.  [default: $PACELINE_TOKEN]")
 @model_options
 @json_option
 def serve(
-    path: Path,
+    path: Location,
     host: str,
     port: int,
     token_file: Path | None,
     checkpoint: str | None,
-    base: tuple[Path, ...],
+    base: tuple[Location, ...],
     as_json: bool,
 ) -> None:
     """Serve the export in DIR: POST /predict takes raw rows or JSON records. There are also /health and /metrics.

@@ -8,6 +8,7 @@ import click
 
 from paceline.cli.data import write_rows
 from paceline.cli.options import (
+    LOCATION,
     PATH,
     TrainCommand,
     echo,
@@ -21,6 +22,7 @@ from paceline.cli.options import (
 from paceline.config.sources import Given, gather
 from paceline.errors import PacelineError
 from paceline.jobs import NAMED, USERS_OWN
+from paceline.storage import Location
 from paceline.temporary import scratch_folder
 
 # Enough for a cluster to pay. A federated demo has sites, and no cluster.
@@ -29,19 +31,25 @@ _DEMO_TEST_ROWS = 10_000
 
 
 @click.command(cls=TrainCommand, short_help="Train a model.")
-@click.option("--out", required=True, type=PATH, metavar="RUN", help="The run's folder: new, or empty.")
+@click.option("--out", required=True, type=LOCATION, metavar="RUN", help="The run's folder: new, or empty.")
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out, on any cluster.")
 @click.option("--auto-resume", is_flag=True, help="Resume if --out holds this run, and otherwise start it.")
 @job_options
 def train(
-    out: Path, resume: bool, auto_resume: bool, config: Path | None, assignments: list[str], as_json: bool, **flags: Any
+    out: Location,
+    resume: bool,
+    auto_resume: bool,
+    config: Path | None,
+    assignments: list[str],
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Train a built-in model on DATA (files, folders or globs), or your own from JOB.py."""
     given = requested(flags, assignments, config, needs_job=auto_resume or not resume)
     _run(given, out, as_json, resume, auto_resume)
     _name_report(out, as_json)
     built_in = given.get("job", USERS_OWN) != USERS_OWN and not given.get("model", "").endswith(".py")
-    if built_in and not as_json and (out / "summary.json").exists():
+    if built_in and not as_json and (isinstance(out, str) or (out / "summary.json").exists()):
         what = ("nodes", "GRAPH") if given["job"] == "graph" else ("rows", "FILE")
         echo(f"Score new {what[0]} with: paceline predict {shlex.quote(str(out))} {what[1]}")
 
@@ -77,12 +85,12 @@ def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> Non
         echo(f"These figures are on synthetic rows. For your own: paceline train {given['job']} DATA --out RUN")
 
 
-def _name_report(out: Path, as_json: bool) -> None:
-    if not as_json and (out / "report.html").is_file():
-        echo(f"Report: {out / 'report.html'}")
+def _name_report(out: Location, as_json: bool) -> None:
+    if not as_json and (isinstance(out, str) or (out / "report.html").is_file()):
+        echo(f"Report: {out}/report.html")
 
 
-def _run(given: Given, out: Path, as_json: bool, resume: bool = False, auto_resume: bool = False) -> None:
+def _run(given: Given, out: Location, as_json: bool, resume: bool = False, auto_resume: bool = False) -> None:
     from paceline.cli.display import Display, summary_lines
     from paceline.runs.train import train
 

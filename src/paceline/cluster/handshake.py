@@ -1,4 +1,4 @@
-"""A member's way into a job."""
+"""How a member joins a job: it greets the coordinator, and adapts the job's setup to its own machine."""
 
 import time
 from dataclasses import replace
@@ -77,7 +77,7 @@ def on_this_machine(setup: Setup, place: ProcessInfo, launch_config: LaunchConfi
         own = {"kernel": resolved.kernel, "threads": threads, "prefetch": typed.get("prefetch", settings.prefetch)}
         settings, device = replace(settings, **own), resolved.device
     if launch_config.spread or kind.runs_user_code:
-        datasets = kind.open_datasets(settings, Path(place.private), lambda _: None)
+        datasets = kind.reopen_datasets(replace(setup, settings=settings), Path(place.private))
         for split in sorted(datasets.keys() | setup.datasets.keys()) if not setup.checking else ():
             ours, theirs = datasets.get(split), setup.datasets.get(split)
             if ours is None or theirs is None or ours.fingerprint != theirs.fingerprint:

@@ -1,4 +1,4 @@
-"""Kinds of value. Each reads a flag's text or a TOML value, or raises ValueError with what it expects."""
+"""Parsers of settings' values. Each takes a flag's text or a TOML value, or raises ValueError with what it expects."""
 
 import codecs
 import math
@@ -133,7 +133,7 @@ def any_text(value: Any) -> str:
 
 
 def format_name(names: tuple[str, ...]) -> Kind:
-    """Each file of a table may be written in its own way, so CSV, TSV and Parquet are one format."""
+    """Return a parser of format names. CSV, TSV and Parquet all mean `table`, since one data set may mix them."""
     tables, read = ("csv", "tsv", "parquet", "arrow"), one_of("auto", *names)
     return lambda value: "table" if str(value).lower() in tables else read(value)
 
@@ -192,7 +192,7 @@ def word_or(words: tuple[str, ...], other: Kind) -> Kind:
 
 def location(value: Any) -> str:
     """A path, or a URL in a bucket."""
-    return url.rstrip("/") if (url := as_url(value)) else path(value)
+    return as_url(value) or path(value)
 
 
 def paths(value: Any) -> tuple[str, ...]:

@@ -127,7 +127,8 @@ class Settings(Options):
         0, whole(0), FREE, "How many of the latest epochs' checkpoints stay, beside the best. 0: all.")
     tensorboard: bool = setting(
         False, switch, FREE, "Also write the metrics for TensorBoard, in the run's folder.", flag="")
-    from_: str | None = setting(None, kinds.path, RUN, "Start from this run's whole state, on new data.", flag="RUN")
+    from_: str | None = setting(
+        None, kinds.location, RUN, "Start from this run's whole state, on new data.", flag="RUN")
 # fmt: on
 
     @property

@@ -22,7 +22,7 @@ Given = dict[str, Any]
 
 
 def read_values(values: Mapping[str, Any], place: str = "") -> Given:
-    """Check names and values, and return them in their proper types. `build` then holds them to one job."""
+    """Check names and values, and return the parsed values. `build` later checks that they suit one job."""
     given = {}
     for typed, value in values.items():
         name = typed.strip().replace("-", "_")
@@ -63,7 +63,10 @@ def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Pa
         name, equals, text = assignment.partition("=")
         if not equals:
             raise InputError(f"--set {assignment!r} has no value. Write it as --set name=value.")
-        ((name, value),) = read_values({name: text.strip().strip("\"'")}, "--set: ").items()
+        job = (
+            {"job": given["job"]} if "job" in given else {}
+        )  # A plug-in may read a built-in job's name in its own way.
+        name, value = [*read_values(job | {name: text.strip().strip("\"'")}, "--set: ").items()][-1]
         if name in flags and given[name] != value:
             raise InputError(f"{as_typed(name)} and --set {assignment} disagree. Give only one.")
         given[name] = value

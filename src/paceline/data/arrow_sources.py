@@ -1,4 +1,4 @@
-"""Parquet files, Arrow IPC files and tables in memory, each as a schema and batches of the columns that are asked for."""
+"""Parquet files, Arrow IPC files and tables in memory, each as a schema and batches of some of its columns."""
 
 import base64
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -32,7 +32,9 @@ class Leaf(NamedTuple):
         if pa.types.is_struct(array.type):  # It stands for a map, as a column of Python dicts does.
             pairs = [each and [pair for pair in each.items() if pair[1] is not None] for each in array.to_pylist()]
             is_text = any(pa.types.is_string(field.type) for field in array.type)
-            return pa.array([each or [] for each in pairs], pa.map_(pa.string(), pa.string() if is_text else pa.float64()))
+            return pa.array(
+                [each or [] for each in pairs], pa.map_(pa.string(), pa.string() if is_text else pa.float64())
+            )
         # Parquet keeps only dictionaries of strings as such.
         return array.dictionary_encode() if pa.types.is_dictionary(self.type) else array
 
@@ -86,7 +88,9 @@ def open_source(name: str, file: files.LocatedFile) -> Iterator[ArrowSource]:
         if file.container == files.IN_MEMORY or isinstance(error, pa.ArrowNotImplementedError):
             raise InputError(f"{name} cannot be read ({error!s:.200}). Convert that column, or --ignore it.") from None
         kind = "a Parquet" if file.container == files.PARQUET else "an Arrow"
-        raise files.CutOff(f"{name} is {kind} file that is cut off or damaged ({error!s:.200}). Copy it again.") from None
+        raise files.CutOff(
+            f"{name} is {kind} file that is cut off or damaged ({error!s:.200}). Copy it again."
+        ) from None
 
 
 def _batch_rows(rows: int, size: int, columns: int) -> int:
@@ -136,7 +140,9 @@ def _of_parquet(file: Any, path: str) -> ArrowSource:
     if is_url(path):  # Arrow would read the last 64 kB for the footer, and then again for the columns among them.
         length = int.from_bytes((tail := file.read_at(8, max(0, file.size() - 8)))[:4], "little")
         footer = file.read_at(length, max(0, file.size() - 8 - length))
-        opened = pq.ParquetFile(file, metadata=pq.read_metadata(pa.BufferReader(b"PAR1" + footer + tail)), pre_buffer=True)
+        opened = pq.ParquetFile(
+            file, metadata=pq.read_metadata(pa.BufferReader(b"PAR1" + footer + tail)), pre_buffer=True
+        )
     else:
         opened = pq.ParquetFile(file, pre_buffer=False, buffer_size=_READ_BYTES)
 

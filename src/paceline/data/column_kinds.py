@@ -51,7 +51,12 @@ def kind_of_column(name: str, column: SampleColumn, clicks: Array | None, warn: 
     if kind := strays and _kind_of_words(name, counts, words, declared, warn):
         return kind
     if declared is Declared.STRING:
-        if not words and len(counts) > _MANY_VALUES / 2 and 2 * len(counts) > counts.total() and not is_id(name, counts):
+        if (
+            not words
+            and len(counts) > _MANY_VALUES / 2
+            and 2 * len(counts) > counts.total()
+            and not is_id(name, counts)
+        ):
             warn(f"{name} holds strings, and so is read as categories. They look like numbers: if so, add --numbers.")
         return "categories"
     are_whole = all(map(_WHOLE.fullmatch, counts.keys() - words))
@@ -74,7 +79,10 @@ def kind_of_column(name: str, column: SampleColumn, clicks: Array | None, warn: 
         return "numbers"
     if clicks is None or not _has_trend(as_numbers(cells), clicks):
         return "categories"
-    warn(f"{name} is named like an id, but the label follows its size, so it is read as numbers. If it is an id, add --categories.")
+    warn(
+        f"{name} is named like an id, but the label follows its size, so it is read as numbers. "
+        "If it is an id, add --categories."
+    )
     return "numbers"
 
 
@@ -83,7 +91,10 @@ def _kind_of_words(name: str, counts: Counter[str], words: Sequence[str], declar
     if ISO_TIME.fullmatch(max(words, key=counts.__getitem__)) and _mostly(ISO_TIME, counts.elements()):
         return None if declared is Declared.STRING and all(map(ISO_DATE.fullmatch, counts)) else "times"
     if len(words) > _MANY_VALUES and all(map(_MOMENT.match, words)):
-        warn(f"{name} holds moments whose day and month cannot be told apart, and is ignored. Write them as 2024-01-31 13:45.")
+        warn(
+            f"{name} holds moments whose day and month cannot be told apart, and is ignored. "
+            "Write them as 2024-01-31 13:45."
+        )
         return "ignore"
     some = [*counts][:_GLANCE_LISTS]
     if vector_width(some, needs_fractions=True):
@@ -96,7 +107,12 @@ def _kind_of_words(name: str, counts: Counter[str], words: Sequence[str], declar
         return "weighted"
     if mark and len(items) >= _MANY_VALUES and len(set(items)) > 0.8 * len(items) and ":" in items[0]:
         warn(f"The items of {name} hardly recur. If they are written name:weight, add --weighted.")
-    elif mark and len(set(items)) > _MANY_VALUES and any("." in item for item in items) and _mostly(NUMBER, (each.strip("[] ") for each in items)):
+    elif (
+        mark
+        and len(set(items)) > _MANY_VALUES
+        and any("." in item for item in items)
+        and _mostly(NUMBER, (each.strip("[] ") for each in items))
+    ):
         warn(f"The items of {name} hardly recur. To be a vector, its lists of numbers must all have one length.")
     return mark and "lists"
 

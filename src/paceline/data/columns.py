@@ -111,7 +111,9 @@ def describe_columns(
     verbatim = [name for name in names if sample[name].has_strings]
     labels = Labels()
     if label is not None and (settings.positive or not is_criteo):
-        labels = describe_labels(label, sample[label].cells, settings.positive, label in verbatim or bool(settings.missing))
+        labels = describe_labels(
+            label, sample[label].cells, settings.positive, label in verbatim or bool(settings.missing)
+        )
     clicks = np.isin([*map(label_key, sample[label].cells)], labels.positives) if label and not is_criteo else None
     for name, column in sample.items():
         if name in kinds:
@@ -147,14 +149,18 @@ def describe_columns(
     )
 
 
-def _rows_that_count(sample: dict[str, SampleColumn], weight: str | None, missing: Sequence[str]) -> dict[str, SampleColumn]:
+def _rows_that_count(
+    sample: dict[str, SampleColumn], weight: str | None, missing: Sequence[str]
+) -> dict[str, SampleColumn]:
     """Leave out the rows that weigh nothing, and blank the cells that --missing names."""
     if weight is not None and (kept := as_numbers(sample[weight].cells) != 0).any():
         sample = {name: column.where(kept.tolist()) for name, column in sample.items()}
     numbers = as_numbers(missing)
     for column in sample.values() if missing else ():
         same = np.isin(as_numbers(column.cells), numbers).tolist()
-        column.cells = ["" if equal or cell in missing else cell for cell, equal in zip(column.cells, same, strict=True)]
+        column.cells = [
+            "" if equal or cell in missing else cell for cell, equal in zip(column.cells, same, strict=True)
+        ]
     return sample
 
 

@@ -93,7 +93,14 @@ class TableParser:
         labels, weights = np.empty(count, np.float32), np.ones(count, np.float32)
         numbers, seconds = np.empty((count, self.columns.width)), np.empty((count, len(self.columns.times)))
         terms = np.empty(room, np.uint64), np.empty(room, np.float32), np.empty(room, np.int32)
-        source = lines.text, lines.spans, files, maps, np.append(0, lines.room_for_marks()), np.empty(DIGITS_ROOM, np.uint8)
+        source = (
+            lines.text,
+            lines.spans,
+            files,
+            maps,
+            np.append(0, lines.room_for_marks()),
+            np.empty(DIGITS_ROOM, np.uint8),
+        )
         outputs = labels, weights, groups, numbers, seconds, offsets
         any_unhashed = _parse(source, self._form, need_labels, verdicts, outputs, terms)
         good = np.flatnonzero(verdicts == _GOOD)
@@ -104,13 +111,16 @@ class TableParser:
                     return self._explain(records.files[files[row]], maps[files[row]], lines.record(row), verdicts[row])
 
                 records.refuse(lines, np.flatnonzero(verdicts), explain)
-            labels, weights, groups, numbers, seconds = (each[good] for each in outputs[:-1])
+            labels, weights, groups = labels[good], weights[good], groups[good]
+            numbers, seconds = numbers[good], seconds[good]
             offsets = np.append(offsets[good], offsets[-1])
         ids, values, fields = terms[0][: offsets[-1]], terms[1][: offsets[-1]], terms[2][: offsets[-1]]
         if any_unhashed:
             _hash_as_text(ids, fields)
         grouped = self.columns.group is not None and maps[:, _GROUP].min() >= 0
-        return SparseRows(good, labels, weights, offsets, ids, values, fields, numbers, groups if grouped else None, seconds)
+        return SparseRows(
+            good, labels, weights, offsets, ids, values, fields, numbers, groups if grouped else None, seconds
+        )
 
     def maps(self, records: Records) -> Indices:
         """Return each file's map. Raise if a file lacks a feature."""
@@ -133,7 +143,9 @@ class TableParser:
 
     def _places_among(self, names: tuple[str, ...]) -> list[int]:
         columns = self.columns
-        return matched([name or "" for name in (columns.label, columns.weight, columns.group, *columns.features)], names)
+        return matched(
+            [name or "" for name in (columns.label, columns.weight, columns.group, *columns.features)], names
+        )
 
     def _explain(self, file: DataFile, mapped: Indices, record: bytes, verdict: int) -> str:
         assert file.layout.dialect is not None
@@ -177,6 +189,7 @@ def _form_of(columns: Columns, buckets: bool, blanks: bool, learning: bool) -> _
     parts = np.array([[part in each["parts"] for part in times.PARTS] for each in fitted], bool)
     time_keys = np.array([[key_for("time", at, part) for part in times.PARTS] for at in range(len(fitted))], np.uint64)
     time_edges = bucket_tables([each["edges"] for each in fitted], len(fitted))[0]
+    shape = len(fitted), len(times.PARTS)
     labels = [*columns.labels.positives, *columns.labels.negatives]
     codes = np.array([cells.label_code(text, 0, len(text)) for text in map(_as_bytes, labels)], np.uint64)
     missing = as_numbers(columns.missing)
@@ -188,8 +201,14 @@ def _form_of(columns: Columns, buckets: bool, blanks: bool, learning: bool) -> _
         np.array([columns.weighted.get(name, 0.0) for name in lists], np.float64),
         np.array([columns.vectors[name] for name in sorted(columns.vectors)], np.int64),
         _Buckets(number_keys, *bucket_tables(columns.edges, columns.width), hashed, blanks),
-        _Times(*(each.reshape(-1, len(times.PARTS)) for each in (parts, time_keys)), time_edges, hashed + bucketed, blanks),
-        _KnownLabels(codes, as_numbers(labels), len(columns.labels.positives), columns.labels.others_negative, rule(columns.label)),
+        _Times(parts.reshape(shape), time_keys.reshape(shape), time_edges, hashed + bucketed, blanks),
+        _KnownLabels(
+            codes,
+            as_numbers(labels),
+            len(columns.labels.positives),
+            columns.labels.others_negative,
+            rule(columns.label),
+        ),
         np.array([_hash(_as_bytes(text), np.uint64(0)) for text in columns.missing], np.uint64),
         missing[~np.isnan(missing)],
         columns.reading_version > 1 and columns.edges is not None,
@@ -223,7 +242,9 @@ def _cell(text: Bytes, marks: Indices, column: int, is_typed: bool, form: _Form)
     if is_typed:
         tag = int(np.int64(text[np.uint64(start - 1)]))
         start += 4 * (tag >= LONG_TEXT)
-    if len(form.missing_hashes) and typed_cells.is_missing(text, tag, start, stop, form.missing_hashes, form.missing_numbers):
+    if len(form.missing_hashes) and typed_cells.is_missing(
+        text, tag, start, stop, form.missing_hashes, form.missing_numbers
+    ):
         tag, stop = NULL, start
     return tag, start, stop
 
@@ -266,7 +287,9 @@ def _add_times(seconds: Array, row: int, form: _Times, terms: Terms, count: int)
             if form.parts[column, part]:
                 place = -1
                 if known:
-                    place = bucket(form.edges, column, value) if part == times.PERIOD else times.cyclic_part(value, part)
+                    place = (
+                        bucket(form.edges, column, value) if part == times.PERIOD else times.cyclic_part(value, part)
+                    )
                 terms[0][count], terms[1][count], terms[2][count] = draw(form.keys[column, part], place), 1, field
                 count, field = count + (known | form.blanks), field + 1
     return count

@@ -62,7 +62,9 @@ def matched(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
     """C2 comes before C10."""
-    return sorted(sorted(names), key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), column_key(name)))
+    return sorted(
+        sorted(names), key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), column_key(name))
+    )
 
 
 def is_unnamed(name: str) -> bool:
@@ -126,7 +128,9 @@ def _has_spaces_between(sample: Sequence[bytes], known: Collection[str]) -> bool
     return len(widths) == 1 and min(widths) > 1 and any(map(_mostly_numbers, _columns_of(rows, min(widths))))
 
 
-def _separated(name: str, head: Sequence[bytes], preferred: str | None, known: Collection[str]) -> tuple[str, list[Row]]:
+def _separated(
+    name: str, head: Sequence[bytes], preferred: str | None, known: Collection[str]
+) -> tuple[str, list[Row]]:
     sample = head[: _TITLE_LINES + _TYPICAL_ROWS]
     text = b"\n".join(sample)
     present = [each for each in (preferred, *SEPARATORS) if each and each.encode() in text]

@@ -21,7 +21,7 @@ from paceline import object_storage
 from paceline.data import memory_tables
 from paceline.data.lines import MAX_LINE_BYTES
 from paceline.decoding import wide_encoding
-from paceline.errors import NO_ROOM, InputError, PacelineError, describe_os_error
+from paceline.errors import MIRROR_FOLDER, NO_ROOM, InputError, PacelineError, describe_os_error
 from paceline.object_storage import RemoteFile, StoredObject, is_url
 
 
@@ -86,10 +86,20 @@ def matching_objects(pattern: str) -> list[StoredObject] | None:
     if fixed == len(parts) > 3 and (found := object_storage.find(pattern)):
         return [found]
     below = {each: each.url.split("/")[fixed:] for each in object_storage.listing("/".join(parts[:fixed]))}
-    runs = tuple(each.url.partition("/checkpoints/step-")[0] + "/" for each in below if "/checkpoints/step-" in each.url)
+    runs = tuple(
+        each.url.partition("/checkpoints/step-")[0] + "/" for each in below if "/checkpoints/step-" in each.url
+    )
     matches = sorted((each for each in below if _is_under(below[each], parts[fixed:])), key=below.__getitem__)
     data = [each for each in matches if not any(name.startswith((".", "_")) for name in below[each])]
     return [each for each in data if not each.url.startswith((*{*runs},))] if matches else None
+
+
+def downloaded(url: str, spool: Path) -> Path:
+    """Copy an object, or a folder's data files, for a reader that needs them all at hand."""
+    local = spool / MIRROR_FOLDER / url.replace("://", "/", 1)
+    for name in expand([url]):
+        object_storage.download(name, local / name.removeprefix(url).lstrip("/"))
+    return local
 
 
 def _is_under(names: list[str], globs: list[str]) -> bool:
@@ -118,7 +128,7 @@ def _files_under(path: str) -> list[str]:
 
 
 def located(name: str, spool: Path) -> LocatedFile:
-    """Return `name`, or a copy under `spool` if it is a pipe or compressed, or text that is remote, UTF-16 or has CR."""
+    """Return `name`, or a copy under `spool` of a pipe, a compressed file, or text that is remote or UTF-16."""
     if memory_tables.is_held(name):
         return LocatedFile(name, IN_MEMORY)
     if is_url(name):

@@ -60,7 +60,9 @@ class TableSniffer:
         known = criteo.COLUMNS if self.format == "criteo" else self.columns
         lacking = [each for each, place in zip(known, matched(known, names), strict=True) if place < 0]
         is_known = -1 not in matched(names, known)
-        return [each for each in lacking if is_known and each not in (self.label, self.settings.weight, self.settings.group)]
+        return [
+            each for each in lacking if is_known and each not in (self.label, self.settings.weight, self.settings.group)
+        ]
 
     def is_one_column(self, name: str) -> bool:
         return column_key(name) in map(column_key, (*self.columns, *self.settings.lists, *self.settings.weighted))
@@ -99,8 +101,8 @@ class TableSniffer:
             self.label = guess_label(dialect.names, rows) or (others[0] if self.format == "criteo" else None)
             if self.format == "table" and self.label and (rivals := rival_labels(self.label, dialect.names, rows)):
                 warnings.append(
-                    f"{self.label} is taken as the label, but {listed(rivals, 5)} could be it as well, with two values. "
-                    "Name the label with --label."
+                    f"{self.label} is taken as the label, but {listed(rivals, 5)} could be it as well, with two "
+                    "values. Name the label with --label."
                 )
         return FileLayout(self.format, self._why_unlabelled(dialect, rows), dialect, (*warnings,), self.label)
 
@@ -153,7 +155,9 @@ def resolved_names(typed: Sequence[str], names: Sequence[str]) -> list[str]:
     """A struct's name stands for all its fields."""
     found, known = [], {*names}
     for name in (each if each in known else resolved_name(each, names) for each in typed):
-        fields = [] if name in known else [each for each in names if column_key(each).startswith(f"{column_key(name)}.")]
+        fields = (
+            [] if name in known else [each for each in names if column_key(each).startswith(f"{column_key(name)}.")]
+        )
         found += fields or [name]
     return found
 

@@ -50,7 +50,11 @@ def _starts_with_weights(rows: list[list[bytes]]) -> bool:
     labels = {first[0] for first in firsts}
     if any(len(first) != 2 for first in firsts) or not labels <= {b"0", b"1", b"-1", b"+1"}:
         return False
-    repeats = any(word.startswith((first[0] + b":", b"0:")) for first, words in zip(firsts, rows, strict=True) for word in words[1:2])
+    repeats = any(
+        word.startswith((first[0] + b":", b"0:"))
+        for first, words in zip(firsts, rows, strict=True)
+        for word in words[1:2]
+    )
     weighs = len(labels) > 1 and any(first[1] not in (b"1", b"1.0") for first in firsts)
     has_both = any(words[0].startswith(b"0:") and word.startswith(b"1:") for words in rows for word in words[1:2])
     return bool(labels & {b"-1", b"+1"}) or repeats or (weighs and not has_both)

@@ -1,4 +1,4 @@
-"""Tables and records that a Python caller gives in place of files. Each gets a name that stands for it as a path does."""
+"""Tables and records that a Python caller gives in place of files. Each gets a name that serves as its path."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -86,9 +86,7 @@ def _as_arrow(data: Any) -> HeldTable:
 
 def _holds_columns(data: Mapping[Any, Any]) -> bool:
     """A dict is one record unless every value is a sequence."""
-    return all(
-        hasattr(each, "__len__") and not isinstance(each, str | bytes | Mapping) for each in data.values()
-    )
+    return all(hasattr(each, "__len__") and not isinstance(each, str | bytes | Mapping) for each in data.values())
 
 
 def _from_columns(columns: Mapping[Any, Sequence[Any]]) -> Any:

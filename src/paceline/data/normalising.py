@@ -119,7 +119,9 @@ def _copy_quoted(text: Bytes, at: int, stop: int, out: Bytes, written: int) -> t
 
 
 @compiled
-def _tidy(text: Bytes, limit: int, form: tuple[int, int, bool, bool], treatments: Array, ending: Bytes, out: Bytes) -> tuple[int, int]:
+def _tidy(
+    text: Bytes, limit: int, form: tuple[int, int, bool, bool], treatments: Array, ending: Bytes, out: Bytes
+) -> tuple[int, int]:
     """Rewrite the rows that start before `limit`, and return how much was read and how much written."""
     (separator, point, pad, drop_empty), width = form, len(treatments)
     at = written = 0

@@ -39,7 +39,9 @@ def packed(arrays: Sequence[Any], rows: int, header_bytes: int = TYPED_HEADER_BY
 
 
 def is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType)
+    return isinstance(
+        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    )
 
 
 def is_map(kind: Any) -> bool:
@@ -160,7 +162,7 @@ def _nested(array: Any) -> _Column:
 def _is_printable_ascii(address: int, length: int) -> bool:
     others = False
     for at in range(length):
-        others |= np.int8(load_byte(address + at)) < SPACE
+        others |= bool(np.int8(load_byte(address + at)) < SPACE)
     return not others
 
 

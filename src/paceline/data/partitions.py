@@ -5,9 +5,11 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
+from itertools import takewhile
 from urllib.parse import unquote
 
 from paceline.decoding import cleaned
+from paceline.object_storage import is_url
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -22,8 +24,9 @@ def partition_of(file: str, below: str = "") -> dict[str, str]:
 def common_folder(patterns: Sequence[str]) -> str:
     """Return the deepest folder that holds all of DATA. Its own name is the same in every row, and so no column."""
     fixed = [re.sub(r"/[^/]*[*?[].*", "", pattern).rstrip("/").split("/") for pattern in patterns]
-    shared = "/".join(os.path.commonprefix(fixed)) if fixed else ""
-    return shared.rpartition("/")[0] if os.path.isfile(shared) or re.search(r"/[^/=]+\.\w+$", shared) else shared
+    shared = "/".join(names[0] for names in takewhile(lambda names: len({*names}) == 1, zip(*fixed, strict=False)))
+    is_file = re.search(r"//.+/[^/=]+\.\w+$", shared) if is_url(shared) else os.path.isfile(shared)
+    return shared.rpartition("/")[0] if is_file else shared
 
 
 def typed_value(text: str) -> int | date | str | None:

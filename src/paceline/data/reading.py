@@ -8,12 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.config.catalogue import as_typed
 from paceline.data import wabbit
 from paceline.data.buckets import fit_edges
-from paceline.data.numbers import LARGEST
-from paceline.data.samples import sample_columns
-from paceline.data.times import fit_time
-from paceline.config.catalogue import as_typed
 from paceline.data.columns import Columns, describe_columns
 from paceline.data.delimited import TableParser
 from paceline.data.dialect import SEPARATORS, column_key, is_unnamed
@@ -21,8 +18,11 @@ from paceline.data.drift import changes, habits, merged
 from paceline.data.formats import SPARSE_FORMATS, Parser
 from paceline.data.headers import all_named, listed, resolved_name
 from paceline.data.lines import Lines
+from paceline.data.numbers import LARGEST
 from paceline.data.options import OF_COLUMNS, ReadOptions
 from paceline.data.records import Records
+from paceline.data.samples import sample_columns
+from paceline.data.times import fit_time
 from paceline.errors import InputError
 from paceline.kernels.hashing import HASH_NAME
 
@@ -37,7 +37,9 @@ Reading = TypeVar("Reading", bound=ReadOptions)
 SAMPLE_BLOCKS = 128  # of the rows from which columns are described and defaults chosen
 
 
-def describe(settings: ReadOptions, records: Records, sample: Lines, warn: Callable[[str], None], rows: int = 0) -> dict[str, Any]:
+def describe(
+    settings: ReadOptions, records: Records, sample: Lines, warn: Callable[[str], None], rows: int = 0
+) -> dict[str, Any]:
     """Return the features that say how rows become ids and numbers. `rows` are to be expected, if not just these."""
     if settings.format in SPARSE_FORMATS:
         return {"hash": HASH_NAME}
@@ -61,7 +63,9 @@ def describe(settings: ReadOptions, records: Records, sample: Lines, warn: Calla
 def _fitted(columns: Columns, records: Records, sample: Lines, rows: int) -> Columns:
     """Add what only parsed rows show: the buckets of vectors and times, and the scale of items' weights."""
     unfitted = replace(columns, edges=None, weighted=dict.fromkeys(columns.weighted, _PROBING_SCALE))
-    parsed = TableParser(unfitted, buckets=False, blanks=False, learning=True)(records, sample, need_labels=True, skip_bad=True)
+    parsed = TableParser(unfitted, buckets=False, blanks=False, learning=True)(
+        records, sample, need_labels=True, skip_bad=True
+    )
     assert parsed.numbers is not None
     assert parsed.seconds is not None
     numbers = parsed.numbers[parsed.weights > 0, len(columns.numbers) :]
@@ -111,7 +115,9 @@ def columns_of(features: dict[str, Any]) -> Columns | None:
     return Columns.from_stored(features["columns"]) if "columns" in features else None
 
 
-def parser_for(settings: ReadOptions, features: dict[str, Any], *, buckets: bool = True, blanks: bool = False) -> Parser:
+def parser_for(
+    settings: ReadOptions, features: dict[str, Any], *, buckets: bool = True, blanks: bool = False
+) -> Parser:
     if features["hash"] != HASH_NAME:
         raise InputError(f"The model's ids come from the hash {features['hash']}, which this paceline lacks.")
     if settings.format == "vw" and settings.reading_version == 1:
@@ -128,7 +134,9 @@ def with_found(settings: Reading, records: Records) -> Reading:
     found = replace(
         settings, format=layout.format, label=settings.label or layout.label, columns=settings.columns or columns
     )
-    for name in (name for name in (*OF_COLUMNS, "bucket_values") if getattr(found, name) and found.why_inapplicable(name)):
+    for name in (
+        name for name in (*OF_COLUMNS, "bucket_values") if getattr(found, name) and found.why_inapplicable(name)
+    ):
         raise InputError(f"{as_typed(name)} {found.why_inapplicable(name)}. Leave it out.")
     return found
 
@@ -162,7 +170,9 @@ def summary(features: dict[str, Any]) -> list[str]:
     for kind, title in (_PLURALS | {"ignored": "Ignored"}).items():
         names = [name for name in kinds if kinds[name] == kind and not is_unnamed(name)]
         shown = [f"{name:.40}{_details(columns, name)}" for name in names[:40]]
-        lines += [f"{title}: {', '.join(shown)}" + f" and {len(names) - 40:,} more" * (len(names) > 40)] if names else []
+        lines += (
+            [f"{title}: {', '.join(shown)}" + f" and {len(names) - 40:,} more" * (len(names) > 40)] if names else []
+        )
     return lines
 
 

@@ -158,15 +158,15 @@ class _NeedsNormalising(Exception):
 
 def index_records(patterns: Sequence[str], sniff: RowSniffer, spool: Path) -> Records:
     """Find the record boundaries in these files, without parsing the records."""
-    return index_files(files.expand(patterns), sniff, spool)
+    return index_files(((name, files.located(name, spool)) for name in files.expand(patterns)), sniff, spool)
 
 
-def index_files(names: Sequence[str], sniff: RowSniffer, spool: Path) -> Records:
+def index_files(sources: Iterable[tuple[str, files.LocatedFile]], sniff: RowSniffer, spool: Path) -> Records:
     opened, offsets, digests, index = [], [], [], _Index()
     threads = min(usable_cores(), _MOST_SCANNERS)
     with ThreadPoolExecutor(threads, "scanner") as pool:
-        for name in names:
-            file, (index, starts, before) = _indexed(name, index, sniff, spool, pool, threads)
+        for name, source in sources:
+            file, (index, starts, before) = _indexed(name, source, index, sniff, spool, pool, threads)
             index = index._replace(size=index.size + file.size - file.start + 1)
             opened.append(file)
             offsets += starts
@@ -176,9 +176,15 @@ def index_files(names: Sequence[str], sniff: RowSniffer, spool: Path) -> Records
 
 
 def _indexed(
-    name: str, index: _Index, sniff: RowSniffer, spool: Path, pool: ThreadPoolExecutor, threads: int
+    name: str,
+    source: files.LocatedFile,
+    index: _Index,
+    sniff: RowSniffer,
+    spool: Path,
+    pool: ThreadPoolExecutor,
+    threads: int,
 ) -> tuple[DataFile, tuple[_Index, list[Indices], list[Ids]]]:
-    source, settings = files.located(name, spool), sniff.settings
+    settings = sniff.settings
     if source.container != files.TEXT and settings.reading_version > 1:
         from paceline.data.typed_files import TypedCopy
 
@@ -194,7 +200,9 @@ def _indexed(
         return file, _extended(index, file.start, _scans(file, pool, threads))
 
 
-def _extended(index: _Index, start: int, scans: Iterable[tuple[Indices, Ids]]) -> tuple[_Index, list[Indices], list[Ids]]:
+def _extended(
+    index: _Index, start: int, scans: Iterable[tuple[Indices, Ids]]
+) -> tuple[_Index, list[Indices], list[Ids]]:
     """Return the index with one more file's rows, and the offsets and digests at which blocks start in it."""
     (count, digest, size), offsets, digests = index, [], []
     for starts, hashes in scans:

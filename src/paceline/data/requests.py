@@ -16,7 +16,7 @@ from paceline.data.normalising import CELL_MARK, ITEM_MARK
 from paceline.data.options import ReadOptions
 from paceline.data.reading import columns_of
 from paceline.data.records import WITH_COMMENTS, Records
-from paceline.data.text_files import FileLayout, DataFile
+from paceline.data.text_files import DataFile, FileLayout
 from paceline.data.typed_rows import typed_row
 from paceline.decoding import cleaned, wide_encoding
 from paceline.errors import InputError
@@ -59,7 +59,9 @@ class RequestReader:
         self._settings, self._columns = settings, columns_of(features)
         self._trained: dict[str, Any] = features.get("dialect", {})
         names = self._trained.get("names", ())
-        self._structs = {name.rsplit(".", depth + 1)[0] for name in names for depth in range(name.count("."))} - {*names}
+        self._structs = {name.rsplit(".", depth + 1)[0] for name in names for depth in range(name.count("."))} - {
+            *names
+        }
         self._with_header = lru_cache(64)(self._dialect_of_header)
         self._keyed = lru_cache(64)(self._keys_of_record)
 
@@ -102,7 +104,7 @@ class RequestReader:
                     f"row {number}: the model has no column {unknown!r:.60}, and the record lacks "
                     f"{self._columns.features[keys.index(None)]}. Mend the name, or give every column."
                 )
-            _check_depth(self._columns, values := [record.get(key) for key in keys], number)
+            _check_depth(self._columns, values := [None if key is None else record[key] for key in keys], number)
             rows.append(typed_row(values) if is_typed else _line(values))
         layout = FileLayout(self._settings.format, None, Dialect(CELL_MARK, tuple(self._columns.features), False, 0))
         text = b"".join(rows) if is_typed else cleaned(b"\n".join(rows))
@@ -176,8 +178,14 @@ def _with_fields(record: dict[str, Any], structs: set[str], prefix: str = "") ->
     """Return a record with the fields of its structs as columns, as `arrow_sources.Leaf` names them."""
     found: dict[str, Any] = {}
     for key, value in record.items():
-        if (name := prefix + key) in structs and isinstance(value, list) and all(isinstance(each, dict) for each in value):
-            value = {field: [each.get(field) for each in value] for field in {field for each in value for field in each}}
+        if (
+            (name := prefix + key) in structs
+            and isinstance(value, list)
+            and all(isinstance(each, dict) for each in value)
+        ):
+            value = {
+                field: [each.get(field) for each in value] for field in {field for each in value for field in each}
+            }
         if name in structs and isinstance(value, dict | None):
             found |= _with_fields(value or {}, structs, f"{name}.")
         else:

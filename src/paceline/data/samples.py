@@ -49,7 +49,9 @@ class SampleColumn:
         self.has_strings |= other.has_strings
 
     def where(self, kept: Sequence[bool]) -> "SampleColumn":
-        return SampleColumn([cell for cell, keep in zip(self.cells, kept, strict=True) if keep], self.declared, self.has_strings)
+        return SampleColumn(
+            [cell for cell, keep in zip(self.cells, kept, strict=True) if keep], self.declared, self.has_strings
+        )
 
 
 def sample_columns(records: Records, sample: Lines, names: Sequence[str]) -> dict[str, SampleColumn]:
@@ -74,7 +76,10 @@ def _text_columns(lines: Lines, separator: str, width: int) -> list[SampleColumn
 def typed_columns(lines: Lines, width: int) -> list[SampleColumn]:
     lines = lines.compact()
     marks, raw = typed.cell_marks(lines, width), lines.text.tobytes()
-    return [_typed_column(raw, lines.text[marks[:, place]], marks[:, place : place + 2].T.tolist()) for place in range(width)]
+    return [
+        _typed_column(raw, lines.text[marks[:, place]], marks[:, place : place + 2].T.tolist())
+        for place in range(width)
+    ]
 
 
 def _typed_column(raw: bytes, tags: np.ndarray, bounds: list[list[int]]) -> SampleColumn:

@@ -14,16 +14,16 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from paceline.arrays import Array, Floats, Indices
+from paceline.data import files
+from paceline.data.arrow_sources import open_source
+from paceline.data.arrow_text import as_text, text_lines
 from paceline.data.dialect import Dialect, check_names, column_key, find_dialect, in_natural_order, is_unnamed
 from paceline.data.headers import TableSniffer, table_warnings
 from paceline.data.number_format import NUMBER
 from paceline.data.numbers import BLANKS
 from paceline.data.options import ReadOptions
-from paceline.data.text_files import FileLayout, Sniffer, DataFile, open_text, tidied
-from paceline.data import files
-from paceline.data.arrow_sources import open_source
-from paceline.data.arrow_text import as_text, text_lines
 from paceline.data.packing import plain_strings
+from paceline.data.text_files import DataFile, FileLayout, Sniffer, open_text, tidied
 from paceline.decoding import cleaned
 from paceline.errors import InputError, warn_of_data
 from paceline.storage import as_url
@@ -196,7 +196,9 @@ def _of_arrow(file: DataFile, spool: Path, text: list[str], floats: list[str]) -
     """Read only these columns. Raise `ArrowInvalid` if one of the `floats` is not declared a number."""
     with open_source(file.name, files.located(file.path, spool)) as source:
         by_key = dict(zip(map(column_key, _dialect(file).names), source.columns(), strict=True))
-        declared = all(pa.types.is_floating(by_key[key].type) or pa.types.is_integer(by_key[key].type) for key in floats)
+        declared = all(
+            pa.types.is_floating(by_key[key].type) or pa.types.is_integer(by_key[key].type) for key in floats
+        )
         columns = {key: list[Any]() for key in (*text, *floats)}
         for batch in source.batches([by_key[key] for key in columns]) if declared else ():
             for key, pieces in columns.items():
@@ -204,7 +206,9 @@ def _of_arrow(file: DataFile, spool: Path, text: list[str], floats: list[str]) -
                 pieces.append(_as_float(cells) if key in floats else plain_strings(as_text(cells).fill_null("")))
     if not declared:
         raise pa.ArrowInvalid
-    return pa.table({key: pa.chunked_array(each, pa.float32() if key in floats else pa.string()) for key, each in columns.items()})
+    return pa.table(
+        {key: pa.chunked_array(each, pa.float32() if key in floats else pa.string()) for key, each in columns.items()}
+    )
 
 
 def _as_float(cells: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Dates and times as features. Each gives its period, and its hour, weekday and month where training has seen them all."""
+"""Dates and times as features. Each gives its period, and perhaps its hour, weekday and month."""
 
 import math
 import re
@@ -30,8 +30,15 @@ def fit_time(seconds: Array, rows: int) -> dict[str, Any]:
     """
     known = seconds[~np.isnan(seconds)]
     span = np.ptp(known) if len(known) else 0
-    cycles = {"hour": span >= 0.95 * _DAY and (known % _DAY).any(), "weekday": span >= 6 * _DAY, "month": span >= 335 * _DAY}
-    return {"parts": ["period", *(part for part, is_whole in cycles.items() if is_whole)], "edges": fit_edges(known, rows)}
+    cycles = {
+        "hour": span >= 0.95 * _DAY and (known % _DAY).any(),
+        "weekday": span >= 6 * _DAY,
+        "month": span >= 335 * _DAY,
+    }
+    return {
+        "parts": ["period", *(part for part, is_whole in cycles.items() if is_whole)],
+        "edges": fit_edges(known, rows),
+    }
 
 
 @inlined

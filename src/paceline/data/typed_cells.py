@@ -10,7 +10,20 @@ from paceline.data.lines import SPACE
 from paceline.data.normalising import ITEM_MARK
 from paceline.data.numbers import LARGEST
 from paceline.data.times import from_count, parse_time
-from paceline.data.typed_rows import BYTES, FALSE, FLOAT, LIST, LONG_TEXT, MAP, NEGATIVE, NULL, TIME, TRUE, cell_at, word_in
+from paceline.data.typed_rows import (
+    BYTES,
+    FALSE,
+    FLOAT,
+    LIST,
+    LONG_TEXT,
+    MAP,
+    NEGATIVE,
+    NULL,
+    TIME,
+    TRUE,
+    cell_at,
+    word_in,
+)
 from paceline.kernels.hashing import hash_text
 from paceline.kernels.jit import borrowing, inlined
 
@@ -73,7 +86,9 @@ def is_missing(text: Bytes, tag: int, start: int, stop: int, hashes: Ids, number
 
 
 @borrowing
-def category(text: Bytes, tag: int, start: int, stop: int, seed: np.uint64, rule: int, digits: Bytes) -> tuple[np.uint64, int]:
+def category(
+    text: Bytes, tag: int, start: int, stop: int, seed: np.uint64, rule: int, digits: Bytes
+) -> tuple[np.uint64, int]:
     """Return a cell's id, which is that of the text that a CSV file would hold, and what it gave."""
     if is_text(tag):
         hashed, filled = cells.category(text, start, stop, seed, rule)
@@ -123,7 +138,9 @@ def _add_text_item(text: Bytes, start: int, stop: int, form: tuple[int, int, flo
 
 
 @borrowing
-def add_text_items(text: Bytes, start: int, stop: int, mark: int, form: tuple[int, int, float], terms: Terms, count: int) -> int:
+def add_text_items(
+    text: Bytes, start: int, stop: int, mark: int, form: tuple[int, int, float], terms: Terms, count: int
+) -> int:
     """`form` is the list's field, its rule, and its scale if its items have weights."""
     printed, quote = start < stop and text[start] == _BRACKET, 0
     for end in range(start, stop + 1):
@@ -142,7 +159,13 @@ def add_text_items(text: Bytes, start: int, stop: int, mark: int, form: tuple[in
 
 @borrowing
 def add_items(
-    text: Bytes, cell: tuple[int, int, int], mark: int, form: tuple[int, int, float], terms: Terms, count: int, digits: Bytes
+    text: Bytes,
+    cell: tuple[int, int, int],
+    mark: int,
+    form: tuple[int, int, float],
+    terms: Terms,
+    count: int,
+    digits: Bytes,
 ) -> int:
     """Add a list's items, and return the new count of terms, or -1 if the cell is no such list.
 

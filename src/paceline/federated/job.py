@@ -1,10 +1,11 @@
-"""The federated job, as the core sees it."""
+"""The federated job's implementation of the job protocol."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.errors import InputError
 from paceline.federated.settings import FederatedSettings
+from paceline.mirrors import url_of
 from paceline.trainer.job_type import RoundJob
 from paceline.trainer.trainer import Observer
 
@@ -26,6 +27,11 @@ class FederatedJob(RoundJob[FederatedSettings]):
     def run(self, given: dict[str, Any], out: Path, resume: bool, observe: Observer) -> dict[str, Any]:
         from paceline.federated.run import federate
 
+        if given.get("epsilon") is not None and url_of(out):
+            raise InputError(
+                "A private run's ledger must be on disk before each round is released, which a bucket cannot promise. "
+                "Give --out a folder on a local or mounted file system."
+            )
         return federate(given, out, resume=resume, observe=observe)
 
     def scorer(self, stored: "StoredModel") -> "Scorer":

@@ -10,7 +10,7 @@ _START_SECONDS, _STEP_SECONDS = 1.0, 0.002
 def too_small(setup: Setup) -> str | None:
     """Return the line to print, if the workers save less than the cluster costs."""
     settings, kind = setup.settings, step_job(setup.settings)
-    if settings.workers < 2 or setup.checking or (row_seconds := kind.row_seconds(setup)) is None:
+    if settings.workers < 2 or setup.checking or setup.stream or (row_seconds := kind.row_seconds(setup)) is None:
         return None
     plan, steps = setup.plan(), setup.last_step()
     saved = row_seconds * plan.rows * steps / plan.steps_per_epoch * (1 - 1 / settings.workers)

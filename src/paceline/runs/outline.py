@@ -14,7 +14,10 @@ def outline(setup: Setup) -> list[str]:
     learning = [*own.model, setup.features.get("optimizer", applying.get("optimizer", ""))]
     learning += [f"{name} {applying[name]:g}" for name in _PRINTED_RATES if applying.get(name)]
     learning += own.remarks
-    learning += [f"batch {given.batch}", f"epochs {given.epochs}" if given.steps is None else f"steps {given.steps}"]
+    length = (
+        f"steps {given.steps}" if given.steps is not None else "one pass" if setup.stream else f"epochs {given.epochs}"
+    )
+    learning += [f"batch {given.batch}", length]
     learning += [f"seed {given.seed}", *[f"exact in grains of {given.grain}"] * given.exact, *{given.sync} - {"sync"}]
     learning += [f"patience {given.patience}"] * bool(given.patience)
     running = [f"workers {given.workers}, servers {given.servers}" if given.workers else "one process"]
@@ -23,7 +26,9 @@ def outline(setup: Setup) -> list[str]:
     running += [f"standbys {given.standby}"] * bool(given.standby) + ["replicas 2"] * (given.replicas > 1)
     running += ["balanced"] * (given.balance and given.workers > 1) + [*{given.compress} - {"none"}]
     running += [f"emulated slowdown {':'.join(f'{each:g}' for each in given.slowdown)}"] if given.slowdown else []
-    rows = ", ".join(f"{rows:,} {split}" for split, rows in sizes.items())
+    rows = ", ".join(
+        "a stream" if setup.stream and split == "train" else f"{rows:,} {split}" for split, rows in sizes.items()
+    )
     return [
         f"Rows: {rows}" + (f" ({applying['format']})" if "format" in applying else ""),
         f"Learning: {', '.join(learning)}",

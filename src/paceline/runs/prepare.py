@@ -16,6 +16,7 @@ from paceline.trainer.job_type import Notify, step_job
 from paceline.trainer.plan import kept_rows
 from paceline.trainer.setup import Setup
 from paceline.trainer.slicing import default_grain
+from paceline.trainer.streams import StreamDataset
 
 
 def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, resumed: bool, notify: Notify) -> Setup:
@@ -26,8 +27,11 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
         check_same_rows(datasets, origin, folder)
     train = datasets["train"]
     settings, described = job.describe(settings, train, origin.features if origin else None, notify)
-    defaults = job.defaults(settings, train, kept_rows(len(train), settings.fraction), described)
+    rows = train.expected_rows if isinstance(train, StreamDataset) else kept_rows(len(train), settings.fraction)
+    defaults = job.defaults(settings, train, rows, described)
     settings = replace(settings, **{name: value for name, value in defaults.items() if name not in given})
+    if isinstance(train, StreamDataset):
+        settings = replace(settings, epochs=1, shuffle=False)
     if settings.exact and "grain" not in given:
         settings = replace(settings, grain=default_grain(settings.batch))
     features = job.validate(settings, datasets, described, notify)

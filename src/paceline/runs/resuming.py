@@ -11,9 +11,10 @@ from paceline.config.schema import Settings
 from paceline.config.sources import Given, read_config, read_values
 from paceline.errors import InputError
 from paceline.jobs import job_type
+from paceline.mirrors import Mirrors
 from paceline.ps.saved import CheckpointDamaged
 from paceline.serving import exports
-from paceline.storage import refuse_newer
+from paceline.storage import location, refuse_newer
 from paceline.trainer import checkpoints
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.folder import FORMAT, RunFolder
@@ -40,11 +41,11 @@ def resumed(given: Given, folder: RunFolder, notify: Callable[[str], None]) -> t
     return kept | {name: value for name, value in given.items() if name not in kept or name in free}, last
 
 
-def continued(given: Given) -> tuple[Given, Checkpoint]:
+def continued(given: Given, mirrors: Mirrors) -> tuple[Given, Checkpoint]:
     """Return the settings of a run that starts from another's final model, and that model."""
-    if (Path(given["from"]) / exports.MANIFEST).exists():
+    if ((run := mirrors.of_model(location(given["from"]))) / exports.MANIFEST).exists():
         raise InputError(f"--from {given['from']} is an export, which has no optimiser state. Name its run.")
-    origin = checkpoints.pick(Path(given["from"]))
+    origin = checkpoints.pick(run)
     fixed = _names(origin.settings, Scope.MODEL)
     _refuse_changes(given, origin.settings, fixed, "--from", "train from scratch")
     inherited = {name for name, info in origin.settings.declared().items() if info.inherited}
@@ -77,6 +78,8 @@ def check_resumable(setup: Setup, last: Checkpoint) -> None:
 
 def finished_summary(setup: Setup, last: Checkpoint) -> dict[str, Any] | None:
     """Return the run's summary if this command asks for no more steps than it took, and no other test rows."""
+    if setup.stream and setup.settings.steps is None:  # More rows may always come.
+        return None
     summary, progress = RunFolder(setup.folder).read_summary(), last.progress
     is_over = progress.step == setup.last_step() or progress.is_out_of_patience(setup.settings.patience)
     is_current = summary and summary.get("steps") == progress.step

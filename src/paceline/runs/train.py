@@ -2,15 +2,16 @@
 
 import logging
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paceline import mirrors
 from paceline.cluster import running_job
 from paceline.config.sources import Given, build, read_config, write_config
-from paceline.errors import InputError
+from paceline.errors import InputError, PacelineError
 from paceline.jobs import DEFAULT, job_type
 from paceline.launch.environment import read_slot
 from paceline.launch.launcher import Launcher
@@ -21,13 +22,14 @@ from paceline.runs.outline import outline
 from paceline.runs.prepare import prepare, with_collective
 from paceline.runs.recording import Recording
 from paceline.signals import asked_to_stop
+from paceline.storage import Location
 from paceline.trainer import checkpoints, health
 from paceline.trainer.devices import numbered
 from paceline.trainer.executor import LocalExecutor
 from paceline.trainer.folder import RunFolder, this_process
 from paceline.trainer.job_type import RoundJob, step_job
 from paceline.trainer.setup import Setup
-from paceline.trainer.trainer import Observer, Trainer
+from paceline.trainer.trainer import Observer
 
 if TYPE_CHECKING:
     from paceline.user_job import Job
@@ -39,7 +41,7 @@ _LAUNCHERS_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PADDLE_TRAINERS", "PA
 
 def train(
     given: Given,
-    out: Path,
+    out: Location,
     *,
     resume: bool,
     observe: Observer,
@@ -48,7 +50,30 @@ def train(
     auto_resume: bool = False,
 ) -> dict[str, Any]:
     """Return the run's summary. A new run's folder is made only once its settings and data have passed."""
+    with mirrors.mirrored() as known:
+        folder = known.of_run(out)
+        try:
+            summary = _train(given, folder, known, resume, observe, job, checking, auto_resume)
+        except Exception:
+            with suppress(PacelineError):  # The bucket may be the very cause.
+                if mirrors.is_claimed(folder):
+                    mirrors.push(folder)
+            raise
+        if mirrors.is_claimed(folder):
+            mirrors.push(folder)
+        return summary
 
+
+def _train(
+    given: Given,
+    out: Path,
+    known: mirrors.Mirrors,
+    resume: bool,
+    observe: Observer,
+    job: "Job | None",
+    checking: bool,
+    auto_resume: bool,
+) -> dict[str, Any]:
     def notify(text: str) -> None:
         observe("notice", {"text": text})
 
@@ -82,15 +107,15 @@ def train(
             folder.check_unused()
         origin = last
         if last is None and "from" in given:
-            given, origin = resuming.continued(given)
+            given, origin = resuming.continued(given, known)
         if job is not None:  # An object takes the place of the file that an earlier run named.
             given = {name: value for name, value in given.items() if name != "source"}
         setup = prepare(given, folder.path, private.path, origin, last is not None, notify)
         recording, placer = Recording(setup.settings, folder, observe), None
         if setup.settings.on == "ray":
-            from paceline.launch.on_ray import ray_placer
+            from paceline.launch.on_ray import ray_launcher
 
-            placer = held.enter_context(ray_placer(private.path))
+            placer = held.enter_context(ray_launcher(private.path))
             site = Rendezvous.of(typed, host=placer.host)
         setup = replace(with_collective(setup, site.is_open), checking=checking)
         serialised_job = running_job.wrap(job) if job and setup.settings.workers else b""
@@ -117,6 +142,8 @@ def train(
                 notify(f"Warning: that model has failed. {failure}")
         write_config(folder.config, setup.settings)
         folder.lay_out()
+        if setup.stream:
+            held.enter_context(setup.stream.receiving(folder.path))
         for line in outline(setup):
             notify(line)
         if not setup.settings.workers:
@@ -131,6 +158,8 @@ def train(
 def check(given: Given, scratch: Path, *, observe: Observer, job: "Job | None" = None) -> dict[str, Any]:
     """Compare one process with the cluster that is given, or else with 2 workers and 2 servers."""
     settings = build(given)
+    if given.get("stream"):
+        raise InputError("check reads the same rows twice, which a stream cannot give. Leave --stream out.")
     if not (settings.workers or settings.servers or settings.on == "env"):
         given = given | {"workers": 2} | ({} if settings.allreduce else {"servers": 2})
     length = {} if "steps" in given else {"steps": _CHECK_STEPS}
@@ -140,7 +169,7 @@ def check(given: Given, scratch: Path, *, observe: Observer, job: "Job | None" =
 
 def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
     folder = RunFolder(setup.folder)
-    training = step_job(setup.settings).training(setup, numbered(setup.settings.device, 0))
+    training = (job := step_job(setup.settings)).training(setup, numbered(setup.settings.device, 0))
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:
@@ -148,7 +177,7 @@ def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
                 closing(LocalExecutor(setup, training)) as executor,
                 asked_to_stop(setup.settings.stop_timeout) as stopping,
             ):
-                return Trainer(setup, training, executor, observe, stopping).run()
+                return job.trainer(setup)(setup, training, executor, observe, stopping, False).run()
         except Exception as error:
             logging.getLogger("paceline").error("%s", error)
             raise

@@ -1,15 +1,16 @@
 """Writing an export. It appears, or takes an earlier one's place, whole or not at all."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 
-from paceline import __version__
+from paceline import __version__, mirrors
 from paceline.config import kinds
 from paceline.config.options import Scope
 from paceline.config.schema import Settings
@@ -29,12 +30,19 @@ _PARTS = "weights-*.safetensors"
 
 def export(stored: StoredModel, out: Path, since: Path | None = None, bases: Sequence[Path] = ()) -> dict[str, Any]:
     """Write a model, or with `since` what has changed from that export. Return a summary."""
+    return export_after(stored, out, None if since is None else partial(_earlier, since, bases, out, stored))
+
+
+def export_after(
+    stored: StoredModel, out: Path, since: Callable[[], tuple[StoredModel, Export]] | None
+) -> dict[str, Any]:
+    """`since` gives an earlier model and its export."""
     stored.check()
     changes, base, model = Changes(stored.tensors, stored.tables), None, stored.digest()
     _check_out(out, model, is_delta=since is not None)
     sources = [stored]
     if since is not None:
-        earlier, named = _earlier(since, bases, out, stored)
+        earlier, named = since()
         changes, base = Changes.between(earlier, stored), {"name": named.path.resolve().name, "model": named.model}
         sources.append(earlier)
     about = {"job": stored.settings.job, "step": stored.step, "model": model, "base": base}
@@ -51,7 +59,7 @@ def export(stored: StoredModel, out: Path, since: Path | None = None, bases: Seq
 def _check_out(out: Path, model: str, is_delta: bool) -> None:
     if not out.exists():
         return
-    ours = (MANIFEST, _PARTS, f".*{DRAFT_SUFFIX}")
+    ours = (MANIFEST, _PARTS, f".*{DRAFT_SUFFIX}", mirrors.UPLOADED)
     if not out.is_dir() or not all(any(map(each.match, ours)) for each in out.iterdir()):
         raise InputError(f"{out} exists, and is not an export. Name a new folder, or an export to replace.")
     refuse_newer(out / MANIFEST, exports.FORMAT)
@@ -81,7 +89,7 @@ def _portable(settings: Settings) -> dict[str, Any]:
     kept = {
         name: value
         for name, value in settings.stored().items()
-        if declared[name].scope != Scope.LAUNCH and declared[name].kind not in (kinds.path, kinds.paths)
+        if declared[name].scope != Scope.LAUNCH and declared[name].kind not in (kinds.path, kinds.location, kinds.paths)
     }
     return kept | ({"model": Path(kept["model"]).name} if "model" in kept else {})
 

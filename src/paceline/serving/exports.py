@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline import mirrors
 from paceline.config.sources import build_stored
 from paceline.errors import InputError
 from paceline.jobs import job_type
@@ -23,6 +24,7 @@ from paceline.trainer import checkpoints
 
 FORMAT = 1
 MANIFEST = "export.json"
+PUBLISHED = "exports"  # The folder in a run where a stream publishes by default.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Export:
 
     def changes(self, open_file: Opener = MappedFile) -> Changes:
         changes, holders = Changes(), defaultdict[str, list[MappedFile]](list)
+        deque(mirrors.fetch(self.path, self.manifest["parts"]), 0)
         with _undamaged():
             for file_name, checksum in self.manifest["parts"].items():
                 file = open_file(self.path / file_name, checksum)
@@ -147,8 +150,11 @@ def chain(last: Export, bases: Sequence[Path] = ()) -> list[Export]:
     )
 
 
-def assembled(exports: Sequence[Export], open_file: Opener = MappedFile) -> StoredModel:
-    last, whole = exports[-1], exports[0].changes(open_file)
+def assembled(
+    exports: Sequence[Export], open_file: Opener = MappedFile, first: StoredModel | None = None
+) -> StoredModel:
+    """`first` is the model of the first export, where that is in memory already."""
+    last, whole = exports[-1], first or exports[0].changes(open_file)
     settings = replace(build_stored(last.manifest["settings"], f"{last.path / MANIFEST}: "), device="cpu")
     stored = StoredModel(settings, last.manifest["features"], last.manifest["step"], whole.tensors, whole.tables)
     stored = applied((each.changes(open_file) for each in exports[1:]), stored)

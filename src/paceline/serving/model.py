@@ -1,7 +1,6 @@
 """A trained model in this process. It needs no cluster, and scoring never changes it."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,11 @@ from paceline.arrays import Array
 from paceline.config.sources import build, read_values
 from paceline.errors import warn_of_data
 from paceline.jobs import job_type
+from paceline.mirrors import mirrored
 from paceline.serving import exports
 from paceline.serving.scorer import Data, PathLike, paths_of
 from paceline.serving.stored import StoredModel
-from paceline.storage import local_path
+from paceline.storage import location
 
 
 def load(run: PathLike, checkpoint: str | None = None, *, base: Data = ()) -> "Model":
@@ -22,15 +22,18 @@ def load(run: PathLike, checkpoint: str | None = None, *, base: Data = ()) -> "M
     `checkpoint` picks another of a run's: "epoch:N", "step:N", "best" or "last".
     A delta export is applied to its bases, which lie beside it or are named by `base`.
     """
-    bases = list(map(Path, paths_of(base))) if base else []
-    stored = exports.read(local_path(run), None if checkpoint is None else str(checkpoint), bases)
+    with mirrored() as mirrors:
+        bases = [mirrors.of_model(location(each)) for each in (paths_of(base) if base else ())]
+        stored = exports.read(mirrors.of_model(location(run)), None if checkpoint is None else str(checkpoint), bases)
     if stored.failure:
         warn_of_data(f"{run} holds a model that has failed. {stored.failure}")
     return Model(stored)
 
 
 class Model:
-    """Made by `paceline.load`. `data` is a file, a folder, a glob, or a list of them.
+    """Made by `paceline.load`. `data` is a file, a folder, a glob, a table in memory, or a list of them.
+
+    It may also be records (a dict, or a list of dicts), or a dict of columns.
 
     `job` is its kind, and `step` the number of steps that its run had taken.
     """

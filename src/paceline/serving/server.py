@@ -3,14 +3,16 @@
 import ipaddress
 import socket
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from functools import partial
 
 import uvicorn
 
 from paceline.errors import InputError
+from paceline.mirrors import mirrored
 from paceline.serving.app import MAX_WAITING_REQUESTS, App
 from paceline.serving.prometheus import ServerMetrics
 from paceline.serving.watching import ServedModel, Watcher
+from paceline.storage import Location
 
 _MAX_CONNECTIONS = 4 * MAX_WAITING_REQUESTS
 # Longer than load balancers keep an idle connection, or they would send requests into one that is closing.
@@ -42,12 +44,24 @@ def bound(host: str, port: int, has_token: bool) -> socket.socket:
 def serve(
     listener: socket.socket,
     token: str | None,
-    source: tuple[Path, str | None, Sequence[Path]],
+    source: tuple[Location, str | None, Sequence[Location]],
     announce: Callable[[str, ServedModel], None],
 ) -> None:
     """Answer until a signal comes. Requests that are under way are then finished, and the signal is raised again."""
-    gauges = ServerMetrics()
-    watcher = Watcher(*source, gauges)
+    (path, checkpoint, bases), gauges = source, ServerMetrics()
+    with mirrored() as mirrors:
+        refresh = partial(mirrors.of_model, path)
+        watcher = Watcher(refresh(), checkpoint, [*map(mirrors.of_model, bases)], gauges, refresh)
+        _answer(listener, token, watcher, gauges, announce)
+
+
+def _answer(
+    listener: socket.socket,
+    token: str | None,
+    watcher: Watcher,
+    gauges: ServerMetrics,
+    announce: Callable[[str, ServedModel], None],
+) -> None:
     config = uvicorn.Config(
         App(watcher, gauges, token),
         interface="asgi3",

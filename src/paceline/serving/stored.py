@@ -1,6 +1,7 @@
 """All that scoring needs of a model, whether it comes from a checkpoint or an export."""
 
 import hashlib
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,6 +33,7 @@ class StoredModel:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, open_file: Opener = MappedFile) -> "StoredModel":
+        deque(checkpoint.fetch(), 0)
         settings, features = replace(checkpoint.settings, device="cpu"), checkpoint.features
         shapes = job_type(settings.job).dense_shapes(settings, features)
         tensors: dict[str, Array] = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}

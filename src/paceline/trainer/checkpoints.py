@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from paceline import mirrors
 from paceline.config.schema import Settings
 from paceline.config.sources import build_stored
 from paceline.errors import InputError, PacelineError
@@ -43,7 +44,7 @@ class Checkpoint:
     fingerprints: dict[str, str]
     progress: Progress
     checksums: dict[str, str]
-    table_portions: dict[str, str] = field(default_factory=dict)  # whose ids each table part holds, where it is known
+    table_shards: dict[str, str] = field(default_factory=dict)  # whose ids each table part holds, where it is known
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -60,7 +61,12 @@ class Checkpoint:
         )
 
     def parts(self) -> Iterator[Part]:
+        deque(self.fetch(), 0)
         return read_parts(self.path, self.checksums)
+
+    def fetch(self) -> Iterator[float]:
+        """Download its parts, if it lies in a bucket, and yield the share that is done."""
+        return mirrors.fetch(self.path, self.checksums)
 
 
 def save(setup: Setup, progress: Progress, parts: Iterable[Part]) -> Path:
@@ -79,9 +85,11 @@ def commit(setup: Setup, progress: Progress, write: Callable[[Path], Iterable[Wr
             _discard(abandoned)
         draft.mkdir()
         parts = sorted(_finite(write(draft), progress.step), key=lambda part: (len(part.name), part.name))
-        portions = {part.name: part.portion for part in parts if part.portion}
+        shards = {part.name: part.shard for part in parts if part.shard}
         counts = asdict(progress)  # The training statistics get a key of their own, which the first release ignores.
-        described |= {"fit": counts.pop("fit"), "progress": counts, "table_portions": portions}
+        if counts["stream"] is None:
+            del counts["stream"]
+        described |= {"fit": counts.pop("fit"), "progress": counts, "table_portions": shards}
         complete(draft, described, {part.name: part.sha256 for part in parts})
         draft.rename(final)
         sync_folder(final.parent)

@@ -1,5 +1,6 @@
 """The interface through which the trainer reaches the workers and servers, and its one-process version."""
 
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -80,6 +81,9 @@ class Executor(Protocol):
     def look(self) -> None:
         """Check that the members are alive, while the trainer waits for something else."""
 
+    def rest(self, seconds: float) -> None:
+        """Wait a moment for a stream's next rows. Members may come and go meanwhile."""
+
 
 class LocalExecutor:
     def __init__(self, setup: Setup, training: Training) -> None:
@@ -140,3 +144,6 @@ class LocalExecutor:
 
     def look(self) -> None:
         """It has no other members."""
+
+    def rest(self, seconds: float) -> None:
+        time.sleep(seconds)

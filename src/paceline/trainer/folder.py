@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from paceline import mirrors
 from paceline.errors import InputError, describe_os_error
 from paceline.machine import pid_namespace
 from paceline.storage import replacing, write_json, writing_to
@@ -61,6 +62,7 @@ class RunFolder:
         for name in ("logs", "checkpoints"):
             (self.path / name).mkdir(exist_ok=True)
         self._metrics.touch()
+        mirrors.claim(self.path)
 
     def read_summary(self) -> dict[str, Any] | None:
         with suppress(OSError, ValueError, TypeError):

@@ -12,6 +12,7 @@ from paceline.jobs import job_type
 from paceline.trainer.devices import resolved_devices
 from paceline.trainer.learning import Training
 from paceline.trainer.setup import Setup
+from paceline.trainer.trainer import Trainer
 
 if TYPE_CHECKING:
     from paceline.serving.predictor import Predictor
@@ -79,6 +80,10 @@ class StepJob(JobType[JobSettings]):
     def open_datasets(self, settings: JobSettings, spool: Path, notify: Notify) -> dict[str, Any]:
         """Return the splits train, valid and test, as far as there are any. `spool` is a scratch folder."""
 
+    def reopen_datasets(self, setup: Setup, spool: Path) -> dict[str, Any]:
+        """Return `open_datasets` as a worker that cannot use the coordinator's copies opens them."""
+        return self.open_datasets(setup.settings.as_type(self.settings), spool, lambda _: None)
+
     def describe(
         self, settings: JobSettings, train: Any, stored: Features | None, notify: Notify
     ) -> tuple[JobSettings, Features | None]:
@@ -111,6 +116,9 @@ class StepJob(JobType[JobSettings]):
     def outline(self, setup: Setup) -> "Outline":
         """Return the job's own words for the lines that are printed at the start."""
         return Outline()
+
+    def trainer(self, setup: Setup) -> type[Trainer]:
+        return Trainer
 
     @abstractmethod
     def training(self, setup: Setup, device: str) -> Training:

@@ -86,6 +86,11 @@ class Batches:
         """Return the positions in a step's batch. An epoch's last batch may be short."""
         return min(self.batch, self.rows - step % self.steps_per_epoch * self.batch)
 
+    @property
+    def known_steps(self) -> int | None:
+        """Of a stream, the step up to which rows have come."""
+        return None
+
     def whole(self, step: int) -> Slice:
         return Slice(step, 0, self.size(step), self.size(step))
 

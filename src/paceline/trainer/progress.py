@@ -32,6 +32,7 @@ class Progress:
     validations: list[dict[str, Any]] = field(default_factory=list)  # Each `step` and `valid` within an epoch.
     curves: dict[str, Any] | None = None  # Of `valid`, if this step is the best so far.
     fit: TrainingStats = field(default_factory=TrainingStats)
+    stream: dict[str, Any] | None = None  # Under --stream, the position in each file, and the progressive figures.
 
     def epoch(self, number: int) -> dict[str, Any]:
         """Return the record of the epoch under way, counted from 1."""

@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 
+from paceline import mirrors
 from paceline.ps.saved import WrittenPart
 from paceline.trainer import checkpoints
 from paceline.trainer.executor import MembershipChanged, StateLost, WriteParts
@@ -25,6 +26,11 @@ class Saver:
         self._setup, self._counts_nonzero = setup, counts_nonzero
         self._saving: Future[None] | None = None
         self._abandoned = False
+        self.after_saving: Callable[[Path, Progress], None] = lambda *_: None  # It runs on the saving thread.
+
+    @property
+    def is_busy(self) -> bool:
+        return self._saving is not None and not self._saving.done()
 
     def start(self, progress: Progress, write: WriteParts) -> None:
         assert self._saving is None
@@ -55,6 +61,8 @@ class Saver:
         try:
             path = self._written(progress, write)
             pruned = checkpoints.prune(self._setup, progress, self._setup.plan().steps_per_epoch)
+            self.after_saving(path, progress)
+            mirrors.push(Path(self._setup.folder), with_logs=False)
             log.info("Saved %s", path)
             RunFolder(self._setup.folder).record_event(
                 "checkpoint", step=progress.step, path=f"checkpoints/{path.name}", pruned=pruned

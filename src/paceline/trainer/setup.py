@@ -14,6 +14,7 @@ from paceline.ps.layout import Layout, ModelSpec
 from paceline.trainer.items import IndexedDataset, IndexedPlan
 from paceline.trainer.plan import BatchPlan, RowDataset
 from paceline.trainer.slicing import Schedule
+from paceline.trainer.streams import StreamDataset, StreamPlan
 from paceline.transport.message import Message
 
 
@@ -29,8 +30,14 @@ class Setup:
     finished: bool = False  # Whether the run needs nothing more, so that the ranks only hear its summary.
     launched_at: float = field(default_factory=time.time)
 
+    @property
+    def stream(self) -> StreamDataset | None:
+        return train if isinstance(train := self.datasets.get("train"), StreamDataset) else None
+
     def plan(self) -> BatchPlan | IndexedPlan:
         given, train = self.settings, self.datasets["train"]
+        if self.stream:
+            return StreamPlan(self.stream, given.batch)
         order: dict[str, Any] = {"seed": given.seed, "shuffle": given.shuffle, "fraction": given.fraction}
         return (
             IndexedPlan(train, given.batch, **order)
@@ -56,14 +63,16 @@ class Setup:
         """Return the layout of what each worker holds itself."""
         return Layout(spec.divided(self.settings.allreduce)[0], 1, partial=bool(spec.tables))
 
-    def served_layout(self, spec: ModelSpec, portions: int) -> Layout:
+    def served_layout(self, spec: ModelSpec, shards: int) -> Layout:
         given = self.settings
-        return Layout(spec.divided(given.allreduce)[1], portions, given.slack, given.allreduce)
+        return Layout(spec.divided(given.allreduce)[1], shards, given.slack, given.allreduce)
 
     def to_message(self) -> Message:
         datasets, arrays = {}, dict[str, Any]()
         for split, data in self.datasets.items():
-            if isinstance(data, IndexedDataset):
+            if isinstance(data, StreamDataset):
+                datasets[split], arrays = dict((head := data.to_message()).fields), arrays | dict(head.arrays)
+            elif isinstance(data, IndexedDataset):
                 datasets[split] = asdict(data)
             else:
                 records = data.records
@@ -76,7 +85,9 @@ class Setup:
     def from_message(cls, message: Message) -> "Setup":
         datasets: dict[str, RowDataset | IndexedDataset] = {}
         for split, data in message.get("datasets", dict).items():
-            if "files" in data:
+            if "expected_rows" in data:
+                datasets[split] = StreamDataset.from_message(Message("stream", data, message.arrays))
+            elif "files" in data:
                 offsets = message.array(f"{split}/offsets", np.int64, None)
                 digests = message.array(f"{split}/digests", np.uint64, len(offsets))
                 records = Records(tuple(map(DataFile.from_fields, data["files"])), data["count"], offsets, digests)

@@ -29,6 +29,7 @@ from paceline.trainer.scheduler import SliceScheduler
 from paceline.trainer.setup import Setup
 from paceline.trainer.step_counter import StepCounter
 from paceline.trainer.timeline import Timeline
+from paceline.trainer.worker import SliceReport
 
 # Hears ("notice", {"text"}), ("start", {"step", "last_step"}), ("metrics", line), ("epoch", record) and,
 # within an epoch, ("validation", {"step", "valid"}).
@@ -164,6 +165,7 @@ class Trainer:
             for part in self._job.initial_parts():
                 self._executor.load(part)
         else:
+            self._follow(f"Fetching {checkpoint.path}", checkpoint.fetch())
             self._follow(f"Loading {checkpoint.path}", self._executor.restore(checkpoint))
 
     def _follow(self, doing: str, shares: Iterator[float]) -> None:
@@ -218,8 +220,12 @@ class Trainer:
         summary |= self._takeovers.summary() | (
             {"partition": self._executor.partition} if self._executor.partition else {}
         )
-        write_json(self._folder.summary, summary)
+        write_json(self._folder.summary, summary := self._completed(summary))
         self._folder.record_event("finish", step=progress.step)
+        return summary
+
+    def _completed(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """A subclass may add to the summary."""
         return summary
 
     def _next_stop(self) -> int:
@@ -243,9 +249,7 @@ class Trainer:
                 if heard is not None:
                     self._costs.charge(heard, executor.workers[heard.worker])
                 if completed := step_counter.add(heard):
-                    self._scheduler.observe(completed, progress.step)
-                    self._timeline.add(completed, executor.workers, progress.step)
-                    self._takeovers.close_if_past(progress.step)
+                    self._note_steps(completed)
                 self._saver.check()
                 if self._stopping() and self._setup.settings.workers:
                     raise MembershipChanged("Stopping.")  # A regroup halts all workers at the same step.
@@ -255,6 +259,11 @@ class Trainer:
         finally:
             epoch["seconds"] += (seconds := step_counter.tick() - began)
             self._costs.training_seconds += seconds
+
+    def _note_steps(self, completed: list[list[SliceReport]]) -> None:
+        self._scheduler.observe(completed, self._progress.step)
+        self._timeline.add(completed, self._executor.workers, self._progress.step)
+        self._takeovers.close_if_past(self._progress.step)
 
     def _pause(self) -> None:
         """Validate if that is due, or if an epoch or the run has ended, and start saving."""
@@ -288,6 +297,11 @@ class Trainer:
             self._beat()
             yield scores
 
+    def _unhurried(self, batches: Iterator[Scores]) -> Iterator[Scores]:
+        for scores in batches:
+            self._stopping.extend()
+            yield scores
+
     def _look(self) -> None:
         self._executor.look()
         self._beat()
@@ -310,10 +324,11 @@ class Trainer:
             self._load(final, final.progress)
         elif step != self._progress.step:
             # A final model that is damaged must not pass for a result.
+            self._follow(f"Fetching {final.path}", final.fetch())
             self._follow(f"Verifying {final.path}", self._executor.verify(final))
         figures, curves = {"valid": final.progress.valid, "test": None}, {"valid": final.progress.curves}
         for split in figures:
-            if not figures[split] and (found := self._evaluate(split, step)):
+            if not figures[split] and (found := self._evaluate(split, step, self._unhurried)):
                 figures[split], curves[split] = found.figures, found.curves()
         self._folder.record_curves(curves)
         if health.is_not_a_number(self._progress.valid):  # A run that failed for this reason has been resumed.

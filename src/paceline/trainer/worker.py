@@ -129,7 +129,8 @@ class Worker:
         elif self._learner.step_block > 1:
             slice_queue.step_block(self._learner.step_block)
         else:
-            slice_queue.follow(schedule, renew, self._rank, self._last_step, self._store.everyone_steps)
+            last_step = min(self._last_step, self._plan.known_steps or self._last_step)
+            slice_queue.follow(schedule, renew, self._rank, last_step, self._store.everyone_steps)
         return slice_queue
 
     def _log(self, step: int, scores: Scores, loss: float, last: bool) -> None:

@@ -8,8 +8,8 @@ from paceline.data.dialect import column_key, find_dialect, is_unnamed
 from paceline.data.headers import listed, resolved_name
 from paceline.data.numbers import BLANKS
 from paceline.data.options import GraphOptions
-from paceline.data.text_files import FileLayout
 from paceline.data.tables import open_head
+from paceline.data.text_files import FileLayout
 from paceline.errors import InputError
 
 _ROLES = ("node", "label", "split")

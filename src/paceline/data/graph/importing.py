@@ -13,10 +13,12 @@ import numpy as np
 
 from paceline.arrays import Array, digest
 from paceline.data.dialect import column_key
+from paceline.data.files import downloaded
 from paceline.data.graph import matrix, saved
 from paceline.data.graph.store import ABOUT, SPLITS, Graph, by_target, linked_stamps, save_part, targets_of
 from paceline.data.options import GraphOptions
 from paceline.errors import InputError
+from paceline.object_storage import is_url
 from paceline.storage import writing_to
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ def open_graph(
     notify: Callable[[str], None],
     columns: Sequence[str] | None = None,
 ) -> Graph:
-    paths = list(map(Path, data))
+    paths = [downloaded(each, spool) if is_url(each) else Path(each) for each in data]
     if len({path.parent if path.is_file() else path for path in paths}) != 1:
         raise InputError(f"A graph is one folder, but {len(paths)} paths were given. Name just that folder.")
     folder = Path(tempfile.mkdtemp(prefix="graph-", dir=spool))

@@ -32,9 +32,7 @@ class LinearJob(RowJob[LinearSettings]):
         """Only the epochs follow the data. Small files need more steps, but further passes soon overfit rare ids."""
         epochs = 1
         if rows < _ONE_EPOCH_ROWS:
-            sample = train.parse_sample(
-                SAMPLE_BLOCKS, parser_for(settings, features), settings.bad_rows == "skip"
-            )
+            sample = train.parse_sample(SAMPLE_BLOCKS, parser_for(settings, features), settings.bad_rows == "skip")
             common_ids = 10 * len(distinct(sample.ids)[0]) <= len(sample)
             epochs = min(_MOST_EPOCHS, -(-(_ONE_EPOCH_ROWS if common_ids else _FEWEST_ROWS) // rows))
         # A mean over fewer rows is noisier, and needs shorter steps.

@@ -15,6 +15,8 @@ from paceline.storage import replacing
 from paceline.trainer.job_type import Features, Notify, Outline, StepJob
 from paceline.trainer.plan import RowDataset
 from paceline.trainer.setup import Setup
+from paceline.trainer.streams import StreamDataset
+from paceline.trainer.trainer import Trainer
 
 if TYPE_CHECKING:
     from paceline.models.rows.scorer import RowScorer
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 OwnSettings = TypeVar("OwnSettings", bound=RowSettings)
 
-_ROWS_IN_FILE = 1_000_000
+_ROWS_IN_FILE, _FEW_ROWS = 1_000_000, 1000
 
 
 class RowJob(StepJob[OwnSettings]):
@@ -34,16 +36,27 @@ class RowJob(StepJob[OwnSettings]):
 
     def new_features(self, settings: OwnSettings, train: RowDataset, notify: Notify) -> Features:
         """Decide, from a sample, how rows become a new model's inputs."""
-        return reading.describe(settings, train.records, train.sample(reading.SAMPLE_BLOCKS), notify)
+        rows = train.expected_rows if isinstance(train, StreamDataset) else 0
+        return reading.describe(settings, train.records, train.sample(reading.SAMPLE_BLOCKS), notify, rows)
 
     def open_datasets(self, settings: OwnSettings, spool: Path, notify: Notify) -> dict[str, RowDataset]:
         return row_files.open_datasets(settings, spool, notify)
+
+    def reopen_datasets(self, setup: Setup, spool: Path) -> dict[str, RowDataset]:
+        """A stream's rows come from the coordinator."""
+        return row_files.open_datasets(setup.settings.as_type(RowSettings), spool, lambda _: None, setup.stream)
 
     def describe(
         self, settings: OwnSettings, train: RowDataset, stored: Features | None, notify: Notify
     ) -> tuple[OwnSettings, Features]:
         settings = reading.with_found(settings, train.records)
         features = reading.regrouped(settings, stored) if stored else self.new_features(settings, train, notify)
+        is_early = isinstance(train, StreamDataset) and len(train) < min(_FEW_ROWS, train.expected_rows)
+        if is_early and not stored and settings.format == "table":
+            notify(
+                f"Warning: the columns' kinds and buckets are told from the first {len(train):,} rows alone, and stay. "
+                "For better ones, start --from a run on more rows."
+            )
         for line in reading.summary(features) if settings.format == "table" else ():
             notify(line)
         return settings, features
@@ -64,6 +77,13 @@ class RowJob(StepJob[OwnSettings]):
         given = setup.settings.as_type(RowSettings)
         corrected = [f"scores corrected for a negative rate of {given.negative_rate:g}"] * (given.negative_rate < 1)
         return Outline(remarks=corrected, lines=Limits(given.min_count, given.max_ids, given.max_age).described())
+
+    def trainer(self, setup: Setup) -> type[Trainer]:
+        if setup.stream is None:
+            return Trainer
+        from paceline.models.rows.stream_trainer import StreamTrainer
+
+        return StreamTrainer
 
     def training(self, setup: Setup, device: str) -> RowTraining:
         return RowTraining(setup, self.model(setup.settings.as_type(self.settings), setup.features, device))

@@ -16,6 +16,7 @@ from paceline.models.rows import scoring
 from paceline.models.rows.model import RowModel
 from paceline.models.rows.settings import RowSettings
 from paceline.trainer.plan import RowDataset, cut_for_holdout
+from paceline.trainer.streams import StreamDataset
 
 _GLANCE_BLOCKS = 8
 _LARGE_VALUE = 30.0
@@ -30,14 +31,21 @@ def open_rows(settings: ReadOptions, features: dict[str, Any], files: Sequence[s
     return records
 
 
-def open_datasets(settings: RowSettings, spool: Path, notify: Callable[[str], None]) -> dict[str, RowDataset]:
+def open_datasets(
+    settings: RowSettings, spool: Path, notify: Callable[[str], None], stream: StreamDataset | None = None
+) -> dict[str, RowDataset]:
+    """`stream` is given where another process has opened it."""
     if not settings.data:
         raise InputError(f"No training data was given. Name it: paceline train {settings.job} DATA --out RUN.")
     if settings.valid and settings.holdout:
         raise InputError("--valid and --holdout both choose the validation rows. Give only one.")
-    datasets, sniff = {}, FormatSniffer(settings)
+    datasets, sniff = dict[str, RowDataset](), FormatSniffer(settings)
+    if settings.stream:
+        from paceline.streaming.opening import open_stream
+
+        datasets["train"] = stream or open_stream(sniff, spool, notify)
     for split, patterns in (("train", settings.data), ("valid", settings.valid), ("test", settings.test)):
-        if patterns:
+        if patterns and split not in datasets:
             records = index_records(patterns, sniff, spool)
             records.require_labels()
             for text in records.warnings:
@@ -72,7 +80,9 @@ def check_rows(
             _check_held_out(settings, model, split, dataset, notify)
 
 
-def _check_held_out(settings: RowSettings, model: RowModel, split: str, dataset: RowDataset, notify: Callable[[str], None]) -> None:
+def _check_held_out(
+    settings: RowSettings, model: RowModel, split: str, dataset: RowDataset, notify: Callable[[str], None]
+) -> None:
     labels, skip_bad = set[float](), settings.bad_rows == "skip"
     for batch, _ in scoring.batches(model, dataset, need_labels=True, skip_bad=skip_bad):
         labels.update(np.unique(batch.labels).tolist())
@@ -80,18 +90,22 @@ def _check_held_out(settings: RowSettings, model: RowModel, split: str, dataset:
             return
     if len(labels) == 1 and split == "valid" and settings.holdout:
         notify(
-            f"Warning: all {len(dataset):,} held-out rows have one label, so they give no AUC. --holdout takes the last "
-            "rows, and the file may be sorted by its label. Shuffle it, or give --valid DATA."
+            f"Warning: all {len(dataset):,} held-out rows have one label, so they give no AUC. --holdout takes the "
+            "last rows, and the file may be sorted by its label. Shuffle it, or give --valid DATA."
         )
     elif len(labels) == 1:
         notify(f"Warning: all {len(dataset):,} --{split} rows have one label, so they give no AUC.")
 
 
-def _check_scale(settings: RowSettings, features: dict[str, Any], train: RowDataset, notify: Callable[[str], None]) -> None:
+def _check_scale(
+    settings: RowSettings, features: dict[str, Any], train: RowDataset, notify: Callable[[str], None]
+) -> None:
     """A sparse row's values are learned as they are, and a step that suits values near 1 overshoots on large ones."""
-    rows = reading.parser_for(settings, features)(train.records, train.sample(_GLANCE_BLOCKS), need_labels=False, skip_bad=True)
+    rows = reading.parser_for(settings, features)(
+        train.records, train.sample(_GLANCE_BLOCKS), need_labels=False, skip_bad=True
+    )
     if np.count_nonzero(np.abs(rows.values) > _LARGE_VALUE) > len(rows) / 20:
         notify(
-            f"Warning: the rows have values as large as {np.abs(rows.values).max():g}, and values far from 1 are learned "
-            "badly. Add --bucket-values, or scale them."
+            f"Warning: the rows have values as large as {np.abs(rows.values).max():g}, and values far from 1 are "
+            "learned badly. Add --bucket-values, or scale them."
         )

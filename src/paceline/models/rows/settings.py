@@ -7,6 +7,7 @@ from paceline.config.kinds import one_of, switch, whole
 from paceline.config.options import FREE, MODEL, RUN, setting
 from paceline.config.schema import Settings
 from paceline.data.options import ReadOptions
+from paceline.errors import InputError
 
 
 # fmt: off
@@ -29,7 +30,30 @@ class RowSettings(ReadOptions, Settings):
         None, whole(1), RUN, "The most ids to keep. Those longest unseen leave first.", flag="N", inherited=True)
     max_age: int | None = setting(
         None, whole(1), RUN, "Forget an id that so many steps have not seen.", flag="STEPS", inherited=True)
+    stream: bool = setting(
+        False, switch, RUN, "Learn from standard input, or from a folder that keeps growing, as rows arrive.", flag="")
+    publish: str | None = setting(
+        None, kinds.location, FREE, "Where a stream's exports go. By default RUN/exports.", flag="DIR",
+        derived_from=("stream",))
+    publish_every: float | None = setting(
+        None, kinds.seconds, FREE,
+        "How often a stream is saved and exported. By default each second, or five times as long as that takes.",
+        flag="SECONDS", derived_from=("stream",))
 # fmt: on
+
+    def check(self) -> None:
+        super().check()
+        asked: dict[str, object] = {"--epochs": self.epochs > 1, "--fraction": self.fraction < 1, "--holdout": self.holdout}
+        asked |= {"--valid": self.valid, "--patience": self.patience, "--validate-every": self.validate_every}
+        for flag in (flag for flag, value in asked.items() if value and self.stream):
+            raise InputError(
+                f"{flag} does not apply to --stream, which learns each row once, and scores it first. Leave one out."
+            )
+
+    def why_inapplicable(self, name: str) -> str | None:
+        if name in ("publish", "publish_every") and not self.stream:
+            return "applies only with --stream"
+        return super().why_inapplicable(name)
 
     def negative_rate_of(self, split: str) -> float:
         is_of_training_files = split == "train" or (split == "valid" and self.holdout > 0)

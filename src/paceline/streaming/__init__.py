@@ -1,0 +1,1 @@
+"""Learning from rows as they arrive: their sources, progressive validation, and publishing."""
