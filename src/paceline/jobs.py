@@ -4,6 +4,8 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from paceline.errors import InputError
+
 if TYPE_CHECKING:
     from paceline.config.schema import Settings
     from paceline.trainer.job_type import JobType
@@ -44,8 +46,21 @@ def known_name(value: Any) -> str:
 
 @cache
 def job_type(name: str) -> "JobType[Any]":
-    found: JobType[Any] = resolve_name(BUILT_IN[name].job_type if name in BUILT_IN else installed()[name])()
+    found: JobType[Any] = resolve_name(BUILT_IN[name].job_type)() if name in BUILT_IN else _installed_job(name)
     return found
+
+
+def _installed_job(name: str) -> Any:
+    place = installed()[name]
+    try:
+        job = resolve_name(place)()
+        job.settings.declared()
+    except Exception as error:
+        raise InputError(
+            f"The job {name} cannot be loaded from {place}. {type(error).__name__}: {error}. "
+            f"Mend its package, or its entry point in {_ENTRY_POINT_GROUP}."
+        ) from error
+    return job
 
 
 def settings_class(name: str) -> "type[Settings]":

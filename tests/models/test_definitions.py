@@ -11,6 +11,7 @@ from support import ROOT, SMALL, assert_close, assert_same_bits, command, state,
 
 import paceline
 from paceline import jobs
+from paceline.errors import UserCodeError
 from paceline.metrics.objectives import BINARY, MULTICLASS
 from paceline.metrics.scores import Scores
 
@@ -92,3 +93,29 @@ def test_a_module_that_would_depend_on_the_cluster_is_refused(
     monkeypatch.setattr(jobs.job_type("fwfm"), "module", lambda *_: torch.nn.Sequential(layer), raising=False)
     with pytest.raises(paceline.InputError, match=cause):
         paceline.train("fwfm", rows, out=tmp_path / "run", quiet=True)
+
+
+def test_a_job_that_cannot_be_loaded_is_named_and_stops_no_other(example_installed, rows, tmp_path, monkeypatch):
+    monkeypatch.setitem(jobs.installed(), "typo", "paceline_fwfm:FwmJob")
+    with pytest.raises(paceline.InputError, match="The job typo cannot be loaded from paceline_fwfm:FwmJob"):
+        paceline.train("typo", rows, out=tmp_path / "typo", quiet=True)
+    assert paceline.train("fwfm", rows, out=tmp_path / "run", quiet=True, pair_init=0.3, steps=1)
+
+
+@pytest.mark.parametrize("method", ["__init__", "forward"])
+def test_an_error_in_a_jobs_module_is_shown_as_its_own(example_installed, rows, tmp_path, monkeypatch, method):
+    monkeypatch.setattr(f"paceline_fwfm.Fwfm.{method}", lambda *_: 1 / 0)
+    with pytest.raises(UserCodeError, match=r"(?s)test_definitions\.py.*ZeroDivisionError"):
+        paceline.train("fwfm", rows, out=tmp_path / "run", quiet=True)
+
+
+def test_check_points_at_a_module_that_mixes_rows(example_installed, rows, tmp_path):
+    source = (EXAMPLE / "paceline_fwfm.py").read_text().replace("(joined, 0)", "(joined - joined.mean(0), 0)")
+    write(tmp_path / "site/paceline_mixing.py", [source])
+    write(
+        tmp_path / "site/paceline_fwfm-1.0.dist-info/entry_points.txt",
+        ["[paceline.jobs]", "mixing = paceline_mixing:FwfmJob"],
+    )
+    found = paceline.check("mixing", rows, steps=1, workers=2, quiet=True)
+    assert not found["same"]
+    assert "depends on other rows" in found["causes"][0]

@@ -1,9 +1,11 @@
 """All jobs' settings together, for reading values before the job is known."""
 
+from contextlib import suppress
 from functools import cache
 
 from paceline import jobs
 from paceline.config.options import SettingInfo, flag_name
+from paceline.errors import InputError
 
 
 @cache
@@ -20,7 +22,10 @@ def declarations(name: str) -> list[SettingInfo]:
     """Return how the jobs declare a setting. Other packages' jobs are imported only for a name that is new."""
     if name in built_in_settings():
         return list(built_in_settings()[name].values())
-    every = (jobs.settings_class(job).declared() for job in jobs.installed())
+    every = []
+    for job in jobs.installed():
+        with suppress(InputError):  # A broken job is reported when it is named, and must not stop the others.
+            every.append(jobs.settings_class(job).declared())
     return [declared[name] for declared in every if name in declared]
 
 

@@ -12,6 +12,7 @@ from paceline.arrays import Array, Floats, on_host
 from paceline.errors import InputError
 from paceline.models.layers.dropout import Dropout
 from paceline.models.layers.modules import bind
+from paceline.models.pytorch.user_code import user_code
 from paceline.ps.layout import Values
 from paceline.ps.ledger import Slice
 from paceline.trainer.batch import Gradient, RowGradients
@@ -54,7 +55,7 @@ class ModelDefinition:
 
     def __init__(self, model: "RowModel") -> None:
         torch.set_num_threads(1)  # The worker's own threads share out the rows.
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), user_code():
             torch.default_generator.manual_seed(model.settings.seed)
             self.model, self.module = model, model.module()
         _check(self.module)
@@ -96,7 +97,8 @@ class AutogradNetwork:
             yield name, on_host(gradient.contiguous())
 
     def _forward(self, inputs: Inputs) -> Tensor:
-        logits: Tensor = self._module(inputs)
+        with user_code():
+            logits: Tensor = self._module(inputs)
         if logits.ndim != self._model.objective.output_axes or len(logits) != inputs.size:
             raise InputError(
                 f"The job's module returned the shape {tuple(logits.shape)} for {inputs.size} rows, which the "

@@ -10,6 +10,7 @@ import numpy as np
 from paceline.arrays import Array, Floats
 from paceline.data.lines import Lines
 from paceline.embedding.limited import Limits
+from paceline.jobs import BUILT_IN
 from paceline.metrics.scores import Scores
 from paceline.models.rows import scoring
 from paceline.models.rows.model import FeatureBatch, RowModel, StepBlockModel
@@ -61,7 +62,12 @@ class RowTraining:
         return {}
 
     def diagnose(self, piece: Slice) -> list[str]:
-        return []
+        if self._setup.settings.job in BUILT_IN:
+            return []
+        return [
+            "A row's logit probably depends on other rows, or on a random draw. In the job's module, look for a mean, "
+            "a softmax or attention across rows, and for random numbers that do not come from inputs.dropout."
+        ]
 
 
 def _take_step_block(model: StepBlockModel, shard: Shard, message: Message) -> Floats:
