@@ -44,6 +44,6 @@ class Differentiable(Protocol):
 
 
 class RowNetwork(Differentiable, Protocol):
-    """One that also scores rows."""
+    """A `Differentiable` that can also score rows without computing gradients."""
 
     def logits(self, batch: Any, rows: slice) -> Floats: ...

@@ -29,6 +29,8 @@ class StateLost(MembershipChanged):
 
 
 class Position(NamedTuple):
+    """How far training has come: the steps that are applied, and the rows that they held."""
+
     step: int
     rows: int
 
@@ -82,6 +84,8 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
+    """The `Executor` of a run with no cluster. It calls one worker and one shard directly."""
+
     def __init__(self, setup: Setup, training: Training) -> None:
         self._layout, self._training, self._checking = Layout(training.spec, 1), training, setup.checking
         self._store = LocalStore(self._shard(0, 0))

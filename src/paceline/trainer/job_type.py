@@ -54,7 +54,7 @@ class JobType(ABC, Generic[JobSettings]):
         return {}
 
     def defining_features(self, features: Features) -> Features:
-        """Return those that two models must share for a delta export to lead from one to the other."""
+        """Return the features that two models must share for a delta export to lead from one to the other."""
         return features
 
 

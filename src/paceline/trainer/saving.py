@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
+    """Runs one save at a time. If a save fails, the next `check` or `finish` raises its error."""
+
     def __init__(self, setup: Setup, counts_nonzero: bool) -> None:
         self._setup, self._counts_nonzero = setup, counts_nonzero
         self._saving: Future[None] | None = None

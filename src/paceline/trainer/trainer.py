@@ -41,7 +41,10 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """It saves and raises `Stopped` once `stopping` is set. A `successor` replaces a coordinator that was lost."""
+    """Decides when to train, validate and save. The executor does the work, in this process or on a cluster.
+
+    Once `stopping` is set, it saves and raises `Stopped`. A `successor` replaces a coordinator that was lost.
+    """
 
     def __init__(
         self,
@@ -67,6 +70,7 @@ class Trainer:
         self._timeline, self._monitor = Timeline(self._folder), ResourceMonitor(self._folder, setup.settings.device)
 
     def run(self) -> dict[str, Any]:
+        """Train to the end, regrouping after each change of members, and return the run's summary."""
         try:
             while True:  # The executor raises another error once it has had too many of these.
                 try:
@@ -223,6 +227,7 @@ class Trainer:
         return summary
 
     def _next_stop(self) -> int:
+        """Return the next step at which to save: an epoch's end, a due checkpoint or validation, or the last."""
         settings = self._setup.settings
         periods = filter(None, (self._plan.steps_per_epoch, settings.checkpoint_every, settings.validate_every))
         return min(self._last_step, *((self._paused_at // period + 1) * period for period in periods))

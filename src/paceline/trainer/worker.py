@@ -41,7 +41,7 @@ class SliceReport:
 
 
 class Worker:
-    """Holds nothing that cannot be rebuilt: any worker can compute any slice."""
+    """Computes its slice of each batch. It holds nothing that cannot be rebuilt, so any worker can take any slice."""
 
     def __init__(self, setup: Setup, learner: Learner, store: Store) -> None:
         self._setup, self._learner, self._store = setup, learner, store

@@ -64,7 +64,7 @@ class CtrJob(EmbeddingJob[CtrSettings]):
 
 
 class ClickModel(EmbeddingModel):
-    """It takes the compiled path, unless kernel=autograd."""
+    """The click model. It trains with the kernels of `compiled.py`, or with `ClickModule` under kernel=autograd."""
 
     settings: CtrSettings
     rows_per_thread = 48

@@ -70,7 +70,7 @@ class ModelDefinition:
 
 
 class AutogradNetwork:
-    """A `RowNetwork`."""
+    """The module, bound to one step's parameters. It is the `RowNetwork` of a model with no fast path."""
 
     def __init__(self, definition: ModelDefinition, values: Values, piece: Slice | None) -> None:
         self._model, self._module, self._piece = definition.model, definition.module, piece

@@ -37,12 +37,14 @@ _ONE_EPOCH_ROWS = 100_000
 class Shape(NamedTuple):
     """The size of a module's inputs."""
 
-    fields: int
-    dim: int
-    numbers: int
+    fields: int  # the columns that have embeddings
+    dim: int  # the values in one embedding
+    numbers: int  # the numeric columns
 
 
 class EmbeddingJob(RowJob[OwnSettings]):
+    """Subclass it to add a job: set `settings` to your settings class, and write `module`. See docs/new-jobs.md."""
+
     @abstractmethod
     def module(self, settings: OwnSettings, shape: Shape) -> "nn.Module":
         """Return a module that maps `Inputs` to one logit for each row."""
@@ -56,7 +58,10 @@ class EmbeddingJob(RowJob[OwnSettings]):
         return features | inputs | {"table_key": int(key_for(settings.seed, "table", TABLE))}
 
     def defaults(self, settings: OwnSettings, train: RowDataset, rows: int, features: Features) -> dict[str, Any]:
-        """Small data needs small batches to take enough steps. Further epochs soon overfit rare ids."""
+        """Return values for the settings that the user left out, given the number of training rows.
+
+        Small data needs small batches to take enough steps. Further epochs soon overfit rare ids.
+        """
         batch = next((size for size, below in _BATCH_FOR_ROWS if rows < below), 1000)
         rate = _OTHER_RATES.get(settings.optimizer, _RATE)
         if settings.optimizer == "adam":
@@ -80,6 +85,8 @@ def _sample(settings: EmbeddingSettings, train: RowDataset, features: Features) 
 
 
 class EmbeddingModel(RowModel):
+    """Joins a job's module to the reader of its inputs and to one embedding table."""
+
     def __init__(
         self, settings: EmbeddingSettings, features: Features, device: str, module: Callable[[Shape], "nn.Module"]
     ) -> None:

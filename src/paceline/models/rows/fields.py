@@ -24,8 +24,8 @@ _FIELD_STRIDE = key_for("field") | np.uint64(1)
 
 @dataclass(frozen=True)
 class FieldBatch(FeatureBatch):
-    fields: Array
-    numbers: Floats
+    fields: Array  # of each feature
+    numbers: Floats  # [rows, numbers], scaled
 
 
 def describe_inputs(format: str, sample: SparseRows) -> dict[str, Any]:
@@ -52,6 +52,8 @@ def _one_hot_ranges(sample: SparseRows) -> list[int]:
 
 
 class FieldReader:
+    """Parses lines into a `FieldBatch`, with the columns and the scaling that `features` recorded at the start."""
+
     def __init__(self, settings: EmbeddingSettings, features: dict[str, Any]) -> None:
         self._parse = parser_for(settings.format, features, buckets=settings.embed_numbers, blanks=True)
         self._scaling = Scaling(**features.get("scaling", {"centres": [], "spreads": []}))

@@ -82,7 +82,7 @@ class RowJob(StepJob[OwnSettings]):
         return self.model(settings, features).spec.dense
 
     def defining_features(self, features: Features) -> Features:
-        """The group only sorts the results, and the habits only give warnings."""
+        """Leave out the group, which only sorts the results, and the columns' habits, which only give warnings."""
         if "columns" not in features:
             return features
         return features | {"columns": features["columns"] | {"group": None}, "habits": None}

@@ -147,6 +147,7 @@ class RowLearner:
             yield scoring.score(self._model, self._compute, store, step, batch, size)
 
     def _logits(self, store: Store, piece: Slice, batch: FeatureBatch) -> Floats:
+        """Compute the slice's gradients, push them and commit. Return the logits from before the step."""
         if self._block_model and isinstance(store, LocalStore):
             logits = self._block_model.take_steps(store.shard, batch)
             check_finite(logits, store.shard.ledger.step)

@@ -39,7 +39,10 @@ class FeatureBatch(Batch):
 
 
 class RowModel(ABC):
-    """`module` defines it. A subclass with compiled kernels overrides `network`, and then never imports PyTorch."""
+    """A job's parser and model. By default, its PyTorch `module` is computed under autograd.
+
+    A subclass with compiled kernels overrides `network`, and then never imports PyTorch.
+    """
 
     spec: ModelSpec
     objective: Supervised = BINARY
