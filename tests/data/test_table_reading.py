@@ -15,17 +15,15 @@ import pyarrow.parquet
 import pytest
 import xxhash
 from support import arrays, assert_same_bits, command, train, write
+from tables import Model, as_parquet, assert_same_rows
 
 import paceline
 from paceline.cli import data_inspection
-from paceline.config.sources import build, read_config, read_values
-from paceline.data import reading
+from paceline.config.sources import read_config, read_values
 from paceline.data.counting import DistinctCounter
 from paceline.data.normalising import CELL_MARK, Normaliser
 from paceline.data.requests import RequestReader
 from paceline.errors import InputError, PacelineError
-from paceline.models.linear.job import LinearJob
-from paceline.models.rows import row_files
 
 NAMES = ["clicked", "price", "user_id", "city", "tags", "paid", "visits"]
 CITIES = ["Zürich", "São Paulo", 'The "Hub"', "Paris, Texas", None]
@@ -63,11 +61,6 @@ def as_arrow(rows=ROWS):
     return pyarrow.table(dict(zip(NAMES, map(list, zip(*rows, strict=True)), strict=True)))
 
 
-def as_parquet(table):
-    pyarrow.parquet.write_table(table, out := io.BytesIO(), row_group_size=500)
-    return out.getvalue()
-
-
 def floats(spelled):
     return lambda value: spelled(value) if isinstance(value, float) else value
 
@@ -76,36 +69,9 @@ def swapped(number):
     return f"{number:,.2f}".translate(str.maketrans(",.", ".,"))
 
 
-class Model:
-    """What a run learns of its first file, without the training."""
-
-    def __init__(self, folder, content, **given):
-        self.folder, self.notices = folder, []
-        settings = build(read_values({"job": "linear", "data": self.saved(content)} | given))
-        rows = row_files.open_datasets(settings, folder, self.notices.append)["train"]
-        self.settings = reading.with_found(settings, rows.records)
-        self.features = json.loads(json.dumps(LinearJob().new_features(self.settings, rows, self.notices.append)))
-        self.columns = reading.columns_of(self.features)
-        self.parse = reading.parser_for(self.settings, self.features, blanks=True)
-
-    def saved(self, content):
-        (self.folder / "rows").write_bytes(content.encode() if isinstance(content, str) else content)
-        return str(self.folder / "rows")
-
-    def read(self, content, need_labels=True):
-        records = row_files.open_rows(self.settings, self.features, [self.saved(content)], self.folder)
-        lines = records.load(np.arange(-(-records.count // 128)))
-        return self.parse(records, lines, need_labels=need_labels, skip_bad=False)
-
-
 @pytest.fixture
 def model(tmp_path):
     return Model(tmp_path, as_csv())
-
-
-def assert_same_rows(found, expected, labels=True):
-    for name in ("offsets", "ids", "values", "fields", "numbers", *["labels"] * labels):
-        np.testing.assert_array_equal(getattr(found, name), getattr(expected, name), name)
 
 
 def test_the_compiled_parser_matches_a_plain_one(model):
@@ -233,14 +199,12 @@ def test_a_first_file_needs_no_header(tmp_path):
 @pytest.mark.parametrize(
     "saved", [lambda table: table.to_parquet(), lambda table: table.to_csv(sep="\t", header=False, index=False)]
 )
-def test_moments_are_ignored_and_never_taken_for_sparse_features(tmp_path, saved):
+def test_moments_are_times_and_never_taken_for_sparse_features(tmp_path, saved):
     table = pandas.DataFrame({"at": pandas.date_range("2024", periods=300, freq="7s"), "ad": "x", "y": [0, 1] * 150})
     model = Model(tmp_path, saved(table))
-    assert (len(model.columns.ignored), len(model.columns.categories), "holds moments" in model.notices[0]) == (
-        1,
-        1,
-        True,
-    )
+    assert (len(model.columns.times), len(model.columns.categories), model.notices) == (1, 1, [])
+    model = Model(tmp_path, saved(table.assign(at=table["at"].dt.strftime("%d/%m/%Y %H:%M:%S"))))
+    assert (len(model.columns.ignored), "holds moments" in model.notices[0]) == (1, True)
 
 
 def test_kinds_can_be_overridden(tmp_path):
@@ -293,7 +257,7 @@ def test_text_labels_work_once_the_positive_one_is_clear(tmp_path, negative, pos
         ("label,x\n0,1\n", {"label": "y"}, "no label column named 'y', but label, x"),
         ("label,x\n0,1\n", {"ignore": "z"}, "no column 'z' for --ignore"),
         ("label,x,z\n0,1,2\n", {"ignore": "z", "numbers": "z"}, "both --ignore and --numbers"),
-        ("label,x,X\n0,1,2\n", {}, "two columns named 'x'"),
+        ("label,x,x\n0,1,2\n", {}, "two columns named 'x'"),
         ("label;x\n0;1,234\n1;2,500\n", {}, "thousands or decimals.*--decimal comma"),
         ("label\tx\n0\t1.234\n1\t25\n", {}, "thousands or decimals"),
         ("label,x\n" + "0,1\n1,2\n" * 50 + '"\n",3\n1,many\n', {}, "line 102, column 1 .label.: a blank is not"),

@@ -35,7 +35,7 @@ from paceline.trainer.folder import RunFolder, this_process
 from paceline.trainer.job_type import step_job
 from paceline.trainer.learning import PartitionedTraining, Training
 from paceline.trainer.setup import Setup
-from paceline.trainer.trainer import Observer
+from paceline.trainer.trainer import Observer, trainer_type
 from paceline.transport.addresses import Address, advertised
 from paceline.transport.mailbox import Mailboxes
 from paceline.transport.message import Message
@@ -134,9 +134,7 @@ def _lead(
     executor = ClusterExecutor(members, dispatcher, setup, training.spec, partitioner)
     if setup.checking:
         return Checker(setup, training, executor, workers, tell).run()
-    return (
-        step_job(setup.settings).trainer(setup)(setup, training, executor, tell, stopping, launch_config.life > 0).run()
-    )
+    return trainer_type(setup)(setup, training, executor, tell, stopping, launch_config.life > 0).run()
 
 
 def _partition_once(

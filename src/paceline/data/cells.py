@@ -94,7 +94,7 @@ def number(text: Bytes, start: int, stop: int) -> tuple[float, bool]:
 def _unusual_number(text: Bytes, start: int, stop: int) -> tuple[float, bool]:
     start, stop = trimmed(text, start, stop)
     value, valid = parse_number(text, start, stop)
-    return (value, True) if valid else (math.nan, is_blank(text, start, stop, USUAL))
+    return (value, True) if valid else (math.nan, _short_word(text, start, stop) in _BLANKS)
 
 
 @inlined
@@ -105,12 +105,12 @@ def category(text: Bytes, start: int, stop: int, seed: np.uint64, rule: int) -> 
         last = text[np.uint64(stop - 1)]
         odd = (stop - start <= _LONGEST_WORD) | (text[np.uint64(start)] <= SPACE) | (last <= SPACE)
         if odd or (last == _ZERO) & (text[np.uint64(stop - 2)] <= _ZERO):
-            hashed, filled = _unusual_category(text, start, stop, seed, rule)
+            hashed, filled = any_category(text, start, stop, seed, rule)
     return hashed, filled
 
 
 @borrowing
-def _unusual_category(text: Bytes, start: int, stop: int, seed: np.uint64, rule: int) -> tuple[np.uint64, bool]:
+def any_category(text: Bytes, start: int, stop: int, seed: np.uint64, rule: int) -> tuple[np.uint64, bool]:
     start, stop = trimmed(text, start, stop)
     if rule == VERBATIM:
         return hash_text(text, start, stop, seed), start < stop
@@ -140,7 +140,7 @@ def unwrapped(text: Bytes, start: int, stop: int) -> tuple[int, int]:
 def item(text: Bytes, start: int, stop: int, seed: np.uint64, rule: int) -> tuple[np.uint64, bool]:
     """Return `category` for one of a list's items."""
     start, stop = unwrapped(text, start, stop)
-    return _unusual_category(text, start, stop, seed, rule)
+    return any_category(text, start, stop, seed, rule)
 
 
 @borrowing

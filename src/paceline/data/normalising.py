@@ -154,10 +154,10 @@ def _tidy(
         if not filled and (drop_empty or column == 1):
             written = row
         else:
-            out[written : written + (lacking := max(0, width - column) * pad)] = _CELL_MARK
-            written += lacking
-            out[written : written + len(ending)] = ending
-            written += len(ending)
+            for _ in range(width - column if pad else 0):
+                out[written], written = _CELL_MARK, written + 1
+            for byte in ending:
+                out[written], written = byte, written + 1
         out[written : written + newlines] = NEWLINE
         written += newlines
     return at, written

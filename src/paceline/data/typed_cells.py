@@ -19,6 +19,7 @@ from paceline.data.typed_rows import (
     MAP,
     NEGATIVE,
     NULL,
+    TEXT,
     TIME,
     TRUE,
     cell_at,
@@ -91,7 +92,7 @@ def category(
 ) -> tuple[np.uint64, int]:
     """Return a cell's id, which is that of the text that a CSV file would hold, and what it gave."""
     if is_text(tag):
-        hashed, filled = cells.category(text, start, stop, seed, rule)
+        hashed, filled = cells.any_category(text, start, stop, seed, rule)
         return hashed, FILLED if filled else BLANK
     if tag >= BYTES:
         return hash_text(text, start, stop, seed), NO_CATEGORY if tag > BYTES else FILLED if start < stop else BLANK
@@ -130,7 +131,7 @@ def _add_text_item(text: Bytes, start: int, stop: int, form: tuple[int, int, flo
         colon -= 1
     if colon > start:
         first, last = cells.unwrapped(text, colon + 1, stop)
-        value, valid = any_number(text, 0, first, last)
+        value, valid = any_number(text, int(np.int64(TEXT)), first, last)
         weight, stop = (value, colon) if valid else (weight, stop)
     ids[count], filled = cells.item(text, start, stop, np.uint64(field), rule)
     values[count], fields[count] = _scaled(weight, scale), field
@@ -203,10 +204,10 @@ def read_vector(text: Bytes, cell: tuple[int, int, int], numbers: Array, row: in
     (tag, at, limit), count = cell, 0
     for column in range(first, first + width):
         numbers[row, column] = math.nan
-    if tag != LIST and (not is_text(tag) or cells.is_blank(text, at, limit, cells.USUAL)):
+    if tag != LIST and (not is_text(tag) or cells.is_blank(text, at, limit, int(np.int64(cells.USUAL)))):
         return is_text(tag)
     while at < limit:
-        own, start = 0, at
+        own, start = int(np.int64(TEXT)), at
         if tag == LIST:
             own, start, at = cell_at(text, at, limit)
         else:

@@ -29,7 +29,7 @@ from paceline.trainer.executor import LocalExecutor
 from paceline.trainer.folder import RunFolder, this_process
 from paceline.trainer.job_type import RoundJob, step_job
 from paceline.trainer.setup import Setup
-from paceline.trainer.trainer import Observer
+from paceline.trainer.trainer import Observer, trainer_type
 
 if TYPE_CHECKING:
     from paceline.user_job import Job
@@ -169,7 +169,7 @@ def check(given: Given, scratch: Path, *, observe: Observer, job: "Job | None" =
 
 def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
     folder = RunFolder(setup.folder)
-    training = (job := step_job(setup.settings)).training(setup, numbered(setup.settings.device, 0))
+    training = step_job(setup.settings).training(setup, numbered(setup.settings.device, 0))
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:
@@ -177,7 +177,7 @@ def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
                 closing(LocalExecutor(setup, training)) as executor,
                 asked_to_stop(setup.settings.stop_timeout) as stopping,
             ):
-                return job.trainer(setup)(setup, training, executor, observe, stopping, False).run()
+                return trainer_type(setup)(setup, training, executor, observe, stopping).run()
         except Exception as error:
             logging.getLogger("paceline").error("%s", error)
             raise

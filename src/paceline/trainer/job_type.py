@@ -12,12 +12,12 @@ from paceline.jobs import job_type
 from paceline.trainer.devices import resolved_devices
 from paceline.trainer.learning import Training
 from paceline.trainer.setup import Setup
-from paceline.trainer.trainer import Trainer
 
 if TYPE_CHECKING:
     from paceline.serving.predictor import Predictor
     from paceline.serving.scorer import Scorer
     from paceline.serving.stored import StoredModel
+    from paceline.trainer.trainer import Trainer
 
 Notify = Callable[[str], None]
 Features = dict[str, Any]  # What a model remembers of its data, such as its columns and classes. Stored as JSON.
@@ -117,8 +117,9 @@ class StepJob(JobType[JobSettings]):
         """Return the job's own words for the lines that are printed at the start."""
         return Outline()
 
-    def trainer(self, setup: Setup) -> type[Trainer]:
-        return Trainer
+    def trainer(self, setup: Setup) -> "type[Trainer] | None":
+        """Return a training loop to use in place of `Trainer`, as a stream needs."""
+        return None
 
     @abstractmethod
     def training(self, setup: Setup, device: str) -> Training:

@@ -20,6 +20,7 @@ from paceline.trainer import checkpoints, folder, health
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.costs import CostSummary, server_figures
 from paceline.trainer.executor import Executor, MembershipChanged, Position, StateLost
+from paceline.trainer.job_type import step_job
 from paceline.trainer.learning import Training
 from paceline.trainer.progress import Progress, TrainingStats
 from paceline.trainer.recoveries import RecoveryLog
@@ -366,3 +367,7 @@ class Trainer:
     def _notify(self, text: str) -> None:
         log.info("%s", text)
         self._observe("notice", {"text": text})
+
+
+def trainer_type(setup: Setup) -> type[Trainer]:
+    return step_job(setup.settings).trainer(setup) or Trainer

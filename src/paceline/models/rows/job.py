@@ -78,9 +78,9 @@ class RowJob(StepJob[OwnSettings]):
         corrected = [f"scores corrected for a negative rate of {given.negative_rate:g}"] * (given.negative_rate < 1)
         return Outline(remarks=corrected, lines=Limits(given.min_count, given.max_ids, given.max_age).described())
 
-    def trainer(self, setup: Setup) -> type[Trainer]:
+    def trainer(self, setup: Setup) -> type[Trainer] | None:
         if setup.stream is None:
-            return Trainer
+            return None
         from paceline.models.rows.stream_trainer import StreamTrainer
 
         return StreamTrainer

@@ -43,8 +43,9 @@ class RowSettings(ReadOptions, Settings):
 
     def check(self) -> None:
         super().check()
-        asked: dict[str, object] = {"--epochs": self.epochs > 1, "--fraction": self.fraction < 1, "--holdout": self.holdout}
-        asked |= {"--valid": self.valid, "--patience": self.patience, "--validate-every": self.validate_every}
+        asked: dict[str, object] = {"--epochs": self.epochs > 1, "--fraction": self.fraction < 1}
+        asked |= {"--holdout": self.holdout, "--valid": self.valid}
+        asked |= {"--patience": self.patience, "--validate-every": self.validate_every}
         for flag in (flag for flag, value in asked.items() if value and self.stream):
             raise InputError(
                 f"{flag} does not apply to --stream, which learns each row once, and scores it first. Leave one out."
