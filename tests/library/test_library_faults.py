@@ -197,7 +197,7 @@ def test_with_replicas_clients_meet_no_error_and_lose_no_push_as_servers_die():
         client, adding = paceline.connect(cluster.address, timeout=DEADLINE_S), pool.map(add, range(2))
         table = client.table("count", dim=1, optimizer=optim.Add())
         try:
-            for victim in (("server", 0), ("server", 1), ("server", 0), ("server", 1)):
+            for victim in (("server", 0), ("server", 1), ("server", 0), ("replica", 0), ("server", 1)):
                 reached = table.pull(ids).max()
                 wait_until(lambda: table.pull(ids).min() > reached + 5, "they are pushing")  # noqa: B023
                 os.kill(pid := pid_of(*victim), signal.SIGKILL)
@@ -227,15 +227,29 @@ def test_a_killed_server_loses_no_acknowledged_push_and_no_optimiser_state(serve
         np.testing.assert_array_equal(undisturbed.pull(ids), expected)
 
 
+def test_processes_have_the_roles_of_the_first_release():
+    def listed():
+        return [f"{each['role']} {each['index']}" for each in cluster.processes]
+
+    with paceline.start(servers=1, replicas=2) as cluster:
+        assert listed() == ["coordinator 0", "server 0", "replica 0"]
+        assert len({each["pid"] for each in cluster.processes}) == 3
+        cluster.add_server()
+        assert listed() == ["coordinator 0", "server 0", "server 1", "replica 0", "replica 1"]
+        pids = [each["pid"] for each in cluster.processes]
+        assert pids[3:] == [pids[2], pids[1]]
+
+
 def test_a_frozen_server_is_replaced_and_the_loss_of_both_copies_is_raised(monkeypatch):
     monkeypatch.setattr("paceline.library.service.Settings.heartbeat_timeout", 0.2)
     with paceline.start(2, replicas=2) as cluster, paceline.connect(cluster.address, timeout=DEADLINE_S) as client:
         table = client.table("w", dim=1, optimizer=optim.Add(), init=1.0)
-        os.kill(cluster.processes[1]["pid"], signal.SIGSTOP)
+        os.kill(pid := cluster.processes[1]["pid"], signal.SIGSTOP)
         table.push(range(50), np.ones(50))
         assert set(table.pull(range(50)).flat) == {2}
+        wait_until(lambda: pid not in [each["pid"] for each in cluster.processes], "its death is known")
         wait_until(lambda: not cluster._monitor.missing(), "it is replaced")
-        for server in cluster.processes[1:]:
+        for server in [each for each in cluster.processes if each["role"] == "server"]:
             os.kill(server["pid"], signal.SIGKILL)
         with pytest.raises(paceline.PacelineError, match="Both servers that held a shard are lost"):
             cluster.wait()

@@ -42,14 +42,16 @@ class World:
             self.add_server()
         self.regroup()
 
-    def add_server(self):
+    def add_server(self, host=None):
         name, index = (
             f"address {next(self.names)}",
             min(set(range(99)) - {each.index for each in self.membership.peers.values()}),
         )
         outbox = Outbox(self, name)
         self.hosts[name] = ShardHost(partial(TableServer, outbox), layout_for, CheckpointFiles([]), outbox)
-        self.membership.join(Peer(name.encode(), "server", index), {"address": name, "host": index % 2})
+        self.membership.join(
+            Peer(name.encode(), "server", index), {"address": name, "host": index % 2 if host is None else host}
+        )
 
     def crash(self):
         victim = self.random.choice(self.membership.present("server"))
@@ -177,6 +179,23 @@ def simulate(seed):
             push_a_little()
             world.add_server()
             world.regroup()
+    while len(world.hosts) > 2 and draws.random() < 0.7:  # As guests do, they go and are not replaced.
+        push_a_little()
+        if draws.random() < 0.5:
+            world.crash()
+            world.membership.awaited.clear()
+            world.regroup()
+        else:
+            world.membership.leave(guest := draws.choice(world.membership.present("server")))
+            world.regroup()
+            world.membership.release(guest)
+            del world.hosts[guest.details["address"]]
+        world.happened["fewer shards"] += 1
+        assert [len(each) for each in world.copies.placement.holders] == [2] * len(world.hosts)
+        machines = {each.details["host"] for each in world.membership.present("server")}
+        if len(machines) == 1:
+            world.add_server(host=1 - machines.pop())
+            world.regroup()
     for client in clients:
         client.flush()
     assert counters[0].pull(IDS)[:, 0].tolist() == pushes.tolist()
@@ -194,3 +213,4 @@ def test_each_push_applies_once_and_replicas_on_other_machines_keep_the_same_bit
     monkeypatch.setattr("paceline.library.connection._POLL_SECONDS", 0)
     happened = sum(map(simulate, range(first, first + 50)), Counter())
     assert all(happened[each] for each in ("read write", "lost replicate", "lost confirm", "crash in a regroup"))
+    assert happened["fewer shards"]

@@ -39,7 +39,8 @@ def start(servers: int, as_json: bool, **network: Any) -> None:
 def join(target: str, role: str, as_json: bool, **own: Any) -> None:
     """Work for a running job until it ends. SIGTERM makes this member hand over and leave.
 
-    ADDRESS is the content of the file RUN/.ticket.
+    ADDRESS is the content of the file RUN/.ticket. A server can also join at the address that `paceline cluster start`
+    prints.
     """
     from paceline.cli.display import Display, summary_lines
     from paceline.config.sources import read_values

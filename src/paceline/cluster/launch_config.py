@@ -12,6 +12,8 @@ from paceline.transport.addresses import is_loopback
 from paceline.transport.message import Message
 
 PROGRAM = "paceline.cluster.roles"  # which reads a launch config
+LIBRARY_PROGRAM = "paceline.library.roles"  # the same, in a library's cluster
+LIBRARY_TOKEN_PREFIX = "library-"  # Tells the address of a library's cluster from that of a training job.
 
 
 @dataclass(frozen=True)

@@ -33,12 +33,17 @@ class ShardCopies:
         }
 
     def move(self, servers: list[Peer], reset: Message) -> bool:
-        """Spread the shards over these servers, and return False if they already are.
+        """Call `spread`, unless these are the servers that hold the shards already. Return whether it was called."""
+        if set(servers) == {server for server, _ in self.placement.copies()}:
+            return False
+        self.spread(servers, reset)
+        return True
+
+    def spread(self, servers: list[Peer], reset: Message) -> None:
+        """Cut one shard for each of these servers, and give every shard its copies.
 
         `reset` is the order that creates an empty copy. The old copies stay until `drop_other_copies`.
         """
-        if set(servers) == {server for server, _ in self.placement.copies()}:
-            return False
         old, new = self.placement, self._spread_over(servers, self.placement)
         fresh = [copy for copy in new.copies() if copy not in old.copies()]
         self.ask_copies(fresh, reset)
@@ -49,7 +54,6 @@ class ShardCopies:
         )
         self.ask_copies(fresh, self._dispatcher.order("seal"))
         self.placement = new
-        return True
 
     def drop_other_copies(self) -> None:
         copies, servers = self.placement.copies(), self._membership.present("server")

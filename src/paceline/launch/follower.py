@@ -28,6 +28,7 @@ def follow(
     private: PrivateFolder,
     observe: Observer,
     server: LaunchConfig | None = None,
+    program: str = PROGRAM,
 ) -> dict[str, Any]:
     """Run a member until the job ends, and return the job's summary.
 
@@ -35,7 +36,7 @@ def follow(
     has a server beside each worker.
     """
     with asked_to_stop(math.inf) as stopping, closing(ProcessPool()) as children:  # A handover has no time limit.
-        follower = _Follower(children, private, observe, stopping, server)
+        follower = _Follower(children, private, observe, stopping, server, program)
         follower.start(member, launch_config)
         return follower.watch()
 
@@ -48,16 +49,17 @@ class _Follower:
         observe: Observer,
         stopping: StopRequest,
         server: LaunchConfig | None,
+        program: str,
     ) -> None:
         self._children, self._private, self._observe, self._stopping = children, private, observe, stopping
-        self._unstarted_server, self._colocated = server, False
+        self._unstarted_server, self._colocated, self._program = server, False, program
         self._running: dict[Child, tuple[Member, LaunchConfig]] = {}
         self._ready: set[Child] = set()
 
     def start(self, member: Member, launch_config: LaunchConfig) -> None:
         # It must not write to the run's folder before it is admitted, so it logs to this process's stderr.
         self._children.start(
-            [ChildSpec(ProcessInfo(*member, PROGRAM, str(self._private.path)), None, launch_config.to_message())]
+            [ChildSpec(ProcessInfo(*member, self._program, str(self._private.path)), None, launch_config.to_message())]
         )
         self._running[self._children.started[-1]] = member, launch_config
 

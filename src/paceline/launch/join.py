@@ -1,11 +1,11 @@
-"""Adding a member to a job that is running."""
+"""Adding a member to a job that is running, or a server to a library's cluster."""
 
 import fcntl
 import os
 from pathlib import Path
 from typing import Any
 
-from paceline.cluster.launch_config import LaunchConfig, secret_for
+from paceline.cluster.launch_config import LIBRARY_PROGRAM, LIBRARY_TOKEN_PREFIX, PROGRAM, LaunchConfig, secret_for
 from paceline.errors import InputError
 from paceline.launch.follower import follow
 from paceline.launch.private_folder import PrivateFolder
@@ -21,6 +21,9 @@ def join(target: str, role: str, typed: dict[str, Any], observe: Observer) -> di
     """Work for the job of a run's folder, or at an address, until it ends. Return its summary."""
     run = Path(target) if "://" not in target and (os.path.exists(target) or ":" not in target) else None
     endpoint, _, token = (target if run is None else _ticket_in(RunFolder(run))).partition("#")
+    program = LIBRARY_PROGRAM if token.startswith(LIBRARY_TOKEN_PREFIX) else PROGRAM
+    if program == LIBRARY_PROGRAM and role != "server":
+        raise InputError(f"That is the address of a library's cluster, which has no {role}s. Add --role server.")
     typed = {"start_timeout": _ANSWER_SECONDS} | typed
     with PrivateFolder.create() as private:
         if endpoint.startswith("ipc://"):
@@ -36,7 +39,7 @@ def join(target: str, role: str, typed: dict[str, Any], observe: Observer) -> di
             listen, advertise = own.over(Address(host)).endpoint, f"{advertised.host}:{advertised.port}"
         folder = str((run or private.path).absolute())
         launch_config = LaunchConfig(token, secret, endpoint, listen, advertise, folder, typed, spread=True, guest=True)
-        return follow((role, 0), launch_config, private, observe)
+        return follow((role, 0), launch_config, private, observe, program=program)
 
 
 def _ticket_in(folder: RunFolder) -> str:

@@ -160,7 +160,7 @@ class Connection:
         for channel, applied in zip(former, shard_map.get("applied", list) or repeat(0), strict=False):
             for number, request in channel.unanswered.items():
                 request.answered(Message("done" if request.message.kind in WRITES and number < applied else "moved"))
-        for call in self._open_calls.values():
+        for call in list(self._open_calls.values()):
             shares, counted = list(call.unanswered), {share.shard for share in call.unanswered if share.counts}
             ids, places = (
                 np.concatenate([each.ids for each in shares]),
@@ -170,6 +170,8 @@ class Connection:
             counting = {shard for shard in range(len(primaries)) if predecessor(shard, len(former)) in counted}
             self._spread(call, ids, np.concatenate(rows) if rows else None, places, counting)
             del call.unanswered[: len(shares)]  # Only now, since other threads take an empty list for a finished call.
+            if not call.unanswered:  # It waited only for a shard that owned none of its ids, and is no more.
+                del self._open_calls[call.order]
 
     def _spread(
         self, call: Call, ids: Ids, rows: Floats | None, places: Indices | None, counting: Container[int]

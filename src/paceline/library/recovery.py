@@ -37,8 +37,10 @@ class TableCopies(ShardCopies):
         if self._was_serving:
             self._catch_up(statuses)
         tables = self._open_tables()
-        if len(servers) >= len(self.placement.holders):  # Otherwise replicas stand in until a replacement has started.
-            self.move(servers, order("reset", rows=0, age=0, tables=tables))
+        staying = [each for each in servers if not each.leaving]
+        # Replicas stand in for a server whose replacement is starting, since that moves fewer rows than a new cut.
+        if len(staying) >= len(self.placement.holders) or not self._membership.awaited:
+            self.spread(staying, order("reset", rows=0, age=0, tables=tables))
         self.drop_other_copies()
         self._serve()
         self._dispatcher.progressed()

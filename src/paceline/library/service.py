@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from paceline.cluster.admission import Member
+from paceline.cluster.launch_config import LIBRARY_PROGRAM, LIBRARY_TOKEN_PREFIX
 from paceline.cluster.process import ProcessInfo
 from paceline.config.schema import Settings
 from paceline.config.sources import read_values
@@ -21,6 +22,7 @@ from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.process_pool import Child, ChildSpec, ProcessPool, failure
 from paceline.launch.rendezvous import COORDINATOR, Rendezvous
 from paceline.library.definition import whole
+from paceline.library.guests import GUEST_PID
 from paceline.library.inputs import checked_timeout
 from paceline.machine import is_frozen
 from paceline.transport.sockets import LOOK_SECONDS, PeerTimeout
@@ -40,8 +42,9 @@ def start(
 ) -> "Cluster":
     """Start a coordinator and servers on this machine, and return once they are ready, within `timeout`.
 
-    With `listen`, as HOST or HOST:PORT, clients on other machines can reach them, given the key file.
-    With `replicas=2`, every row is on two servers, so at least two are started. A lost server is then replaced.
+    With `listen`, as HOST or HOST:PORT, clients on other machines can reach them, given the key file, and servers
+    on other machines can join them with `paceline cluster join`.
+    With `replicas=2`, every row is in two processes, and a lost one is replaced.
     """
     network = {"listen": listen, "advertise": advertise, "keys": keys}
     site = Rendezvous.of(read_values({name: value for name, value in network.items() if value is not None}, "start: "))
@@ -62,10 +65,11 @@ class Cluster:
     def __init__(self, servers: int, replicas: int, timeout_s: float, site: Rendezvous) -> None:
         with ExitStack() as held:
             private, self._timeout_s = held.enter_context(PrivateFolder.create()), timeout_s
-            self._servers = servers = max(servers, replicas)
+            self._servers, servers = servers, max(servers, replicas)  # A lone server needs another for its replica.
+            self._started = servers
             site = replace(site, typed=site.typed | {"servers": servers, "replicas": replicas, "timeout": timeout_s})
             self._monitor = held.enter_context(closing(ProcessMonitor(site, private, replicas)))
-            self.address = f"{site.launch_config(COORDINATOR, 0, private, '').coordinator}#{private.token}"
+            self.address = f"{site.launch_config(COORDINATOR, 0, private, '').coordinator}#{self._monitor.token}"
             self._monitor.start([COORDINATOR, *(("server", index) for index in range(servers))])
             self._await_servers()
             # Not tied to this object, so that `connect(start().address)` keeps its servers.
@@ -79,14 +83,23 @@ class Cluster:
 
     @property
     def processes(self) -> list[dict[str, Any]]:
-        """Each process's `role`, `index` and `pid`."""
-        return self._monitor.processes()
+        """The `role`, `index` and `pid` of the processes on this machine.
+
+        Replica N is the process that has the second copy of server N's rows. With several servers, it is one of them.
+        """
+        listed = self._monitor.processes()
+        if self._started > self._servers:
+            spare = {"role": "replica", "index": 0}
+            return [each | spare if each["index"] == self._servers else each for each in listed]
+        return listed + self._monitor.replicas()
 
     def add_server(self) -> None:
         """Start one more server, and spread the tables over all of them. Clients pause, then follow."""
         self._check_running()
         self._servers = whole("The count of servers", self._servers + 1, 1, LOGICAL_SHARDS)
-        self._monitor.start([("server", self._servers - 1)])
+        if self._servers > self._started:  # Otherwise it is a lone server's replica, which has its share already.
+            self._started = self._servers
+            self._monitor.start([("server", self._servers - 1)])
         self._await_servers()
 
     def stop(self) -> None:
@@ -114,6 +127,7 @@ class ProcessMonitor:
 
     def __init__(self, site: Rendezvous, private: PrivateFolder, replicas: int) -> None:
         self._site, self._private, self._replicas = site, private, replicas
+        self.token = LIBRARY_TOKEN_PREFIX + private.token
         self._pool, self._changed, self._closing = ProcessPool(), threading.Condition(), False
         self._holders: list[list[int]] = []  # the pids of each shard's servers, after the last regroup
         self._frozen_s: dict[Child, float] = {}
@@ -128,11 +142,18 @@ class ProcessMonitor:
                 {"role": each.role, "index": each.index, "pid": each.pid} for each in self._pool.started if each.pid
             ]
 
+    def replicas(self) -> list[dict[str, Any]]:
+        with self._changed:
+            indices = {each.pid: each.index for each in self._pool.started}
+            pairs = [pids for pids in self._holders if len(pids) == 2 and all(pid in indices for pid in pids)]
+            partners = {indices[primary]: replica for primary, replica in pairs}
+            return [{"role": "replica", "index": index, "pid": pid} for index, pid in sorted(partners.items())]
+
     def start(self, members: list[Member]) -> None:
         folder, specs = self._private.path, []
         for role, index in members:
-            config = self._site.launch_config((role, index), 1 + index, self._private, "")
-            place = ProcessInfo(role, index, "paceline.library.roles", str(folder))
+            config = replace(self._site.launch_config((role, index), 1 + index, self._private, ""), token=self.token)
+            place = ProcessInfo(role, index, LIBRARY_PROGRAM, str(folder))
             specs.append(ChildSpec(place, folder / f"{role}{index}.log", config.to_message()))
         with self._changed:
             self._pool.start(specs)
@@ -173,8 +194,10 @@ class ProcessMonitor:
             self._holders = details["holders"]
             self._restarts = self._restarts if self.missing() else 0
         elif kind == "tables lost":
-            if self._replicas > 1:  # Otherwise the server's death is the error, and says more.
+            if self._replicas > 1:
                 self._failure = self._failure or PacelineError(f"Both servers that held a shard are lost. {_REMEDY}")
+            elif guests := ", ".join(details["guests"]):  # The death of a child is reported by itself, and says more.
+                self._failure = self._failure or PacelineError(f"{guests} is lost, and had no replica. {_REMEDY}")
         elif kind == "loss" and child.role == "server" and may_restart:
             self._restarts += all(child.pid not in pids for pids in self._holders)
             self.start([(child.role, child.index)])
@@ -186,7 +209,7 @@ class ProcessMonitor:
         frozen = [each for each in self._pool.started if each.role == "server" and is_frozen(each.pid)]
         self._frozen_s = {each: self._frozen_s.get(each, 0) + LOOK_SECONDS for each in frozen}
         for child in (each for each in frozen if self._frozen_s[each] >= Settings.heartbeat_timeout):
-            others = {each.pid for each in self._pool.started if each is not child}
+            others = {each.pid for each in self._pool.started if each is not child} | {GUEST_PID}
             if all(others.intersection(pids) for pids in self._holders):
                 self._pool.signal(child, signal.SIGKILL)
                 self._frozen_s = {}  # So that its death is known before another is judged.
