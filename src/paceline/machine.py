@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import socket
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,11 @@ def usable_cores() -> int:
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def child_environment() -> dict[str, str]:
+    """Return the environment in which a child, started with `python -P`, imports exactly what this process did."""
+    return os.environ | ONE_LIBRARY_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def keep_freed_memory() -> None:

@@ -16,10 +16,10 @@ from paceline.errors import InputError, describe_os_error
 from paceline.experiments.toml_tables import TomlTable
 from paceline.jobs import USERS_OWN, settings_class
 from paceline.models.rows.settings import RowSettings
+from paceline.trainer.job_type import Notify
 
 # Writes (job, folder, rows, seed, files).
 Generate = Callable[[str, Path, int, int, int | None], object]
-Notify = Callable[[str], None]
 
 _ROWS, _HOLDOUT, _SAMPLED_BYTES = 10_000, 0.1, 1 << 20
 _SPLITS = {"data": "train", "valid": "valid", "test": "test"}

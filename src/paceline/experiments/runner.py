@@ -17,7 +17,7 @@ from paceline.config.sources import Given
 from paceline.errors import InputError, PacelineError
 from paceline.experiments.trial import STOP_SECONDS, log_of
 from paceline.launch.process_pool import parsed_lines
-from paceline.machine import ONE_LIBRARY_THREAD
+from paceline.machine import child_environment
 from paceline.trainer.folder import RunFolder
 
 # Receives each of a run's events, and returns whether to stop the run.
@@ -129,7 +129,7 @@ class Runner:
             stdout=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,
-            env=os.environ | ONE_LIBRARY_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=child_environment(),
         )
 
     def _send(self, line: str) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from paceline.experiments.outputs import Rows
 from paceline.reports.page import Block, LineChart, Marker, Notice, PageTable, Section, Series
 
 _COLUMNS = {
@@ -15,8 +16,6 @@ _COLUMNS = {
     "used_to": ("Used to", ""),
     "exchange_share": ("Serving share", ".0%"),
 }
-
-Rows = list[dict[str, Any]]
 
 
 def scaling_sections(scaling: dict[str, Any], labels: list[str]) -> list[Section]:

@@ -24,7 +24,7 @@ from paceline.federated.privacy.preflight import check_private_model
 from paceline.federated.round_loop import ClientPool, RoundLoop
 from paceline.federated.rows import concat_rows, has_test_images, read_files, width_of
 from paceline.federated.settings import FederatedSettings
-from paceline.federated.setup import FederatedSetup, Notify, check_privacy, on_machine, plan_privacy, plan_text, resolve
+from paceline.federated.setup import FederatedSetup, check_privacy, on_machine, plan_privacy, plan_text, resolve
 from paceline.federated.simulation import SimulatedClients, describe, partition
 from paceline.federated.site import Site, shapes_of
 from paceline.federated.site_server import SiteServer
@@ -38,6 +38,7 @@ from paceline.storage import write_json
 from paceline.temporary import scratch_folder
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.folder import RunFolder, this_process
+from paceline.trainer.job_type import Notify
 from paceline.trainer.resources import ResourceMonitor
 from paceline.trainer.trainer import Observer
 from paceline.transport.addresses import LOOPBACK, Address

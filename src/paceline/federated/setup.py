@@ -1,6 +1,5 @@
 """Resolving a federated run's settings, features and privacy plan from its clients' descriptions."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,7 @@ from paceline.federated.rows import class_mismatch, features_of, read_scaling
 from paceline.federated.settings import FederatedSettings
 from paceline.machine import usable_cores
 from paceline.trainer.devices import resolved_devices
-
-Notify = Callable[[str], None]
+from paceline.trainer.job_type import Notify
 
 TABLE_BATCH = 32
 

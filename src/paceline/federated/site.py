@@ -24,12 +24,13 @@ from paceline.federated.privacy.ledger import PrivacyLedger
 from paceline.federated.privacy.preflight import check_private_model
 from paceline.federated.rows import concat_rows, read_files
 from paceline.federated.settings import FederatedSettings
-from paceline.federated.setup import FederatedSetup, Notify, on_machine, plan_text
+from paceline.federated.setup import FederatedSetup, on_machine, plan_text
 from paceline.federated.simulation import ClientData, describe, examples_of
 from paceline.federated.site_server import HOLD_SECONDS, PROTOCOL
 from paceline.federated.stopping import StopCheck, stop_at_once
 from paceline.federated.strategies import Tensors
 from paceline.storage import replacing, write_json
+from paceline.trainer.job_type import Notify
 from paceline.transport.message import Message
 from paceline.transport.sockets import Link, Network, PeerTimeout
 

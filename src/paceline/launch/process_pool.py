@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from paceline.cluster.process import END, ProcessInfo
 from paceline.errors import InputError, PacelineError, Stopped
-from paceline.machine import ONE_LIBRARY_THREAD
+from paceline.machine import child_environment
 from paceline.signals import signals_held
 from paceline.transport.message import Message, encode
 
@@ -68,14 +68,13 @@ class ProcessPool:
                 threading.Thread(target=_send_config, args=(pipe, encode(launch_config, b"")), daemon=True).start()
             first = child_specs[0].place
             plan = {"children": plans, "imports": [first.program, *imports], "private": first.private}
-            # -P and PYTHONPATH make the children import exactly what this process did.
             fork_server = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "paceline.launch.fork_server", json.dumps(plan)],
                 stdin=subprocess.PIPE,
                 stdout=plans[0][2],
                 stderr=plans[0][2],
                 pass_fds=[*inherited, *(descriptor for _, *own in plans for descriptor in own)],
-                env=os.environ | ONE_LIBRARY_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=child_environment(),
             )
             self._fork_servers.append(fork_server)
 

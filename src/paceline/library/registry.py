@@ -8,13 +8,12 @@ from typing import Any
 from paceline.library.clocks import ClockState
 from paceline.library.definition import Definition
 from paceline.library.server import MAX_CLIENTS, MAX_TABLES
-from paceline.transport.message import BadMessage, Message
+from paceline.transport.message import DONE, BadMessage, Message
 from paceline.transport.sockets import refusal
 
 MAX_CLOCK_WORKERS = 1 << 16
 
 _MAX_WAITING = 1 << 16  # A question that is dropped gets asked again.
-_DONE = Message("done")
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class Registry:
             entry.ready = True
         else:
             entry.lease_ends = -1.0
-        return _DONE
+        return DONE
 
     def _clock(self, message: Message) -> Message:
         name, worker, client = message.get("name", str), message.get("worker", int), message.get("request", str)
@@ -142,13 +141,13 @@ class Registry:
                 clock.finished.add(worker)
                 if len(clock.finished) == clock.workers:
                     del self._clocks[name]  # Its name is free for another loop.
-            return _DONE
+            return DONE
         if clock is None:
             raise BadMessage(f"The clock {name!r} has finished.")
         clock.complete(worker, client, step := message.get("step", int))
         if behind := clock.behind(step):
             return Message("pending", {"reason": "; ".join(map(clock.describe_worker, behind[:10]))})
-        return _DONE
+        return DONE
 
 
 def _numbered(reply: Message, number: int) -> Message:

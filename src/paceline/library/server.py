@@ -20,7 +20,7 @@ from paceline.library.definition import Definition
 from paceline.ps.layout import Layout, ModelSpec, Part
 from paceline.ps.server import Reply, Server
 from paceline.ps.transfers import Outbox
-from paceline.transport.message import BadMessage, Message
+from paceline.transport.message import DONE, BadMessage, Message
 from paceline.transport.sockets import refusal
 
 MAX_CALL_BYTES = 2 << 30
@@ -31,7 +31,6 @@ layout_for = partial(Layout, ModelSpec({}, {}, Add(), open_tables=True))  # Each
 
 _WINDOW = 16  # The writes that may be on their way to the replica.
 _MAX_HELD_REPLIES = 4096  # A request that is dropped gets sent again.
-_DONE = Message("done")
 
 
 @dataclass
@@ -102,7 +101,7 @@ class TableServer(Server):
             self._start_serving(message.fields.get("partner"), message.get("shard", str))
             for opened in self._tables.values():
                 opened.steps = message.get("pushes", dict).get(str(opened.definition.attempt), 0)
-            return _DONE
+            return DONE
         reply = None if message.kind == "open tables" else super()._reply(peer, message)
         for described in message.fields.get("tables", ()):  # A reset names them too.
             self._open(described)
@@ -140,7 +139,7 @@ class TableServer(Server):
             else:
                 self._unconfirmed.append(Message("write", {"write": [request.kind, request.fields]}, request.arrays))
                 self._send_unconfirmed()
-        return _DONE
+        return DONE
 
     def _expect(self, client: str, number: int) -> None:
         self._next_request[client] = number
@@ -164,7 +163,7 @@ class TableServer(Server):
             self._expect(request.get("client", str)[:64], request.get("number", int) + 1)
             self.shard.note_steps(1, 0)
         if "order" in message.fields:  # The coordinator relays it, during a regroup.
-            return _DONE
+            return DONE
         self._tell_partner("confirm", self.shard.ledger.step, missed=not has_write and step > self.shard.ledger.step)
         return None
 

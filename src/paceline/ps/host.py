@@ -11,10 +11,10 @@ from paceline.ps.placement import parse_shard_name
 from paceline.ps.server import Reply, Server
 from paceline.ps.snapshots import Snapshots
 from paceline.ps.transfers import Arrivals, Outbox
-from paceline.transport.message import BadMessage, Message, answering
+from paceline.transport.message import DONE, BadMessage, Message, answering
 from paceline.transport.sockets import refusal
 
-_DONE, _FENCED = Message("done"), Message("fenced")
+_FENCED = Message("fenced")
 
 
 class ShardHost:
@@ -79,7 +79,7 @@ class ShardHost:
             kept = message.get("shards", list)
             self.copies = {name: server for name, server in self.copies.items() if name in kept}
             self._outbox.close()
-            return _DONE
+            return DONE
         if message.kind == "load file":
             return self._load_file(message)
         name = message.get("shard", str)
@@ -102,14 +102,14 @@ class ShardHost:
         shares = self._layout(parse_shard_name(shards[0])[1]).split(part) if shards else []
         for name in shards:
             self._ask(name, Message("load", {"step": 0}, shares[parse_shard_name(name)[0]].arrays()))
-        return _DONE
+        return DONE
 
     def _send_part(self, source: str, order: Message) -> Message:
         """Send a shard's next part to its new owners. The reply lists the targets that were sent something."""
         number, targets = order.get("number", int), order.get("targets", list)
         dumped = self._ask(source, Message("dump", {"step": order.get("step", int), "number": number}))
         if dumped.kind == "done":
-            return _DONE
+            return DONE
         shares = self._layout(order.get("count", int)).split(Part.from_arrays(dict(dumped.arrays)))
         sent = []
         for place, (address, name) in enumerate(targets):

@@ -17,7 +17,7 @@ from paceline.ps.shard import Contribution, Shard
 from paceline.ps.step_blocks import StepBlockQueue, TakeStepBlock
 from paceline.transport.codecs import HALF, Codec, codec_named, decoded
 from paceline.transport.mailbox import Mailboxes
-from paceline.transport.message import BadMessage, Message, answering
+from paceline.transport.message import DONE, BadMessage, Message, answering
 from paceline.transport.sockets import refusal
 
 Reply = tuple[bytes, Message]
@@ -139,7 +139,7 @@ class Server:
         if message.kind == "reset":
             self._reset(generation, step, message.get("age", int))
             self.shard.rows, self.shard.keeps_last = message.get("rows", int), message.fields.get("checking") is True
-            return Message("done")
+            return DONE
         if message.kind == "push":
             self._push(message)
         elif message.kind == "release":
@@ -174,7 +174,7 @@ class Server:
             return self._pull(peer, message)
         if message.kind == "norm":
             held = shard.held.get(step)
-            return Message("terms", arrays=held.terms) if held else self._terms.get(step, Message("done"))
+            return Message("terms", arrays=held.terms) if held else self._terms.get(step, DONE)
         if message.kind == "claim":
             claimed = self._owed.pop(0) if self._owed else max(self._unclaimed, shard.ledger.beyond)
             self._unclaimed = max(self._unclaimed, claimed + (claimed < message.get("stop", int)))
@@ -187,7 +187,7 @@ class Server:
             if message.get("number", int) == 0:
                 self._dumping = iter([shard.gradient()]) if message.fields.get("gradient") else shard.parts()
             part = next(self._dumping, None)
-            return Message("done") if part is None else Message("part", arrays=part.arrays())
+            return DONE if part is None else Message("part", arrays=part.arrays())
         if message.kind == "load":
             shard.load(Part.from_arrays(dict(message.arrays)))
         elif message.kind == "seal":
@@ -196,7 +196,7 @@ class Server:
             self._owed, self._unclaimed = message.get("steps", list), message.get("beyond", int)
         elif message.kind != "reach":
             raise BadMessage(f"A server does not know the message {message.kind!r:.60}.")
-        return Message("done")
+        return DONE
 
     def _pull(self, peer: bytes, message: Message) -> Message:
         piece, shard = Slice.named_in(message), self.shard

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from paceline.ps.files import CheckpointFiles, PartWriter
 from paceline.ps.shard import Shard, Snapshot
-from paceline.transport.message import BadMessage, Message
+from paceline.transport.message import DONE, BadMessage, Message
 
 _MOST_REPORTED = 1024  # parts in one answer, which keeps its header small
 
@@ -34,7 +34,7 @@ class Snapshots:
         if question.kind == "thaw":
             for shard in [name for name, each in self._frozen.items() if each.moment <= moment]:
                 self._drop(shard)
-            return Message("done")
+            return DONE
         frozen = self._frozen.get(question.get("shard", str))
         if frozen is None or frozen.moment != moment:
             raise BadMessage(f"There is no snapshot of the state after step {moment[1]}.")

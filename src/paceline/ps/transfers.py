@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from paceline.ps.server import Reply
-from paceline.transport.message import Message, answering
+from paceline.transport.message import DONE, Message, answering
 from paceline.transport.sockets import Link, Network
 
 
@@ -59,7 +59,7 @@ class Arrivals:
         """Answer the coordinator once as many parts have come as it expects."""
         if self._waiting is not None and self._count >= self._waiting[2]:
             (peer, question, _), self._waiting = self._waiting, None
-            yield peer, answering(question, Message("done"))
+            yield peer, answering(question, DONE)
 
 
 def _route(transfer: Message) -> tuple[str, str]:

@@ -51,6 +51,9 @@ class Message:
         raise BadMessage(f"A {self.kind} message needs {name} as {np.dtype(dtype)} of shape {shape}.")
 
 
+DONE = Message("done")
+
+
 def answering(question: Message, reply: Message) -> Message:
     """Return the reply with the question's ticket, by which a late or repeated reply is told from the right one."""
     if "ticket" not in question.fields:

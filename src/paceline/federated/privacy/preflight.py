@@ -8,8 +8,9 @@ from paceline.errors import UserCodeError
 from paceline.federated.examples import Examples
 from paceline.federated.models import FederatedModel
 from paceline.federated.rows import width_of
-from paceline.federated.setup import FederatedSetup, Notify
+from paceline.federated.setup import FederatedSetup
 from paceline.federated.simulation import ClientData, examples_of
+from paceline.trainer.job_type import Notify
 
 _SYNTHETIC_ROWS = 32
 
