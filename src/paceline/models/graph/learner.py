@@ -24,6 +24,7 @@ from paceline.models.graph.inference import infer, sampled_logits
 from paceline.models.graph.model import GraphModel
 from paceline.models.graph.sage import Sample, StepRandomness
 from paceline.models.graph.settings import PARTITIONERS, GraphSettings
+from paceline.models.layers import mlp
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import Slice
 from paceline.ps.optimiser import RuleOptimiser
@@ -77,7 +78,7 @@ class GraphTraining:
         return items
 
     def initial_parts(self) -> Iterator[Part]:
-        values = sage.initial_values(self.setup.settings.seed, self.spec.dense)
+        values = mlp.initial_values(self.setup.settings.seed, self.spec.dense, divisor=3)  # within 1 / sqrt(inputs)
         yield Part({(name, 0): array.reshape(1, -1) for name, array in values.items()}, {})
 
     def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> RuleOptimiser:

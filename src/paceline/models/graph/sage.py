@@ -17,7 +17,7 @@ from paceline.data.graph import matrix
 from paceline.data.graph.matrix import Matrix
 from paceline.data.graph.sampling import Block, block_of, neighbours_of
 from paceline.data.graph.store import Graph
-from paceline.kernels.keyed import centred_array, key_for
+from paceline.kernels.keyed import key_for
 from paceline.models.graph import kernels
 from paceline.models.graph.features import Features
 from paceline.models.graph.sparse_layer import SparseLayer
@@ -40,17 +40,6 @@ def shapes(widths: Sequence[int], aggregator: str, pool_width: int) -> dict[str,
             own |= {"lin.bias": (pooled,), "lin.weight": (pooled, inputs)}
         found |= {f"convs.{number}.{name}": shape for name, shape in own.items()}
     return found
-
-
-def initial_values(seed: int, layers: Mapping[str, tuple[int, ...]]) -> dict[str, Floats]:
-    """Weights are uniform within 1 / sqrt(inputs), and biases are zero."""
-    return {
-        name: centred_array(key_for(seed, "dense", name), shape[0] * shape[1]).reshape(shape)
-        * np.float32((3 * shape[1]) ** -0.5)
-        if len(shape) == 2
-        else np.zeros(shape, np.float32)
-        for name, shape in layers.items()
-    }
 
 
 @dataclass(frozen=True)

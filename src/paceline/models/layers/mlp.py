@@ -40,12 +40,12 @@ def shapes(inputs: int, hidden: Sequence[int], last: int = 1) -> dict[str, tuple
     return found
 
 
-def initial_values(seed: int, layers: Mapping[str, tuple[int, ...]]) -> dict[str, Floats]:
-    """Weights are uniform with variance 1 / inputs, and biases are zero."""
+def initial_values(seed: int, layers: Mapping[str, tuple[int, ...]], divisor: int = 1) -> dict[str, Floats]:
+    """Weights are uniform with variance 1 / (divisor * inputs), and biases are zero."""
     return {
         name: centred_array(key_for(seed, "dense", name), shape[0] * shape[1]).reshape(shape)
-        * np.float32(shape[1] ** -0.5)
-        if name.endswith("weight")
+        * np.float32((divisor * shape[1]) ** -0.5)
+        if len(shape) == 2
         else np.zeros(shape, np.float32)
         for name, shape in layers.items()
     }
