@@ -153,14 +153,9 @@ def test_weights_that_libsvm_cannot_hold_are_named(tmp_path):
 
 
 @pytest.mark.parametrize("job", ["linear", "ctr"])
-def test_large_sparse_values_get_a_warning_whose_remedy_works(tmp_path, capsys, job):
-    file = write(
-        tmp_path / "rows",
-        [
-            f"{label} 1:{size} 2:{30000 + at % 7 * 9000}"
-            for at, (label, size) in enumerate(zip(LABELS, SIZES, strict=True))
-        ],
-    )
-    assert "--bucket-values" in trained(job, file, tmp_path / "raw", capsys, steps=0)[1][0]
-    summary, warnings = trained(job, file, tmp_path / "run", capsys, holdout=0.25, bucket_values=True)
-    assert (summary["valid"]["auc"] > 0.85, summary["valid"]["logloss"] < 0.5, warnings) == (True, True, [])
+def test_large_sparse_values_are_learned_in_buckets_or_get_a_warning(tmp_path, capsys, job):
+    incomes = np.random.default_rng(1).integers(20_000, 90_000, 2000)
+    file = write(tmp_path / "rows", [f"{int(income > 50_000)} 1:0.5 2:{income}" for income in incomes])
+    assert "--bucket-values on" in trained(job, file, tmp_path / "raw", capsys, steps=0, bucket_values=False)[1][0]
+    summary, warnings = trained(job, file, tmp_path / "run", capsys, holdout=0.25)
+    assert (summary["valid"]["auc"] > 0.99, summary["valid"]["logloss"] < 0.5, warnings) == (True, True, [])

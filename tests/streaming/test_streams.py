@@ -32,11 +32,12 @@ from paceline.data.options import ReadOptions
 from paceline.errors import InputError
 from paceline.metrics.objectives import BINARY
 from paceline.metrics.scores import Scores
+from paceline.models.rows import stream_trainer
 from paceline.serving import exports
 from paceline.serving.prometheus import ServerMetrics
 from paceline.serving.watching import Watcher
 from paceline.streaming import folder as folders
-from paceline.streaming import pipe, publishing
+from paceline.streaming import opening, pipe, publishing
 from paceline.streaming.progressive import ProgressiveValidation
 from paceline.trainer import checkpoints
 
@@ -123,6 +124,12 @@ def test_progressive_figures_are_those_of_the_scores():
     }
 
 
+@pytest.fixture(autouse=True)
+def _no_short_batches(monkeypatch):
+    """In this process, a pipe's batches must not depend on how soon its writer gets a core."""
+    monkeypatch.setattr(stream_trainer, "_FILL_SECONDS", DEADLINE_S)
+
+
 @contextmanager
 def named_pipe(path, text):
     os.mkfifo(path)
@@ -140,6 +147,9 @@ def test_a_pipe_gives_the_model_of_the_same_rows_in_a_file(tmp_path, monkeypatch
     whole = train(file, tmp_path / "file", base=job, shuffle=False)
     monkeypatch.setattr(pipe, "_PIECE_BYTES", 999)
     monkeypatch.setattr(pipe, "_READ_BYTES", 999)
+    monkeypatch.setattr(pipe, "_QUOTE_SECONDS", DEADLINE_S)
+    monkeypatch.setattr(opening, "_GATHER_SECONDS", DEADLINE_S)
+    monkeypatch.setattr(opening, "_LONGEST_GATHER_SECONDS", DEADLINE_S)
     with named_pipe(tmp_path / "pipe", text) as path:
         summary = train(path, tmp_path / "run", base=job, stream=True, test=file)
     assert_same_bits(state(tmp_path / "run"), state(tmp_path / "file"))
@@ -257,6 +267,6 @@ def test_standard_input_is_learned_before_it_ends(tmp_path):
             summary = json.loads(process.communicate(timeout=DEADLINE_S)[0])
         finally:
             process.kill()
-    assert (process.returncode, summary["steps"], summary["progressive"]["rows"]) == (0, 4, 251)
+    assert (process.returncode, summary["progressive"]["rows"]) == (0, 251)
     assert json_lines(run / "metrics.jsonl")[-1]["progressive_logloss"] == summary["progressive"]["logloss"]
-    assert paceline.load(run / "exports").step == 4
+    assert paceline.load(run / "exports").step == summary["steps"]

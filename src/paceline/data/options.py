@@ -50,7 +50,8 @@ class ReadOptions(Options):
         "The texts that mean a blank, in place of NA, null and the like. '' leaves only the empty cell.",
         flag="A,B,...")
     bucket_values: bool = setting(
-        False, switch, MODEL, "Learn the values of sparse rows in buckets, for values far from 1.", flag="")
+        False, switch, MODEL, "Learn sparse rows' values beyond ±1 in buckets. On if many are beyond ±1,000.",
+        flag="on|off", automatic=True, derived_from=("data",))
     reading_version: int = setting(
         2, whole(1, 2), MODEL, "The version of the rules by which rows are read. The first release's is 1.", earlier=1)
     list_separator: str | None = setting(

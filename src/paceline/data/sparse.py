@@ -59,17 +59,16 @@ def filled_cells(rows: SparseRows, count: int) -> Indices:
 
 
 def in_buckets(ids: Ids, values: Floats) -> tuple[Ids, Floats]:
-    """Return sparse features as a table's numbers are learned: each value's bucket is a feature of value 1."""
-    return _bucket_ids(ids, values, np.empty((1, 0))), np.ones_like(values)
+    """Return sparse features with each value beyond ±1 as a bucket, which is a feature of value 1."""
+    _to_buckets(ids := ids.copy(), values := values.copy(), np.empty((1, 0)))
+    return ids, values
 
 
 @compiled
-def _bucket_ids(ids: Ids, values: Floats, no_edges: Array) -> Ids:
-    found = ids.copy()
+def _to_buckets(ids: Ids, values: Floats, no_edges: Array) -> None:
     for at in range(len(ids)):
-        if values[at] != 1:
-            found[at] = draw(mix(ids[at]), bucket(no_edges, 0, float(values[at])))
-    return found
+        if abs(values[at]) > 1:
+            ids[at], values[at] = draw(mix(ids[at]), bucket(no_edges, 0, float(values[at]))), 1
 
 
 def uneven_weights(rows: SparseRows) -> Floats | None:

@@ -32,12 +32,22 @@ def _checksum(file: str) -> int:
 @cache
 def _files_behind(function: Any) -> frozenset[str]:
     """Return the files of a function and of every compiled function that it calls."""
+    found, waiting = {function}, [function]
+    while waiting:
+        callees = {*_callees(waiting.pop())} - found
+        found |= callees
+        waiting += callees
+    return frozenset(each.__code__.co_filename for each in found)
+
+
+@cache
+def _callees(function: Any) -> list[Any]:
+    """Go by names, which may find too many. A function that calls another module's namesake finds itself."""
     names = function.__code__.co_names
     named = [function.__globals__.get(name) for name in names]
     ours = [each for each in named if isinstance(each, ModuleType) and each.__name__.startswith("paceline.")]
     named += [vars(module).get(name) for module in ours for name in names]
-    callees = [each.py_func for each in named if isinstance(each, Dispatcher)]
-    return frozenset({function.__code__.co_filename}).union(*map(_files_behind, callees))
+    return [each.py_func for each in named if isinstance(each, Dispatcher)]
 
 
 class _SharedCache(FunctionCache):  # type: ignore[misc]

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.config.schema import Settings
 from paceline.metrics.evaluation import Meter
-from paceline.metrics.scores import pooled
+from paceline.metrics.scores import Scores, pooled
 from paceline.trainer.executor import Position
 from paceline.trainer.health import note_step
 from paceline.trainer.plan import Batches
@@ -24,6 +24,7 @@ class StepCounter:
         self._earlier_seconds = progress.seconds
         self._began: float | None = None
         self._line_at = 0.0
+        self.note_scores: Callable[[Scores], None] = lambda _: None  # It hears each complete step's.
         self.follow(progress)
 
     def follow(self, progress: Progress) -> None:
@@ -88,6 +89,7 @@ class StepCounter:
         progress.skipped_rows += scores.skipped if epoch["epoch"] == 1 else 0
         epoch |= {"step": progress.step, "rows": epoch["rows"] + rows}
         self._meter.add(scores, loss)
+        self.note_scores(scores)
         note_step(progress.fit, scores, loss, self._plan.rows)
 
 

@@ -30,7 +30,6 @@ from paceline.trainer.scheduler import SliceScheduler
 from paceline.trainer.setup import Setup
 from paceline.trainer.step_counter import StepCounter
 from paceline.trainer.timeline import Timeline
-from paceline.trainer.worker import SliceReport
 
 # Hears ("notice", {"text"}), ("start", {"step", "last_step"}), ("metrics", line), ("epoch", record) and,
 # within an epoch, ("validation", {"step", "valid"}).
@@ -255,7 +254,9 @@ class Trainer:
                 if heard is not None:
                     self._costs.charge(heard, executor.workers[heard.worker])
                 if completed := step_counter.add(heard):
-                    self._note_steps(completed)
+                    self._scheduler.observe(completed, progress.step)
+                    self._timeline.add(completed, executor.workers, progress.step)
+                    self._takeovers.close_if_past(progress.step)
                 self._saver.check()
                 if self._stopping() and self._setup.settings.workers:
                     raise MembershipChanged("Stopping.")  # A regroup halts all workers at the same step.
@@ -265,11 +266,6 @@ class Trainer:
         finally:
             epoch["seconds"] += (seconds := step_counter.tick() - began)
             self._costs.training_seconds += seconds
-
-    def _note_steps(self, completed: list[list[SliceReport]]) -> None:
-        self._scheduler.observe(completed, self._progress.step)
-        self._timeline.add(completed, self._executor.workers, self._progress.step)
-        self._takeovers.close_if_past(self._progress.step)
 
     def _pause(self) -> None:
         """Validate if that is due, or if an epoch or the run has ended, and start saving."""

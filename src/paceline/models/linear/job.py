@@ -37,7 +37,8 @@ class LinearJob(RowJob[LinearSettings]):
             epochs = min(_MOST_EPOCHS, -(-(_ONE_EPOCH_ROWS if common_ids else _FEWEST_ROWS) // rows))
         # A mean over fewer rows is noisier, and needs shorter steps.
         rate = float(f"{_SGD_RATE * (min(settings.batch or _BATCH, _BATCH) / _BATCH) ** 0.75:.2g}")
-        return {"batch": _BATCH, "epochs": epochs} | ({"lr": rate} if settings.optimizer == "sgd" else {})
+        found = self.reading_defaults(settings, train, features) | {"batch": _BATCH, "epochs": epochs}
+        return found | ({"lr": rate} if settings.optimizer == "sgd" else {})
 
     def validate(
         self, settings: LinearSettings, datasets: dict[str, RowDataset], features: Features, notify: Notify

@@ -76,6 +76,7 @@ class EmbeddingJob(RowJob[OwnSettings]):
         # SGD does not enlarge small gradients, so from tiny embeddings it barely starts to learn.
         spread = 0.3 if settings.optimizer == "sgd" else 0.01
         learning = {"batch": batch, "epochs": epochs, "lr": rate, "dropout": 0.0}
+        learning |= self.reading_defaults(settings, train, features)
         return learning | {"embedding_init": spread, "embed_numbers": columns_of(features) is not None}
 
 

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from paceline.data import reading
 from paceline.embedding.limited import Limits
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 OwnSettings = TypeVar("OwnSettings", bound=RowSettings)
 
 _ROWS_IN_FILE, _FEW_ROWS = 1_000_000, 1000
+_HUGE_VALUE = 1000.0  # No model learns from such values as they are.
 
 
 class RowJob(StepJob[OwnSettings]):
@@ -61,6 +62,9 @@ class RowJob(StepJob[OwnSettings]):
             notify(line)
         return settings, features
 
+    def reading_defaults(self, settings: OwnSettings, train: RowDataset, features: Features) -> dict[str, Any]:
+        return {"bucket_values": row_files.large_values(settings, features, train) > _HUGE_VALUE}
+
     def validate(
         self, settings: OwnSettings, datasets: dict[str, RowDataset], features: Features, notify: Notify
     ) -> Features:
@@ -76,6 +80,7 @@ class RowJob(StepJob[OwnSettings]):
     def outline(self, setup: Setup) -> Outline:
         given = setup.settings.as_type(RowSettings)
         corrected = [f"scores corrected for a negative rate of {given.negative_rate:g}"] * (given.negative_rate < 1)
+        corrected += ["values beyond ±1 in buckets"] * given.bucket_values
         return Outline(remarks=corrected, lines=Limits(given.min_count, given.max_ids, given.max_age).described())
 
     def trainer(self, setup: Setup) -> type[Trainer] | None:

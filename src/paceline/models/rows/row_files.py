@@ -71,8 +71,11 @@ def check_rows(
 ) -> None:
     """A lacking column, or a bad row among the held-out ones, would otherwise surface only after hours of training."""
     reading.check_columns(features, datasets["train"].records, notify)
-    if settings.format in SPARSE_FORMATS and not settings.bucket_values:
-        _check_scale(settings, features, datasets["train"], notify)
+    if (size := large_values(settings, features, datasets["train"])) > _LARGE_VALUE and not settings.bucket_values:
+        notify(
+            f"Warning: many rows have values of {size:g} or more, and values far from 1 are learned badly. "
+            "Add --bucket-values on, or scale them."
+        )
     for split, dataset in datasets.items():
         for text in reading.strange_columns(features, dataset.records, dataset.sample(_GLANCE_BLOCKS)):
             notify(f"Warning: {text}")
@@ -97,15 +100,10 @@ def _check_held_out(
         notify(f"Warning: all {len(dataset):,} --{split} rows have one label, so they give no AUC.")
 
 
-def _check_scale(
-    settings: RowSettings, features: dict[str, Any], train: RowDataset, notify: Callable[[str], None]
-) -> None:
-    """A sparse row's values are learned as they are, and a step that suits values near 1 overshoots on large ones."""
-    rows = reading.parser_for(settings, features)(
-        train.records, train.sample(_GLANCE_BLOCKS), need_labels=False, skip_bad=True
-    )
-    if np.count_nonzero(np.abs(rows.values) > _LARGE_VALUE) > len(rows) / 20:
-        notify(
-            f"Warning: the rows have values as large as {np.abs(rows.values).max():g}, and values far from 1 are "
-            "learned badly. Add --bucket-values, or scale them."
-        )
+def large_values(settings: RowSettings, features: dict[str, Any], train: RowDataset) -> float:
+    """Return a size that a value reaches in one of twenty sparse rows. A step that suits 1 overshoots on these."""
+    if settings.format not in SPARSE_FORMATS:
+        return 0.0
+    parse = reading.parser_for(settings, features)
+    rows = parse(train.records, train.sample(_GLANCE_BLOCKS), need_labels=False, skip_bad=True)
+    return float(np.sort(np.abs(rows.values))[::-1][len(rows) // 20 :][:1].sum())

@@ -22,7 +22,6 @@ from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.progress import Progress
 from paceline.trainer.streams import Segment, StreamPlan
 from paceline.trainer.trainer import Trainer
-from paceline.trainer.worker import SliceReport
 
 _REST_SECONDS = 0.02
 _FILL_SECONDS = 0.5  # Then the rows that do not fill a batch are learned as a short one.
@@ -68,6 +67,7 @@ class StreamTrainer(Trainer):
         stored = self._progress.stream or {}
         self._source.seek(stored.get("files", {}), stored.get("rows", 0))
         self._validation = ProgressiveValidation(stored.get("progressive"), self._settings.negative_rate)
+        self._step_counter.note_scores = self._validation.add
         self._begin(Segment.of(first_step=self._progress.step))
 
     def _begin(self, segment: Segment) -> None:
@@ -92,7 +92,7 @@ class StreamTrainer(Trainer):
                 self._notify(self._warnings.pop(0))
             if self._is_due():
                 self._pause()
-        if progress.step > self._paused_at or not checkpoints.saved(self._folder.path):
+        if progress.step > self._paused_at or not (self._saved_at or checkpoints.saved(self._folder.path)):
             self._pause()
         self._timeline.write()
         return self._finish()
@@ -152,11 +152,6 @@ class StreamTrainer(Trainer):
                 mirrors.push(self._published)
             self._folder.record_event("publish", step=progress.step, export=export.name)
         self._saving_s = time.monotonic() - self._saved_at
-
-    def _note_steps(self, completed: list[list[SliceReport]]) -> None:
-        super()._note_steps(completed)
-        for report in (report for reports in completed for report in reports):
-            self._validation.add(report.scores)
 
     def _emit(self, line: dict[str, Any]) -> None:
         figures = self._validation.figures()
