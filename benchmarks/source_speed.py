@@ -173,7 +173,8 @@ def stream_delay(scratch, rounds):
                 delays.append(time.monotonic() - began)
                 time.sleep(secrets.randbelow(1000) / 1000)
         print(
-            f"\n{job}: a row changes a served score after {statistics.median(delays):.1f} s, at most {max(delays):.1f} (floor 10, aim 2)"
+            f"\n{job}: a row changes a served score after {statistics.median(delays):.1f} s, "
+            f"at most {max(delays):.1f} (floor 10, aim 2)"
         )
 
 

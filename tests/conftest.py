@@ -1,4 +1,11 @@
+import os
+
 import pytest
+import s3_server
+
+# A test that names a bucket by mistake must not reach beyond this machine.
+os.environ |= s3_server.VARIABLES | {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
+os.environ.pop("AWS_ENDPOINT_URL_S3", None)
 
 pytest_plugins = ["quick"]
 pytest.register_assert_rewrite("support")

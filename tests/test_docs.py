@@ -33,6 +33,7 @@ NOT_RUN = {
     r"^(vw|tensorboard) ": "it is another product's command",
     r"^(torchrun|srun|sbatch|ssh|scp) |--on (env|ray)": "it needs a launcher or a cluster; see test_launchers.py",
     r"paceline train fwfm": "it needs the example's package; see test_definitions.py",
+    r"s3://": "it needs a bucket; see test_buckets.py",
     r"paceline data fetch": "it downloads; see test_fetching.py",
     r"paceline (federate|cluster) ": "it waits for its peers; see test_sites.py, test_recovery.py and test_library.py",
     r"--(host|listen) |://(?!127\.0\.0\.1:8000/)": "it reaches beyond this test's own server",
@@ -61,6 +62,7 @@ EARLIER = {
         "paceline data generate federated --rows 2000 --seed 1 --files 1 --out unseen",
     ],
     "reports.md": [f"paceline train linear {name}.libsvm --out {name}" for name in ("run", "a", "b", "c")],
+    "streams.md": ["paceline data inspect rows.csv"],
     "serving.md": [
         "paceline train ctr rows.csv --label clicked --out run",
         "paceline train ctr day1.csv --label clicked --out runs/day1",

@@ -185,7 +185,12 @@ def test_values_that_a_later_day_brought_are_familiar_and_its_delta_applies(tmp_
     assert_same_bits(arrays(tmp_path / "delta"), arrays(tmp_path / "run1"))
 
 
-def test_a_url_is_refused_wherever_a_path_goes(trained, rows, tmp_path, monkeypatch):
+def test_advice_names_the_flag_that_was_given(trained, rows):
+    with pytest.raises(InputError, match=r"^--auto-resume cannot change --batch"):
+        given("train", "ctr", rows, "--batch", 7, "--auto-resume", "--out", trained)
+
+
+def test_a_url_that_cannot_be_used_is_refused_wherever_a_path_goes(trained, rows, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for attempt in (
         lambda url: given("train", "ctr", rows, "--out", url),
@@ -197,9 +202,12 @@ def test_a_url_is_refused_wherever_a_path_goes(trained, rows, tmp_path, monkeypa
         lambda url: paceline.train("ctr", rows, out=type(tmp_path)(url)),
         paceline.load,
     ):
-        for scheme in ("s3", "gs", "hdfs"):
+        for scheme in ("https", "hdfs"):
             with pytest.raises(InputError, match=f"cannot use {scheme}://"):
                 attempt(f"{scheme}://bucket/key")
+    for words in (["predict", trained, rows, "-o"], ["data", "generate", "ctr", "--rows", 1, "--out"]):
+        with pytest.raises(InputError, match="cannot use s3:// storage here"):
+            given(*words, "s3://bucket/key")
     assert not list(tmp_path.iterdir())
 
 

@@ -12,7 +12,7 @@ from paceline.data.packing import is_list, is_map, list_items
 from paceline.errors import InputError
 from paceline.object_storage import RemoteFile, is_url
 
-_BATCH_BYTES, _FEWEST_ROWS, _MOST_ROWS, _LEAST_CELL_BYTES = 4 << 20, 16, 16_384, 8
+_BATCH_BYTES, _FEWEST_ROWS, _MOST_ROWS, _LEAST_CELL_BYTES = 10 << 20, 16, 32_768, 8
 _READ_BYTES = 1 << 20
 
 
@@ -36,7 +36,8 @@ class Leaf(NamedTuple):
                 [each or [] for each in pairs], pa.map_(pa.string(), pa.string() if is_text else pa.float64())
             )
         # Parquet keeps only dictionaries of strings as such.
-        return array.dictionary_encode() if pa.types.is_dictionary(self.type) else array
+        is_plain = pa.types.is_dictionary(self.type) and not pa.types.is_dictionary(array.type)
+        return array.dictionary_encode() if is_plain else array
 
 
 class ArrowSource(NamedTuple):
@@ -137,14 +138,14 @@ def _of_ipc(file: Any, container: str) -> ArrowSource:
 def _of_parquet(file: Any, path: str) -> ArrowSource:
     import pyarrow.parquet as pq
 
-    if is_url(path):  # Arrow would read the last 64 kB for the footer, and then again for the columns among them.
-        length = int.from_bytes((tail := file.read_at(8, max(0, file.size() - 8)))[:4], "little")
-        footer = file.read_at(length, max(0, file.size() - 8 - length))
-        opened = pq.ParquetFile(
-            file, metadata=pq.read_metadata(pa.BufferReader(b"PAR1" + footer + tail)), pre_buffer=True
-        )
-    else:
-        opened = pq.ParquetFile(file, pre_buffer=False, buffer_size=_READ_BYTES)
+    # Left to itself, Arrow would read the last 64 kB for the footer, and then again for the columns among them.
+    length = int.from_bytes((tail := file.read_at(min(8, file.size()), max(0, file.size() - 8)))[:4], "little")
+    footer = file.read_at(length, file.size() - 8 - length) if length <= file.size() - 8 else b""
+    metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + footer + tail))
+    schema = _declared_schema(metadata)
+    coded = _coded_strings(metadata, schema)
+    options = {"pre_buffer": True} if is_url(path) else {"pre_buffer": False, "buffer_size": _READ_BYTES}
+    opened = pq.ParquetFile(file, metadata=metadata, read_dictionary=coded, **options)
 
     def batches(leaves: Sequence[Leaf]) -> Iterator[Any]:
         selectors, tops = [*dict.fromkeys(leaf.selector for leaf in leaves)], {*_top_names(leaves)}
@@ -156,12 +157,20 @@ def _of_parquet(file: Any, path: str) -> ArrowSource:
             size = sum(max(each.total_uncompressed_size, each.num_values * _LEAST_CELL_BYTES) for each in chunks)
             yield from opened.iter_batches(_batch_rows(group.num_rows, size, len(leaves)), [number], selectors)
 
-    return ArrowSource(_declared_schema(opened), batches)
+    return ArrowSource(schema, batches)
 
 
-def _declared_schema(parquet: Any) -> Any:
+def _coded_strings(metadata: Any, schema: Any) -> list[str]:
+    """Return the columns of strings that a dictionary holds well. They are read as its indices, which is faster."""
+    strings = {field.name for field in schema if pa.types.is_string(field.type) or pa.types.is_large_string(field.type)}
+    chunks = map(metadata.row_group(0).column, range(metadata.num_columns)) if metadata.num_row_groups else ()
+    coded = (each for each in chunks if each.has_dictionary_page and each.total_uncompressed_size < 4 * each.num_values)
+    return [each.path_in_schema for each in coded if each.path_in_schema in strings]
+
+
+def _declared_schema(metadata: Any) -> Any:
     """Return the file's schema, with the dictionaries that its writer declared."""
-    schema, stored = parquet.schema_arrow, (parquet.metadata.metadata or {}).get(b"ARROW:schema")
+    schema, stored = metadata.schema.to_arrow_schema(), (metadata.metadata or {}).get(b"ARROW:schema")
     for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))) if stored else ():
         if pa.types.is_dictionary(field.type) and (place := schema.get_field_index(field.name)) >= 0:
             schema = schema.set(place, field)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from paceline.data.dialect import LABEL_NAMES, Row, column_key, is_unnamed
 from paceline.data.number_format import is_blank
@@ -29,6 +30,7 @@ class Labels:
         return "a label" if self.others_negative else f"{self.negatives[0]} or {self.positives[0]}"
 
 
+@lru_cache(1024)
 def label_key(cell: str) -> str:
     """So that 1.0e+00 is 1, and neither ASCII case nor the full stop that some exports leave makes another class."""
     return re.sub(r"(?<=.)(\.0*([eE]\+00)?|[eE]\+00)$", "", cell.strip()).encode().lower().decode()

@@ -17,6 +17,8 @@ _UNSIGNED, _SIGNED = NULL + 8, NEGATIVE
 _CELL_ROOM, _SLACK = 9, 32  # Short cells are written a word at a time, past their ends.
 _TRUE, _FALSE = (int.from_bytes(bytes([tag]) + word, "little") for tag, word in ((TRUE, b"true"), (FALSE, b"false")))
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_TILE_ROWS, _SLOT_BYTES = 32, 24
+_LONGEST_CODED = 64  # bytes of a string that is read through its dictionary
 _NO_OFFSETS = np.zeros(0, np.int32)
 _POWERS_OF_TEN = 10.0 ** np.arange(23)  # Those that a float64 holds exactly.
 
@@ -26,15 +28,17 @@ class _Column(NamedTuple):
     array: Any  # It says which cells are null.
     values: Array  # Eight bytes for each cell or, with `offsets`, the bytes of them all.
     offsets: Array = _NO_OFFSETS
+    indices: Array | None = None  # Each cell's place among those, if they are a dictionary.
 
 
 def packed(arrays: Sequence[Any], rows: int, header_bytes: int = TYPED_HEADER_BYTES) -> tuple[Bytes, Indices]:
     """Return the typed rows of these columns, and where each starts and the last one ends."""
     columns = [*map(_column, arrays)]
-    table = np.array([*map(_addresses, columns)], np.int64).reshape(-1, 6)
-    content = sum(int(each.offsets[-1] - each.offsets[0]) for each in columns if len(each.offsets))
+    table = np.array([*map(_addresses, columns)], np.int64).reshape(-1, 7)
+    content = sum(map(_most_bytes, columns))
     out = np.empty(rows * (header_bytes + _CELL_ROOM * len(columns)) + content + _SLACK, np.uint8)
-    _pack(table, header_bytes, out, starts := np.empty(rows + 1, np.int64))
+    slots = np.empty(_TILE_ROWS * _SLOT_BYTES * len(columns), np.uint8)
+    _pack(table, header_bytes, slots, out, starts := np.empty(rows + 1, np.int64))
     return out[: starts[-1]], starts
 
 
@@ -61,13 +65,24 @@ def list_items(array: Any) -> tuple[Any, Indices]:
 def _addresses(column: _Column) -> tuple[int, ...]:
     array, values = column.array, column.values.ctypes.data
     validity = array.buffers()[0].address if array.null_count else 0
-    return column.tag, validity, array.offset, values, values + column.values.nbytes, column.offsets.ctypes.data
+    places = column.offsets.ctypes.data, 0 if column.indices is None else column.indices.ctypes.data
+    return column.tag, validity, array.offset, values, values + column.values.nbytes, *places
+
+
+def _most_bytes(column: _Column) -> int:
+    if column.indices is not None:
+        return int(np.diff(column.offsets).max()) * len(column.indices)
+    return int(column.offsets[-1] - column.offsets[0]) if len(column.offsets) else 0
 
 
 def _column(array: Any) -> _Column:
     kind, types = array.type, pa.types
     if types.is_string(kind):
         return _Column(LONG_TEXT, array := plain_strings(array), *_variable(array))
+    if kind == pa.dictionary(pa.int32(), pa.string()) and len(array.dictionary) and not array.dictionary.null_count:
+        content, offsets = _variable(plain_strings(array.dictionary))
+        if np.diff(offsets).max() <= _LONGEST_CODED:
+            return _Column(LONG_TEXT, array, content, offsets, _fixed(array, "i4"))
     if types.is_integer(kind):
         is_unsigned = types.is_uint64(kind)
         whole = _fixed(array, f"{'i' if types.is_signed_integer(kind) else 'u'}{kind.byte_width}")
@@ -183,57 +198,85 @@ def _as_written(numbers: Array) -> Array:
 
 
 @inlined
-def _write_fixed(at: int, tag: int, word: np.uint64, is_valid: bool) -> int:
-    size = 8
-    if tag == TRUE:  # The word is the whole cell.
-        tag, word = int(np.int64(word & np.uint64(0xFF))), word >> np.uint64(8)
-        size = 4 if tag == TRUE else 5
-    elif tag == FLOAT:
-        is_valid &= not math.isnan(np.uint64(word).view(np.float64))
-    elif tag == _UNSIGNED or (tag == _SIGNED and np.int64(word) >= 0):
-        size = (71 - leading_zeros(word | np.uint64(1))) >> 3
-        tag = NULL + size
-    store_word(at, np.uint64(tag if is_valid else NULL))
-    store_word(at + 1, word)
-    return at + 1 + size * is_valid
+def _is_valid(validity: int, bit: int) -> bool:
+    return not validity or bool(load_byte(validity + (bit >> 3)) >> np.uint64(bit & 7) & np.uint64(1))
 
 
 @inlined
-def _write_variable(at: int, tag: int, source: int, size: int, limit: int) -> int:
-    if tag == LONG_TEXT and size < NULL:
-        store_word(at, np.uint64(size))
-        at += 1
-    else:
-        store_word(at, np.uint64(tag | size << 8))
-        at += 5
-    if size <= 16 and source + 16 <= limit:
-        store_word(at, load_word(source))
-        store_word(at + 8, load_word(source + 8))
-    else:
-        copy_bytes(at, source, size)
+def _fill_slot(slot: int, tag: int, size: int, low: np.uint64, high: np.uint64) -> None:
+    """A slot holds a cell of up to 16 bytes, and then that count."""
+    store_word(slot, np.uint64(tag) | low << np.uint64(8))
+    store_word(slot + 8, low >> np.uint64(56) | high << np.uint64(8))
+    store_word(slot + 16, np.uint64(1 + size))
+
+
+@inlined
+def _fill_fixed(column: Indices, first: int, stop: int, slot: int, stride: int) -> None:
+    kind, validity, first_bit, values = column[0], column[1], column[2], column[3]
+    for row in range(first, stop):
+        tag, size, word, is_valid = kind, 8, load_word(values + 8 * row), _is_valid(validity, first_bit + row)
+        if kind == TRUE:  # The word is the whole cell.
+            tag, word = np.int64(word & np.uint64(0xFF)), word >> np.uint64(8)
+            size = 4 + (tag == FALSE)
+        elif kind == FLOAT:
+            is_valid &= not math.isnan(np.uint64(word).view(np.float64))
+        elif kind != TIME:
+            size = (71 - leading_zeros(word | np.uint64(1))) >> 3
+            tag = NULL + size + ((kind == _SIGNED) & (np.int64(word) < 0))
+        _fill_slot(slot, NULL + (tag - NULL) * is_valid, size * is_valid, word, np.uint64(0))
+        slot += stride
+
+
+@inlined
+def _fill_variable(column: Indices, first: int, stop: int, slot: int, stride: int) -> None:
+    """A cell that is too long for its slot leaves there its address and its length, with a count of 0."""
+    kind, validity, first_bit, values = column[0], column[1], column[2], column[3]
+    limit, offsets, indices = column[4], column[5], column[6]
+    for row in range(first, stop):
+        is_valid = _is_valid(validity, first_bit + row)
+        offset = offsets + 4 * is_valid * (int(np.int64(load_half(indices + 4 * row))) if indices else row)
+        source = values + int(np.int64(load_half(offset)))
+        size = (values + int(np.int64(load_half(offset + 4))) - source) * is_valid
+        if (kind == LONG_TEXT) & (size < 16) & (source + 16 <= limit):
+            _fill_slot(slot, size + NULL * (not is_valid), size, load_word(source), load_word(source + 8))
+        elif is_valid:
+            store_word(slot, np.uint64(source))
+            store_word(slot + 8, np.uint64(size))
+            store_word(slot + 16, np.uint64(0))
+        else:
+            _fill_slot(slot, NULL, 0, np.uint64(0), np.uint64(0))
+        slot += stride
+
+
+@inlined
+def _write_long(at: int, tag: int, source: int, size: int) -> int:
+    is_short = tag == LONG_TEXT and size < NULL
+    store_word(at, np.uint64(size if is_short else tag | size << 8))
+    at += 1 if is_short else 5
+    copy_bytes(at, source, size)
     return at + size
 
 
 @borrowing
-def _pack(columns: Indices, header_bytes: int, out: Bytes, starts: Indices) -> None:
+def _pack(columns: Indices, header_bytes: int, slots: Bytes, out: Bytes, starts: Indices) -> None:
+    """Go down each column for a few rows, and then along those rows. Neither loop then has a branch to guess."""
     at = base = int(np.int64(out.ctypes.data))
-    for row in range(len(starts) - 1):
-        starts[row], first, at = at - base, at, at + header_bytes
+    rows, first_slot, stride = len(starts) - 1, int(np.int64(slots.ctypes.data)), _SLOT_BYTES * len(columns)
+    for first in range(0, rows, _TILE_ROWS):
+        stop, slot = min(rows, first + _TILE_ROWS), first_slot
         for column in range(len(columns)):
-            tag, validity, values, bit = columns[column, 0], columns[column, 1], columns[column, 3], row
-            is_valid = True
-            if validity:
-                bit += columns[column, 2]
-                is_valid = bool(load_byte(validity + (bit >> 3)) >> np.uint64(bit & 7) & np.uint64(1))
-            if tag < LONG_TEXT:
-                at = _write_fixed(at, tag, load_word(values + 8 * row), is_valid)
-            elif is_valid:
-                offset = columns[column, 5] + 4 * row
-                start, stop = int(np.int64(load_half(offset))), int(np.int64(load_half(offset + 4)))
-                at = _write_variable(at, tag, values + start, stop - start, columns[column, 4])
+            if columns[column, 0] < LONG_TEXT:
+                _fill_fixed(columns[column], first, stop, first_slot + _SLOT_BYTES * column, stride)
             else:
-                store_word(at, np.uint64(NULL))
-                at += 1
-        if header_bytes:
-            store_word(first, np.uint64(TYPED_ROW | (at - first) << 8))
+                _fill_variable(columns[column], first, stop, first_slot + _SLOT_BYTES * column, stride)
+        for row in range(first, stop):
+            starts[row], start, at = at - base, at, at + header_bytes
+            for column in range(len(columns)):
+                low, high, size = load_word(slot), load_word(slot + 8), int(np.int64(load_word(slot + 16)))
+                store_word(at, low)
+                store_word(at + 8, high)
+                at = at + size if size else _write_long(at, columns[column, 0], int(np.int64(low)), int(np.int64(high)))
+                slot += _SLOT_BYTES
+            if header_bytes:
+                store_word(start, np.uint64(TYPED_ROW | (at - start) << 8))
     starts[-1] = at - base

@@ -1,16 +1,19 @@
 """Some of a table's rows as columns of text, with the types that their files declare. Kinds are told from these."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 
+from paceline.arrays import Bytes, Ids, Indices
 from paceline.data import typed_rows as typed
 from paceline.data.dialect import matched
 from paceline.data.lines import Lines
 from paceline.data.records import Records
+from paceline.embedding.index import distinct
+from paceline.kernels.hashing import hash_text
+from paceline.kernels.jit import compiled
 
 _LISTS_LOOKED_AT = 200  # They can be long.
 
@@ -75,24 +78,38 @@ def _text_columns(lines: Lines, separator: str, width: int) -> list[SampleColumn
 
 def typed_columns(lines: Lines, width: int) -> list[SampleColumn]:
     lines = lines.compact()
-    marks, raw = typed.cell_marks(lines, width), lines.text.tobytes()
-    return [
-        _typed_column(raw, lines.text[marks[:, place]], marks[:, place : place + 2].T.tolist())
-        for place in range(width)
-    ]
+    marks, hashes = _cells_by_column(lines.text, lines.spans, width, lines.room_for_marks())
+    raw = lines.text.tobytes()
+    return [_typed_column(raw, marks[place], marks[place + 1], hashes[place]) for place in range(width)]
 
 
-def _typed_column(raw: bytes, tags: np.ndarray, bounds: list[list[int]]) -> SampleColumn:
-    kinds = {_BY_TAG.get(tag, Declared.NOTHING) for tag in np.flatnonzero(np.bincount(tags)).tolist()}
+@compiled
+def _cells_by_column(text: Bytes, spans: Indices, width: int, marks: Indices) -> tuple[Indices, Ids]:
+    """Return where each cell starts and the last ones end, and each cell's hash."""
+    found, hashes = np.zeros((width + 1, len(spans)), np.int64), np.zeros((width, len(spans)), np.uint64)
+    for row in range(len(spans)):
+        for column in range(min(width, typed.find_cells(text, spans[row, 0], spans[row, 1], marks))):
+            found[column, row], found[column + 1, row] = marks[column], marks[column + 1]
+            hashes[column, row] = hash_text(text, marks[column], marks[column + 1], np.uint64(0))
+    return found, hashes
+
+
+def _typed_column(raw: bytes, starts: Indices, stops: Indices, hashes: Ids) -> SampleColumn:
+    found, places = distinct(hashes)
+    rows = np.empty(len(found), np.int64)
+    rows[places] = np.arange(len(places))
+    cells = [raw[start:stop] for start, stop in zip(starts[rows].tolist(), stops[rows].tolist(), strict=True)]
+    kinds = {_BY_TAG.get(tag, Declared.NOTHING) for tag in {cell[0] for cell in cells}}
     declared = max(kinds, key=lambda each: each.value, default=Declared.NOTHING)
-    cells = [raw[start:stop] for start, stop in zip(*bounds, strict=True)]
-    if declared not in (Declared.LIST, Declared.MAP):
-        texts = {cell: typed.as_text(cell) for cell in set(cells)}
-        return SampleColumn([*map(texts.__getitem__, cells)], declared, Declared.STRING in kinds)
-    filled = [cell for cell in cells if len(cell) > 5]
-    texts = {cell: typed.as_text(cell) for cell in filled[:: 1 + len(filled) // _LISTS_LOOKED_AT]}
-    items = Counter(_BY_TAG.get(item[0]) for cell in texts for item in typed.cells_in(cell[5:]))
-    is_vector = declared is Declared.LIST and Declared.FLOAT in items
-    return SampleColumn(
-        [texts.get(cell, "") for cell in cells], Declared.VECTOR if is_vector else declared, Declared.STRING in items
-    )
+    if declared in (Declared.LIST, Declared.MAP):
+        step = 1 + len(cells) // _LISTS_LOOKED_AT
+        cells = [cell if number % step == 0 else bytes([typed.NULL]) for number, cell in enumerate(cells)]
+        kinds = {
+            _BY_TAG.get(item[0], Declared.NOTHING)
+            for cell in cells
+            if cell[0] >= typed.LIST
+            for item in typed.cells_in(cell[5:])
+        }
+        declared = Declared.VECTOR if declared is Declared.LIST and Declared.FLOAT in kinds else declared
+    texts = np.array([*map(typed.as_text, cells)], object)
+    return SampleColumn(texts[places].tolist(), declared, Declared.STRING in kinds)

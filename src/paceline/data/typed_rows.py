@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Bytes, Indices
-from paceline.data.lines import TYPED_HEADER_BYTES, TYPED_ROW, Lines
+from paceline.data.lines import TYPED_HEADER_BYTES, TYPED_ROW
 from paceline.data.normalising import ITEM_MARK
 from paceline.decoding import cleaned
-from paceline.kernels.jit import compiled, inlined
+from paceline.kernels.jit import inlined
 from paceline.kernels.memory import load_half, load_word
 
 # A tag below NULL is a text of that many bytes. NULL + n is a whole number of n bytes, from 1 to 8.
@@ -57,20 +57,6 @@ def word_in(text: Bytes, start: int, stop: int) -> np.uint64:
     """Return a cell's one to eight bytes as a number. The row's header leaves room to read before them."""
     word: np.uint64 = load_word(np.int64(text.ctypes.data) + stop - 8)
     return word >> np.uint64((64 - 8 * (stop - start)) & 63)
-
-
-def cell_marks(lines: Lines, width: int) -> Indices:
-    """Return [rows, width + 1] places: where each cell's tag is, and where the row ends."""
-    return _cell_marks(lines.text, lines.spans, width, lines.room_for_marks())
-
-
-@compiled
-def _cell_marks(text: Bytes, spans: Indices, width: int, marks: Indices) -> Indices:
-    found = np.zeros((len(spans), width + 1), np.int64)
-    for row in range(len(spans)):
-        for column in range(min(width, find_cells(text, spans[row, 0], spans[row, 1], marks)) + 1):
-            found[row, column] = marks[column]
-    return found
 
 
 def cells_in(content: bytes) -> Iterator[bytes]:
