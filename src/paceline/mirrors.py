@@ -139,7 +139,9 @@ def fetch(folder: Path, names: Collection[str]) -> Iterator[float]:
 
     One that the bucket lacks stays missing, for its reader to report as damage.
     """
-    if url_of(folder) and (lacking := [folder / name for name in names if not (folder / name).exists()]):
+    if url_of(folder) and (
+        lacking := [folder / name for name in names if "/" not in name and not (folder / name).exists()]
+    ):
         with ThreadPoolExecutor(_TRANSFERS, "download") as pool:
             for done, _ in enumerate(pool.map(lambda file: _download(file, 0), lacking), 1):
                 yield done / len(lacking)

@@ -89,6 +89,7 @@ def test_tables_in_memory_and_a_mixture_of_files_give_one_model(tmp_path):
     (tmp_path / "rows.csv").write_text(as_text(table))
     train(tmp_path / "rows.csv", tmp_path / "text", base=LINEAR)
     (folder := tmp_path / "mixed").mkdir()
+    (folder / "0.parquet").write_bytes(as_parquet(table[:0]))
     (folder / "a.parquet").write_bytes(as_parquet(table[:130]))
     (folder / "b.csv").write_text(as_text(table[130:131]))
     (folder / "c.arrow").write_bytes(CONTAINERS["arrow file"](table[131:]))

@@ -59,7 +59,7 @@ class TableSniffer:
         """None if a name is unknown, since it may be a slip for one that is lacking."""
         known = criteo.COLUMNS if self.format == "criteo" else self.columns
         lacking = [each for each, place in zip(known, matched(known, names), strict=True) if place < 0]
-        is_known = -1 not in matched(names, known)
+        is_known = -1 not in matched(resolved_names(names, known), known)
         return [
             each for each in lacking if is_known and each not in (self.label, self.settings.weight, self.settings.group)
         ]

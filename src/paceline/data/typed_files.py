@@ -18,7 +18,7 @@ from paceline.data.normalising import CELL_MARK
 from paceline.data.packing import packed
 from paceline.data.partitions import typed_value
 from paceline.data.samples import typed_columns
-from paceline.data.text_files import DataFile, RowSniffer
+from paceline.data.text_files import DataFile, FileLayout, RowSniffer
 from paceline.decoding import cleaned
 from paceline.errors import InputError
 
@@ -56,7 +56,8 @@ class TypedCopy(Generic[Scan]):
                 copy.write(lines.text.data)
                 yield size, found
                 size, rows = size + len(lines.text), rows + len(lines)
-        layout = self._sniff.of_columns(self._name, dialect, _as_text(head, dialect))
+        # Spark writes parts that have no rows. They say nothing of the label, and so count as empty files.
+        layout = self._sniff.of_columns(self._name, dialect, _as_text(head, dialect)) if rows else FileLayout()
         self.file = DataFile(self._name, copy.name, 0, size, layout, is_tidy=True, is_typed=True)
 
     def _columns(self, source: ArrowSource) -> tuple[Dialect, list[Leaf], list[Any]]:
@@ -85,8 +86,6 @@ def _in_order(pool: ThreadPoolExecutor, work: Callable[[Any], Any], items: Itera
 
 
 def _as_text(head: Sequence[Lines], dialect: Dialect) -> list[Row]:
-    if not head:
-        return []
     lines, read = joined(head), [place for place in range(len(dialect.names)) if place not in dialect.unread]
     cells = dict(zip(read, (each.cells for each in typed_columns(lines, len(read))), strict=True))
     blank = [""] * len(lines)
