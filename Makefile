@@ -8,7 +8,7 @@ PYTEST := pytest -n 4 --dist worksteal
 # The tests start hundreds of processes. Without cached bytecode, each would compile paceline's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint quick test test-slow test-lowest bench
+.PHONY: install demo lint quick test pytest test-slow test-lowest bench
 
 install: .venv/installed-dev
 
@@ -24,7 +24,9 @@ lint: install
 quick: lint
 	$(BIN)/pytest -n 2 --dist worksteal --quick -m "not slow and not heavy" -q -rfE
 
-test: lint
+test: lint pytest
+
+pytest: install
 	$(BIN)/$(PYTEST) -m "not slow"
 
 test-slow: install

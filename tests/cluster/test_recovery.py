@@ -174,6 +174,7 @@ def test_on_ray(clicks, tmp_path, request):
     assert_as_undisturbed(job.run, steps, "ctr", clicks, **CLICKS)
 
 
+@pytest.mark.slow
 def test_each_launcher_of_a_spread_job_starts_its_own_member_again(clicks, tmp_path):
     job_options, (port,) = ["ctr", clicks, *flags(CLICKS), *OFTEN, "--on", "env", "--servers", 1], free_ports(1)
 
@@ -224,6 +225,7 @@ def test_a_row_that_crashes_every_worker_ends_the_job(rows, tmp_path):
     assert not any(is_running(each["pid"]) for each in members(run).values())
 
 
+@pytest.mark.slow
 def test_a_step_of_five_heartbeat_timeouts_that_holds_the_gil_is_no_death(rows, tmp_path):
     options = [*flags(CLICKS), "--servers", 1, "--set", "heartbeat_timeout=2", "--out", tmp_path / "run", "--json"]
     with faults.injected({("worker", 0): partial(faults.hold_the_gil_in_step, 3, 10)}):

@@ -31,8 +31,7 @@ from paceline.transport.sockets import PeerTimeout
     "first",
     [
         0,
-        pytest.param(100, marks=pytest.mark.heavy),
-        *(pytest.param(first, marks=pytest.mark.slow) for first in (200, 300, 400)),
+        *(pytest.param(first, marks=pytest.mark.slow) for first in (100, 200, 300, 400)),
     ],
 )
 def test_every_row_is_applied_once_and_the_model_is_the_undisturbed_one(first):

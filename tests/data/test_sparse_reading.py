@@ -98,7 +98,7 @@ def test_criteo_numbers_fall_in_buckets_and_blanks_are_no_features(tmp_path):
         ("1 |a b", "1|a b", "column 1: .* is a tag"),
         ("1 |a b", "1 -2 |a b", "column 3: the weight '-2'"),
         ("1 |a b", "1 1 0.5 |a b", "column 5: .* base of 0"),
-        ("1 |a b", "1 |é b:c", "column 6: the value in 'b:c'"),
+        ("1 |a b", "1 |é b:3c", "column 6: the value in 'b:3c'"),
         ("1 |a b", "1 |a:1e9 b:1e9", "column 10: the value"),
     ],
 )

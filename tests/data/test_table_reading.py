@@ -257,7 +257,7 @@ def test_text_labels_work_once_the_positive_one_is_clear(tmp_path, negative, pos
         ("label,x\n0,1\n", {"label": "y"}, "no label column named 'y', but label, x"),
         ("label,x\n0,1\n", {"ignore": "z"}, "no column 'z' for --ignore"),
         ("label,x,z\n0,1,2\n", {"ignore": "z", "numbers": "z"}, "both --ignore and --numbers"),
-        ("label,x,x\n0,1,2\n", {}, "two columns named 'x'"),
+        ("label,x,x\n0,1,3\n", {}, "two columns named 'x'"),
         ("label;x\n0;1,234\n1;2,500\n", {}, "thousands or decimals.*--decimal comma"),
         ("label\tx\n0\t1.234\n1\t25\n", {}, "thousands or decimals"),
         ("label,x\n" + "0,1\n1,2\n" * 50 + '"\n",3\n1,many\n', {}, "line 102, column 1 .label.: a blank is not"),

@@ -209,6 +209,7 @@ def test_a_stop_leaves_no_process_and_keeps_the_finished_runs(rows, tmp_path, ho
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_runs_on_ray_give_the_same_figures(compared, rows, unseen_rows, tmp_path):
     shutil.copytree(compared, out := tmp_path / "out")
     for record in out.glob("records/plain.*.json"):

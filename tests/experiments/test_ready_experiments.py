@@ -70,6 +70,7 @@ def test_ablation(quick):
     assert sum(each["beyond_sum"] is not None for each in results["ablation"]["seconds"]) == 5
 
 
+@pytest.mark.slow
 def test_scaling(quick, tmp_path):
     found = quick("scaling")["scaling"]
     assert [(row["workers"], row["ideal"]) for row in found["runs"]] == [(2, 1), (3, 1.5), (4, 2), (6, 3), (8, 4)]

@@ -65,6 +65,7 @@ def test_a_resumed_study_goes_the_same_way_and_never_opens_the_test_rows(studied
         given("tune", toml(tmp_path, STUDY.replace("100", "200")), out, "--data", rows)
 
 
+@pytest.mark.slow
 def test_the_ready_study_stops_each_trial_at_the_target(tmp_path):
     results = given("tune", EXAMPLES / "tune_graph.toml", tmp_path, "--quick")
     assert results["searched"] == ["batch", "lr", "compress", "balance"]

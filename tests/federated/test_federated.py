@@ -295,6 +295,7 @@ def test_the_fedavg_papers_setting_learns_real_images(tmp_path):
 
 
 @pytest.mark.skipif(not (SHARED / "heart").is_dir(), reason="../shared/data is absent")
+@pytest.mark.slow
 def test_four_real_hospitals_come_within_two_points_of_pooling(tmp_path):
     data = [SHARED / "heart/train", "--test", SHARED / "heart/test.csv"]
     compared = json.loads(command("train", "federated", *data, "--compare", "--out", tmp_path, "--json").stdout)[

@@ -104,6 +104,7 @@ def test_sites_give_the_simulations_bits_through_restarts_and_then_one_is_revoke
     assert study.rounds()[-1]["participants"] == 1
 
 
+@pytest.mark.slow
 def test_a_private_run_outlives_an_absent_site_and_each_site_keeps_its_own_ledger(study, tmp_path, monkeypatch):
     # The deadline passes when the first update has arrived, however long that takes.
     clock, add_update = SimpleNamespace(monotonic=time.monotonic), Round.add_update

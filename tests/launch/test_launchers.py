@@ -146,6 +146,7 @@ def test_three_machines_with_their_own_files_and_folders(start, machines, rows, 
     assert (tmp_path / "1/logs/server1.log").exists() == ("--servers" not in options)
 
 
+@pytest.mark.slow
 def test_a_command_that_is_lost_with_its_worker_and_server_replays_no_step(rows, tmp_path):
     (port,), often = free_ports(1), ["--checkpoint-every", 7, "--set", "keep_epochs=2"]
 
@@ -188,6 +189,7 @@ def test_an_error_in_a_followers_server_ends_every_command_and_is_named(start, t
         assert "ZeroDivisionError" in error
 
 
+@pytest.mark.slow
 def test_strays_are_refused_by_name_and_the_job_goes_on(start, unseen_rows, alone, tmp_path):
     (port,), options = free_ports(1), ["--on", "env", "--servers", 1]
     first, second = (start(rank(number, 3, port), *options) for number in (0, 2))
@@ -216,6 +218,7 @@ def test_both_sides_give_up_at_the_deadline_and_say_who_is_missing(start):
 @pytest.mark.parametrize(
     ("victim", "named"), [(2, "server 0 (process"), pytest.param(0, "coordinator", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_lost_launcher_ends_the_others_and_is_named(start, tmp_path, victim, named):
     (port,), metrics = free_ports(1), tmp_path / "run/metrics.jsonl"
     everyone = [

@@ -96,6 +96,7 @@ def test_an_interrupted_job_saves_and_leaves_nothing(endless, send, number, clus
     assert_nothing_left(run)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves_a_checkpoint_unless_under_nohup(rows, tmp_path):
     terminal, its_other_end = pty.openpty()
     arguments = [*COMMAND, "train", "ctr", rows, *TINY, *CLUSTER, "--steps", "999999999", "--out", tmp_path / "run"]

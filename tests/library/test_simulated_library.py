@@ -208,7 +208,7 @@ def simulate(seed):
     return world.happened
 
 
-@pytest.mark.parametrize("first", range(0, 100, 50))
+@pytest.mark.parametrize("first", [0, pytest.param(50, marks=pytest.mark.slow)])
 def test_each_push_applies_once_and_replicas_on_other_machines_keep_the_same_bits(first, monkeypatch):
     monkeypatch.setattr("paceline.library.connection._POLL_SECONDS", 0)
     happened = sum(map(simulate, range(first, first + 50)), Counter())

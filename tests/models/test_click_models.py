@@ -111,6 +111,7 @@ def test_crosses_of_fields_are_learned_that_the_linear_model_cannot_see(tmp_path
 @pytest.mark.heavy
 @needs_real_rows
 @pytest.mark.parametrize(("name", "label", "least"), [("clicks", "Label", 0.728), ("adult", "target", 0.91)])
+@pytest.mark.slow
 def test_real_tables_need_only_their_label_named(tmp_path, name, label, least):
     job = {"model": "deepfm"} if name == "clicks" else {"job": "linear"}
     summary = train(SHARED / name / "train.csv", tmp_path, base=job, label=label, test=SHARED / name / "test.csv")

@@ -84,6 +84,7 @@ def test_the_gpu_matches_autograd(seed):
 @pytest.mark.parametrize(
     ("processor", "features"), [("haswell", "+avx,+avx2,+fma"), pytest.param("x86-64", "+sse2", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_the_native_kernel_is_right_with_narrower_registers(processor, features):
     script = (
         "from test_dense import *; from paceline.kernels.vectors import LANES; assert LANES < 16\n"

@@ -203,6 +203,7 @@ def test_rows_that_cannot_teach_anything_bring_a_warning(tmp_path, lines, warnin
     assert warning in notices[0]["text"]
 
 
+@pytest.mark.slow
 def test_the_demo_learns():
     assert json.loads(command("demo", "linear", "--rows", 10_000, "--json").stdout)["test"]["auc"] > 0.66
 

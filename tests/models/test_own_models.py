@@ -275,6 +275,7 @@ job = paceline.Job(model=Net, data=range(50), loss=loss, optimizer=lambda each: 
 """
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_learns_from_a_constant_table_that_no_seed_repeats(tmp_path):
     ending = """
 paceline.train(job, out="run", workers=2, servers=1, batch=5, epochs=15)

@@ -48,6 +48,7 @@ def test_workers_alone_need_no_server_and_thaw_clamp_and_observe_as_a_plain_loop
     assert_like_a_plain_loop(tmp_path, eventful())
 
 
+@pytest.mark.slow
 def test_servers_keep_an_average_a_clamp_and_an_optimiser_that_couples_tensors(tmp_path, capsys):
     own = eventful(thaw_at=None)
     train(own, out=tmp_path, steps=3)

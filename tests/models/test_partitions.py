@@ -184,6 +184,7 @@ def test_each_host_needs_only_its_own_part(alone, tmp_path):
 
 
 @pytest.mark.parametrize("verb", ["train", pytest.param("check", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_one_pserver_and_one_trainer_from_paddles_variables(alone, tmp_path, verb):
     shared = f"PADDLE_TRAINERS=1 PADDLE_TRAINER_ID=0 PADDLE_PSERVER_PORTS={free_ports(1)[0]}"
     shared += " PADDLE_PSERVER_IP=127.0.0.1" * (verb == "check")

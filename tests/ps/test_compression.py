@@ -85,6 +85,7 @@ def test_a_compressed_ring_gives_all_the_same_bits_and_owes_the_rest(name, size)
     [({"shape": (2, 2)}, "int8", 3.5), ({"workers": 2, "allreduce": True}, "topk:0.01", 20)],
     ids=["pushes", "all-reduce"],
 )
+@pytest.mark.slow
 def test_residuals_survive_a_restart_and_far_fewer_bytes_are_sent(rows, tmp_path, cluster, name, saving):
     common = {"compress": name, "balance": False, **cluster}
     summary = train(rows, tmp_path / "whole", **common)

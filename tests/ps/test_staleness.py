@@ -87,6 +87,7 @@ def test_async_hands_out_each_batch_once_and_measures_its_staleness():
     assert cluster.ask(0, "usage", step=4).fields["staleness"] == (4, 3, 3)
 
 
+@pytest.mark.slow
 def test_a_bound_of_zero_equals_sync(rows, tmp_path):
     fixed = {"shape": (2, 2), "balance": False}  # Other slices would round otherwise.
     summaries = [train(rows, tmp_path / mode[:3], sync=mode, **fixed) for mode in ("sync", "ssp:0")]

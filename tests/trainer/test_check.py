@@ -272,6 +272,7 @@ def test_the_built_in_jobs_pass(rows, kind):
     assert (found["same"], found["causes"], found["steps"]) == (True, [], 10)
 
 
+@pytest.mark.slow
 def test_with_no_job_the_machine_is_checked():
     found = json.loads(command("check", "--json").stdout)
     assert (found["versions"]["torch"], found["problems"]) == (importlib.metadata.version("torch"), [])

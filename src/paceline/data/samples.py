@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,10 +11,12 @@ from paceline.arrays import Bytes, Ids, Indices
 from paceline.data import typed_rows as typed
 from paceline.data.dialect import matched
 from paceline.data.lines import Lines
-from paceline.data.records import Records
 from paceline.embedding.index import distinct
 from paceline.kernels.hashing import hash_text
 from paceline.kernels.jit import compiled
+
+if TYPE_CHECKING:
+    from paceline.data.records import Records
 
 _LISTS_LOOKED_AT = 200  # They can be long.
 
@@ -57,7 +60,7 @@ class SampleColumn:
         )
 
 
-def sample_columns(records: Records, sample: Lines, names: Sequence[str]) -> dict[str, SampleColumn]:
+def sample_columns(records: "Records", sample: Lines, names: Sequence[str]) -> dict[str, SampleColumn]:
     """Return each named column's cells, in those of the sampled rows that have all their columns."""
     numbers, found = records.file_numbers(sample), {name: SampleColumn([]) for name in names if name}
     for number in dict.fromkeys(numbers.tolist()):

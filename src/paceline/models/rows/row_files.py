@@ -19,7 +19,7 @@ from paceline.trainer.plan import RowDataset, cut_for_holdout
 from paceline.trainer.streams import StreamDataset
 
 _GLANCE_BLOCKS = 8
-_LARGE_VALUE = 30.0
+_LARGE_VALUE, _LEAST_LARGE_VALUES = 30.0, 10
 
 
 def open_rows(settings: ReadOptions, features: dict[str, Any], files: Sequence[str], spool: Path) -> Records:
@@ -106,4 +106,5 @@ def large_values(settings: RowSettings, features: dict[str, Any], train: RowData
         return 0.0
     parse = reading.parser_for(settings, features)
     rows = parse(train.records, train.sample(_GLANCE_BLOCKS), need_labels=False, skip_bad=True)
-    return float(np.sort(np.abs(rows.values))[::-1][len(rows) // 20 :][:1].sum())
+    sizes = np.sort(np.abs(rows.values))[::-1]
+    return float(sizes[least]) if (least := max(_LEAST_LARGE_VALUES, len(rows) // 20)) < len(sizes) else 0.0
