@@ -25,6 +25,9 @@ from paceline.data import times, typed_rows
 from paceline.data.packing import packed
 from paceline.data.requests import RequestReader
 from paceline.errors import InputError
+from paceline.models.linear.job import LinearJob
+from paceline.serving import exports
+from paceline.serving.predictor import PredictRequest
 
 LINEAR = {"job": "linear", "epochs": 1}
 ROWS = 600
@@ -253,8 +256,11 @@ def test_times_are_read_as_python_reads_them(tmp_path):
         assert len({*zip(ids, expected, strict=True)}) == len({*ids}) == len({*expected}), times.PARTS[part]
     zoned = pyarrow.array(utc, pyarrow.timestamp("us", "Asia/Tokyo"))
     assert_same_rows(model.read(as_parquet(pyarrow.table({"label": [0, 1] * 250, "at": zoned}))), rows)
-    with pytest.raises(InputError, match="'2024-13-01' is not a date or a time"):
-        model.read("label,at\n0,2024-13-01\n")
+    for wrong in ("2024-13-01", "20240301", "45352"):
+        with pytest.raises(InputError, match=f"'{wrong}' is not a date or a time"):
+            model.read(f"label,at\n0,{wrong}\n")
+    with pytest.raises(InputError, match="too small for seconds since 1970"):
+        Model(tmp_path, "label,at\n0,20240301\n", times="at")
 
 
 def test_a_time_gives_no_part_that_tomorrow_would_have_anew(tmp_path):
@@ -311,3 +317,39 @@ def test_a_first_release_model_keeps_its_reading_rules(tmp_path):
     distinct = {name: len({*paceline.load(tmp_path / name).predict(table).tolist()}) for name in ("old", "next")}
     assert distinct == {"old": 2, "next": 2}
     assert len(arrays(tmp_path / "new")["weights.ids"]) == 3
+
+
+def test_maps_and_null_structs_score_alike_from_python_and_from_parquet(tmp_path):
+    likes = pyarrow.array(
+        [[("a", 1)], [("a", 3), ("b", 2)], None] * 20, pyarrow.map_(pyarrow.string(), pyarrow.int32())
+    )
+    user = [{"age": 3, "seen": [{"ad": "x"}]}, {"age": 9, "seen": []}, None] * 20
+    table = pyarrow.table({"label": [0, 1, 0] * 20, "likes": likes, "user": user})
+    paceline.train("linear", table, out=tmp_path, quiet=True)
+    model = paceline.load(tmp_path)
+    expected, records = model.predict(table).tolist(), table.to_pylist()
+    assert len({*expected}) == 3
+    assert model.predict(table.to_pandas()).tolist() == model.predict(records).tolist() == expected
+    assert [model.predict(each).item() for each in records[:3]] == expected[:3]
+    predictor = LinearJob().predictor(exports.read(tmp_path))
+    assert predictor.answer([PredictRequest(json.dumps(records).encode(), True)])[0].tolist() == expected
+
+
+def test_a_column_that_cannot_be_read_is_named(tmp_path):
+    frame = pandas.DataFrame({"label": [0, 1] * 5, "band": pandas.cut(range(10), 2)})
+    paceline.train("linear", frame, out=tmp_path / "run", quiet=True)
+    assert len(arrays(tmp_path / "run")["weights.ids"]) == 2
+    nulls, nested = ({"label": [0, 1], "user": user} for user in ([None] * 2, [{"home": {"city": "a"}}] * 2))
+    with pytest.raises(InputError, match=r"2 in memory>: the column user is struct.*the first file has no such fields"):
+        paceline.train("linear", [pyarrow.table(nulls), pyarrow.table(nested)], out=tmp_path / "no", quiet=True)
+    with pytest.raises(InputError, match="vec holds vectors"):
+        paceline.train("federated", mixed_table(), out=tmp_path / "no", quiet=True)
+
+
+def test_a_padded_partition_is_read_as_arrow_reads_it(tmp_path):
+    for hour in range(12):
+        (folder := tmp_path / "rows" / f"hour={hour:02}").mkdir(parents=True)
+        (folder / "part.parquet").write_bytes(as_parquet(pyarrow.table({"label": [hour % 2] * 9, "x": ["a"] * 9})))
+    train(tmp_path / "rows", tmp_path / "run", base=LINEAR, categories="hour")
+    model, dataset = paceline.load(tmp_path / "run"), pyarrow.dataset.dataset(tmp_path / "rows", partitioning="hive")
+    assert model.predict(dataset).tolist() == model.predict(tmp_path / "rows").tolist()

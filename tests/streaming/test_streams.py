@@ -62,7 +62,7 @@ class Source:
         if not (rows := min(most, self.stream.waiting(most, look_now=True))):
             return []
         segment = self.stream.peek(rows)
-        self.stream.advance(rows, segment, 0)
+        self.stream.advance(rows)
         return [int(segment.lines.record(row).replace(b"\x1f", b",").split(b",")[1]) for row in range(rows)]
 
     def restart(self):
@@ -94,6 +94,22 @@ def test_late_growing_and_rotated_files_give_each_row_once(source):
     assert (source.take(), source.take(), source.notices) == ([6, 8, 7], [], [])
     log.write_text("label,x\n0,9\n1,10\n")
     assert (source.take(), "counts as a new file" in source.notices[0]) == ([9, 10], True)
+
+
+def test_a_log_that_is_compressed_counts_once_and_a_new_file_with_its_rows_again(source):
+    (log := source.folder / "app.log").write_text(rows := "label,x\n0,1\n1,2\n")
+    assert source.take(1) == [1]
+    log.with_name("app.log.gz").write_bytes(gzip.compress(log.read_bytes()))
+    assert (source.take(), source.take()) == ([2], [])
+    log.with_name("app.log.1.gz").write_bytes(gzip.compress(f"{rows}0,3\n".encode()))
+    log.unlink()
+    source.restart()
+    assert source.take() == [3]
+    for name in ("a.csv", "b.csv"):  # The second often gets the first one's inode.
+        log.with_name(name).write_text(rows)
+        os.utime(log.with_name(name), (ord(name[0]),) * 2)
+        assert source.take() == [1, 2]
+        log.with_name(name).unlink()
 
 
 def test_a_half_written_file_waits_and_one_that_stays_so_is_an_error(source):
@@ -156,7 +172,7 @@ def test_a_pipe_gives_the_model_of_the_same_rows_in_a_file(tmp_path, monkeypatch
     assert_same_bits(arrays(tmp_path / "run" / "exports"), arrays(tmp_path / "file"))
     assert summary["progressive"]["logloss"] == pytest.approx(whole["epochs"][0]["loss"])
     assert (summary["rows"], summary["test"]["rows"], summary["stopped_early"]) == (950, 950, False)
-    assert not (tmp_path / "run" / pipe.FOLDER).exists()
+    assert not (tmp_path / "run" / ".incoming").exists()
 
 
 def test_rows_that_a_pipe_gave_are_kept_until_they_are_learned(tmp_path):
@@ -270,3 +286,11 @@ def test_standard_input_is_learned_before_it_ends(tmp_path):
     assert (process.returncode, summary["progressive"]["rows"]) == (0, 251)
     assert json_lines(run / "metrics.jsonl")[-1]["progressive_logloss"] == summary["progressive"]["logloss"]
     assert paceline.load(run / "exports").step == summary["steps"]
+
+
+def test_a_bad_row_among_a_pipes_first_loses_none_of_the_others(tmp_path):
+    with named_pipe(tmp_path / "first", "\n".join([*LINES[:50], "2"])) as path, pytest.raises(InputError):
+        train(path, tmp_path / "run", base=LINEAR, stream=True)
+    with named_pipe(tmp_path / "second", "") as path:
+        summary = train(path, tmp_path / "run", base=LINEAR, stream=True, resume=True, bad_rows="skip")
+    assert (summary["rows"], summary["skipped_rows"]) == (50, 1)

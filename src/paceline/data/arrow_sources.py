@@ -27,6 +27,10 @@ class Leaf(NamedTuple):
     def name(self) -> str:
         return " ".join(".".join(self.path).split())
 
+    @property
+    def is_untyped(self) -> bool:
+        return bool(pa.types.is_null(self.type.value_type if is_list(self.type) else self.type))
+
     def of(self, batch: Any) -> Any:
         array = _field(batch.column(self.path[0]), self.path[1:])
         if pa.types.is_struct(array.type):  # It stands for a map, as a column of Python dicts does.

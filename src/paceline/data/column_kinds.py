@@ -97,7 +97,7 @@ def _kind_of_words(name: str, counts: Counter[str], words: Sequence[str], declar
         )
         return "ignore"
     some = [*counts][:_GLANCE_LISTS]
-    if vector_width(some, needs_fractions=True):
+    if holds_vectors(counts):
         return "vectors"
     if not (mark := list_mark(counts)) and ":" not in some[0]:
         return None
@@ -126,17 +126,22 @@ def _has_infinity(cells: Iterable[str]) -> bool:
     return any(map(INFINITY.fullmatch, cells))
 
 
-def vector_width(cells: Iterable[str], needs_fractions: bool = False) -> int:
+def holds_vectors(counts: Counter[str]) -> bool:
+    """Whether cells are lists of fractions, of one length. A few that recur, as the bands (0, 0.5] do, are names."""
+    some = [*counts][:_GLANCE_LISTS]
+    varies = len(counts) > min(_MANY_VALUES / 4, counts.total() / 2)
+    return varies and vector_width(some) > 1 and any("." in cell or "e-" in cell for cell in some)
+
+
+def vector_width(cells: Iterable[str]) -> int:
     """Return how many numbers each filled cell holds, or 0 if the cells are not all such lists of one length."""
-    widths, has_fractions = set(), False
+    widths: set[int] = set()
     for cell in cells:
         items = cell.split(ITEM_MARK) if ITEM_MARK in cell else _VECTOR_ITEM.findall(cell)
         if not all(NUMBER.fullmatch(item) or INFINITY.fullmatch(item) or is_blank(item) for item in items):
             return 0
         widths |= {len(items)} if items and not is_blank(cell) else set()
-        has_fractions = has_fractions or any("." in item or "e-" in item for item in items)
-    is_vector = len(widths) == 1 and (not needs_fractions or (has_fractions and min(widths) > 1))
-    return widths.pop() if is_vector else 0
+    return widths.pop() if len(widths) == 1 else 0
 
 
 def is_id(name: str, cells: Collection[str]) -> bool:

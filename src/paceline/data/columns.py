@@ -18,6 +18,7 @@ from paceline.data.samples import Declared, SampleColumn
 from paceline.errors import InputError
 
 _GLANCE_LISTS = 200
+_EARLIEST_COUNT = 1e8  # seconds: in 1973, and above any date that is written as 20240131
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def describe_columns(
         ignored,
         settings.reading_version,
         {name: _width_of(name, sample[name], source) for name in vectors},
-        {name: {"parts": [], "edges": []} for name in times},
+        {name: {"parts": [], "edges": [], "counted": _is_counted(name, sample[name], source)} for name in times},
         dict.fromkeys(weighted, 1.0),
         [name for name in verbatim if kinds[name] in ("label", "categories", "lists", "weighted")],
         settings.missing,
@@ -169,6 +170,19 @@ def _as_declared(kind: str, column: SampleColumn) -> str:
     if kind == "numbers" and (column.declared in (Declared.LIST, Declared.VECTOR) or _width_in(column) > 1):
         return "vectors"
     return "weighted" if kind == "lists" and column.declared is Declared.MAP else kind
+
+
+def _is_counted(name: str, column: SampleColumn, source: str) -> bool:
+    """Whether times are counted from 1970. Otherwise a number among them is a bad row, as a spreadsheet's would be."""
+    counts = as_numbers(column.cells)
+    counts = counts[~np.isnan(counts)]
+    is_counted = 2 * len(counts) > sum(map(bool, column.cells))
+    if is_counted and np.median(counts) < _EARLIEST_COUNT:
+        raise InputError(
+            f"{source}: {name} holds {counts[0]:.0f}, which is too small for seconds since 1970. Write its dates as "
+            "2024-01-31, or read it with --numbers or --categories."
+        )
+    return is_counted
 
 
 def _mark_of(column: SampleColumn) -> str:

@@ -173,6 +173,7 @@ def _forms_of(columns: Columns, buckets: bool, blanks: bool, learning: bool) -> 
     parts = np.array([[part in each["parts"] for part in times.PARTS] for each in fitted], bool)
     keys = np.array([[key_for("time", at, part) for part in times.PARTS] for at in range(len(fitted))], np.uint64)
     shape, edges = (len(fitted), len(times.PARTS)), bucket_tables([each["edges"] for each in fitted], len(fitted))[0]
+    counted = np.array([each["counted"] for each in fitted], bool)
     return row_form, NestedForm(
         len(columns.numbers),
         len(columns.categories),
@@ -181,7 +182,7 @@ def _forms_of(columns: Columns, buckets: bool, blanks: bool, learning: bool) -> 
         np.array([columns.weighted.get(name, 0.0) for name in lists], np.float64),
         np.array([columns.vectors[name] for name in sorted(columns.vectors)], np.int64),
         number_buckets,
-        TimeParts(parts.reshape(shape), keys.reshape(shape), edges, hashed + bucketed, blanks),
+        TimeParts(parts.reshape(shape), keys.reshape(shape), counted, edges, hashed + bucketed, blanks),
         drops_weightless,
     )
 

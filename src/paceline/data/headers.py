@@ -59,10 +59,13 @@ class TableSniffer:
         """None if a name is unknown, since it may be a slip for one that is lacking."""
         known = criteo.COLUMNS if self.format == "criteo" else self.columns
         lacking = [each for each, place in zip(known, matched(known, names), strict=True) if place < 0]
-        is_known = -1 not in matched(resolved_names(names, known), known)
+        is_known = -1 not in matched(names, known)
         return [
             each for each in lacking if is_known and each not in (self.label, self.settings.weight, self.settings.group)
         ]
+
+    def fields_of(self, name: str) -> list[str]:
+        return [] if name in self.columns else [each for each in self.columns if each.startswith(f"{name}.")]
 
     def is_one_column(self, name: str) -> bool:
         return column_key(name) in map(column_key, (*self.columns, *self.settings.lists, *self.settings.weighted))

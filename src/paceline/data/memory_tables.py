@@ -95,13 +95,25 @@ def _from_columns(columns: Mapping[Any, Sequence[Any]]) -> Any:
     return pa.Table.from_arrays([*map(_array, columns.values())], [*map(str, columns)])
 
 
+def _holds_pairs(column: Any) -> bool:
+    """Whether a column's lists are maps, as pandas and Arrow give them to Python."""
+    if str(getattr(column, "dtype", "object")) != "object" or hasattr(column, "type"):
+        return False
+    first = next((each for each in column if isinstance(each, str) or (isinstance(each, list) and each)), "")
+    return isinstance(first, list) and all(isinstance(each, tuple) and len(each) == 2 for each in first)
+
+
 def _array(column: Any) -> Any:
     import pyarrow as pa
 
     column = list(column) if getattr(column, "ndim", 1) > 1 else column  # A matrix is a column of vectors.
-    for kind in (None, pa.map_(pa.string(), pa.float64())):  # pandas holds a map as a list of pairs.
-        with suppress(pa.ArrowException, OverflowError, TypeError):
-            return pa.array(column, kind, from_pandas=True)
+    if str(getattr(column, "dtype", "")) == "category" and column.cat.categories.dtype.name.startswith("interval"):
+        column = column.cat.rename_categories(str)  # as `pandas.cut` makes them
+    if _holds_pairs(column):
+        pairs = (each if isinstance(each, list) else () for each in column)
+        column = [[{"key": key, "value": value} for key, value in each] for each in pairs]
+    with suppress(pa.ArrowException, OverflowError, TypeError):
+        return pa.array(column, from_pandas=True)
     # It is a mixture, such as numbers and "?".
     blanks = column.isna() if hasattr(column, "isna") else [each is None or each != each for each in column]
     return pa.array([None if blank else str(each) for each, blank in zip(column, blanks, strict=True)], pa.string())

@@ -30,7 +30,7 @@ def common_folder(patterns: Sequence[str]) -> str:
 
 
 def typed_value(text: str) -> int | date | str | None:
-    if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text):
+    if re.fullmatch(r"-?[0-9]{1,18}", text):
         return int(text)
     with suppress(ValueError):
         return date.fromisoformat(text) if re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text) else text or None
@@ -38,4 +38,5 @@ def typed_value(text: str) -> int | date | str | None:
 
 
 def _plain(quoted: str) -> str:
-    return " ".join(cleaned(os.fsencode(unquote(quoted))).decode().split())
+    text = " ".join(cleaned(os.fsencode(unquote(quoted))).decode().split())
+    return str(number) if isinstance(number := typed_value(text), int) else text  # 01 is 1, as Arrow and Spark read it.

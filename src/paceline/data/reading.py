@@ -75,7 +75,7 @@ def _fitted(columns: Columns, records: Records, sample: Lines, rows: int) -> Col
     return replace(
         columns,
         edges=None if columns.edges is None else columns.edges + edges,
-        times={name: fit_time(each, rows) for name, each in seconds},
+        times={name: columns.times[name] | fit_time(each, rows) for name, each in seconds},
         weighted={name: 1 / max(1.0, _high(each) / _PROBING_SCALE) for name, each in sizes.items()},
     )
 

@@ -104,7 +104,8 @@ class RequestReader:
                     f"row {number}: the model has no column {unknown!r:.60}, and the record lacks "
                     f"{self._columns.features[keys.index(None)]}. Mend the name, or give every column."
                 )
-            _check_depth(self._columns, values := [None if key is None else record[key] for key in keys], number)
+            values = [None if key is None else record[key] for key in keys]
+            _check_depth(self._columns, values := [*map(_pairs_as_dict, values)] if is_typed else values, number)
             rows.append(typed_row(values) if is_typed else _line(values))
         layout = FileLayout(self._settings.format, None, Dialect(CELL_MARK, tuple(self._columns.features), False, 0))
         text = b"".join(rows) if is_typed else cleaned(b"\n".join(rows))
@@ -191,6 +192,12 @@ def _with_fields(record: dict[str, Any], structs: set[str], prefix: str = "") ->
         else:
             found[name] = value
     return found
+
+
+def _pairs_as_dict(value: Any) -> Any:
+    """Arrow gives a map to Python as a list of pairs."""
+    is_map = isinstance(value, list) and value and all(isinstance(each, list) and len(each) == 2 for each in value)
+    return {str(key): each for key, each in value} if is_map else value
 
 
 def _check_depth(columns: Columns, values: list[Any], row: int) -> None:

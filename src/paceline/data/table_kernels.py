@@ -32,6 +32,7 @@ class NumberBuckets(NamedTuple):
 class TimeParts(NamedTuple):
     parts: Array  # [columns, parts]: whether each is used
     keys: Ids  # likewise
+    counted: Array  # Whether each column's numbers count from 1970.
     edges: Array
     first_field: int
     blanks: bool
@@ -242,7 +243,8 @@ def add_nested(
                 valid = typed_cells.read_vector(text, cell, numbers, row, first, form.vectors[column - lists])
                 first += form.vectors[column - lists]
             else:
-                seconds[row, column - lists - len(form.vectors)], valid = typed_cells.time(text, *cell)
+                own = column - lists - len(form.vectors)
+                seconds[row, own], valid = typed_cells.time(text, cell, form.times.counted[own])
             verdicts[row] = verdicts[row] if valid else first_place + column
         if verdicts[row] != GOOD or (form.drops_weightless and weights[row] == 0):
             count = int(offsets[row])

@@ -19,6 +19,7 @@ from paceline.data.arrow_sources import open_source
 from paceline.data.arrow_text import as_text, text_lines
 from paceline.data.dialect import Dialect, check_names, column_key, find_dialect, in_natural_order, is_unnamed
 from paceline.data.headers import TableSniffer, table_warnings
+from paceline.data.normalising import ITEM_MARK
 from paceline.data.number_format import NUMBER
 from paceline.data.numbers import BLANKS
 from paceline.data.options import ReadOptions
@@ -184,8 +185,8 @@ def _read(file: DataFile, settings: ReadOptions, spool: Path, text: list[str], f
         numbers, row = as_numbers(cells := columns.text.pop(name))
         if row is not None:
             raise InputError(
-                f"{columns.place(row)}: column {name} is {cells[row].as_py()!r:.60}, but a feature "
-                "must be a number. Mend it, or turn the column into numbers, or remove it."
+                f"{columns.place(row)}: column {name} is {cells[row].as_py().replace(ITEM_MARK, ', ')!r:.60}, "
+                "but a feature must be a number. Mend it, or turn the column into numbers, or remove it."
             )
         with np.errstate(over="ignore"):
             columns.numbers[name] = pa.chunked_array([pa.array(numbers.astype(np.float32), from_pandas=True)])

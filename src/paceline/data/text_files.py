@@ -56,6 +56,9 @@ class RowSniffer(Protocol):
     def left_out(self, names: Sequence[str]) -> list[str]:
         """Return the columns that records leave blank by not naming them."""
 
+    def fields_of(self, name: str) -> list[str]:
+        """Return the known columns that are fields of a struct of this name."""
+
     def is_one_column(self, name: str) -> bool:
         """Whether a struct of this name stands for a map, and not for its fields."""
 

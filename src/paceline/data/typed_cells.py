@@ -226,13 +226,14 @@ def read_vector(text: Bytes, cell: tuple[int, int, int], numbers: Array, row: in
 
 
 @borrowing
-def time(text: Bytes, tag: int, start: int, stop: int) -> tuple[float, bool]:
+def time(text: Bytes, cell: tuple[int, int, int], is_counted: bool) -> tuple[float, bool]:
     """Return a cell's seconds since 1970, NaN for a blank, and whether it was either."""
+    tag, start, stop = cell
     if tag == TIME:
         return _float_in(text, start, stop), True
     count, valid = any_number(text, tag, start, stop)
     if valid or not is_text(tag):
-        return from_count(count), valid
+        return from_count(count), valid and (is_counted or math.isnan(count))
     start, stop = cells.trimmed(text, start, stop)
     seconds = parse_time(text, start, stop)
     return seconds, not math.isnan(seconds)

@@ -41,8 +41,12 @@ class TypedCopy(Generic[Scan]):
             dialect, leaves, constants = self._columns(source)
 
             def pack(batch: Any) -> tuple[Lines, Scan]:
-                arrays = [leaf.of(batch) for leaf in leaves] + [pa.repeat(each, len(batch)) for each in constants]
-                text, starts = packed(arrays, len(batch))
+                try:
+                    arrays = [leaf.of(batch) for leaf in leaves] + [pa.repeat(each, len(batch)) for each in constants]
+                    text, starts = packed(arrays, len(batch))
+                except pa.ArrowException:
+                    self._refuse_type(leaves, batch)
+                    raise
                 return Lines(text, np.stack([starts[:-1], starts[1:], starts[:-1]], axis=1)), scan(text)
 
             for lines, found in _in_order(pool, pack, source.batches(leaves), ahead):
@@ -60,13 +64,30 @@ class TypedCopy(Generic[Scan]):
         layout = self._sniff.of_columns(self._name, dialect, _as_text(head, dialect)) if rows else FileLayout()
         self.file = DataFile(self._name, copy.name, 0, size, layout, is_tidy=True, is_typed=True)
 
+    def _refuse_type(self, leaves: Sequence[Leaf], batch: Any) -> None:
+        for leaf in leaves:
+            try:
+                packed([leaf.of(batch)], len(batch))
+            except pa.ArrowException:
+                why = (
+                    "but the first file has no such fields" if pa.types.is_struct(leaf.type) else "which cannot be read"
+                )
+                raise InputError(
+                    f"{self._name}: the column {leaf.name} is {leaf.type!s:.200}, {why}. "
+                    f"Give it one plain type in all files, or add --ignore {leaf.name}."
+                ) from None
+
     def _columns(self, source: ArrowSource) -> tuple[Dialect, list[Leaf], list[Any]]:
         """Return the dialect, the file's columns in use, and the values of those that are the same in every row."""
         sniff, leaves = self._sniff, source.leaves(self._sniff.is_one_column)
+        # A struct that is null in every row has no type, and so no fields.
+        blanks = {leaf: fields for leaf in leaves if leaf.is_untyped and (fields := sniff.fields_of(leaf.name))}
+        leaves = [leaf for leaf in leaves if leaf not in blanks]
         names = [cleaned(leaf.name.encode()).decode() for leaf in leaves]
         constants = {key: typed_value(value) for key, value in sniff.partition(self._name, names).items()}
+        constants |= {field: None for fields in blanks.values() for field in fields}
         if self._source.container == files.IN_MEMORY and memory_tables.held(self._source.path).of_records:
-            constants |= dict.fromkeys(sniff.left_out(names))
+            constants |= dict.fromkeys(sniff.left_out([*names, *constants]))
         names += constants
         check_names(self._name, names)
         narrow = [place for place, leaf in enumerate(leaves) if pa.types.is_primitive(leaf.type)]

@@ -1,5 +1,6 @@
 """Reading a site's table as numbers. Each site reads alone, so no rule here may depend on another site's values."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from paceline.arrays import Array
 from paceline.data.cells import USUAL
-from paceline.data.column_kinds import LIST_MARKS, is_id
+from paceline.data.column_kinds import LIST_MARKS, holds_vectors, is_id
 from paceline.data.columns import named_kinds
 from paceline.data.headers import resolved_name
 from paceline.data.labels import label_key, named_like_label
@@ -21,7 +22,7 @@ from paceline.federated.settings import FederatedSettings
 BUCKETS = 32  # Categories are hashed into buckets, so that no site has to list its values.
 
 _SEED = 4  # The first seed that has no collision among digits, first letters, the sexes, or yes and no.
-_LARGEST = 1e30
+_LARGEST, _GLANCE_CELLS = 1e30, 200
 _KINDS = {"numbers": "number", "categories": "category", "lists": "category"}
 
 
@@ -78,6 +79,11 @@ def _column(table: LoadedTable, name: str, kind: str | None, separators: str) ->
     cells = table.text[name]
     (numbers, wrong), filled = as_numbers(cells), ~np.asarray(is_blank(cells))
     if kind is None and filled.any():
+        if holds_vectors(Counter(cells.filter(filled)[:_GLANCE_CELLS].to_pylist())):
+            raise InputError(
+                f"{table.file.name}: {name} holds vectors, which a federated job cannot read. Give each of their "
+                f"numbers a column, or add --ignore {name}."
+            )
         is_text = 2 * np.count_nonzero(~np.isnan(numbers)) < filled.sum()
         kind = "category" if is_text or is_id(name, cells.filter(filled).unique().to_pylist()) else "number"
     if kind == "category":

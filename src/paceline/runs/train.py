@@ -103,6 +103,8 @@ def _train(
                 raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
             claim = held.enter_context(folder.claimed(_PREDECESSOR_SECONDS * auto_resume))
             given, last = resuming.resumed(given, folder, notify)
+            if folder.incoming.is_dir():
+                (private.path / folder.incoming.name).symlink_to(folder.incoming)
         else:
             folder.check_unused()
         origin = last

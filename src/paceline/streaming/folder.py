@@ -1,7 +1,6 @@
 """A folder that keeps growing, as a stream. Its position is a count of rows in each file, so each row counts once."""
 
 import os
-import re
 import shutil
 import tempfile
 import time
@@ -25,6 +24,8 @@ from paceline.object_storage import is_url
 from paceline.trainer.streams import ROW_BITS, Segment
 
 _DRAFT_ENDINGS = (".tmp", ".temp", ".part", ".partial", ".inprogress", ".crdownload", "._COPYING_", "~")
+_PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst")
+_CHECKED_ROWS, _PUNCTUATION = 128, bytes(each for each in range(256) if not bytes([each]).isalnum())
 # A file that has changed so lately may still be being written. A packed one is of no use until it is whole.
 _WRITING_SECONDS, _PACKING_SECONDS = 10.0, 300.0
 _LOOK_SECONDS, _LOOKING_SHARE = 0.05, 0.1
@@ -41,21 +42,31 @@ class Learned(NamedTuple):
     """How much of a file has been learned."""
 
     rows: int = 0
-    last_row: int = 0  # Its checksum, by which the file is known again.
+    checksum: int = 0  # of the last of them, by which the file is known again
     stamp: Stamp = Stamp(-1, 0, 0)  # Its size is -1 until all of the file is learned.
 
     def stored(self) -> str:
-        return " ".join(map(str, (self.rows, self.last_row, *self.stamp)))
+        return " ".join(map(str, (self.rows, self.checksum, *self.stamp)))
 
     @classmethod
     def from_stored(cls, stored: str) -> "Learned":
-        rows, last_row, *stamp = map(int, stored.split())
-        return cls(rows, last_row, Stamp(*stamp))
+        rows, checksum, *stamp = map(int, stored.split())
+        return cls(rows, checksum, Stamp(*stamp))
 
 
-def _checksum(row: bytes) -> int:
-    """Of letters and digits alone, since a file that gains a quote is read from a copy with other separators."""
-    return zlib.crc32(re.sub(rb"\W", b"", row))
+def _is_written_anew(old: Stamp, new: Stamp) -> bool:
+    """A file that has only been renamed keeps its time, unless it has also grown."""
+    return new.size == old.size and new.modified_ns != old.modified_ns
+
+
+def _stem(key: str) -> str | None:
+    """Of a compressed file, the name up to its first dot, which the rotation of a log keeps."""
+    folder, slash, name = key.rpartition("/")
+    return f"{folder}{slash}{name.partition('.')[0]}." if key.endswith(_PACKED_ENDINGS) else None
+
+
+def _is_plain_with(key: str, stem: str) -> bool:
+    return f"{key}.".startswith(stem) and not key.endswith(_PACKED_ENDINGS)
 
 
 @dataclass
@@ -71,8 +82,15 @@ class _OpenFile:
         return lines.take(slice(first % BLOCK_ROWS, first % BLOCK_ROWS + stop - first))
 
     def checksum(self, rows: int) -> int:
-        """Of the last of so many rows."""
-        return _checksum(self.rows(rows - 1, rows).record(0)) if rows else 0
+        """Return a checksum of the last few among so many rows.
+
+        It covers only letters and digits, since a file that gains a quote is read from a copy with other separators.
+        """
+        text = self.rows(max(0, rows - _CHECKED_ROWS), rows).compact().text.tobytes() if rows else b""
+        return zlib.crc32(text.translate(None, _PUNCTUATION))
+
+    def starts_with(self, learned: Learned) -> bool:
+        return learned.rows <= self.records.count and self.checksum(learned.rows) == learned.checksum
 
 
 class FolderStream:
@@ -96,7 +114,7 @@ class FolderStream:
         self._found, self._look_at = deque[tuple[str, Stamp]](), 0.0
         self._first_seen: dict[str, tuple[Stamp, float]] = {}
         self._unfinished: dict[str, Stamp] = {}
-        self._renamed: set[str] = set()
+        self._renamed, self._listed, self._replaced = set[str](), set[str](), dict[str, Learned]()
 
     def position(self) -> dict[str, str]:
         return {key: each.stored() for key, each in self._learned.items()}
@@ -128,25 +146,23 @@ class FolderStream:
                 count += size
         return Segment.of((*found,), joined(parts), first_step)
 
-    def advance(self, rows: int, segment: Segment, before: int) -> None:
-        """Count the next rows as learned. They are those of a segment that follow its first `before`."""
+    def advance(self, rows: int) -> None:
+        """Count the next rows as learned."""
         self.rows += rows
         while rows:
             file = self._open[0]
             size = min(rows, file.records.count - file.next_row)
-            file.next_row, rows, before = file.next_row + size, rows - size, before + size
-            self._note(file, _checksum(segment.lines.record(before - 1)))
+            file.next_row, rows = file.next_row + size, rows - size
+            self._note(file)
             if file.next_row == file.records.count:
                 shutil.rmtree(self._open.popleft().spool, ignore_errors=True)
 
     def _waiting(self) -> int:
         return sum(each.records.count - each.next_row for each in self._open)
 
-    def _note(self, file: _OpenFile, last_row: int) -> None:
-        is_done = file.next_row == file.records.count
-        self._learned[file.key] = Learned(
-            file.next_row, last_row, file.stamp if is_done else file.stamp._replace(size=-1)
-        )
+    def _note(self, file: _OpenFile) -> None:
+        stamp = file.stamp if file.next_row == file.records.count else file.stamp._replace(size=-1)
+        self._learned[file.key] = Learned(file.next_row, file.checksum(file.next_row), stamp)
 
     def _key(self, name: str) -> str:
         """Without DATA's own folder, so that it may be moved, or mounted elsewhere."""
@@ -155,6 +171,7 @@ class FolderStream:
     def _look(self) -> None:
         listed = {name: stamp for name, stamp in self._listing().items() if not name.endswith(_DRAFT_ENDINGS)}
         stamps, now = {self._key(name): stamp for name, stamp in listed.items()}, time.monotonic()
+        self._listed = {*stamps}
         self._follow_renames(stamps)
         if len(gone := self._learned.keys() - stamps.keys()) > (0 if self._shown_as else max(_REMEMBERED, len(stamps))):
             self._learned = {key: each for key, each in self._learned.items() if key not in gone}
@@ -189,6 +206,7 @@ class FolderStream:
         }
         moves = {old: new for old, new in moves.items() if old not in stamps or stamps[old].inode != stamps[new].inode}
         moves = {old: new for old, new in moves.items() if new not in self._learned or new in moves}
+        moves = {old: new for old, new in moves.items() if not _is_written_anew(self._learned[old].stamp, stamps[new])}
         self._renamed = {*moves.values()}  # Or they are new, and have been given the inodes of removed files.
         self._learned |= {new: self._learned.pop(old) for old, new in moves.items()}
         for file in self._open:
@@ -199,7 +217,9 @@ class FolderStream:
         return max(time.monotonic() - since, time.time() - stamp.modified_ns / 1e9)
 
     def _try_to_open(self, name: str, stamp: Stamp) -> None:
-        key, spool = self._key(name), Path(tempfile.mkdtemp(dir=self._spool))
+        if (stem := _stem(key := self._key(name))) and any(_is_plain_with(each.key, stem) for each in self._open):
+            return  # It may be a copy of a file that is being learned, and a later look finds it again.
+        spool = Path(tempfile.mkdtemp(dir=self._spool))
         still_s = _PACKING_SECONDS if self._shown_as or is_url(name) else self._still_for(key)
         try:
             source, is_whole = self._whole_rows(name, spool, stamp.size, still_s < _WRITING_SECONDS)
@@ -237,18 +257,27 @@ class FolderStream:
         return files.located(copy.name, spool), not is_young or ended == size
 
     def _add(self, file: _OpenFile) -> None:
-        rows, last_row, _ = self._learned.get(file.key, Learned())
-        if rows <= file.records.count and file.checksum(rows) == last_row:
-            file.next_row = rows
+        known = self._learned.get(file.key) or next(filter(file.starts_with, self._originals(file.key)), Learned())
+        if file.starts_with(known):
+            file.next_row = known.rows
         elif file.key not in self._renamed:
-            self._warn_once(
-                f"{file.records.files[0].name} no longer has the rows that were learned, and counts as a new file."
-            )
+            self._replaced[file.key] = known
+            name = file.records.files[0].name
+            self._warn_once(f"{name} no longer has the rows that were learned, and counts as a new file.")
         for text in file.records.warnings:
             self._warn_once(text)
-        self._note(file, last_row if file.next_row else 0)
+        self._note(file)
         if file.next_row < file.records.count:
             self._open.append(file)
+
+    def _originals(self, key: str) -> list[Learned]:
+        """Return the files that this one may be a compressed copy of: its namesake, and those that have gone."""
+        stem = _stem(key)
+        if stem is None:
+            return []
+        gone = {name: each for name, each in self._learned.items() if name not in self._listed} | self._replaced
+        found = [each for name, each in gone.items() if _is_plain_with(name, stem)]
+        return [*filter(None, [self._learned.get(key.rpartition(".")[0])]), *found]
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned and len(self._warned) < _MOST_WARNINGS:

@@ -15,6 +15,7 @@ from paceline.errors import InputError
 from paceline.object_storage import is_url
 from paceline.streaming import pipe
 from paceline.streaming.folder import FolderStream
+from paceline.trainer.folder import INCOMING
 from paceline.trainer.streams import StreamDataset
 
 _SAMPLE_ROWS, _ENOUGH_ROWS = SAMPLE_BLOCKS * BLOCK_ROWS, 200
@@ -30,7 +31,7 @@ def open_stream(sniff: FormatSniffer, spool: Path, notify: Callable[[str], None]
     """It waits as long as no row has come, since a stream may be idle."""
     patterns, piped = sniff.settings.data, None
     if len(patterns) == 1 and is_pipe(patterns):
-        (folder := spool / pipe.FOLDER).mkdir()
+        folder = spool / INCOMING  # Under --resume, it is a link to the rows that the run has yet to learn.
         piped, patterns = pipe.Pipe(patterns[0], sniff.settings, folder), (str(folder),)
     for pattern in (each for each in patterns if not (os.path.isdir(each) or is_url(each) or glob.has_magic(each))):
         problem = "is not a folder" if os.path.exists(pattern) else "does not exist"

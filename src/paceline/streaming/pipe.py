@@ -19,9 +19,9 @@ from paceline.data.lines import MAX_LINE_BYTES
 from paceline.data.options import ReadOptions
 from paceline.decoding import cleaned
 from paceline.errors import InputError, describe_os_error
+from paceline.trainer.folder import INCOMING
 
 NAME = "standard input"
-FOLDER = ".incoming"  # in the run's
 MOST_BYTES = 256 << 20  # Then the pipe's writer waits.
 
 _ENDED = ".ended"  # It holds the reason, if the input has failed.
@@ -42,6 +42,8 @@ class Pipe:
     def __init__(self, path: str, settings: ReadOptions, folder: Path) -> None:
         self._descriptor = os.dup(0) if path == "/dev/stdin" else os.open(path, os.O_RDONLY)
         self._settings, self.folder = settings, folder
+        folder.mkdir(exist_ok=True)
+        (folder / _ENDED).unlink(missing_ok=True)
         self._header: bytes | None = None
         self._lock, self._stopping, self._number = threading.Lock(), threading.Event(), time.time_ns()
         self._thread = threading.Thread(target=self._run, name="pipe", daemon=True)
@@ -49,12 +51,12 @@ class Pipe:
 
     @contextmanager
     def writing_to(self, run: Path) -> Iterator[None]:
-        """Move on to the run's folder, behind whatever an earlier command has left there."""
+        """Move on to the run's folder, which a new run has only once its first rows have passed."""
         with self._lock:
-            (folder := run / FOLDER).mkdir(exist_ok=True)
-            (folder / _ENDED).unlink(missing_ok=True)
+            (folder := run / INCOMING).mkdir(exist_ok=True)
             for name in sorted(os.listdir(self.folder), key=lambda name: (name == _ENDED, name)):
-                shutil.move(self.folder / name, folder / name)
+                if not (folder / name).exists():
+                    shutil.move(self.folder / name, folder / name)
             self.folder = folder
         try:
             yield

@@ -18,6 +18,7 @@ from paceline.storage import replacing, write_json, writing_to
 from paceline.temporary import DRAFT_SUFFIX, try_lock
 
 FORMAT = 1
+INCOMING = ".incoming"
 
 
 class RunFolder:
@@ -28,6 +29,7 @@ class RunFolder:
         self.curves = self.path / "curves.json"
         self.report = self.path / "report.html"
         self.ticket = self.path / ".ticket"  # While a cluster runs: the address that admits a further member.
+        self.incoming = self.path / INCOMING  # What a stream has read from a pipe, until a checkpoint has learned it.
         self._metrics = self.path / "metrics.jsonl"
 
     def check_unused(self) -> None:

@@ -17,7 +17,7 @@ from paceline.data.lines import Lines
 from paceline.data.records import BLOCK_ROWS, Records
 from paceline.data.text_files import DataFile
 from paceline.ps.ledger import Slice
-from paceline.trainer.plan import BatchPlan, RowDataset
+from paceline.trainer.plan import BatchPlan, RowDataset, Rows
 from paceline.transport.message import BadMessage, Message
 
 ENDLESS = 2**62  # steps
@@ -80,6 +80,10 @@ class StreamDataset(RowDataset):
     @property
     def fingerprint(self) -> str:
         return "stream"
+
+    def parse_sample(self, blocks: int, parse: Callable[..., Rows], skip_bad: bool) -> Rows:
+        """A bad row stops a stream only in its turn, when the run exists and keeps the rows that a pipe has given."""
+        return super().parse_sample(blocks, parse, skip_bad=True)
 
     def to_message(self) -> Message:
         """Other processes need only a few rows, to warm up."""

@@ -36,7 +36,7 @@ class StreamTrainer(Trainer):
 
     def run(self) -> dict[str, Any]:
         settings = self._settings = self._setup.settings.as_type(RowSettings)
-        self._incoming = self._folder.path / pipe.FOLDER if is_pipe(settings.data) else None
+        self._incoming = self._folder.incoming if is_pipe(settings.data) else None
         self._must_load, self._steps_in_segment = True, 1
         self._short_since: float | None = None
         self._saved_at, self._saving_s, self._saver.after_saving = 0.0, 0.0, self._publish
@@ -121,7 +121,7 @@ class StreamTrainer(Trainer):
     def _count_rows(self) -> None:
         """Move the source's position up to the last step."""
         learned = self._plan.rows_before(self._progress.step)
-        self._source.advance(learned - self._counted, self._plan.segment, self._counted)
+        self._source.advance(learned - self._counted)
         self._counted, self._progress.skipped_rows = learned, self._source.rows - self._progress.rows
 
     def _is_due(self) -> bool:
@@ -146,7 +146,7 @@ class StreamTrainer(Trainer):
 
     def _publish(self, checkpoint: Path, progress: Progress) -> None:
         for name in _finished(progress.stream["files"]) if self._incoming and progress.stream else ():
-            (self._folder.path / pipe.FOLDER / name).unlink(missing_ok=True)
+            (self._folder.incoming / name).unlink(missing_ok=True)
         if export := self._publisher.publish(Checkpoint.open(checkpoint)):
             if self._settings.publish:
                 mirrors.push(self._published)
