@@ -1,4 +1,4 @@
-"""Whole commands on the same synthetic rows as Criteo text, CSV and Parquet. Run it on an idle machine."""
+"""Whole commands on the same synthetic rows as Criteo text and as CSV. Run it on an idle machine."""
 
 import argparse
 import statistics
@@ -29,6 +29,7 @@ def main():
     for job, rows, options in (("ctr", 600_000, ["--batch", 1000]), ("linear", 2_000_000, [])):
         with tempfile.TemporaryDirectory() as scratch:
             forms = write_forms(Path(scratch, "rows"), rows)
+            del forms["parquet"]  # source_speed.py measures it.
             for form, file in forms.items():  # Compiles, and warms the caches.
                 run(*PACELINE, "train", job, file, "--steps", 1, "--out", f"{scratch}/{form}", "--json")
             speeds = {f"{form}, {part}": [] for part in ("steps", "command") for form in forms}
