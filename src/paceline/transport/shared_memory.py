@@ -5,6 +5,7 @@ to slabs in its own region. A slab's first byte says that it is in use; the read
 has dropped the arrays. When no slab is to be had, the arrays go over the socket too.
 """
 
+import ctypes
 import mmap
 import os
 import threading
@@ -18,13 +19,14 @@ ALIGNMENT = 64
 # Each process's region is its slabs, then its mailbox. This is address space: only the pages in use cost memory.
 _SLAB_BYTES, _MAILBOX_BYTES = 256 << 20, 256 << 20
 _REGION_BYTES = _SLAB_BYTES + _MAILBOX_BYTES
+_CLOSE_ON_EXEC = 1
 
 
 def create(members: int) -> int | None:
     """Return the descriptor of an arena, or None where the system has no anonymous files."""
-    try:
-        descriptor = os.memfd_create("paceline")
-    except (AttributeError, OSError):
+    # Through libc, since conda's builds of Python lack `os.memfd_create`.
+    memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if memfd_create is None or (descriptor := int(memfd_create(b"paceline", _CLOSE_ON_EXEC))) < 0:
         return None
     try:
         os.ftruncate(descriptor, members * _REGION_BYTES)
