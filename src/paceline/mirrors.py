@@ -6,6 +6,7 @@ So a manifest is uploaded after its parts and deleted before them, and parts wit
 
 import json
 import os
+import re
 import shutil
 import socket
 import time
@@ -27,6 +28,7 @@ _CHECKPOINT, _EXPORT, _CONFIG, _SUMMARY = "manifest.json", "export.json", "confi
 _MANIFESTS = (_CHECKPOINT, _EXPORT)
 _OF_A_MODEL = (*_MANIFESTS, _CONFIG, _SUMMARY)
 _PART, _OWNER = ".safetensors", ".owner"
+_OWN_PART = re.compile(r"(part-[0-9]+|weights-[0-9]+-[0-9a-f]+)\.safetensors")
 _TRANSFERS = 4
 _LOG_SECONDS = 30.0  # Logs only grow, and each upload sends all of one.
 
@@ -220,13 +222,21 @@ def _stamps(folder: Path) -> dict[str, str]:
 
 
 def _note_uploaded(folder: Path, objects: list[StoredObject]) -> None:
-    """A part gets the time 0 when it is fetched, so that it does not count as changed."""
-    if objects:
+    """A part gets the time 0 when it is fetched, so that it does not count as changed.
+
+    `push` deletes what is noted here and missing locally, so a user's hidden files and own tensors are left out.
+    """
+    if objects := [each for each in objects if _is_mirrored(_local(folder, each).relative_to(folder))]:
         stamps = {
             _local(folder, each): f"{each.size} {each.modified_ns * (not each.url.endswith(_PART))}" for each in objects
         }
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / UPLOADED, {str(file.relative_to(folder)): stamp for file, stamp in stamps.items()})
+
+
+def _is_mirrored(name: PurePath) -> bool:
+    is_hidden = any(each[0] == "." for each in name.parts)
+    return not is_hidden and (name.suffix != _PART or bool(_OWN_PART.fullmatch(name.name)))
 
 
 def _is_listed(part: Path) -> bool:

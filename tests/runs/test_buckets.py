@@ -144,6 +144,14 @@ def test_a_damaged_checkpoint_in_a_bucket_is_set_aside(bucket, rows, tmp_path):
         assert_same_bits(arrays(bucket, checkpoint), arrays(tmp_path / "whole", checkpoint))
 
 
+def test_resuming_keeps_a_users_own_files_in_the_run(bucket, rows):
+    train(rows, bucket, base=LINEAR, steps=2)
+    for name in (own := {".notes", ".old/notes", "notes.txt", "mine/model.safetensors"}):
+        object_storage.upload(b"mine", f"{bucket}/{name}")
+    train(rows, bucket, base=LINEAR, resume=True)
+    assert own <= {*names_in(bucket)}
+
+
 def test_a_job_whose_run_is_taken_over_writes_no_more(bucket, rows):
     def take_over(kind, _):
         if kind == "start":
