@@ -10,11 +10,11 @@ from paceline.cli.options import drop_messages, echo
 from paceline.errors import printable
 from paceline.metrics.evaluation import running_text, shown
 from paceline.reports.charts import bytes_text
+from paceline.trainer.streams import ENDLESS
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_ENDLESS = 2**62  # The last step of a stream.
 _PLAIN_LINE_SECONDS = 5.0
 
 
@@ -70,7 +70,7 @@ class Display:
                 self._bar.update(
                     self._bar.task_ids[0],
                     completed=details["step"],
-                    total=None if self._last_step >= _ENDLESS else self._last_step,
+                    total=None if self._last_step >= ENDLESS else self._last_step,
                 )
                 self._bar.start()
 
@@ -83,11 +83,11 @@ class Display:
     def _show(self, line: dict[str, Any]) -> None:
         self._first = first = self._first or line
         left = "-:--:--"
-        if (steps := line["step"] - first["step"]) > 0 and self._last_step < _ENDLESS:
+        if (steps := line["step"] - first["step"]) > 0 and self._last_step < ENDLESS:
             pace = (line["seconds"] - first["seconds"]) / steps
             left = str(timedelta(seconds=round(pace * (self._last_step - line["step"]))))
         text = f"{line['step']}/{self._last_step} {running_text(line)} left {left}"
-        if self._last_step >= _ENDLESS:
+        if self._last_step >= ENDLESS:
             text = f"{line['step']}, {line['rows']:,} rows: {running_text(line)}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=line["step"], description=text, refresh=True)

@@ -1,8 +1,7 @@
 """Arrow batches as text. A model of the first release reads them so, and graphs and sites take their names so."""
 
-from collections import deque
 from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow.compute as pc
 
 from paceline.data.arrow_sources import ArrowSource
 from paceline.data.normalising import CELL_MARK, ITEM_MARK
+from paceline.data.pipeline import in_order
 from paceline.machine import usable_cores
 
 _MOST_THREADS = 4
@@ -22,12 +22,7 @@ def text_lines(source: ArrowSource) -> Generator[Any, None, None]:
     threads = min(usable_cores(), _MOST_THREADS)
     with ThreadPoolExecutor(threads, "arrow") as pool:
         yield CELL_MARK.join(each.name for each in source.columns()).encode() + b"\n"
-        writing: deque[Future[Any]] = deque()
-        for batch in source.batches(source.columns()):
-            writing.append(pool.submit(_lines, batch))
-            if len(writing) > threads:
-                yield writing.popleft().result()
-        yield from (each.result() for each in writing)
+        yield from in_order(pool, _lines, source.batches(source.columns()), threads)
 
 
 def _lines(batch: Any) -> Any:

@@ -61,7 +61,7 @@ def kind_of_column(name: str, column: SampleColumn, clicks: Array | None, warn: 
         return "categories"
     are_whole = all(map(_WHOLE.fullmatch, counts.keys() - words))
     # pandas turns a column of whole numbers into floats if one is missing, so those declare nothing.
-    if declared is Declared.FLOAT and (words or not are_whole or "" not in cells or _has_infinity(counts)):
+    if declared is Declared.FLOAT and (words or not are_whole or "" not in cells):
         if are_whole and is_id(name, counts):
             warn(f"{name} holds floats, and so is read as numbers. If they are ids, add --categories.")
         return "numbers"
@@ -120,10 +120,6 @@ def _kind_of_words(name: str, counts: Counter[str], words: Sequence[str], declar
 def _mostly(pattern: re.Pattern[str], cells: Iterable[str]) -> bool:
     fits = [pattern.fullmatch(cell) is not None for cell in cells]
     return sum(fits) >= 0.98 * len(fits)
-
-
-def _has_infinity(cells: Iterable[str]) -> bool:
-    return any(map(INFINITY.fullmatch, cells))
 
 
 def holds_vectors(counts: Counter[str]) -> bool:

@@ -6,9 +6,8 @@ wherever the files happen to be cut.
 
 import bisect
 import os
-from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +19,7 @@ import numpy as np
 from paceline.arrays import Bytes, Ids, Indices
 from paceline.data import files
 from paceline.data.lines import NEWLINE, SPACE, Lines, next_line, split
+from paceline.data.pipeline import in_order
 from paceline.data.text_files import DataFile, RowSniffer, changed, open_text, tidied
 from paceline.errors import BadRow, InputError, describe_os_error
 from paceline.kernels.hashing import hash_text
@@ -224,12 +224,7 @@ def _scans(file: DataFile, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tup
             raise _NeedsNormalising
         return starts + position, hashes
 
-    scanning: deque[Future[tuple[Indices, Ids]]] = deque()
-    for cut in file.cuts():
-        scanning.append(pool.submit(scan, *cut))
-        if len(scanning) > 2 * ahead:
-            yield scanning.popleft().result()
-    yield from (each.result() for each in scanning)
+    return in_order(pool, lambda cut: scan(*cut), file.cuts(), 2 * ahead)
 
 
 @compiled

@@ -1,8 +1,7 @@
 """From an Arrow source to a file of typed rows, which holds only the columns in use."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +16,7 @@ from paceline.data.lines import MAX_LINE_BYTES, Lines, joined
 from paceline.data.normalising import CELL_MARK
 from paceline.data.packing import packed
 from paceline.data.partitions import typed_value
+from paceline.data.pipeline import in_order
 from paceline.data.samples import typed_columns
 from paceline.data.text_files import DataFile, FileLayout, RowSniffer
 from paceline.decoding import cleaned
@@ -49,7 +49,7 @@ class TypedCopy(Generic[Scan]):
                     raise
                 return Lines(text, np.stack([starts[:-1], starts[1:], starts[:-1]], axis=1)), scan(text)
 
-            for lines, found in _in_order(pool, pack, source.batches(leaves), ahead):
+            for lines, found in in_order(pool, pack, source.batches(leaves), ahead):
                 for row in np.flatnonzero(lines.spans[:, 1] - lines.spans[:, 0] > MAX_LINE_BYTES)[:1]:
                     raise InputError(
                         f"{self._name}, row {rows + row + 1}: the cells in use take more than "
@@ -95,15 +95,6 @@ class TypedCopy(Generic[Scan]):
         used = [each for place, each in enumerate([*leaves, *constants.values()]) if place not in unread]
         own = [each for each in used if isinstance(each, Leaf)]
         return Dialect(CELL_MARK, tuple(names), True, 1, unread=tuple(sorted(unread))), own, used[len(own) :]
-
-
-def _in_order(pool: ThreadPoolExecutor, work: Callable[[Any], Any], items: Iterator[Any], ahead: int) -> Iterator[Any]:
-    working: deque[Future[Any]] = deque()
-    for item in items:
-        working.append(pool.submit(work, item))
-        while working and (len(working) > ahead or working[0].done()):
-            yield working.popleft().result()
-    yield from (each.result() for each in working)
 
 
 def _as_text(head: Sequence[Lines], dialect: Dialect) -> list[Row]:

@@ -71,7 +71,7 @@ def check_rows(
 ) -> None:
     """A lacking column, or a bad row among the held-out ones, would otherwise surface only after hours of training."""
     reading.check_columns(features, datasets["train"].records, notify)
-    if (size := large_values(settings, features, datasets["train"])) > _LARGE_VALUE and not settings.bucket_values:
+    if not settings.bucket_values and (size := large_values(settings, features, datasets["train"])) > _LARGE_VALUE:
         notify(
             f"Warning: many rows have values of {size:g} or more, and values far from 1 are learned badly. "
             "Add --bucket-values on, or scale them."
