@@ -121,6 +121,8 @@ class MemberConnections:
             self._listener.send(sender, self._admitted(sender, dict(message.fields)))
         elif message.kind == "here":
             self._note(message.get("heartbeat_link", str).encode(), message)
+        elif message.kind == "output":
+            self._tell("output", {"text": message.get("text", str), "is_error": message.get("is_error", bool)})
         elif message.kind == "failed":
             self._listener.offer(sender, Message("noted"))
             self._fail(self.membership.peers.get(message.get("identity", str).encode()), message)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cloudpickle
 
@@ -13,7 +14,7 @@ from paceline.user_job import Job
 
 @dataclass
 class RunningJob:
-    job: Job | None = None
+    job: Any = None
     importing: bool = False
 
 
@@ -21,7 +22,7 @@ GIVEN: ContextVar[RunningJob] = ContextVar("given")
 
 
 @contextmanager
-def running(job: Job | None) -> Iterator[None]:
+def running(job: object) -> Iterator[None]:
     if GIVEN.get(RunningJob()).importing:
         raise InputError('The job\'s file starts training as it is imported. Put that under if __name__ == "__main__".')
     token = GIVEN.set(RunningJob(job))
@@ -31,7 +32,7 @@ def running(job: Job | None) -> Iterator[None]:
         GIVEN.reset(token)
 
 
-def wrap(job: Job) -> bytes:
+def wrap(job: object) -> bytes:
     """A serialised job holds code. It may travel only through a pipe that a child inherits, or through Ray."""
     try:
         return bytes(cloudpickle.dumps(job))
@@ -43,9 +44,9 @@ def wrap(job: Job) -> bytes:
 
 def copied(job: Job) -> Job:
     """Return the job with its own copy of whatever its functions remember, and with the same data."""
-    return replace(unwrap(wrap(replace(job, data=[], valid=None, test=None))), data=job.data)
+    copy: Job = unwrap(wrap(replace(job, data=[], valid=None, test=None)))
+    return replace(copy, data=job.data)
 
 
-def unwrap(serialised_job: bytes) -> Job:
-    job: Job = cloudpickle.loads(serialised_job)
-    return job
+def unwrap(serialised_job: bytes) -> Any:
+    return cloudpickle.loads(serialised_job)

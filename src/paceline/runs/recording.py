@@ -17,13 +17,17 @@ from paceline.trainer.trainer import Observer
 class Recording:
     """Made before training starts, so that a missing extra is refused then."""
 
-    def __init__(self, settings: Settings, folder: RunFolder, observe: Observer) -> None:
-        self._folder, self._observe = folder, observe
+    def __init__(
+        self, settings: Settings, folder: RunFolder, observe: Observer, of_job: Observer | None = None
+    ) -> None:
+        self._folder, self._observe, self._of_job = folder, observe, of_job
         self._board = TensorBoardWriter(folder.path / "tensorboard") if settings.tensorboard else None
 
     def observe(self, kind: str, details: dict[str, Any]) -> None:
         if self._board is not None:
             self._board.observe(kind, details)
+        if self._of_job is not None:
+            self._of_job(kind, details)
         self._observe(kind, details)
 
     def of(self, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -34,6 +38,8 @@ class Recording:
             summary = work()
             if self._board is not None:
                 self._board.add("test", summary["steps"], summary["test"])
+            if self._of_job is not None:
+                self._of_job("summary", summary)
         except Exception as error:
             self._note_failure(error)
             self._write_report()

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paceline import mirrors
 from paceline.cluster import running_job
@@ -14,7 +14,7 @@ from paceline.config.sources import Given, build, read_config, write_config
 from paceline.errors import InputError, PacelineError
 from paceline.jobs import DEFAULT, job_type
 from paceline.launch.environment import read_slot
-from paceline.launch.launcher import Launcher
+from paceline.launch.launcher import Launcher, RemoteLauncher
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.rendezvous import Rendezvous
 from paceline.runs import resuming
@@ -31,9 +31,6 @@ from paceline.trainer.job_type import RoundJob, step_job
 from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer, trainer_type
 
-if TYPE_CHECKING:
-    from paceline.user_job import Job
-
 _CHECK_STEPS = 10
 _PREDECESSOR_SECONDS = 10.0  # A job that is started again may find the one before it still ending.
 _LAUNCHERS_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PADDLE_TRAINERS", "PADDLE_TRAINERS_NUM")
@@ -45,15 +42,19 @@ def train(
     *,
     resume: bool,
     observe: Observer,
-    job: "Job | None" = None,
+    job: object = None,
     checking: bool = False,
     auto_resume: bool = False,
+    placer: RemoteLauncher | None = None,
 ) -> dict[str, Any]:
-    """Return the run's summary. A new run's folder is made only once its settings and data have passed."""
+    """Return the run's summary. A new run's folder is made only once its settings and data have passed.
+
+    `job` is a user's job that is an object, and not a file. `placer` starts the members, if the caller does that.
+    """
     with mirrors.mirrored() as known:
         folder = known.of_run(out)
         try:
-            summary = _train(given, folder, known, resume, observe, job, checking, auto_resume)
+            summary = _train(given, folder, known, resume, observe, job, checking, auto_resume, placer)
         except Exception:
             with suppress(PacelineError):  # The bucket may be the very cause.
                 if mirrors.is_claimed(folder):
@@ -70,9 +71,10 @@ def _train(
     known: mirrors.Mirrors,
     resume: bool,
     observe: Observer,
-    job: "Job | None",
+    job: object,
     checking: bool,
     auto_resume: bool,
+    placer: RemoteLauncher | None,
 ) -> dict[str, Any]:
     def notify(text: str) -> None:
         observe("notice", {"text": text})
@@ -113,17 +115,17 @@ def _train(
         if job is not None:  # An object takes the place of the file that an earlier run named.
             given = {name: value for name, value in given.items() if name != "source"}
         setup = prepare(given, folder.path, private.path, origin, last is not None, notify)
-        recording, placer = Recording(setup.settings, folder, observe), None
+        recording = Recording(setup.settings, folder, observe, step_job(setup.settings).observer(setup))
         if setup.settings.on == "ray":
             from paceline.launch.on_ray import ray_launcher
 
-            placer = held.enter_context(ray_launcher(private.path))
-            site = Rendezvous.of(typed, host=placer.host)
+            placer = ray = held.enter_context(ray_launcher(private.path))
+            site = Rendezvous.of(typed, host=ray.host)
         setup = replace(with_collective(setup, site.is_open), checking=checking)
         serialised_job = running_job.wrap(job) if job and setup.settings.workers else b""
         if last is not None:
             resuming.check_resumable(setup, last)
-            if auto_resume and (summary := resuming.finished_summary(setup, last)):
+            if auto_resume and not kind.restores_finished and (summary := resuming.finished_summary(setup, last)):
                 notify("The run has finished already.")
                 for text in health.of_model(checkpoints.pick(folder.path).progress, summary.get("test")).warnings:
                     notify(f"Warning: {text}")
@@ -157,7 +159,7 @@ def _train(
         return work() if checking else recording.of(work)
 
 
-def check(given: Given, scratch: Path, *, observe: Observer, job: "Job | None" = None) -> dict[str, Any]:
+def check(given: Given, scratch: Path, *, observe: Observer, job: object = None) -> dict[str, Any]:
     """Compare one process with the cluster that is given, or else with 2 workers and 2 servers."""
     settings = build(given)
     if given.get("stream"):

@@ -29,6 +29,7 @@ class JobType(ABC, Generic[JobSettings]):
     settings: type[JobSettings]
 
     runs_user_code = False  # If so, each process builds the data and the model for itself, from the user's file.
+    restores_finished = False  # Whether --auto-resume loads a finished run into the workers, and does not just exit.
     goal_metric = "auc"  # What `paceline tune` improves by default.
     metrics: tuple[str, ...] = ("auc", "logloss")  # The figures that it reports on held-out rows.
 
@@ -116,6 +117,10 @@ class StepJob(JobType[JobSettings]):
     def outline(self, setup: Setup) -> "Outline":
         """Return the job's own words for the lines that are printed at the start."""
         return Outline()
+
+    def observer(self, setup: Setup) -> Callable[[str, dict[str, Any]], None] | None:
+        """Return a function that hears the run's events, in the process that started it. See `Observer`."""
+        return None
 
     def trainer(self, setup: Setup) -> "type[Trainer] | None":
         """Return a training loop to use in place of `Trainer`, as a stream needs."""
