@@ -7,6 +7,9 @@ import s3_server
 os.environ |= s3_server.VARIABLES | {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 os.environ.pop("AWS_ENDPOINT_URL_S3", None)
 
+# These would otherwise report their use to their makers.
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
 pytest_plugins = ["quick"]
 pytest.register_assert_rewrite("support")
 

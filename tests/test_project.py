@@ -69,9 +69,10 @@ def test_each_class_name_has_one_meaning():
     assert [name for name, count in names.items() if count > 1] == ["Client"]
 
 
-def test_nothing_is_unpickled_but_a_job_from_the_launchers_pipe():
-    found = [path for path in SOURCE.rglob("*.py") if re.search(r"pickle|pyobj|torch\.load", path.read_text())]
-    assert found == [SOURCE / "cluster" / "running_job.py"]
+def test_nothing_is_unpickled_but_what_comes_through_a_pipe_from_a_parent_or_a_fork():
+    found = [path for path in SOURCE.rglob("*.py") if re.search(r"pickle|pyobj|\btorch\.load", path.read_text())]
+    # A loader is a fork, which hands its batches to its own parent through a pipe, as a DataLoader's does.
+    assert sorted(found) == [SOURCE / "cluster" / "running_job.py", SOURCE / "models" / "pytorch" / "loaders.py"]
     # Its one caller takes the serialised job from the pipe that the process inherited from its launcher.
     assert [path.name for path in SOURCE.rglob("*.py") if ".unwrap(" in path.read_text()] == ["roles.py"]
 

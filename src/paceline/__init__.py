@@ -13,14 +13,17 @@ if TYPE_CHECKING:
     from paceline.library.reader import read_rows
     from paceline.library.service import Cluster, start
     from paceline.library.table import LocalCopy, Table, Ticket
+    from paceline.models.pytorch.in_step import gather, log, rank
+    from paceline.models.pytorch.losses import token_loss
     from paceline.serving.model import Model, load
     from paceline.user_job import Job
+    from paceline.user_loop import Loop
 
 __version__ = "0.1.0"
 __all__ = [
-    "Client", "Clock", "Cluster", "InputError", "Job", "LocalCopy", "Model", "PacelineError", "SparseRows", "Table",
-    "Ticket", "check", "connect", "federated", "init", "load", "nn", "optim", "plugins", "read_rows", "start",
-    "train",
+    "Client", "Clock", "Cluster", "InputError", "Job", "LocalCopy", "Loop", "Model", "PacelineError", "SparseRows",
+    "Table", "Ticket", "check", "connect", "federated", "gather", "init", "load", "log", "nn", "optim", "plugins",
+    "rank", "read_rows", "start", "token_loss", "train",
 ]  # fmt: skip
 
 # Imported on first use, so that `paceline --help` does not wait for the compiler.
@@ -28,6 +31,9 @@ _MODULES = ("federated", "init", "nn", "optim", "plugins")
 _HOMES = {
     "api": ("check", "train"),
     "user_job": ("Job",),
+    "user_loop": ("Loop",),
+    "models.pytorch.in_step": ("gather", "log", "rank"),
+    "models.pytorch.losses": ("token_loss",),
     "data.sparse": ("SparseRows",),
     "library.client": ("Client", "Clock", "connect"),
     "library.reader": ("read_rows",),

@@ -68,3 +68,12 @@ def warn_of_data(text: str) -> None:
 def describe_os_error(error: OSError) -> str:
     place = f"{error.filename}: " if error.filename else ""
     return f"{place}{error.strerror or error}."
+
+
+def for_a_script(error: Exception) -> Exception:
+    """Reword an error's advice for a user's loop, which has no --resume and no --out."""
+    if isinstance(error, PacelineError):
+        text = re.sub(r"(Go on with|Add) --resume( to go on)?", "Run the script again to go on", str(error))
+        text = text.replace("add --resume", "run the script again").replace("--resume", "resuming")
+        error.args = (re.sub(r"in a new run: --from .*?\.(?= |$)", "with another out.", text).replace("--out", "out"),)
+    return error

@@ -22,10 +22,13 @@ BUILT_IN = {
     "graph": Entry("paceline.models.graph.job:GraphJob", "paceline.models.graph.settings:GraphSettings"),
     "federated": Entry("paceline.federated.job:FederatedJob", "paceline.federated.settings:FederatedSettings"),
     "module": Entry("paceline.models.pytorch.job:ModuleJob", "paceline.models.pytorch.settings:ModuleSettings"),
+    "loop": Entry("paceline.models.loop.job:LoopJob", "paceline.models.loop.settings:LoopSettings"),
 }
 DEFAULT = "ctr"
 USERS_OWN = "module"  # which users name by their JOB.py
-NAMED = tuple(name for name in BUILT_IN if name != USERS_OWN)
+USERS_LOOP = "loop"  # which their script starts, with paceline.Loop
+USERS_CODE = (USERS_OWN, USERS_LOOP)
+NAMED = tuple(name for name in BUILT_IN if name not in USERS_CODE)
 
 _ENTRY_POINT_GROUP = "paceline.jobs"
 

@@ -50,7 +50,7 @@ def going_back_a_step(ledger, steps, take_back=Ledger.take_back):
 
 
 def trusting_half_loaded_state(server, generation, halt=Server.halt):
-    server._whole = True
+    server.is_whole = True
     return halt(server, generation)
 
 

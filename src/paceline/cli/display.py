@@ -32,9 +32,9 @@ def progress_bar() -> "Progress | None":
 
 
 class Display:
-    def __init__(self, quiet: bool = False) -> None:
+    def __init__(self, quiet: bool = False, has_bar: bool = True) -> None:
         self._quiet = quiet
-        self._bar = progress_bar() if sys.stderr.isatty() and not quiet else None
+        self._bar = progress_bar() if has_bar and sys.stderr.isatty() and not quiet else None
         self._last_step = 0
         self._first: dict[str, Any] | None = None
         self._printed_at = -_PLAIN_LINE_SECONDS
@@ -56,6 +56,9 @@ class Display:
     def _observe(self, kind: str, details: dict[str, Any]) -> None:
         if kind == "notice":
             self._print(details["text"])
+        elif kind == "output":
+            (sys.stderr if details["is_error"] else sys.stdout).write(details["text"])
+            sys.stdout.flush()
         elif kind == "epoch":
             self._print(_epoch_line(details))
         elif kind == "validation":
@@ -97,7 +100,7 @@ class Display:
 
 
 def figures_text(figures: dict[str, Any]) -> str:
-    if "logloss" not in figures:  # A user's own loss and metrics.
+    if "skipped_rows" not in figures:  # A user's own loss and metrics.
         means = ", ".join(f"{name} {shown(mean)}" for name, mean in figures.items() if name != "rows")
         return f"{means} ({figures['rows']:,} rows)"
     skipped = f", {figures['skipped_rows']:,} skipped" if figures["skipped_rows"] else ""
@@ -123,6 +126,8 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     lines = _round_lines(summary) if "rounds" in summary else _step_lines(summary)
     if summary.get("stopped_early"):
         lines.append("Stopped early, as the last validations brought no better model.")
+    if summary.get("skipped_steps"):
+        lines.append(f"Steps skipped, as nothing counted or the gradient was not finite: {summary['skipped_steps']:,}.")
     if summary["final_step"] != summary["steps"]:
         lines.append(f"The final model is that of step {summary['final_step']:,}, the best on validation.")
     if figures := summary.get("progressive"):

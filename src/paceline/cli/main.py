@@ -23,6 +23,7 @@ from paceline.cli import (
     options,
     partition,
     report,
+    run,
     score,
     serve,
     train,
@@ -52,6 +53,7 @@ def paceline() -> None:
 
 for command in (
     train.train,
+    run.run,
     train.demo,
     check.check,
     keys.keys,

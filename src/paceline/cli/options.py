@@ -98,7 +98,11 @@ def _option(name: str, by_job: dict[str, SettingInfo], names_jobs: bool) -> tupl
     help = " ".join(("" if is_general else f"({', '.join(jobs)}) ") + text for text, jobs in helps.items())
     if first.flag == "":
         return [f"{flag}/--no-{flag[2:]}", attribute(name)], {"default": None, "help": help}
-    return [flag, attribute(name)], {"metavar": first.flag, "help": help, "multiple": first.flag == "DATA"}
+    return [flag, attribute(name)], {
+        "metavar": first.flag,
+        "help": help,
+        "multiple": first.flag in ("DATA", "NAME=VALUE"),
+    }
 
 
 def _default_text(info: SettingInfo) -> str:

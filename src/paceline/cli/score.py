@@ -14,6 +14,7 @@ import paceline
 from paceline.cli.options import LOCATION, PATH, as_text, echo, encoded_for, json_option, print_json, setting_flags
 from paceline.config import kinds
 from paceline.errors import InputError
+from paceline.jobs import USERS_CODE
 from paceline.storage import Location, replacing, writing_to
 
 base_option = click.option(
@@ -30,6 +31,7 @@ def _scoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
         json_option,
         setting_flags(["bad_rows"]),
+        click.option("--job", type=PATH, metavar="JOB.py", help="The code of a model of your own."),
         model_options,
         click.argument("data", nargs=-1, required=True),
         click.argument("run", type=LOCATION),
@@ -49,16 +51,21 @@ def evaluate(
     data: list[str],
     checkpoint: str | None,
     base: tuple[Location, ...],
+    job: Path | None,
     bad_rows: str | None,
     split: str | None,
     negative_rate: float | None,
     as_json: bool,
 ) -> None:
-    """Measure the exact AUC, log loss and calibration of RUN's model on labelled DATA, and for a graph the accuracy."""
+    """Measure the exact AUC, log loss and calibration of RUN's model on labelled DATA, and for a graph the accuracy.
+
+    For a model of your own, give --job. DATA is then a table, a path for the job's `read`, or train, valid or test.
+    """
     from paceline.cli.display import figures_lines
 
-    figures = _load(run, checkpoint, base).evaluate(
-        data, bad_rows=bad_rows or "error", split=split, negative_rate=negative_rate
+    model = _load(run, checkpoint, base, job)
+    figures = model.evaluate(
+        _as_given(model, data), bad_rows=bad_rows or "error", split=split, negative_rate=negative_rate
     )
     if as_json:
         print_json(figures)
@@ -75,6 +82,7 @@ def predict(
     data: list[str],
     checkpoint: str | None,
     base: tuple[Location, ...],
+    job: Path | None,
     bad_rows: str | None,
     as_json: bool,
     output: Path | None,
@@ -83,28 +91,26 @@ def predict(
     """Write the probability of a click for each row of DATA, one a line, in order.
 
     RUN may be an export. The label column may be there, blank, or removed. A skipped row gets nan.
-    For a graph, write CSV with each node's id, predicted label and probability.
+    For a graph, write CSV with each node's id, predicted label and probability. For a model of your own, give --job,
+    and each line holds what its `predict` returns for a row.
     """
     if output == Path("-"):
         output = None
     if output is not None:
         _check_output(output, run, data)
-    model = _load(run, checkpoint, base)
+    model = _load(run, checkpoint, base, job)
     if model._scorer.predicts_nodes or embeddings:
         _predict_nodes(model.predict_nodes(data, embeddings=embeddings), output, as_json)
         return
-    batches = model.predict_batches(data, bad_rows=bad_rows or "error")
+    batches = model.predict_batches(_as_given(model, data), bad_rows=bad_rows or "error")
     rows, skipped, predictions = 0, 0, list[Any]()
     with _opened(output) as file:
         for batch in batches:
-            lines = [f"{each:#.9g}" if isinstance(each, float) else as_text(str(each)) for each in batch.tolist()]
-            rows, skipped = rows + len(lines), skipped + lines.count("nan")
+            values = batch.reshape(len(batch), -1).tolist() if batch.ndim > 1 else batch.tolist()
+            lines = list(map(_line, values))
+            rows, skipped = rows + len(lines), skipped + sum(each.partition(",")[0] == "nan" for each in lines)
             if as_json and output is None:
-                predictions += (
-                    [None if math.isnan(each) else each for each in map(float, lines)]
-                    if batch.dtype.kind == "f"
-                    else batch.tolist()
-                )
+                predictions += map(_rounded, values)
             else:
                 file.write(encoded_for(file, "\n".join(lines) + "\n"))
     if skipped:
@@ -112,6 +118,27 @@ def predict(
     if as_json:
         result = {"predictions": predictions} if output is None else {"output": str(output)}
         print_json({"rows": rows - skipped, "skipped_rows": skipped} | result)
+
+
+def _line(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_line, value))
+    return f"{value:#.9g}" if isinstance(value, float) else as_text(str(value))
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_rounded, value))
+    return value if not isinstance(value, float) else float(_line(value)) if math.isfinite(value) else None
+
+
+def _as_given(model: "paceline.Model", data: list[str]) -> Any:
+    """A job that has data sets takes one name or path."""
+    if model.job not in USERS_CODE or "columns" in model._scorer.features:
+        return data
+    if len(data) > 1:
+        raise InputError("This job reads one DATA at a time. Name one: a path for its `read`, or train, valid or test.")
+    return data[0]
 
 
 def _predict_nodes(found: dict[str, Any], output: Path | None, as_json: bool) -> None:
@@ -125,11 +152,11 @@ def _predict_nodes(found: dict[str, Any], output: Path | None, as_json: bool) ->
         print_json({"rows": len(found["node"]), "skipped_rows": 0} | result)
 
 
-def _load(run: Location, checkpoint: str | None, base: tuple[Location, ...]) -> "paceline.Model":
+def _load(run: Location, checkpoint: str | None, base: tuple[Location, ...], job: Path | None) -> "paceline.Model":
     from paceline.mirrors import mirrored
 
     with mirrored() as mirrors:
-        model = paceline.load(folder := mirrors.of_model(run), checkpoint, base=base)
+        model = paceline.load(folder := mirrors.of_model(run), checkpoint, base=base, job=job)
         warn_if_unfinished(folder, checkpoint, model.step)
     return model
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from paceline.arrays import Array
 from paceline.cluster.membership import Membership, Peer
 from paceline.errors import PacelineError
-from paceline.trainer.executor import MembershipChanged
+from paceline.trainer.executor import MembershipChanged, PlanChanged
 from paceline.transport.message import Message
 from paceline.transport.sockets import silence
 
@@ -128,6 +128,8 @@ class Dispatcher:
     def _check(self, peer: Peer, answer: Message) -> None:
         if answer.kind == "refused":
             raise PacelineError(f"{peer.name} refused: {answer.get('reason', str)}")
+        if answer.kind == "plan changed":
+            raise PlanChanged(answer.get("rows", int) if "rows" in answer.fields else None)
         if answer.kind == "broken":
             raise self._broke(f"{peer.name}: {answer.get('reason', str)}")
 

@@ -135,6 +135,11 @@ class ClusterExecutor:
             if heard:
                 yield messages.read_scores(heard[1])
 
+    def validated(self, step: int, figure: float) -> None:
+        order = self._dispatcher.order("validated", step, figure=figure)
+        self._model_state.ask_copies(self._model_state.placement.copies(), order)
+        self._dispatcher.ask_all(self._model_state.workers, order)
+
     def usage(self, step: int) -> list[dict[str, Any]]:
         replies = self._model_state.ask_copies(
             self._model_state.placement.primaries(), self._dispatcher.order("usage", step)
@@ -180,11 +185,14 @@ class ClusterExecutor:
             self._parts, self.partition = self._partitioner(
                 lambda: [each.get("speed", float) for each in dispatcher.ask_all(workers, dispatcher.order("measure"))]
             )
-        meeting = None
+        meeting = memory = None
         if self._settings.allreduce and self._settings.collective == "torch" and len(workers) > 1:
             meeting = dispatcher.ask_all(workers[:1], dispatcher.order("host"))[0].get("address", str)
         gpus = {(each.details["host"], each.details["gpu"]) for each in workers if each.details["gpu"]}
-        group: dict[str, Any] = {"meeting": meeting, "nccl": len(gpus) == len(workers), "workers": self.workers}
+        if self._settings.collective == "shared" and len(workers) > 1 and not gpus:
+            memory = self._shared_memory(workers)
+        group: dict[str, Any] = {"meeting": meeting, "memory": memory, "nccl": len(gpus) == len(workers)}
+        group["workers"] = self.workers
         group |= {name: [each.details.get(name) for each in workers] for name in ("address", "features", "mailbox")}
         arrays = self._parts.arrays if self._parts else None
         held = dispatcher.ask(
@@ -196,6 +204,17 @@ class ClusterExecutor:
                 part |= held[self.workers.index(index)].get("held", dict) if index in self.workers else {}
             if unreported:
                 self._channel.report_partition(self.partition)
+
+    def _shared_memory(self, workers: list[Peer]) -> list[str] | None:
+        """Return the address of memory that all workers have mapped. With None, they use the ring."""
+        dispatcher, size = self._dispatcher, len(workers)
+        address: list[str] | None = dispatcher.ask_all(workers[:1], dispatcher.order("share", size=size))[0].fields[
+            "at"
+        ]
+        orders = [
+            (each, dispatcher.order("map", at=address, rank=rank, size=size)) for rank, each in enumerate(workers)
+        ]
+        return address if address and all(each.get("mapped", bool) for each in dispatcher.ask(orders)) else None
 
     def _catch_up(self, agreed: RecoveryPlan[Peer], own: dict[Peer, ReplicaStatus]) -> Position:
         model_state, dispatcher = self._model_state, self._dispatcher
@@ -216,6 +235,8 @@ class ClusterExecutor:
 
     def _keep_reports(self, rank: int, message: Message) -> None:
         self._reports.extend(messages.read_reports(rank, message))
+        if self._setup.bookmark is not None:
+            self._setup.bookmark["batch"] = message.get("bookmark", dict).get("batch")
 
     def _steps(
         self, first: int, stop: int, schedule: Schedule, late: Hearer | None = None
@@ -227,9 +248,8 @@ class ClusterExecutor:
                 self._model_state.workers, self._dispatcher.order("segment", 0, rows.arrays, **rows.fields)
             )
             self._sent_segment = segment
-        return self._dispatcher.stream(
-            self._model_state.workers, self._dispatcher.order("train", first, stop=stop, **vars(schedule)), late
-        )
+        order = self._dispatcher.order("train", first, stop=stop, bookmark=self._setup.bookmark, **vars(schedule))
+        return self._dispatcher.stream(self._model_state.workers, order, late)
 
     def _position(self, step: int) -> Position:
         """Wait until every copy has applied all steps before this one, and return the position."""

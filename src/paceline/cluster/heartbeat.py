@@ -17,21 +17,31 @@ from zmq.utils.monitor import recv_monitor_message
 
 from paceline.cluster.launch_config import LaunchConfig
 from paceline.config.schema import Settings
+from paceline.signals import STOP_SIGNALS
 from paceline.trainer.folder import this_process
 from paceline.trainer.trainer import Observer
 from paceline.transport.message import Message
-from paceline.transport.sockets import Link
+from paceline.transport.sockets import JobEnded, Link
 
 _GRACE_SECONDS = 2.0
 _SUCCESSOR_SECONDS = 20.0  # beyond the heartbeat timeout
 _LEAVING_SECONDS = 5.0
 _BEAT_SECONDS = 0.1
+_USUAL_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 
 
 class Heartbeat:
     def __init__(
-        self, orders: Link, slot: tuple[str, int], settings: Settings, launch_config: LaunchConfig, tell: Observer
+        self,
+        orders: Link,
+        slot: tuple[str, int],
+        settings: Settings,
+        launch_config: LaunchConfig,
+        tell: Observer,
+        owns_process: bool = True,
     ) -> None:
+        """When the job ends, so does the process. One that it does not own, a user's script, gets `JobEnded`."""
+        self._owns_process, self._is_closed = owns_process, False
         self._network, self._address, self._tell = orders.network, launch_config.coordinator, tell
         self._state: dict[str, Any] = {"identity": orders.identity.decode(), "role": slot[0], "index": slot[1]}
         self._state |= {"process": this_process(*slot, None), "foreign": launch_config.spread}
@@ -47,9 +57,25 @@ class Heartbeat:
         self._state["heartbeat_link"] = self._link.identity.decode()
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
-        threading.Thread(target=self._watch, name="heartbeat_link", daemon=True).start()
+        leave_signals = [
+            each for each in STOP_SIGNALS if not owns_process and signal.getsignal(each) in _USUAL_HANDLERS
+        ]
+        self._handlers = {number: signal.signal(number, lambda *_: None) for number in {signal.SIGTERM, *leave_signals}}
+        self._earlier_wake = signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        self._thread = threading.Thread(target=self._watch, name="heartbeat_link", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Give the signals back to the user's script."""
+        self._is_closed = True
+        os.write(self._wake, b"\0")
+        self._thread.join(2 * _GRACE_SECONDS)
+        self._link.socket.close(linger=int(1000 * _BEAT_SECONDS))  # The coordinator waits for the goodbye.
+        signal.set_wakeup_fd(self._earlier_wake)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        os.close(self._woken)
+        os.close(self._wake)
 
     def update(self, **changes: Any) -> None:
         if any(self._state[name] != value for name, value in changes.items()):
@@ -68,8 +94,10 @@ class Heartbeat:
         while lost_at is None or not self._state["foreign"] or time.monotonic() < lost_at + self._patience_s:
             patience_s = min(_GRACE_SECONDS, max(0.0, beating_at - time.monotonic())) if calls else _GRACE_SECONDS
             ready = zmq.select([link.socket, link.events, self._woken], [], [], patience_s)[0]
+            if self._is_closed:
+                return
             if self._woken in ready:
-                calls, leaving = True, signal.SIGTERM in os.read(self._woken, 4096) or leaving
+                calls, leaving = True, not self._handlers.keys().isdisjoint(os.read(self._woken, 4096)) or leaving
                 if leaving and not self._state["details"]:  # It holds nothing yet.
                     self._end("released", {})
                 if leaving:  # A launcher that has lost rank 0 stops the others, and waits for them.
@@ -94,6 +122,9 @@ class Heartbeat:
             self._end(message.kind, {})
         elif message.kind in ("done", "error"):
             self._link.offer(Message("goodbye"))
+            if not self._owns_process:
+                self._end(message.kind, dict(message.fields))
+                return False
             # The coordinator's own launcher hears of the ending from it, and must not hear it from here first.
             self._tell(message.kind, {**message.fields, **({"relayed": True} if message.kind == "error" else {})})
             time.sleep(5 * _GRACE_SECONDS)
@@ -104,5 +135,8 @@ class Heartbeat:
         return False
 
     def _end(self, kind: str, details: dict[str, Any]) -> None:
+        if not self._owns_process:
+            self._network.ending = self._network.ending or JobEnded(kind, details)
+            return
         self._tell(kind, details)
         os._exit(kind == "error")

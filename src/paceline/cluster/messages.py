@@ -11,6 +11,8 @@ from paceline.trainer.slicing import Schedule
 from paceline.trainer.worker import SliceReport
 from paceline.transport.message import Message
 
+_OUTPUT = "output/"
+
 
 def read_schedule(order: Message) -> Schedule:
     first_steps, shares = tuple(order.get("first_steps", list)), tuple(map(tuple, order.get("shares", list)))
@@ -19,6 +21,7 @@ def read_schedule(order: Message) -> Schedule:
 
 def scores_message(scores: Scores) -> Message:
     arrays = {name: array for name, array in vars(scores).items() if isinstance(array, np.ndarray)}
+    arrays |= {_OUTPUT + name: array for name, array in (scores.outputs or {}).items()}
     fields = {"objective": scores.objective.name, "skipped": scores.skipped, "totals": scores.totals}
     return Message("scores", fields, arrays)
 
@@ -29,7 +32,9 @@ def read_scores(message: Message) -> Scores:
     labels = message.array("labels", np.float32, len(logits))
     weights = message.array("weights", np.float32, len(logits)) if "weights" in message.arrays else None
     groups = message.array("groups", np.uint64, len(logits)) if "groups" in message.arrays else None
-    return Scores(objective, logits, labels, message.get("skipped", int), weights, message.fields.get("totals"), groups)
+    outputs = {name.removeprefix(_OUTPUT): each for name, each in message.arrays.items() if name.startswith(_OUTPUT)}
+    skipped, totals = message.get("skipped", int), message.fields.get("totals")
+    return Scores(objective, logits, labels, skipped, weights, totals, groups, outputs=outputs or None)
 
 
 def reports_message(reports: list[SliceReport]) -> Message:
@@ -38,6 +43,7 @@ def reports_message(reports: list[SliceReport]) -> Message:
         (
             [*vars(each.piece).values()],
             each.scores.count(),
+            each.scores.totals and [each.scores.totals, each.scores.logged, each.scores.skipped],
             each.loss,
             each.costs,
             each.inputs,
@@ -51,10 +57,8 @@ def reports_message(reports: list[SliceReport]) -> Message:
 
 def read_reports(worker: int, message: Message) -> Iterator[SliceReport]:
     scores, first = read_scores(message), 0
-    for identity, rows, loss, *rest in message.get("slices", list):
+    for identity, rows, totals, *rest in message.get("slices", list):
         piece = Slice(*identity)
-        own = scores.rows(slice(first, first + rows), len(piece) - rows)
-        yield SliceReport(
-            worker, piece, Scores.of_totals({"rows": rows, "loss": loss}) if scores.totals else own, loss, *rest
-        )
+        own = Scores.of_totals(*totals) if totals else scores.rows(slice(first, first + rows), len(piece) - rows)
+        yield SliceReport(worker, piece, own, *rest)
         first += rows

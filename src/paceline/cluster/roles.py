@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ import safetensors.numpy
 
 from paceline.cluster import running_job
 from paceline.cluster.connections import MemberConnections
+from paceline.cluster.console import forward_output
 from paceline.cluster.dispatcher import Dispatcher
 from paceline.cluster.executor import ClusterExecutor
 from paceline.cluster.handshake import introduce, on_this_machine
@@ -58,7 +60,7 @@ def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack
         running_job.running(running_job.unwrap(launch_config.serialised_job) if launch_config.serialised_job else None)
     )
     timeout_s = launch_config.typed.get("timeout", Settings.timeout)
-    patience = timeout_s if place.role == "coordinator" else 2 * timeout_s + _GRACE_SECONDS
+    patience = timeout_s if place.role == "coordinator" else patience_of_member(timeout_s)
     arena = None if place.arena is None else SharedArena(place.arena, place.member, place.private)
     network = resources.enter_context(Network(launch_config.token, patience, arena, launch_config.secret))
     if launch_config.setup is not None:
@@ -68,12 +70,14 @@ def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack
         return
     coordinator = Link(network, launch_config.coordinator, "the coordinator")
     setup, place = introduce(coordinator, place, launch_config, tell)
-    network.timeout_s = 2 * setup.settings.timeout + _GRACE_SECONDS if launch_config.guest else patience
+    network.timeout_s = patience_of_member(setup.settings.timeout) if launch_config.guest else patience
     heartbeat_link = Heartbeat(coordinator, (place.role, place.number), setup.settings, launch_config, tell)
+    is_ready = threading.Event()
 
     def announce(address: str | None, details: dict[str, Any]) -> None:
         gc.freeze()  # The compiler's objects would make each full collection stall a step.
         heartbeat_link.update(details=this_process(place.role, place.number, address) | details)
+        is_ready.set()
         tell("ready", {"role": place.role, "index": place.number})
 
     try:
@@ -82,6 +86,14 @@ def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack
         files = CheckpointFiles([launch_config.folder, setup.folder], setup.origin)
         setup, device = on_this_machine(setup, place, launch_config)
         training = step_job(setup.settings).training(setup, device)
+        worker: WorkerProcess | None = None
+        if step_job(setup.settings).runs_user_code and not setup.checking:  # A server runs the callbacks.
+            forward_output(
+                Link(network, launch_config.coordinator, "the coordinator"),
+                lambda: (
+                    worker.rank == 0 if worker else is_ready.is_set() and (place.role, place.number) == ("server", 0)
+                ),
+            )
         if place.role == "server":
             _serve(
                 setup, training, Listener(network, launch_config.listen), launch_config, files, announce, place.private
@@ -96,6 +108,10 @@ def play(place: ProcessInfo, told: Message, tell: Observer, resources: ExitStack
         if launch_config.spread:
             heartbeat_link.report(described(error))
         raise
+
+
+def patience_of_member(timeout_s: float) -> float:
+    return 2 * timeout_s + _GRACE_SECONDS
 
 
 def _coordinate(

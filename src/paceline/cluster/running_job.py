@@ -14,8 +14,10 @@ from paceline.user_job import Job
 
 @dataclass
 class RunningJob:
-    job: Any = None
+    job: Any = None  # What was passed in: a Job, a function that makes one, or a loop.
+    made: Job | None = None
     importing: bool = False
+    loaders: Any = None  # The processes that read its data ahead, once they are needed.
 
 
 GIVEN: ContextVar[RunningJob] = ContextVar("given")
@@ -29,6 +31,8 @@ def running(job: object) -> Iterator[None]:
     try:
         yield
     finally:
+        if GIVEN.get().loaders is not None:
+            GIVEN.get().loaders.close()
         GIVEN.reset(token)
 
 
@@ -44,7 +48,7 @@ def wrap(job: object) -> bytes:
 
 def copied(job: Job) -> Job:
     """Return the job with its own copy of whatever its functions remember, and with the same data."""
-    copy: Job = unwrap(wrap(replace(job, data=[], valid=None, test=None)))
+    copy: Job = unwrap(wrap(replace(job, data=None if job.data is None else [], valid=None, test=None)))
     return replace(copy, data=job.data)
 
 

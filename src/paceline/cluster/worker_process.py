@@ -19,21 +19,25 @@ from paceline.ps.allreduce import AllReduceStore
 from paceline.ps.client import RemoteStore
 from paceline.ps.compression import Compression
 from paceline.ps.layout import Part
+from paceline.ps.peers import Peers
 from paceline.ps.server import Server
 from paceline.ps.shared_step import SharedStore, can_share
 from paceline.ps.step_blocks import StepBlockStore
 from paceline.ps.store import LocalStore, Store
 from paceline.trainer.balance import sparseness
+from paceline.trainer.executor import PlanChanged, StateLost
 from paceline.trainer.learning import PartitionedLearner, Training
 from paceline.trainer.setup import Setup
 from paceline.trainer.slicing import Schedule
 from paceline.trainer.slowdown import slowed
 from paceline.trainer.streams import Segment
 from paceline.trainer.worker import SliceReport, Worker
+from paceline.transport import shared_sums
 from paceline.transport.addresses import LOOPBACK, Address, advertised
 from paceline.transport.mailbox import Mailboxes
 from paceline.transport.message import Message, answering
 from paceline.transport.ring import Collective, Ring
+from paceline.transport.shared_sums import SharedSums
 from paceline.transport.sockets import IDLE_SECONDS, ConnectionLost, GenerationChanged, Link, Listener, PeerTimeout
 
 _REPORT_SECONDS, _BALANCED_REPORT_SECONDS = 0.25, 0.08
@@ -85,15 +89,29 @@ class WorkerProcess:
         self._rank, self._size, self._last_order = 0, 1, (0, 0)
         self._collective: Collective | None = None
         self._meeting: socket.socket | None = None
+        self._memory: int | None = None  # The descriptor through which the others reach this generation's sums.
+        self._mapped: Collective | None = None
+        self._exchanges = self._settings.allreduce or self._spec.lockstep
         self._put_back: Message | None = None
         self.address: str | None = None
-        if self._settings.allreduce:
+        self.rank: int | None = None  # Until it is in a group.
+        if self._exchanges:
             self._ring = Listener(self._network, launch_config.listen)
             self.address = advertised(self._ring.address, Address.parse(launch_config.advertise))
             if self._settings.collective == "torch":  # Now, so that a standby need not do it when it takes over.
                 import paceline.transport.torch_group  # noqa: F401
         if isinstance(self._learner, PartitionedLearner):
             self._counter, self.details["features"] = self._open_for_features()
+
+    @property
+    def step(self) -> int | None:
+        """The step that this worker's own tensors have reached. None if it has never been given any."""
+        return self._own_shard.shard.ledger.step if self._own_shard.is_whole else None
+
+    def close(self) -> None:
+        """Only a process that outlives its job needs this."""
+        self._leave_group()
+        self._worker.close()
 
     def serve(self) -> None:
         while True:
@@ -105,6 +123,12 @@ class WorkerProcess:
                 self._carry_out(order)
             except GenerationChanged:
                 log.info("The order %r was interrupted", order.kind)
+            except StateLost as loss:
+                self._own_shard.is_whole = False
+                self._coordinator.send(answering(order, Message("broken", {"reason": str(loss)})))
+            except PlanChanged as change:
+                known = {} if change.rows is None else {"rows": change.rows}
+                self._coordinator.send(answering(order, Message("plan changed", known)))
             except ConnectionLost as error:
                 log.warning("%s", error)
                 self._coordinator.send(answering(order, Message("broken", {"reason": str(error)})))
@@ -133,6 +157,8 @@ class WorkerProcess:
             "segment": self._take_segment,
             "measure": self._measure,
             "host": self._host,
+            "share": self._share,
+            "map": self._map,
             "group": self._group,
             "servers": self._link_to_servers,
             "dump residuals": self._dump_residuals,
@@ -143,10 +169,16 @@ class WorkerProcess:
     def _halt(self, order: Message) -> Message:
         generation = order.get("generation", int)
         self._network.generation = max(self._network.generation, generation)
+        self._leave_group()
+        status = self._own_shard.halt(generation)
+        return Message("halted", {"statuses": {"": status} if status else {}})
+
+    def _leave_group(self) -> None:
         if self._collective is not None:
             self._collective.close()
-        self._collective, status = None, self._own_shard.halt(generation)
-        return Message("halted", {"statuses": {"": status} if status else {}})
+        if self._memory is not None:
+            os.close(self._memory)
+        self._collective = self._mapped = self._memory = None
 
     def _take_segment(self, order: Message) -> Message:
         assert self._setup.stream is not None
@@ -172,9 +204,21 @@ class WorkerProcess:
             "hosting", {"address": Address(self._own_host(as_told=True), self._meeting.getsockname()[1]).endpoint}
         )
 
+    def _share(self, order: Message) -> Message:
+        values = sum(map(math.prod, self._spec.dense.values()))
+        self._memory, address = shared_sums.create(order.get("size", int), 8 * values) or (None, None)
+        return Message("sharing", {"at": address})
+
+    def _map(self, order: Message) -> Message:
+        place = order.get("rank", int), order.get("size", int)
+        with suppress(OSError):
+            self._mapped = SharedSums(order.get("at", list), place, self._network, order.get("generation", int))
+        return Message("mapped", {"mapped": self._mapped is not None})
+
     def _group(self, order: Message) -> Message:
         generation, workers = order.get("generation", int), order.get("workers", list)
         self._rank, self._peers_mailboxes = order.get("rank", int), order.get("mailbox", list)
+        self.rank = self._rank
         self._size, self._index, held = len(workers), workers[self._rank], {}
         self._heartbeat_link.update(role="worker", index=self._index)
         log.info("Generation %d: worker %d, rank %d of %d", generation, self._index, self._rank, self._size)
@@ -190,7 +234,9 @@ class WorkerProcess:
             listening, place = self._meeting if self._rank == 0 else None, (self._rank, self._size)
             host = self._own_host(as_told=True)
             self._collective = TorchGroup(meeting, listening, host, place, gpu, self._network, generation)
-        elif self._settings.allreduce:
+        elif order.fields["memory"] is not None:
+            self._collective = self._mapped
+        elif self._exchanges:
             self._ring.generation = generation
             self._collective = Ring(self._ring, order.get("address", list), self._rank)
         return Message("grouped", {"held": held})
@@ -204,7 +250,10 @@ class WorkerProcess:
         self._remote.close()
         layout = self._setup.served_layout(self._spec, len(links))
         self._remote = RemoteStore(layout, [own[0] for own in links], self._compression, replicas, generation)
-        self._worker.regroup(self._slowed(self._store(order.get("mailboxes", list))), self._rank, self._size)
+        store = self._store(order.get("mailboxes", list))
+        store.peers = Peers(self._rank, self._size, self._collective, store.costs)
+        store.lockstep = self._spec.lockstep
+        self._worker.regroup(self._slowed(store), self._rank, self._size)
         return _DONE
 
     def _link_to(self, generation: int, address: str, name: str, shortcut: str | None) -> Link:
@@ -219,7 +268,7 @@ class WorkerProcess:
     def _store(self, servers: list[Any]) -> Store:
         """Return the fastest kind that suits these servers, given each copy's mailbox. All workers choose alike."""
         remote, settings, workers = self._remote, self._settings, cast(list[Any], self._peers_mailboxes)
-        if self._collective is not None:
+        if self._collective is not None and settings.allreduce:
             return AllReduceStore(self._spec, self._local, self._collective, remote)
         if self._delegates and len(servers) == 1:
             return StepBlockStore(remote)
@@ -251,11 +300,14 @@ class WorkerProcess:
         bunch: list[SliceReport] = []
         schedule, sent_at, generation = messages.read_schedule(order), -math.inf, order.get("generation", int)
         period_s = _REPORT_SECONDS if schedule.until is None else _BALANCED_REPORT_SECONDS * sparseness(self._size)
+        if (bookmark := self._setup.bookmark) is not None:
+            bookmark.update(order.get("bookmark", dict))
 
         def send() -> None:
             nonlocal sent_at
             if bunch:
-                answer(messages.reports_message(bunch))
+                reports = messages.reports_message(bunch)
+                answer(Message(reports.kind, {**reports.fields, "bookmark": bookmark}, reports.arrays))
                 bunch.clear()
                 sent_at = time.monotonic()
 
@@ -275,7 +327,7 @@ class WorkerProcess:
                 if time.monotonic() - sent_at >= period_s:
                     send()
                 self._network.check(generation)
-        except (GenerationChanged, ConnectionLost):
+        except (GenerationChanged, ConnectionLost, PlanChanged, StateLost):
             send()  # These steps count in the epoch's loss.
             raise
         send()

@@ -4,8 +4,10 @@ from contextlib import suppress
 from functools import cache
 
 from paceline import jobs
-from paceline.config.options import SettingInfo, flag_name
+from paceline.config.options import SettingInfo, declared_name, flag_name
 from paceline.errors import InputError
+
+TABLES = ("arg",)  # The settings whose entries have names of the user's choice.
 
 
 @cache
@@ -20,6 +22,8 @@ def built_in_settings() -> dict[str, dict[str, SettingInfo]]:
 
 def declarations(name: str) -> list[SettingInfo]:
     """Return how the jobs declare a setting. Other packages' jobs are imported only for a name that is new."""
+    if declared_name(name) in TABLES:
+        name = declared_name(name)
     if name in built_in_settings():
         return list(built_in_settings()[name].values())
     every = []
@@ -31,4 +35,5 @@ def declarations(name: str) -> list[SettingInfo]:
 
 def as_typed(name: str) -> str:
     """Return a setting's flag, or its name if it has none."""
-    return name if declarations(name)[0].flag is None else flag_name(name)
+    table, _, entry = name.partition(".")
+    return name if declarations(name)[0].flag is None else f"{flag_name(table)} {entry}".rstrip()

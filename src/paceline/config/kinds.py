@@ -197,3 +197,14 @@ def location(value: Any) -> str:
 
 def paths(value: Any) -> tuple[str, ...]:
     return tuple(map(location, value if isinstance(value, list | tuple) else [value]))
+
+
+def argument(value: Any) -> Any:
+    """Text stays text, since only the job's function knows what type it takes."""
+    if isinstance(value, list | tuple):
+        return tuple(map(argument, value))
+    if isinstance(value := value.item() if hasattr(value, "item") else value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise ValueError("a number, a text, true or false, or a list of those")

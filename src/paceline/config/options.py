@@ -52,6 +52,11 @@ def attribute(name: str) -> str:
     return "from_" if name == "from" else name
 
 
+def declared_name(name: str) -> str:
+    """Return the setting that a name belongs to. Each entry of a table, such as `arg.lr`, is given by itself."""
+    return name.partition(".")[0]
+
+
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 

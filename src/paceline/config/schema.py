@@ -56,8 +56,11 @@ class Settings(Options):
         "Sum dense gradients among the workers. On with --workers alone, except for linear and for ctr on local CPUs.",
         automatic=True, derived_from=("workers", "servers", "sync"))
     collective: str = setting(
-        "auto", one_of("auto", "torch", "ring"), LAUNCH, "All-reduce through torch (gloo or NCCL), or paceline's ring.",
-        derived_from=("workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network", "compress"))
+        "auto", one_of("auto", "shared", "torch", "ring"), LAUNCH,
+        "All-reduce through shared memory, torch (gloo or NCCL), or paceline's ring.",
+        derived_from=(
+            "workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network", "compress", "device",
+            "shared_memory"))
     on: str = setting("local", one_of("local", "ray", "env"), LAUNCH, "Who starts the processes.", flag="local|ray|env")
     listen: str | None = setting(None, _address, LAUNCH, "The address and first port to bind.", flag="HOST[:PORT]")
     advertise: str | None = setting(

@@ -1,6 +1,7 @@
 """Reading settings from flags, `--set` and config files, and writing a run's own config."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 import tomli_w
 
 from paceline import jobs
-from paceline.config.catalogue import as_typed, built_in_settings, declarations
-from paceline.config.options import SettingInfo, attribute
+from paceline.config.catalogue import TABLES, as_typed, built_in_settings, declarations
+from paceline.config.options import SettingInfo, attribute, declared_name
 from paceline.config.schema import JobSettings, Settings
 from paceline.decoding import as_utf8, wide_encoding
 from paceline.errors import InputError, describe_os_error
@@ -24,7 +25,7 @@ Given = dict[str, Any]
 def read_values(values: Mapping[str, Any], place: str = "") -> Given:
     """Check names and values, and return the parsed values. `build` later checks that they suit one job."""
     given = {}
-    for typed, value in values.items():
+    for typed, value in flattened(values, place).items():
         name = typed.strip().replace("-", "_")
         if name == "job" or "job" not in values:
             infos = declarations(name)
@@ -35,6 +36,22 @@ def read_values(values: Mapping[str, Any], place: str = "") -> Given:
             raise InputError(f"{place}There is no setting {typed!r}. {_advice(name)}")
         given[name] = _parsed(infos, value, f"{place}{name if place else as_typed(name)}")
     return given
+
+
+def flattened(values: Mapping[str, Any], place: str = "") -> dict[str, Any]:
+    """Give each entry of a table a name of its own. The table may be a dict, or texts of the form NAME=VALUE."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if name not in TABLES:
+            flat[name] = value
+            continue
+        if not isinstance(value, Mapping):
+            texts = value if isinstance(value, list | tuple) else [value]
+            for text in (each for each in texts if not re.match(r"\s*[^\s=]+\s*=", str(each))):
+                raise InputError(f"{place}{as_typed(name)} {text!r} has no name or no value. Write it as NAME=VALUE.")
+            value = dict(each.split("=", 1) for each in texts)
+        flat |= {f"{name}.{str(entry).strip()}": each for entry, each in value.items()}
+    return flat
 
 
 def _parsed(infos: list[SettingInfo], value: Any, shown: str) -> Any:
@@ -89,9 +106,11 @@ def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Pa
 def build(given: Mapping[str, Any]) -> Settings:
     """Return the job's own settings, refusing any that it does not take."""
     job = given.get("job", jobs.DEFAULT)
-    for name in (name for name in given if name not in jobs.settings_class(job).declared()):
-        reason = "is the job's own to define" if job == jobs.USERS_OWN else f"does not apply to {job}"
-        raise InputError(f"{as_typed(name)} {reason}. Leave it out.")
+    for name in (name for name in given if declared_name(name) not in jobs.settings_class(job).declared()):
+        if job == jobs.USERS_OWN:
+            remedy = f"Leave it out, or let a function `job` take it, and give --arg {name}=VALUE."
+            raise InputError(f"{as_typed(name)} is the job's own to define. {remedy}")
+        raise InputError(f"{as_typed(name)} does not apply to {job}. Leave it out.")
     settings = unchecked(given)
     settings.check()
     for name in given:
@@ -114,12 +133,15 @@ def build_as(kind: type[JobSettings], given: Mapping[str, Any]) -> JobSettings:
 def unchecked(given: Mapping[str, Any]) -> Settings:
     """Return the job's settings, even if some contradict others. Those of other jobs are left out."""
     kind = jobs.settings_class(given.get("job", jobs.DEFAULT))
-    values = {}
+    values: dict[str, Any] = {}
     for name in given.keys() & kind.declared().keys():
         info, value = kind.declared()[name], given[name]
         # A value that was read before the job was known may suit only another job.
         is_shared = any(each.kind is not info.kind for each in declarations(name))
         values[attribute(name)] = _parsed([info], value, as_typed(name)) if is_shared else value
+    for name in given.keys() - kind.declared().keys():
+        if (table := declared_name(name)) in kind.declared():
+            values[table] = dict(sorted([*values.get(table, {}).items(), (name.partition(".")[2], given[name])]))
     return kind(**values)
 
 

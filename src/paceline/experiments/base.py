@@ -112,7 +112,11 @@ class BaseJob:
 
 
 def with_holdout(settings: Given, notify: Notify) -> Given:
-    if not issubclass(settings_class(settings["job"]), RowSettings) or settings.keys() & {"valid", "holdout"}:
+    reads_rows = issubclass(settings_class(settings["job"]), RowSettings)
+    if not (reads_rows or (settings["job"] == USERS_OWN and "data" in settings)) or settings.keys() & {
+        "valid",
+        "holdout",
+    }:
         return settings
     notify(f"The last {_HOLDOUT:.0%} of the training rows are held out for validation.")
     return settings | {"holdout": _HOLDOUT}

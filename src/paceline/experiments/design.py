@@ -145,10 +145,9 @@ def _grid(sheet: TomlTable) -> list[Given]:
 
 
 def _plot(sheet: TomlTable, base: Given) -> tuple[str, str]:
-    x, y = (
-        sheet.require("x", kinds.one_of(*settings_class(base["job"]).declared())),
-        sheet.require("y", figures.kind_for(base)),
-    )
+    is_entry = "." in str(sheet.values.get("x"))
+    x = sheet.require("x", kinds.text if is_entry else kinds.one_of(*settings_class(base["job"]).declared()))
+    y = sheet.require("y", figures.kind_for(base))
     sheet.close()
     return x, y
 

@@ -7,12 +7,13 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from paceline.config import kinds
+from paceline.config.options import declared_name
 from paceline.config.sources import Given, build, read_values, unchecked
 from paceline.errors import InputError
 from paceline.experiments import figures
 from paceline.experiments.base import BaseJob, ExperimentRequest, checked, with_holdout
 from paceline.experiments.toml_tables import TomlTable
-from paceline.jobs import job_type, settings_class
+from paceline.jobs import USERS_OWN, job_type, settings_class
 
 _FIXED = ("job", "source", "data", "valid", "test", "holdout", "seed")  # Trials are comparable only with these alike.
 
@@ -73,8 +74,9 @@ def read_search(request: ExperimentRequest, trials: int | None, target: float | 
         raise InputError("Trials are judged on validation rows, and never on test rows. Add --valid DATA.")
     space = dict(_axis(table, key) for key in table.values)
     for name in space:
-        if name in _FIXED or name not in settings_class(job).declared():
+        if name in _FIXED or declared_name(name) not in settings_class(job).declared():
             why = "must be the same in every trial" if name in _FIXED else f"does not apply to {job}"
+            why += f", whose own arguments are written arg.{name}" * (job == USERS_OWN and name not in _FIXED)
             raise InputError(f"{table.place}{name} {why}. Leave it out.")
         if name in request.settings:
             raise InputError(f"{request.file} searches {name}, so the command cannot set it. Edit the file instead.")

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline.config.catalogue import TABLES
 from paceline.config.kinds import Kind
-from paceline.config.sources import Given, load_toml, read_values
+from paceline.config.sources import Given, flattened, load_toml, read_values
 from paceline.errors import InputError
 
 
@@ -26,7 +27,10 @@ class TomlTable:
     """One table. It remembers the keys that were asked for, so that `close` can refuse any other."""
 
     def __init__(self, values: Mapping[str, Any], file: Path, name: str = "") -> None:
-        self.values, self.file, self._name = values, file, name
+        # TOML reads `arg.lr` as a table, but it is one setting like any other.
+        nested = {key: each for key, each in values.items() if key in TABLES and isinstance(each, dict)}
+        self.values = {key: each for key, each in values.items() if key not in nested} | flattened(nested)
+        self.file, self._name = file, name
         self._known: list[str] = []
         self.place = f"{file}, [{name}]: " if name else f"{file}: "
 

@@ -1,5 +1,6 @@
 """Figures from scores: exact over a whole set, and running over recent steps."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,6 +8,9 @@ from typing import Any
 
 from paceline.metrics.objectives import BINARY
 from paceline.metrics.scores import NOTHING, Scores, pooled
+
+OF_EVERY_LINE = ("step", "epoch", "rows", "loss", "seconds")
+OF_LAST_STEP = ("lr", "grad_norm")  # Other logged values are averaged over a line's steps, as the loss is.
 
 _WINDOW_ROWS = 20_000
 
@@ -22,6 +26,7 @@ class Evaluation:
         weighed = (part.with_negatives_restored(negative_rate) for part in parts)
         ranked = [(part.loss(), replace(part, logits=part.objective.predictions(part.logits))) for part in weighed]
         ranked.sort(key=lambda pair: pair[0])  # So that the order of arrival does not show in the last digit.
+        self.outputs = [part.outputs for _, part in ranked if part.outputs]
         self._predicted = pooled([part for _, part in ranked] or [Scores(BINARY, NOTHING, NOTHING)])
         self.figures = self._predicted.objective.figures(self._predicted, sum(loss for loss, _ in ranked))
 
@@ -37,9 +42,13 @@ class Meter:
         self._recent: deque[Scores] = deque()
         self._recent_rows = 0
         self._loss = self._weight = 0.0
+        self._logged: dict[str, list[float]] = {}  # Each value's sum and count, since the last reading.
 
     def add(self, scores: Scores, loss: float) -> None:
         self._loss, self._weight = self._loss + loss, self._weight + scores.weight()
+        for name, value in (scores.logged or {}).items():
+            total, count = self._logged.get(name, (0.0, 0)) if name not in OF_LAST_STEP else (0.0, 0)
+            self._logged[name] = [total + value, count + 1]
         if scores.totals:
             return
         self._recent.append(scores)
@@ -52,7 +61,8 @@ class Meter:
         loss = self._loss / self._weight if self._weight else None
         self._loss = self._weight = 0.0
         if not self._recent:
-            return {"loss": loss}
+            means, self._logged = {name: total / count for name, (total, count) in self._logged.items()}, {}
+            return {"loss": loss} | {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
         last = self._recent[-1].rows(slice(-self._batch, None))
         return {"loss": loss} | last.objective.running_figures(pooled(self._recent), last)
 

@@ -189,9 +189,15 @@ class OwnLoss(Objective):
         return (scores.totals or {})["loss"]
 
     def figures(self, predicted: "Scores", loss: float) -> dict[str, Any]:
-        means = {name: total / predicted.count() for name, total in (predicted.totals or {}).items()}
-        means["rows"] = predicted.count()
+        totals, rows = predicted.totals or {}, predicted.count()
+        counts = {name: totals.get(count_of(name), rows) for name in totals if not name.endswith(count_of(""))}
+        means = {name: totals[name] / count if count else math.nan for name, count in counts.items()} | {"rows": rows}
         return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
+
+
+def count_of(name: str) -> str:
+    """Return the name of the total by which another is divided, where that is not the rows."""
+    return f"{name}/count"
 
 
 BINARY, MULTICLASS, OWN_LOSS = Binary(), Multiclass(), OwnLoss()

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from paceline.arrays import Floats, Ids
-from paceline.metrics.objectives import OWN_LOSS, Objective
+from paceline.arrays import Array, Floats, Ids
+from paceline.metrics.objectives import OWN_LOSS, Objective, count_of
 
 NOTHING = np.empty(0, np.float32)
+NOT_FINITE = "not finite"  # Among the totals: the slices that make their step be skipped.
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,20 @@ class Scores:
     weights: Floats | None = None  # None if every row weighs 1
     totals: dict[str, float] | None = None  # A user's own loss has only these: rows, and sums of the loss and metrics.
     groups: Ids | None = None  # Each row's --group, hashed. Only rows that are scored, and not learned from, have it.
+    logged: dict[str, float] | None = None  # What a user's job adds to the metrics lines. It is averaged by rows.
+    outputs: dict[str, Array] | None = None  # What a user's metrics over the whole set are computed from.
 
     @classmethod
-    def of_totals(cls, totals: dict[str, float]) -> "Scores":
-        return cls(OWN_LOSS, NOTHING, NOTHING, totals=totals)
+    def of_totals(cls, totals: dict[str, float], logged: dict[str, float] | None = None, skipped: int = 0) -> "Scores":
+        return cls(OWN_LOSS, NOTHING, NOTHING, skipped, totals=totals, logged=logged)
 
     def count(self) -> int:
         return int(self.totals["rows"]) if self.totals else len(self.labels)
 
     def weight(self) -> float:
+        """Return what the summed loss is divided by."""
+        if self.totals:
+            return self.totals.get(count_of("loss"), self.totals["rows"])
         return self.count() if self.weights is None else float(self.weights.sum(dtype=np.float64))
 
     def loss(self) -> float:
@@ -57,7 +63,8 @@ def pooled(parts: Iterable[Scores]) -> Scores:
     if totals := [part.totals for part in every if part.totals]:
         # Sorted, so that the order of arrival does not show in the last digit.
         names = dict.fromkeys(name for each in totals for name in each)
-        return Scores.of_totals({name: sum(sorted(each.get(name, math.nan) for each in totals)) for name in names})
+        sums = {name: sum(sorted(each.get(name, math.nan) for each in totals)) for name in names}
+        return Scores.of_totals(sums, _mean_logged(every), sum(part.skipped for part in every))
     weights = None
     if any(part.weights is not None for part in every):
         weights = np.concatenate(
@@ -73,3 +80,13 @@ def pooled(parts: Iterable[Scores]) -> Scores:
         weights,
         groups=np.concatenate(groups) if is_grouped else None,
     )
+
+
+def _mean_logged(parts: list[Scores]) -> dict[str, float]:
+    means = {}
+    for name in dict.fromkeys(name for part in parts for name in part.logged or ()):
+        having = [(part.logged[name], part.count()) for part in parts if part.logged and name in part.logged]
+        first = having[0][0]  # Measured from it, so that equal values keep their last digit.
+        total = sum(rows for _, rows in having) or 1
+        means[name] = first + sum((value - first) * rows for value, rows in having) / total
+    return means

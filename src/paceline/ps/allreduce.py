@@ -16,16 +16,20 @@ from paceline.ps.ledger import Slice
 from paceline.ps.shard import Contribution, Shard
 from paceline.ps.store import LocalStore, NextSlice, Store
 from paceline.transport.ring import Collective
+from paceline.transport.shared_sums import OutOfStep
 
 # A bucket leaves as soon as it is full, and travels while the rest of the backward pass is computed.
 # The first is small so that it starts early, and later ones grow, since each has a fixed cost.
 _BUCKET_VALUES = (1 << 18, 1 << 20, 1 << 22)
 
+_TALLIES = 5  # The rows in two digits, the count, the slices that are not finite, and the purpose.
+COUNT_UNIT = 1 << 24  # Under --exact, a count is in fixed point too.
+
 
 @dataclass
 class _Bucket:
     places: dict[str, slice]
-    values: Any  # The last bucket ends with the count of rows, and of slices that used each tensor.
+    values: Any  # The last bucket ends with the `_TALLIES`, and the number of slices that used each tensor.
 
 
 class AllReduceStore(Store):
@@ -41,13 +45,13 @@ class AllReduceStore(Store):
         self._pushed: set[str] = set()
         self._seldom: dict[str, Array] = {}  # They wait until the counts have said who else has any.
         self._travelling: list[Callable[[], None]] = []
-        self._tables_are_committed = False
+        self._tables_are_committed = self._has_updated = False
+        self._count: float | None = None
         self.costs = tables.costs
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        self._piece, self._pushed, self._travelling = piece, set(), []
-        self._seldom = {}
-        self._tables_are_committed = False
+        self._piece, self._tables_are_committed, self._has_updated = piece, False, False
+        self._forget_pushes()
         self._local.request(piece, {})
         self._tables.request(piece, ids)
 
@@ -80,6 +84,18 @@ class AllReduceStore(Store):
             self._send(ready)
         self.costs["communication_seconds"] += time.perf_counter() - start
 
+    def count(self, count: float) -> None:
+        self._count = count
+        self._tables.count(count)
+
+    def figures(self) -> list[dict[str, Any]]:
+        return [*self._local.figures(), *self._tables.figures()]
+
+    def update(self, rows: int, purpose: int) -> None:
+        self._local.shard.update(self._total(rows, purpose))
+        self._has_updated = True
+        self._forget_pushes()
+
     def commit_tables(self, rows: int) -> None:
         """Send the tables' gradients now, so that the servers apply them while the dense ones are computed."""
         if len(self._piece) and not self._tables_are_committed:
@@ -87,13 +103,26 @@ class AllReduceStore(Store):
         self._tables_are_committed = True
 
     def commit(self, rows: int) -> None:
+        if self._has_updated:
+            self._local.shard.note_steps(1, self._piece.size)
+            return
         self.commit_tables(rows)
         applied = self._tables.await_applied() if self._spec.clip_norm is None else None
+        self._apply(self._local.shard, self._total(rows, 0), applied)
+
+    def _forget_pushes(self) -> None:
+        self._pushed, self._seldom, self._travelling, self._count = set(), {}, [], None
+
+    def _total(self, rows: int, purpose: int) -> Contribution:
+        """Return the sum of what all workers have pushed."""
         start, names = time.perf_counter(), list(self._spec.dense)
-        counts = self._buckets[-1].values[-2 - len(names) :]
-        # The rows in two digits, since float32 cannot add up every count exactly.
-        own = [*divmod(rows, 1024), *(name in self._pushed for name in names)]
-        self._collective.put(counts, np.array(own, self._spec.gradient_dtype))
+        tallies = self._buckets[-1].values[-_TALLIES - len(names) :]
+        count, unit = rows if self._count is None else self._count, COUNT_UNIT if self._spec.fixed_point_bits else 1
+        # float32 cannot add up every number of rows exactly.
+        own = [*divmod(rows, 1024), 0 if math.isnan(count) else count * unit, math.isnan(count), purpose % 1021]
+        self._collective.put(
+            tallies, np.array([*own, *map(self._pushed.__contains__, names)], self._spec.gradient_dtype)
+        )
         for bucket in self._buckets[len(self._travelling) :]:
             for name in bucket.places.keys() - self._pushed:
                 bucket.values[bucket.places[name]] = 0
@@ -103,12 +132,14 @@ class AllReduceStore(Store):
             wait()
         self.costs["communication_seconds"] += sent - start
         self.costs["wait_seconds"] += time.perf_counter() - sent
-        thousands, ones, *uses = map(int, counts.tolist())
+        thousands, ones, counted, not_finite, purposes, *uses = tallies.tolist()
+        if purposes != purpose % 1021 * self.peers.size:
+            raise OutOfStep
         used = [name for name, count in zip(names, uses, strict=True) if count]
         buckets = [*self._buckets, *self._sum_seldom([name for name in used if name not in self._bucket_of])]
         views = {name: bucket.values[place] for bucket in buckets for name, place in bucket.places.items()}
         sums = {name: views[name] for name in used}
-        self._apply(self._local.shard, Contribution(1024 * thousands + ones, sums), applied)
+        return Contribution(int(1024 * thousands + ones), sums, count=math.nan if not_finite else counted / unit)
 
     def _sum_seldom(self, names: list[str]) -> list[_Bucket]:
         """Sum, in a second round, the tensors that have no place in a bucket."""
@@ -156,7 +187,7 @@ def _cut(spec: ModelSpec, collective: Collective) -> list[_Bucket]:
             groups, sizes = [*groups, {}], [*sizes, 0]
         groups[-1][name] = slice(sizes[-1], sizes[-1] + math.prod(shape))
         sizes[-1] += math.prod(shape)
-    sizes[-1] += 2 + len(spec.dense)
+    sizes[-1] += _TALLIES + len(spec.dense)
     return [
         _Bucket(places, collective.buffer(size, spec.gradient_dtype))
         for places, size in zip(groups, sizes, strict=True)

@@ -55,6 +55,7 @@ class RemoteStore(Store):
         self._coming: NextSlice | None = None
         self._prefetched: Slice | None = None  # Its pull has been sent, and `_ids` and `_places` describe it.
         self._early_values: Values | None = None
+        self._figures: dict[Link, dict[str, Any]] = {}
 
     def close(self) -> None:
         for _, link in self._everyone:
@@ -130,7 +131,15 @@ class RemoteStore(Store):
                 self._send(server)
         self.costs["communication_seconds"] += time.perf_counter() - start
 
+    def count(self, count: float) -> None:
+        self._fields["count"] = float(count)
+
+    def figures(self) -> list[dict[str, Any]]:
+        return [self._figures.get(link, {}) for link in self._links]
+
     def commit(self, rows: int) -> None:
+        if not len(self._piece):  # In lockstep, a worker goes through a step in which it has no rows.
+            return
         self.hand_over(rows)
         if self.layout.shares_norm and self.layout.spec.clip_norm is not None:
             self.release(clipped_share(self.norm_terms(), self.layout.spec.clip_norm))
@@ -241,6 +250,8 @@ class RemoteStore(Store):
         self.costs["wait_seconds"] += time.perf_counter() - start
         if reply.kind == "fenced":
             raise GenerationChanged
+        if "figures" in reply.fields:
+            self._figures[link] = reply.get("figures", dict)
         return reply
 
     def _send(self, server: int, **fields: Any) -> None:

@@ -20,6 +20,7 @@ from paceline.kernels.jit import compiled
 _CHUNK_VALUES = 4096
 
 VALUE, CONSTANT, NUMBER = "value", "constant", "number"
+AVERAGE = "average"  # The slot of a tensor's average over the steps. Where there is one, the model is scored with it.
 OPTIMISER = ""  # In a tensor's place, it names the state of a user's optimiser that belongs to no one tensor.
 
 
@@ -39,6 +40,8 @@ class ModelSpec:
     # Among `buffers`. Each holds nothing, and is only a name under which to push what a pass wrote to that tensor.
     carriers: dict[str, str] = field(default_factory=dict)
     undivided: bool = False  # Whether the optimiser must have all dense tensors in one place.
+    lockstep: bool = False  # Whether workers exchange values as they compute, so that even one with no rows must.
+    follows_validation: bool = False  # Whether the optimiser must hear each validation's figure.
     open_tables: bool = False  # Whether library clients create tables, which `tables` then does not list.
 
     @property

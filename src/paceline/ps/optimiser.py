@@ -1,7 +1,7 @@
 """How a shard steps its parameters once a step's gradients are summed."""
 
 from collections.abc import Iterator, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,19 +26,38 @@ class Optimiser(Protocol):
     def numbers(self) -> dict[str, float]:
         """Return the numbers in the groups of a user's own kind of optimiser, for `paceline check`."""
 
+    def averages(self) -> dict[str, Array]:
+        """Return, flat, the averages that take the place of these tensors' values in scoring."""
+        return {}
+
+    def figures(self) -> dict[str, Any]:
+        """Return what the last step has to add to the run's metrics, such as its rate."""
+        return {}
+
+    def validated(self, step: int, figure: float) -> None:
+        """Hear how the model after this step did in validation. It may be told more than once."""
+        return None
+
+    def skip_step(self, step: int) -> None:
+        """End a step that changes no parameter."""
+        return None
+
     def states(self, table: str) -> int: ...
 
     def step_table(self, table: str, rows: Floats, slots: Indices, sums: Array, scale: float, step: int) -> None: ...
 
     def step_dense(self, sums: Mapping[str, Array], scale: float, clipped: float, step: int) -> None:
-        """End a step. A gradient is `sums * scale * clipped`, and a tensor without one is left alone."""
+        """End a step. A gradient is `sums * scale * clipped`, and a tensor without one is left alone.
+
+        A buffer's change is `sums * scale`.
+        """
 
     def parts(self) -> Iterator[Part]: ...
 
     def load(self, part: Part) -> None: ...
 
 
-class RuleOptimiser:
+class RuleOptimiser(Optimiser):
     """Steps everything by the model's one rule. A dense range is one long row."""
 
     def __init__(self, layout: Layout, server: int, stateful: bool = True) -> None:

@@ -58,7 +58,7 @@ class Server:
     def _reset(self, generation: int, step: int, age: int) -> None:
         self.shard = Shard(self._layout, self._index, step, age, self._optimiser(step) if self._optimiser else None)
         self.shard.keeps_past = self._layout.is_spread and self._layout.slack == 0
-        self._whole = False  # Until it is told that all of its state has been loaded.
+        self.is_whole = False  # Until it is told that all of its state has been loaded.
         self._terms: dict[int, Message] = {}  # Of the latest steps that were released.
         self.halt(generation)
 
@@ -76,7 +76,7 @@ class Server:
         self._step_blocks = StepBlockQueue(shard, self._take_step_block) if self._take_step_block else None
         if self._mailboxes is not None:  # After a rollback, the same steps are posted again.
             self._mailboxes.clear()
-        return ReplicaStatus(shard.ledger.beyond, shard.ledger.gaps(), shard.rows, shard.age) if self._whole else None
+        return ReplicaStatus(shard.ledger.beyond, shard.ledger.gaps(), shard.rows, shard.age) if self.is_whole else None
 
     def warm_up(self) -> None:
         """Compile a step on throwaway state, so that the first real one meets no deadline late."""
@@ -112,7 +112,7 @@ class Server:
         try:
             if message.get("generation", int) != self._generation:
                 yield peer, Message("fenced")
-            elif not self._whole:
+            elif not self.is_whole:
                 return  # The message was sent before the state was reloaded.
             elif message.kind != "posted" and self._step_blocks is not None:
                 yield from self._step_blocks.handle(peer, message)
@@ -161,7 +161,7 @@ class Server:
         ledger = self.shard.ledger
         if message.kind == "norm":
             return not ledger.is_applied(step)
-        if message.kind in ("look up", "claim"):
+        if message.kind in ("look up", "claim", "validated"):
             return False
         if message.kind == "pull" and len(Slice.named_in(message)):  # Scoring asks with an empty slice.
             return bool(self.shard.held) or not ledger.may_compute(step)
@@ -191,12 +191,19 @@ class Server:
         if message.kind == "load":
             shard.load(Part.from_arrays(dict(message.arrays)))
         elif message.kind == "seal":
-            self._whole = True
+            self.is_whole = True
         elif message.kind == "owe":  # Under async: batches to hand out again, and then none before `beyond`.
             self._owed, self._unclaimed = message.get("steps", list), message.get("beyond", int)
-        elif message.kind != "reach":
+        elif message.kind == "validated":
+            shard.optimiser.validated(step, message.get("figure", float))
+        elif message.kind == "reach":
+            return Message("done", self._figures())
+        else:
             raise BadMessage(f"A server does not know the message {message.kind!r:.60}.")
         return DONE
+
+    def _figures(self) -> dict[str, object]:
+        return {"figures": found} if (found := self.shard.figures()) else {}
 
     def _pull(self, peer: bytes, message: Message) -> Message:
         piece, shard = Slice.named_in(message), self.shard
@@ -209,11 +216,13 @@ class Server:
             return Message("values")
         asked = {name: message.array(name, np.uint64, None) for name in shard.tables if name in message.arrays}
         rows, dense = shard.table_rows(asked, step), shard.published(step) if message.kind == "pull" else {}
+        if dense and not piece.size:
+            dense = dense | {name: flat.copy() for name, flat in shard.optimiser.averages().items()}
         if half and dense and self._halved_dense[0] is not dense:
             self._halved_dense = dense, self._halved(dense)
         if half:
             rows, dense = self._halved(rows), dense and self._halved_dense[1]
-        return Message("values", arrays=dense | rows)
+        return Message("values", self._figures(), dense | rows)
 
     def _halved(self, values: dict[str, Array]) -> dict[str, Array]:
         buffers = self.shard.spec.buffers
@@ -247,6 +256,7 @@ class Server:
         arriving.numbers.add(number := message.get("number", int))
         if "rows" in message.fields:
             contribution.rows, arriving.last = message.get("rows", int), number
+            contribution.count = message.get("count", float) if "count" in message.fields else None
         if len(arriving.numbers) - 1 == arriving.last:
             missing = {*shard.ranges, *shard.tables}.difference(contribution.sums)
             if not 0 <= contribution.rows <= len(piece) or (contribution.rows and missing and shard.spec.rule):

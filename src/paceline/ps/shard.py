@@ -1,5 +1,6 @@
 """One server's parameters and optimiser state. A one-process job has a single shard, called directly."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,8 @@ class Contribution:
     read_at: int | None = None  # The steps that had been applied when its values were pulled.
     step: int = 0
     sightings: dict[str, Array] = field(default_factory=dict)  # The rows that hold each id, if they are counted.
+    size: int = 0  # of the whole batch
+    count: float | None = None  # See `Store.count`. By default it is the rows.
 
 
 class Staleness(NamedTuple):
@@ -45,7 +48,7 @@ class Staleness(NamedTuple):
 
 @dataclass
 class SummedGradients:
-    """A step's gradient: these sums times `scale`."""
+    """A step's gradient: these sums times `scale` and `per_count`."""
 
     number: int  # among the steps applied, from 1
     dense: dict[str, Array]
@@ -54,6 +57,7 @@ class SummedGradients:
     rows: int = 0
     terms: dict[str, Array] = field(default_factory=dict)  # of its squared norm, if it is to be clipped
     sightings: dict[str, Array] = field(default_factory=dict)
+    per_count: float = 1.0  # Turns a mean over the rows into one over what the loss counts. 0 skips the step.
 
 
 class PreviousValues(NamedTuple):
@@ -104,7 +108,7 @@ class Shard:
         self.held: dict[int, SummedGradients] = {}  # Steps that are summed, and wait to hear the global norm.
         self.keeps_last = False
         self.last: SummedGradients | None = None
-        self._last_clipped = 1.0
+        self.clipped = 1.0  # The factor of the last step.
         self.rows = 0  # The good rows of the steps applied.
         # A step that was applied here and not elsewhere is computed again, from the same values.
         self.keeps_past, self._past = False, PreviousValues(-1, {}, {})
@@ -133,7 +137,7 @@ class Shard:
 
     def push(self, piece: Slice, contribution: Contribution) -> None:
         """Take a slice's gradients, and apply the step once its slices cover the batch."""
-        contribution.step = piece.step
+        contribution.step, contribution.size = piece.step, piece.size
         for number, complete in self.ledger.add(piece, contribution):
             for each in complete:
                 missed = 0 if each.read_at is None else number - 1 - each.read_at
@@ -143,24 +147,42 @@ class Shard:
             if contributions := [each for each in complete if each.rows]:
                 self.held[complete[0].step] = summed = self._summed(number, contributions)
                 if not self._shares_norm:
-                    most = self.spec.clip_norm
-                    self.release(complete[0].step, 1.0 if most is None else clipped_share([summed.terms], most))
+                    self.release(complete[0].step, self._clipped_alone(summed))
+            else:
+                self.optimiser.skip_step(self.age + number)
+
+    def update(self, contribution: Contribution) -> None:
+        """Apply a whole batch's gradients without ending the step, which `note_steps` then does."""
+        summed = self._summed(self.ledger.step + 1, [replace(contribution, size=contribution.rows)])
+        self._apply(self.ledger.step, summed, self._clipped_alone(summed))
+
+    def _clipped_alone(self, summed: SummedGradients) -> float:
+        return 1.0 if self.spec.clip_norm is None else clipped_share([summed.terms], self.spec.clip_norm)
 
     def release(self, step: int, clipped: float) -> None:
         """Apply a step that is held, with its gradient multiplied by `clipped`."""
-        if (summed := self.held.pop(step, None)) is None:
-            return
+        if (summed := self.held.pop(step, None)) is not None:
+            self.rows += summed.rows
+            self._apply(step, summed, clipped)
+
+    def _apply(self, step: int, summed: SummedGradients, clipped: float) -> None:
         if self.keeps_last:  # Copied, since an optimiser may change a gradient in place.
             self.last = replace(summed, dense={name: on_host(sums).copy() for name, sums in summed.dense.items()})
-            self._last_clipped = clipped
         number = self.age + summed.number
         if self.keeps_past:
             self._past = PreviousValues(step, self.published(), {})
-        self._published, self.rows = None, self.rows + summed.rows
+        self._published, self.clipped, factor = None, clipped, clipped * summed.per_count
+        if not summed.per_count:
+            self.optimiser.skip_step(number)
+            return
         for name in summed.tables:
             slots, sums = self._admit(name, step, summed)
-            self.optimiser.step_table(name, self.tables[name].rows, slots, sums, summed.scale * clipped, number)
-        self.optimiser.step_dense(summed.dense, summed.scale, clipped, number)
+            self.optimiser.step_table(name, self.tables[name].rows, slots, sums, summed.scale * factor, number)
+        self.optimiser.step_dense(summed.dense, summed.scale, factor, number)
+
+    def figures(self) -> dict[str, Any]:
+        """Return the optimiser's figures of the last step, with the factor by which its gradient was clipped."""
+        return (found := self.optimiser.figures()) and found | {"clipped": self.clipped}
 
     def create_table(self, name: str, spec: TableSpec, rule: Rule) -> HashTable:
         """Add an empty table for library clients, in place of any with that name."""
@@ -187,11 +209,13 @@ class Shard:
     def gradient(self) -> Part:
         """Return the last step's gradient, before clipping, if `keeps_last` was set; and the step's numbers."""
         last = self.last or SummedGradients(0, {}, {}, 1.0)
+        scale = last.scale * last.per_count
         dense: dict[Any, Array] = {
-            (name, self.ranges[name].start): sums.reshape(1, -1) * last.scale for name, sums in last.dense.items()
+            (name, self.ranges[name].start): sums.reshape(1, -1) * (last.scale if name in self.spec.buffers else scale)
+            for name, sums in last.dense.items()
         }
-        tables: dict[str, Any] = {name: (ids, sums[:, None] * last.scale) for name, (ids, sums) in last.tables.items()}
-        numbers = self.optimiser.numbers() | ({FACTOR: self._last_clipped} if last.dense or last.tables else {})
+        tables: dict[str, Any] = {name: (ids, sums[:, None] * scale) for name, (ids, sums) in last.tables.items()}
+        numbers = self.optimiser.numbers() | ({FACTOR: self.clipped} if last.dense or last.tables else {})
         return Part(dense, tables, {(name, NUMBER): np.array(each) for name, each in numbers.items()})
 
     def load(self, part: Part) -> None:
@@ -230,17 +254,26 @@ class Shard:
         summed = SummedGradients(
             number, {}, {}, 2.0 ** -(self.spec.fixed_point_bits or 0) / (rows if self.spec.takes_mean else 1), rows
         )
+        count = math.fsum(each.rows if each.count is None else each.count for each in contributions)
+        is_shared_out = self.spec.rule is None and not self.spec.takes_mean  # Divided by the size already.
+        summed.per_count = (
+            (contributions[0].size if is_shared_out else rows) / count if count > 0 else 0.0
+        )  # NaN is not above 0.
+        if not summed.per_count:
+            return summed
         for name in self.ranges:
             if sums := [each.sums[name] for each in contributions if name in each.sums]:
                 summed.dense[name] = reduce(np.add, sums)
         for name in self.tables:
             if gradients := [(each.ids[name], each.sums[name]) for each in contributions if name in each.sums]:
                 summed.tables[name] = gradients[0] if len(gradients) == 1 else summed_by_id(gradients)
-            if self.spec.counts_sightings:
-                counts = [(each.ids[name], each.sightings[name][:, None]) for each in contributions]
+            if self.spec.counts_sightings and gradients:
+                counts = [
+                    (each.ids[name], each.sightings[name][:, None]) for each in contributions if name in each.sums
+                ]
                 summed.sightings[name] = (counts[0] if len(counts) == 1 else summed_by_id(counts))[1][:, 0]
         if self.spec.clip_norm is not None:
-            learned = summed.dense.keys() - self.spec.buffers
-            summed.terms = {name: dense_term(summed.dense[name], summed.scale) for name in learned}
-            summed.terms |= {name: table_terms(*each, summed.scale) for name, each in summed.tables.items()}
+            learned, scale = summed.dense.keys() - self.spec.buffers, summed.scale * summed.per_count
+            summed.terms = {name: dense_term(summed.dense[name], scale) for name in learned}
+            summed.terms |= {name: table_terms(*each, scale) for name, each in summed.tables.items()}
         return summed

@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from paceline.jobs import USERS_CODE
+from paceline.metrics.evaluation import OF_EVERY_LINE
 from paceline.metrics.ranking import CALIBRATION_FIGURES
 from paceline.reports.charts import GREY, BarChart, Bars, LineChart, Marker, Series, colour, number_text
 from paceline.reports.run import Line, Run
 
 NAMES = {"auc": "AUC", "group_auc": "Group AUC", "logloss": "Log loss", "accuracy": "Accuracy", "loss": "Loss"}
+NAMES |= {"lr": "Learning rate", "grad_norm": "Gradient norm"}
 COUNTS = ("rows", "skipped_rows", "groups", "one_class_groups")
 
 _MOST_POINTS, _MOST_DOTS = 240, 30
@@ -31,11 +34,21 @@ def curve(name: str, points: Iterable[tuple[float, float | None]], shade: str | 
 
 
 def learning_charts(runs: Sequence[Run]) -> Iterator[LineChart]:
+    charted = set[str]()
     running = [name for name in ("accuracy", "auc") if any(line.get(name) for run in runs for line in run.metrics)]
     for name in dict.fromkeys(
         ["loss", *running, *qualities(each for run in runs for each in run.validations.values())]
     ):
         yield _figure_chart(runs, name)
+        charted.add(name)
+    for name in dict.fromkeys(name for run in runs for name in _logged(run) if name not in charted):
+        yield _figure_chart(runs, name)
+
+
+def _logged(run: Run) -> Iterator[str]:
+    """Yield the names of what a user's job has added to its metrics lines."""
+    if run.settings.get("job") in USERS_CODE:
+        yield from (name for line in run.metrics for name in line if name not in OF_EVERY_LINE)
 
 
 def _figure_chart(runs: Sequence[Run], name: str) -> LineChart:

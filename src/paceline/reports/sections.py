@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paceline import __version__
-from paceline.jobs import USERS_OWN
+from paceline.jobs import USERS_CODE
 from paceline.reports import learning
 from paceline.reports.charts import bytes_text
 from paceline.reports.page import Block, Cell, Headline, HtmlPage, Notice, PageTable, Section
@@ -49,7 +49,7 @@ def page_of(runs: Sequence[Run]) -> HtmlPage:
 
 def _about(run: Run) -> str:
     settings = run.settings
-    job = "own model" if settings.get("job") == USERS_OWN else settings.get("job", "")
+    job = "own model" if settings.get("job") in USERS_CODE else settings.get("job", "")
     counts = [(settings.get(f"{role}s"), role) for role in ("client", "worker", "server")]
     cluster = ", ".join(f"{count:,} {role}{'s' * (count > 1)}" for count, role in counts if count) or "one process"
     modes = [

@@ -3,6 +3,7 @@
 from paceline.runs.cluster_gain import too_small
 from paceline.trainer.job_type import step_job
 from paceline.trainer.setup import Setup
+from paceline.trainer.streams import ENDLESS
 
 _PRINTED_RATES = ("lr", "alpha", "beta", "l1", "l2", "dropout", "input_dropout", "weight_decay", "embedding_l2")
 
@@ -26,9 +27,10 @@ def outline(setup: Setup) -> list[str]:
     running += [f"standbys {given.standby}"] * bool(given.standby) + ["replicas 2"] * (given.replicas > 1)
     running += ["balanced"] * (given.balance and given.workers > 1) + [*{given.compress} - {"none"}]
     running += [f"emulated slowdown {':'.join(f'{each:g}' for each in given.slowdown)}"] if given.slowdown else []
-    rows = ", ".join(
-        "a stream" if setup.stream and split == "train" else f"{rows:,} {split}" for split, rows in sizes.items()
-    )
+    counts = {
+        split: f"{rows:,} {split}" if rows < ENDLESS else f"an iterable {split} set" for split, rows in sizes.items()
+    }
+    rows = ", ".join((counts | ({"train": "a stream"} if setup.stream else {})).values())
     return [
         f"Rows: {rows}" + (f" ({applying['format']})" if "format" in applying else ""),
         f"Learning: {', '.join(learning)}",

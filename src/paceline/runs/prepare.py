@@ -12,6 +12,7 @@ from paceline.machine import usable_cores
 from paceline.runs.resuming import check_same_rows
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.gradient_sums import MAX_EXACT_THREADS
+from paceline.trainer.items import IndexedDataset
 from paceline.trainer.job_type import Notify, step_job
 from paceline.trainer.plan import kept_rows
 from paceline.trainer.setup import Setup
@@ -26,6 +27,8 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
     if origin and resumed:  # First, since a file that was cut would otherwise be refused for its last row.
         check_same_rows(datasets, origin, folder)
     train = datasets["train"]
+    if origin and resumed and isinstance(train, IndexedDataset) and train.bookmark:
+        train.bookmark.update(origin.progress.bookmark or {})
     settings, described = job.describe(settings, train, origin.features if origin else None, notify)
     rows = train.expected_rows if isinstance(train, StreamDataset) else kept_rows(len(train), settings.fraction)
     defaults = job.defaults(settings, train, rows, described)
@@ -51,13 +54,15 @@ def with_collective(setup: Setup, off_loopback: bool) -> Setup:
     if settings.allreduce and settings.collective == "torch" and exposed:
         raise InputError("collective=torch is not encrypted. Between machines, it needs --set trusted_network=true.")
     compressed = settings.compress != "none"
-    if settings.allreduce and settings.collective == "torch" and compressed:
-        raise InputError("collective=torch cannot add compressed gradients. Leave it out, and the ring is used.")
+    if settings.allreduce and settings.collective in ("torch", "shared") and compressed:
+        raise InputError(
+            f"collective={settings.collective} cannot add compressed gradients. Leave it out, and the ring is used."
+        )
     if not settings.allreduce or settings.collective != "auto":
         return setup
-    # On CPUs the built-in jobs need PyTorch for nothing else, and importing it takes seconds.
-    spares_torch = not step_job(settings).runs_user_code and "cuda" not in settings.device and not off_loopback
-    collective = "ring" if exposed or compressed or spares_torch else "torch"
+    collective = "ring" if exposed or compressed else "torch"
+    if "cuda" not in settings.device and not off_loopback:
+        collective = "shared" if settings.shared_memory and not compressed else "ring"
     return replace(setup, settings=replace(settings, collective=collective))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config.catalogue import as_typed
-from paceline.config.options import Scope, attribute
+from paceline.config.options import Scope, attribute, declared_name
 from paceline.config.schema import Settings
 from paceline.config.sources import Given, read_config, read_values
 from paceline.errors import InputError
@@ -108,8 +108,12 @@ def _typed(value: object) -> str:
 
 
 def _refuse_changes(given: Given, earlier: Settings, fixed: set[str], option: str, remedy: str) -> None:
-    for name in sorted(fixed.intersection(given)):
-        if given[name] != (was := getattr(earlier, attribute(name))):
+    for name in sorted(name for name in given if declared_name(name) in fixed):
+        was = getattr(earlier, attribute(declared_name(name)))
+        if entry := name.partition(".")[2]:  # It is text if it came from a command.
+            was = (was or {}).get(entry)
+            was = given[name] if _typed(was) == _typed(given[name]) else was
+        if given[name] != was:
             raise InputError(
                 f"{option} cannot change {as_typed(name)} from {_typed(was)} to {_typed(given[name])}. "
                 f"Leave it as it was, or {remedy}."

@@ -16,24 +16,30 @@ from paceline.serving.stored import StoredModel
 from paceline.storage import location
 
 
-def load(run: PathLike, checkpoint: str | None = None, *, base: Data = ()) -> "Model":
+def load(run: PathLike, checkpoint: str | None = None, *, base: Data = (), job: object = None) -> "Model":
     """Load an export, or a run's final model: its best on validation data if it had any, else its last.
 
     `checkpoint` picks another of a run's: "epoch:N", "step:N", "best" or "last".
     A delta export is applied to its bases, which lie beside it or are named by `base`.
+    A model of your own needs its `job` to predict or evaluate: what `paceline.train` was given.
     """
     with mirrored() as mirrors:
         bases = [mirrors.of_model(location(each)) for each in (paths_of(base) if base else ())]
         stored = exports.read(mirrors.of_model(location(run)), None if checkpoint is None else str(checkpoint), bases)
     if stored.failure:
         warn_of_data(f"{run} holds a model that has failed. {stored.failure}")
-    return Model(stored)
+    model = Model(stored)
+    if job is not None:
+        model._scorer.use_job(job)
+    return model
 
 
 class Model:
     """Made by `paceline.load`. `data` is a file, a folder, a glob, a table in memory, or a list of them.
 
     It may also be records (a dict, or a list of dicts), or a dict of columns.
+
+    For a job of your own that has data sets, it is a data set, "train", "valid", "test", or a path for its `read`.
 
     `job` is its kind, and `step` the number of steps that its run had taken.
     """
@@ -45,7 +51,8 @@ class Model:
     def predict(self, data: Data, *, bad_rows: str = "error") -> Array:
         """Return each row's probability of a positive label, in order. With bad_rows="skip", NaN for bad rows.
 
-        For a graph, or a federated model of more than two classes, return the predicted labels.
+        For a graph, or a federated model of more than two classes, return the predicted labels. For a model of
+        your own, return what its job's `predict` does.
         """
         return np.concatenate(list(self.predict_batches(data, bad_rows=bad_rows)) or [np.empty(0, np.float32)])
 

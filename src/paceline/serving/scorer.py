@@ -36,6 +36,9 @@ class Scorer:
         self.settings, self.features, self.step = stored.settings, stored.features, stored.step
         self._tensors = stored.tensors
 
+    def use_job(self, job: object) -> None:
+        raise InputError(f"This is a {self.settings.job} model, which needs no job of yours. Leave that out.")
+
     def predict_batches(self, data: Data, bad_rows: str) -> Iterator[Array]:
         raise NotImplementedError
 

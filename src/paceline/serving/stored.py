@@ -11,7 +11,7 @@ import numpy as np
 from paceline.arrays import Array
 from paceline.config.schema import Settings
 from paceline.jobs import job_type
-from paceline.ps.layout import CONSTANT, VALUE, Part
+from paceline.ps.layout import AVERAGE, CONSTANT, VALUE, Part
 from paceline.serving.mapped import MappedFile, Opener
 from paceline.serving.sorted_table import SortedTable, TableRows
 from paceline.serving.sorting import Sorter
@@ -38,10 +38,12 @@ class StoredModel:
         shapes = job_type(settings.job).dense_shapes(settings, features)
         tensors: dict[str, Array] = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         sorters: dict[str, Sorter] = {}
+        averages: dict[str, Array] = {}
         for file_name, checksum in checkpoint.checksums.items():
             file = open_file(checkpoint.path / file_name, checksum)
             part = Part.from_arrays(file.arrays)
             tensors |= {name: array.copy() for (name, slot), array in part.whole.items() if slot in (VALUE, CONSTANT)}
+            averages |= {name: array.copy() for (name, slot), array in part.whole.items() if slot == AVERAGE}
             for (name, offset), block in part.dense.items():
                 tensors[name].reshape(-1)[offset : offset + block.shape[1]] = block[0]
             for name, (ids, rows) in part.tables.items():
@@ -51,7 +53,9 @@ class StoredModel:
         # By name, so that an export does not depend on the order of the parts.
         tables = {name: sorters[name].table() for name in sorted(sorters)}
         found = health.of_model(checkpoint.progress)
-        return cls(settings, features, checkpoint.progress.step, tensors, tables, found.failure, found.warnings)
+        return cls(
+            settings, features, checkpoint.progress.step, tensors | averages, tables, found.failure, found.warnings
+        )
 
     def table(self, name: str, dim: int) -> SortedTable:
         return self.tables.get(name, SortedTable(dim))

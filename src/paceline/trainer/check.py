@@ -23,7 +23,7 @@ from paceline.trainer.differences import (
     unsaved,
     update_differences,
 )
-from paceline.trainer.executor import Executor, LocalExecutor, Position
+from paceline.trainer.executor import Executor, LocalExecutor, PlanChanged, Position
 from paceline.trainer.learning import Reference, Referenced, Training
 from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer
@@ -64,7 +64,11 @@ class Checker:
         self._setup, self._training, self._cluster, self._observe = setup, training, cluster, observe
         self._alone = replace(setup, settings=replace(setup.settings, workers=0, shares=(), speeds=(), sync="sync"))
         coarse = setup.settings.stored().get("precision") == "bf16" or any(each["device"] != "cpu" for each in workers)
-        self._slack = _COARSE if coarse else 1
+        # A step moves these by a few units in their last place, so only their gradients can be compared.
+        self._rounded = {
+            name for name, each in setup.features.get("tensors", {}).items() if each["dtype"] == "bfloat16"
+        }
+        self._slack = _COARSE if coarse or self._rounded else 1
         ours = training.digests()
         self._other_starts = sorted(
             {name for each in workers for name in ours if each["digests"].get(name) != ours[name]}
@@ -83,7 +87,12 @@ class Checker:
         with closing(LocalExecutor(self._alone, self._training)) as local:
             fault = None
             while len(steps) < self._setup.last_step() and fault is None:
-                step, ours, saved = self._compare(local, len(steps), age, parts)
+                try:
+                    step, ours, saved = self._compare(local, len(steps), age, parts)
+                except PlanChanged as change:
+                    assert self._setup.bookmark is not None
+                    self._setup.bookmark["rows"] = change.rows
+                    continue
                 steps.append(step)
                 said = f"step {step.number}: loss {step.losses[0]:.6g} alone, {step.losses[1]:.6g} on the cluster"
                 if plain is not None:
@@ -137,7 +146,9 @@ class Checker:
             if each.inputs != digest(learner.inputs(learner.parse(learner.read(each.piece))))
         ]
         relative, largest = gradient_differences(*gradients)
-        updates, also = update_differences(before, ours, theirs, agreement((gradients[0], gradients[1]), ours))
+        updates, also = update_differences(
+            before, self._fine(ours), theirs, agreement((gradients[0], gradients[1]), ours)
+        )
         updates |= dict.fromkeys(unsaved(*states), math.inf) | number_differences(*pushed)
         losses = _mean_loss(reports[0]), _mean_loss(reports[1])
         compared = _Step(step + 1, sorted(others), losses, relative, updates, max(largest, also))
@@ -148,9 +159,12 @@ class Checker:
         buffers = self._training.spec.buffers
         gradients = {name: each for name, each in gathered([ours.pushed]).items() if name not in buffers}
         relative, largest = gradient_differences(gradients, gathered([pushed]))
-        updates, also = update_differences(gathered(start), gathered([state]), ours.values, {})
+        updates, also = update_differences(gathered(start), self._fine(gathered([state])), ours.values, {})
         updates |= number_differences([ours.pushed], [pushed])
         return _Step(step + 1, [], (ours.loss, loss), relative, updates, max(largest, also))
+
+    def _fine(self, tensors: Tensors) -> Tensors:
+        return {name: each for name, each in tensors.items() if name not in self._rounded}
 
     def _first_fault(self, steps: list[_Step]) -> _Step | None:
         recurring = []

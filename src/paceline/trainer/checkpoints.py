@@ -87,8 +87,9 @@ def commit(setup: Setup, progress: Progress, write: Callable[[Path], Iterable[Wr
         parts = sorted(_finite(write(draft), progress.step), key=lambda part: (len(part.name), part.name))
         shards = {part.name: part.shard for part in parts if part.shard}
         counts = asdict(progress)  # The training statistics get a key of their own, which the first release ignores.
-        if counts["stream"] is None:
-            del counts["stream"]
+        for later in ("stream", "bookmark", "skipped_steps"):
+            if counts[later] is None:
+                del counts[later]
         described |= {"fit": counts.pop("fit"), "progress": counts, "table_portions": shards}
         complete(draft, described, {part.name: part.sha256 for part in parts})
         draft.rename(final)

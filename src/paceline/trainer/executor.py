@@ -26,7 +26,21 @@ class MembershipChanged(PacelineError):
 
 
 class StateLost(MembershipChanged):
-    """A checkpoint that was being written cannot be completed, so its steps must be taken again."""
+    """A checkpoint that was being written cannot be completed, or a worker cannot undo a step that was interrupted."""
+
+
+class PlanChanged(MembershipChanged):
+    """A worker has found that the run differs from its plan. It is raised there, and again by the executor.
+
+    Either an iterable data set has ended after so many `rows` or, with None, the user's loop wants no more steps.
+    """
+
+    def __init__(self, rows: int | None = None) -> None:
+        super().__init__(rows)
+        self.rows = rows
+
+    def __str__(self) -> str:
+        return "The loop has been left." if self.rows is None else f"The data ends after {self.rows:,} items."
 
 
 class Position(NamedTuple):
@@ -77,6 +91,9 @@ class Executor(Protocol):
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]: ...
 
+    def validated(self, step: int, figure: float) -> None:
+        """Pass a validation's figure on to every copy of the optimiser."""
+
     def usage(self, step: int) -> list[dict[str, Any]]:
         """Return each server's ids, bytes and the staleness that it has seen."""
 
@@ -92,7 +109,7 @@ class LocalExecutor:
 
     def __init__(self, setup: Setup, training: Training) -> None:
         self._layout, self._training, self._checking = Layout(training.spec, 1), training, setup.checking
-        self._store = LocalStore(self._shard(0, 0))
+        self._store, self._has_state = LocalStore(self._shard(0, 0)), False
         self.learner, self.workers = training.learner(alone=not setup.checking), [0]
         self.partition: dict[str, Any] | None = None
         self._worker = Worker(setup, self.learner, self._store)
@@ -102,11 +119,13 @@ class LocalExecutor:
         self._worker.close()
 
     def regroup(self) -> Position | None:
-        """One process has no members to halt. It is called only at the start, when there is no state."""
-        return None
+        """One process has no members to halt. What it has read ahead may follow an outdated plan."""
+        self._worker.regroup(self._store, 0, 1)
+        return Position(self._store.shard.ledger.step, self._store.shard.rows) if self._has_state else None
 
     def reset(self, position: Position, age: int) -> None:
-        self._store.shard = self._shard(position.step, age)
+        self._store.shard, self._has_state = self._shard(position.step, age), True
+        self._store.shard.rows = position.rows
 
     def load(self, part: Part) -> None:
         self._store.shard.load(part if not part.whole else self._layout.split(part)[0])
@@ -142,6 +161,9 @@ class LocalExecutor:
 
     def evaluate(self, split: str, step: int) -> Iterator[Scores]:
         return self._worker.evaluate(split, step)
+
+    def validated(self, step: int, figure: float) -> None:
+        self._store.shard.optimiser.validated(step, figure)
 
     def usage(self, step: int) -> list[dict[str, Any]]:
         return [self._store.shard.usage()]

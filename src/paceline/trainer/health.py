@@ -123,3 +123,10 @@ def diverged(step: int) -> PacelineError:
         f"Training has diverged: after step {step} the model is no longer finite. "
         "Lower the learning rate: --lr, --alpha, or your optimiser's."
     )
+
+
+def all_skipped(steps: str) -> PacelineError:
+    return PacelineError(
+        f"{steps} were all skipped, so nothing is learned. A step is skipped if its loss has a count of 0, if a loop's "
+        "body does not call loop.step, or under --skip-non-finite. Check the targets, and the learning rate."
+    )

@@ -1,6 +1,6 @@
 """What the step loop, the servers and the trainer call on a job during training."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from paceline.arrays import Array
@@ -41,6 +41,30 @@ class Learner(Protocol):
     def close(self) -> None: ...
 
 
+class ReadAhead(Protocol):
+    """Makes a worker's batches ready before their steps."""
+
+    depth: int  # How many slices it wants to know of.
+
+    def expect(self, pieces: Iterable[Slice]) -> None:
+        """Start on these slices, and forget any others."""
+
+    def take(self, piece: Slice) -> Any:
+        """Return any slice's batch, expected or not. An error in reading it is raised only now."""
+
+    def ready(self, piece: Slice) -> Any:
+        """Return a slice's batch if it has been read, and otherwise None. It can still be taken."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class LoadingLearner(Protocol):
+    """A `Learner` that reads ahead by its own means, and not on the worker's threads."""
+
+    def read_ahead(self) -> ReadAhead: ...
+
+
 @runtime_checkable
 class StepBlockLearner(Protocol):
     """A `Learner` whose steps are so cheap that it only parses the rows, and the server takes the steps."""
@@ -75,6 +99,14 @@ class Training(Protocol):
 
     def diagnose(self, piece: Slice) -> list[str]:
         """Return the reasons why slices of this batch might not add up to the whole, each with its remedy."""
+
+
+@runtime_checkable
+class Measuring(Protocol):
+    """A `Training` with metrics of its own over a whole set."""
+
+    def measure(self, outputs: list[dict[str, Array]]) -> dict[str, float | None]:
+        """Return the figures, from the `Scores.outputs` of all batches in any order."""
 
 
 class Reference(Protocol):

@@ -9,7 +9,7 @@ from paceline.ps.ledger import Slice
 
 
 class Prefetcher:
-    """One thread reads the slices in order. It also parses them, unless there are several `parsers`.
+    """A `ReadAhead`. One thread reads the slices in order. It also parses them, unless there are several `parsers`.
 
     With no parsers, each slice is read only when it is taken.
     """
@@ -28,11 +28,9 @@ class Prefetcher:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def expect(self, pieces: Iterable[Slice]) -> None:
-        """Start on these slices, and forget any others."""
         self._coming = {piece: self._start(piece) for piece in pieces if self._ahead}
 
     def take(self, piece: Slice) -> Any:
-        """Return any slice, expected or not. An error in reading it is raised only now."""
         if not self._ahead:
             return self._parse(self._read(piece))
         reading = self._start(piece)
@@ -44,7 +42,6 @@ class Prefetcher:
         return reading.result()
 
     def ready(self, piece: Slice) -> Any:
-        """Return a slice's batch if it has been read, and otherwise None. It can still be taken."""
         reading = self._coming.get(piece)
         return reading.result() if reading and reading.done() and not reading.exception() else None
 

@@ -1,5 +1,6 @@
 """How far a run has come. With the parameters, this is all that a checkpoint needs."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,11 +29,14 @@ class Progress:
     epoch_weight: float = 0.0  # Of the rows behind the latest epoch's loss.
     nonzero_weights: int | None = None
     valid: dict[str, Any] | None = None  # At this very step, if it was measured.
-    best_by: str | None = None  # The figure that chooses the best step. By default AUC, or else the loss alone.
+    # The figure that chooses the best step: by default AUC, or else the loss alone. A user's starts with max: or min:.
+    best_by: str | None = None
     validations: list[dict[str, Any]] = field(default_factory=list)  # Each `step` and `valid` within an epoch.
     curves: dict[str, Any] | None = None  # Of `valid`, if this step is the best so far.
     fit: TrainingStats = field(default_factory=TrainingStats)
     stream: dict[str, Any] | None = None  # Under --stream, the position in each file, and the progressive figures.
+    bookmark: dict[str, Any] | None = None  # Of an iterable data set.
+    skipped_steps: int | None = None  # Those in which nothing counted, or that were not finite.
 
     def epoch(self, number: int) -> dict[str, Any]:
         """Return the record of the epoch under way, counted from 1."""
@@ -68,8 +72,17 @@ class Progress:
             measured[self.step] = self.valid
         losses = {step: valid.get("logloss", valid.get("loss")) for step, valid in measured.items()}
         ranks = {
-            step: (valid[self.best_by or "auc"] or 0 if "logloss" in valid and self.best_by != "logloss" else 0, -loss)
-            for step, valid in measured.items()
-            if (loss := losses[step]) is not None
+            step: (self._merit(valid), -loss) for step, valid in measured.items() if (loss := losses[step]) is not None
         }
         return max(ranks, key=ranks.__getitem__, default=None)
+
+    def deciding_figure(self, valid: dict[str, Any]) -> float | None:
+        """Return the figure by which a user's model is judged."""
+        figure: float | None = valid.get((self.best_by or "min:loss").partition(":")[2])
+        return figure
+
+    def _merit(self, valid: dict[str, Any]) -> float:
+        if self.best_by and ":" in self.best_by:
+            figure = self.deciding_figure(valid)
+            return -math.inf if figure is None else figure if self.best_by.startswith("max:") else -figure
+        return valid[self.best_by or "auc"] or 0 if "logloss" in valid and self.best_by != "logloss" else 0

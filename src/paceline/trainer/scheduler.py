@@ -28,7 +28,8 @@ class SliceScheduler:
         self._fixed = self._setup.schedule(tuple(self._shares.get(index) or 1.0 for index in executor.workers))
         self._balancer = None
         if settings.balance and len(executor.workers) > 1 and settings.slack is not None:
-            self._balancer = Balancer(self._fixed, min(settings.batch, self._setup.plan().rows), step, settings.slack)
+            lead = settings.slack + self._setup.features.get("read_ahead", 0)
+            self._balancer = Balancer(self._fixed, min(settings.batch, self._setup.plan().rows), step, lead)
 
     @property
     def schedule(self) -> Schedule:

@@ -11,7 +11,7 @@ from paceline.config.sources import build, read_values
 from paceline.data.records import Records
 from paceline.data.text_files import DataFile
 from paceline.ps.layout import Layout, ModelSpec
-from paceline.trainer.items import IndexedDataset, IndexedPlan
+from paceline.trainer.items import IndexedDataset, IndexedPlan, IteratedPlan
 from paceline.trainer.plan import BatchPlan, RowDataset
 from paceline.trainer.slicing import Schedule
 from paceline.trainer.streams import StreamDataset, StreamPlan
@@ -34,10 +34,17 @@ class Setup:
     def stream(self) -> StreamDataset | None:
         return train if isinstance(train := self.datasets.get("train"), StreamDataset) else None
 
-    def plan(self) -> BatchPlan | IndexedPlan:
+    @property
+    def bookmark(self) -> dict[str, Any] | None:
+        """See `IndexedDataset`."""
+        return train.bookmark if isinstance(train := self.datasets.get("train"), IndexedDataset) else None
+
+    def plan(self) -> BatchPlan | IndexedPlan | IteratedPlan:
         given, train = self.settings, self.datasets["train"]
         if self.stream:
             return StreamPlan(self.stream, given.batch)
+        if isinstance(train, IndexedDataset) and train.bookmark:
+            return IteratedPlan(train, given.batch)
         order: dict[str, Any] = {"seed": given.seed, "shuffle": given.shuffle, "fraction": given.fraction}
         return (
             IndexedPlan(train, given.batch, **order)
@@ -54,6 +61,11 @@ class Setup:
         spare = int(self.features.get("normalises_batches", False))  # One row alone has no statistics.
         shares = shares or given.shares or given.speeds or (1.0,) * max(1, given.workers)
         return Schedule.constant(shares, max(given.grain, 1 + spare), spare)
+
+    def best_by(self) -> str | None:
+        """See `Progress.best_by`."""
+        found: str | None = self.features.get("best_by")
+        return found or self.settings.best_metric()
 
     def fingerprints(self) -> dict[str, str]:
         """Identify the rows that shape the model. Test rows do not."""

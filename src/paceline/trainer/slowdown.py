@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from paceline.arrays import Array, Floats, Ids
 from paceline.config.schema import Settings
@@ -30,6 +31,8 @@ class SlowedStore(Store):
     def __init__(self, store: Store, factor: float, crowded: bool) -> None:
         self._store, self._factor, self._crowded = store, factor, crowded
         self._began = self._processor_began = 0.0
+        self._has_updated = False
+        self.peers, self.lockstep = store.peers, store.lockstep
         self.everyone_steps, self.takes_step_blocks, self.costs = (
             store.everyone_steps,
             store.takes_step_blocks,
@@ -49,7 +52,7 @@ class SlowedStore(Store):
         self._store.prefetch(coming)
 
     def request(self, piece: Slice, ids: Mapping[str, Ids]) -> None:
-        self._began = computing_clock(self)
+        self._began, self._has_updated = computing_clock(self), False
         self._store.request(piece, ids)
         self._processor_began = time.thread_time()
 
@@ -68,11 +71,27 @@ class SlowedStore(Store):
         with self._not_computing():
             self._store.push(name, sums, ids)
 
+    def count(self, count: float) -> None:
+        self._store.count(count)
+
+    def figures(self) -> list[dict[str, Any]]:
+        return self._store.figures()
+
+    def update(self, rows: int, purpose: int) -> None:
+        self._sleep()
+        self._store.update(rows, purpose)
+        self._has_updated = True
+
     def commit(self, rows: int) -> None:
+        if not self._has_updated:
+            self._sleep()
+        self._store.commit(rows)
+
+    def _sleep(self) -> None:
         taken = computing_clock(self) - self._began
         computed = time.thread_time() - self._processor_began if self._crowded else taken
         time.sleep(max(0.0, self._factor * computed - taken))
-        self._store.commit(rows)
+        self._began, self._processor_began = computing_clock(self), time.thread_time()
 
     @contextmanager
     def _not_computing(self) -> Iterator[None]:

@@ -6,14 +6,15 @@ from typing import Any
 
 from paceline.config.schema import Settings
 from paceline.metrics.evaluation import Meter
-from paceline.metrics.scores import Scores, pooled
+from paceline.metrics.scores import NOT_FINITE, Scores, pooled
 from paceline.trainer.executor import Position
-from paceline.trainer.health import note_step
+from paceline.trainer.health import all_skipped, note_step
 from paceline.trainer.plan import Batches
 from paceline.trainer.progress import Progress
 from paceline.trainer.worker import SliceReport
 
 _LINE_SECONDS = 0.5
+_MOST_SKIPS = 100
 
 
 class StepCounter:
@@ -23,7 +24,7 @@ class StepCounter:
         self._in_order, self._plan, self._emit = settings.slack is not None, plan, emit
         self._earlier_seconds = progress.seconds
         self._began: float | None = None
-        self._line_at = 0.0
+        self._line_at, self._skips_in_a_row = 0.0, 0
         self.note_scores: Callable[[Scores], None] = lambda _: None  # It hears each complete step's.
         self.follow(progress)
 
@@ -88,9 +89,19 @@ class StepCounter:
         progress.rows += rows
         progress.skipped_rows += scores.skipped if epoch["epoch"] == 1 else 0
         epoch |= {"step": progress.step, "rows": epoch["rows"] + rows}
+        if scores.totals:
+            self._count_skip(bool(scores.totals.get(NOT_FINITE)), not scores.weight())
         self._meter.add(scores, loss)
         self.note_scores(scores)
         note_step(progress.fit, scores, loss, self._plan.rows)
+
+    def _count_skip(self, is_not_finite: bool, is_empty: bool) -> None:
+        progress, is_skipped = self._progress, is_not_finite or is_empty
+        self._skips_in_a_row = (self._skips_in_a_row + 1) * is_skipped
+        if is_skipped:
+            progress.skipped_steps = (progress.skipped_steps or 0) + 1
+        if self._skips_in_a_row >= _MOST_SKIPS:
+            raise all_skipped(f"The {_MOST_SKIPS} steps up to step {progress.step:,}")
 
 
 def _cover_batch(reports: list[SliceReport]) -> bool:

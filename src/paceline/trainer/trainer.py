@@ -5,6 +5,7 @@ shards applied. If some state is lost, it goes on from the last checkpoint.
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,9 +20,9 @@ from paceline.storage import write_json
 from paceline.trainer import checkpoints, folder, health
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.costs import CostSummary, server_figures
-from paceline.trainer.executor import Executor, MembershipChanged, Position, StateLost
+from paceline.trainer.executor import Executor, MembershipChanged, PlanChanged, Position, StateLost
 from paceline.trainer.job_type import step_job
-from paceline.trainer.learning import Training
+from paceline.trainer.learning import Measuring, Training
 from paceline.trainer.progress import Progress, TrainingStats
 from paceline.trainer.recoveries import RecoveryLog
 from paceline.trainer.resources import ResourceMonitor
@@ -32,7 +33,7 @@ from paceline.trainer.step_counter import StepCounter
 from paceline.trainer.timeline import Timeline
 
 # Hears ("notice", {"text"}), ("start", {"step", "last_step"}), ("metrics", line), ("epoch", record) and,
-# within an epoch, ("validation", {"step", "valid"}).
+# within an epoch, ("validation", {"step", "valid"}). A member's prints are ("output", {"text", "is_error"}).
 Observer = Callable[[str, dict[str, Any]], None]
 
 _LAST_SAVE_SECONDS, _ABANDON_SECONDS = 60.0, 5.0
@@ -60,7 +61,8 @@ class Trainer:
         self._folder, self._plan = folder.RunFolder(setup.folder), setup.plan()
         self._saver, self._scheduler = Saver(setup, job.counts_nonzero), SliceScheduler(setup, executor)
         self._takeovers, self._started = RecoveryLog(self._folder, setup.launched_at, self._notify), successor
-        self._successor, self._trainers = successor, list[int]()
+        self._successor, self._trainers, self._is_cut_short = successor, list[int](), False
+        self._is_saved = False
         self._go_back(checkpoints.last_unverified(self._folder.path, self._notify) if successor else None)
         # `_must_load` means that the members' state is unusable, whatever step they report.
         self._must_load, self._reached = not successor, self._progress.step
@@ -82,12 +84,21 @@ class Trainer:
                     log.info("%s", disturbance)
                     self._must_load |= isinstance(disturbance, StateLost)
                     self._reached = max(self._reached, self._progress.step)
+                    if isinstance(disturbance, PlanChanged):
+                        self._change_plan(disturbance.rows)
         except Exception:
             self._saver.wait(_LAST_SAVE_SECONDS)  # Let a save finish, since the run can be resumed from it.
             raise
         finally:
             self._monitor.close()
             self._saver.abandon(_ABANDON_SECONDS)
+
+    def _change_plan(self, rows: int | None) -> None:
+        if rows is None:
+            self._is_cut_short = True
+        elif self._setup.bookmark is not None:
+            self._setup.bookmark["rows"] = rows
+            self._settle_last_step()
 
     def _regroup(self) -> None:
         """Halt the members and agree on a step. Load a checkpoint if their state is missing or unusable."""
@@ -103,6 +114,8 @@ class Trainer:
             self._count_late_reports(position)
             self._step_counter.skip_to(position, self._epoch_number())
         step = self._progress.step
+        if self._is_cut_short:
+            self._last_step, self._is_saved = step, self._is_saved and (step > 0 or self._setup.resumed)
         self._folder.summary.unlink(missing_ok=True)  # Only now, so that a run that cannot be resumed keeps it.
         self._folder.forget_metrics_after(step)
         self._scheduler.restart(step)
@@ -153,13 +166,15 @@ class Trainer:
             kept = self._origin.settings.negative_rate_of("train") if self._origin else 1.0
             fit = TrainingStats(earlier_labels=self._progress.fit.labels, earlier_negative_rate=kept)
             self._progress = Progress(age=self._progress.age + self._progress.step, fit=fit)
-        self._progress.best_by = self._setup.settings.best_metric()
+        self._progress.best_by = self._setup.best_by()
+        if self._setup.bookmark is not None:
+            self._setup.bookmark.update(self._progress.bookmark or {})
         self._settle_last_step()
         self._paused_at, self._is_saved = self._progress.step, is_saved or self._last_step > 0
 
     def _settle_last_step(self) -> None:
         """Apply early stopping. It depends only on saved progress, so a resumed run stops at the same step."""
-        is_over = self._progress.is_out_of_patience(self._setup.settings.patience)
+        is_over = self._is_cut_short or self._progress.is_out_of_patience(self._setup.settings.patience)
         self._last_step = self._progress.step if is_over else self._setup.last_step()
 
     def _load(self, checkpoint: Checkpoint | None, progress: Progress) -> None:
@@ -205,16 +220,19 @@ class Trainer:
     def _finish(self) -> dict[str, Any]:
         progress = self._progress
         self._saver.finish(self._watch_save)
+        if progress.skipped_steps == progress.step:
+            raise health.all_skipped(f"The run's {progress.step:,} steps")
         summary = {
             "format": folder.FORMAT,
             "steps": progress.step,
             "rows": progress.rows,
             "skipped_rows": progress.skipped_rows,
+            **({"skipped_steps": progress.skipped_steps} if progress.skipped_steps else {}),
             "seconds": progress.seconds,
             "rows_per_second": progress.rows / progress.seconds if progress.seconds else None,
             "epochs": progress.epochs,
             "validations": progress.validations,
-            "stopped_early": progress.step < self._setup.last_step(),
+            "stopped_early": progress.step < self._setup.last_step() and not self._is_cut_short,
             **server_figures(self._executor.usage(progress.step)),
             **self._costs.summary(progress.seconds - self._earlier_seconds, self._takeovers.seconds()),
             **self._score_final_model(),
@@ -280,6 +298,10 @@ class Trainer:
             progress.epochs[-1] |= {"complete": complete, "valid": progress.valid}
         if due:
             progress.note_validation()
+        if progress.valid and (complete or due) and progress.step and self._job.spec.follows_validation:
+            figure = progress.deciding_figure(progress.valid)
+            self._executor.validated(progress.step, math.nan if figure is None else float(figure))
+        progress.bookmark = self._setup.bookmark and dict(self._setup.bookmark)
         progress.curves = found.curves() if found and progress.best_step() == progress.step else None
         if self._setup.settings.slack != 0:
             self._timeline.note_staleness(self._executor.usage(progress.step))
@@ -353,6 +375,8 @@ class Trainer:
         if split not in self._setup.datasets:
             return None
         found = Evaluation(paced(self._executor.evaluate(split, step)), self._setup.settings.negative_rate_of(split))
+        if found.outputs and isinstance(self._job, Measuring):
+            found.figures |= self._job.measure(found.outputs)
         log.info("step %d %s %s", step, split, found.figures)
         return found
 

@@ -15,11 +15,12 @@ from paceline.ps.ledger import Slice
 from paceline.ps.step_blocks import IN_FLIGHT
 from paceline.ps.store import LocalStore, Store, computing_clock
 from paceline.trainer.balance import sparseness
-from paceline.trainer.learning import Learner, StepBlockLearner
+from paceline.trainer.learning import Learner, LoadingLearner, StepBlockLearner
 from paceline.trainer.prefetch import Prefetcher
 from paceline.trainer.setup import Setup
 from paceline.trainer.slice_queue import Renewal, SliceQueue
 from paceline.trainer.slicing import Schedule
+from paceline.trainer.streams import ENDLESS
 
 _LOG_SECONDS = 1.0
 
@@ -46,9 +47,13 @@ class Worker:
     def __init__(self, setup: Setup, learner: Learner, store: Store) -> None:
         self._setup, self._learner, self._store = setup, learner, store
         self._rank, self._size = 0, 1
-        self._plan, self._last_step = setup.plan(), setup.last_step()
+        self._plan = setup.plan()
         parsers = learner.parsers if setup.settings.prefetch and not setup.checking else 0
-        self._ahead = Prefetcher(learner.read, learner.parse, setup.settings.timeout, parsers)
+        self._ahead = (
+            learner.read_ahead()
+            if isinstance(learner, LoadingLearner)
+            else Prefetcher(learner.read, learner.parse, setup.settings.timeout, parsers)
+        )
         self._meter, self._logged_at = Meter(setup.settings.batch), -math.inf
 
     def regroup(self, store: Store, rank: int, size: int) -> None:
@@ -68,6 +73,9 @@ class Worker:
         unreported: deque[tuple[Slice, Callable[[], Scores], str]] = deque()
         store.costs.clear()
         while (piece := slice_queue.take()) is not None:
+            if not piece and store.lockstep:
+                self._compute(piece, slice_queue, stop)
+                continue
             if not piece:
                 store.request(piece, {})
                 store.receive()
@@ -129,8 +137,10 @@ class Worker:
         elif self._learner.step_block > 1:
             slice_queue.step_block(self._learner.step_block)
         else:
-            last_step = min(self._last_step, self._plan.known_steps or self._last_step)
-            slice_queue.follow(schedule, renew, self._rank, last_step, self._store.everyone_steps)
+            last_step = min(self._setup.last_step(), self._plan.known_steps or ENDLESS)
+            slice_queue.follow(
+                schedule, renew, self._rank, last_step, self._store.everyone_steps or self._store.lockstep
+            )
         return slice_queue
 
     def _log(self, step: int, scores: Scores, loss: float, last: bool) -> None:

@@ -24,12 +24,16 @@ _CLOSE_ON_EXEC = 1
 
 def create(members: int) -> int | None:
     """Return the descriptor of an arena, or None where the system has no anonymous files."""
+    return anonymous_file("paceline", members * _REGION_BYTES)
+
+
+def anonymous_file(name: str, size: int) -> int | None:
     # Through libc, since conda's builds of Python lack `os.memfd_create`.
     memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
-    if memfd_create is None or (descriptor := int(memfd_create(b"paceline", _CLOSE_ON_EXEC))) < 0:
+    if memfd_create is None or (descriptor := int(memfd_create(name.encode(), _CLOSE_ON_EXEC))) < 0:
         return None
     try:
-        os.ftruncate(descriptor, members * _REGION_BYTES)
+        os.ftruncate(descriptor, size)
     except OSError:
         os.close(descriptor)
         return None

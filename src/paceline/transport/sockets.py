@@ -46,6 +46,14 @@ class GenerationChanged(BaseException):
     """The job has moved on to a new generation. Not an Exception, so that it passes through a user's code."""
 
 
+class JobEnded(GenerationChanged):
+    """The job has ended for a member whose process goes on. `kind` is "done", "error", "released" or "replaced"."""
+
+    def __init__(self, kind: str, details: dict[str, Any]) -> None:
+        super().__init__(kind)
+        self.kind, self.details = kind, details
+
+
 class Network:
     """One process's sockets. Closing it closes them all. Its `arena` is used with the peers that share it."""
 
@@ -68,8 +76,11 @@ class Network:
         self.context.set(zmq.MAX_SOCKETS, _MOST_SOCKETS)
         self._authenticator: Any = None
         self.generation = 0  # Any thread may raise it, which interrupts the waits of earlier generations.
+        self.ending: JobEnded | None = None  # Any thread may set it, which interrupts the waits of all generations.
 
     def check(self, generation: int | None) -> None:
+        if self.ending is not None:
+            raise self.ending
         if generation is not None and generation < self.generation:
             raise GenerationChanged
 

@@ -7,7 +7,7 @@ import torch
 from paceline.arrays import Indices, digest
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.inspection import attribute_digests, slice_dependent_layers
-from paceline.models.pytorch.item_reader import ItemReader
+from paceline.models.pytorch.item_reader import Reader
 from paceline.models.pytorch.preflight import NOT_A_MEAN
 from paceline.models.pytorch.tensors import arrays_in, to_device
 from paceline.models.pytorch.trials import SlicedBatch, classify_loss
@@ -16,7 +16,7 @@ from paceline.models.pytorch.user_code import list_parts, seed_all
 _EXACT = "or pass --exact, under which it acts on fixed grains and every cluster gives the same bits"
 
 
-def diagnose(built: BuiltModel, reader: ItemReader, indices: Indices) -> list[str]:
+def diagnose(built: BuiltModel, reader: Reader, indices: Indices) -> list[str]:
     causes, layers, whole = [], slice_dependent_layers(built), reader.read(indices, 0)
     attributes, buffers = attribute_digests(built), {name: built.tensor(name).clone() for name in built.buffer_names}
 
@@ -38,7 +38,7 @@ def diagnose(built: BuiltModel, reader: ItemReader, indices: Indices) -> list[st
     if names := layers.get("batch normalisation"):
         causes.append(
             f"Batch normalisation ({list_parts(names)}) takes its statistics from each worker's slice, not from the "
-            f"whole batch. Use GroupNorm or LayerNorm, {_EXACT}."
+            f"whole batch. Use SyncBatchNorm, GroupNorm or LayerNorm, {_EXACT}."
         )
     if own := sorted(name for name in written if name.rpartition(".")[0] not in layers.get("batch normalisation", ())):
         causes.append(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.arrays import Floats, Ids
+from paceline.arrays import Floats, Ids, Indices
 from paceline.embedding.index import distinct
 from paceline.embedding.rules import RULES, Rule
 from paceline.embedding.table import HashTable, TableSpec
@@ -34,7 +34,7 @@ class _TableModule(torch.nn.Module):
         self._spec = TableSpec(dim, float(std), int(torch.randint(2**62, (), device="cpu")))
         self.register_buffer("ids", torch.zeros(0, dtype=torch.uint64))
         self.rows = torch.nn.Parameter(torch.zeros(0, dim))  # In training, a placeholder for the table in an optimiser.
-        self._source: Callable[[Ids], Tensor] | None = None
+        self._source: Callable[[Ids, Indices], Tensor] | None = None  # Given distinct ids, and each use's place.
 
     def extra_repr(self) -> str:
         return f"{self.dim}"
@@ -51,7 +51,7 @@ class _TableModule(torch.nn.Module):
             raise TypeError(f"ids must be integers, not {ids.dtype}: floats cannot tell large neighbours apart.")
         words = ids.cpu().view(torch.int64) if ids.dtype == torch.uint64 else ids.to("cpu", torch.int64)
         wanted, indices = distinct(np.ascontiguousarray(words.numpy().reshape(-1)).view(np.uint64))
-        rows = (self._source or self._own_rows)(wanted).to(self.rows)
+        rows = (self._source(wanted, indices) if self._source else self._own_rows(wanted)).to(self.rows)
         padding = [] if self.padding_idx is None else np.flatnonzero(wanted == self.padding_idx % 2**64).tolist()
         return torch.from_numpy(indices).view(ids.shape).to(rows.device), rows, padding[0] if padding else None
 

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 from paceline.config.schema import Settings
+from paceline.embedding.limited import Limits
 from paceline.embedding.table import TableSpec
+from paceline.errors import InputError
 from paceline.ps.layout import ModelSpec
 
 
@@ -16,6 +18,7 @@ def having(features: dict[str, Any], trait: str) -> list[str]:
     frozen: the optimiser holds it, but it starts without requires_grad. If `thawable`, it may be unfrozen later.
     rewritten: a parameter that the forward pass writes to.
     stepped: a constant that the optimiser's step writes to, such as an average of the weights.
+    watched: a moving buffer of a loop, which may well never change.
     infinite: it holds values that are not finite on purpose, as a mask does.
     lowest, highest: a moving buffer that starts at inf or -inf, and so is a running minimum or maximum.
     """
@@ -48,7 +51,10 @@ def spec_of(settings: Settings, features: dict[str, Any]) -> ModelSpec:
     carriers |= {carrier_of(name): shapes[name] for name in rewritten}
     # Last layer first, the order in which a backward pass finishes them.
     dense = {name: shapes[name] for name in (*reversed(learned), *moving, *thawable, *stepped, *rewritten)}
-    usual = {*learned, *moving}.difference(extremes)
+    usual = {*learned, *moving}.difference(extremes, having(features, "watched"))
+    if features.get("several_optimizers"):  # Each update is then of some of the tensors, and only those should travel.
+        usual = set()
+    limits = Limits(*(getattr(settings, name, default) for name, default in vars(Limits()).items()))
     return ModelSpec(
         dense | carriers,
         {name: TableSpec(**spec) for name, spec in features["tables"].items()},
@@ -58,7 +64,25 @@ def spec_of(settings: Settings, features: dict[str, Any]) -> ModelSpec:
         constants=tuple(name for name in having(features, "constant") if name not in dense),
         seldom=tuple(name for name in (*dense, *carriers) if name not in usual),
         carriers={carrier_of(name): name for name in (*extremes, *rewritten)},
-        undivided=features.get("custom_optimizer", False),
+        undivided=features.get("custom_optimizer", False) or features.get("callbacks", False),
+        lockstep=features.get("lockstep", False) and settings.slack is not None,
+        follows_validation=features.get("plateau", False),
+        limits=None if limits == Limits() else limits,
         clip_norm=features["clip_norm"],
         double=features["double"],
     )
+
+
+def check_same_model(now: dict[str, Any], stored: dict[str, Any]) -> None:
+    def parts(features: dict[str, Any]) -> dict[str, Any]:
+        tensors = {name: f"{each['dtype']} {each['shape']}" for name, each in features["tensors"].items()}
+        tables = {name: f"a table of {spec['dim']}" for name, spec in features["tables"].items()}
+        return tensors | tables | {"the optimiser": features["optimizer"]}
+
+    has, had = parts(now), parts(stored)
+    for name in sorted(has.keys() | had.keys()):
+        if has.get(name) != had.get(name):
+            raise InputError(
+                f"The job has changed: {name} was {had.get(name, 'absent')} and is {has.get(name, 'absent')}. "
+                "Put it back, or train from scratch."
+            )

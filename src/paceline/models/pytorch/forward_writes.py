@@ -14,6 +14,7 @@ from paceline.arrays import Array, on_host
 from paceline.errors import InputError
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import carrier_of, having
+from paceline.models.pytorch.inspection import reshaped_buffer_error
 from paceline.ps.layout import ModelSpec
 from paceline.ps.ledger import Slice
 
@@ -21,8 +22,9 @@ from paceline.ps.ledger import Slice
 class ForwardWrites:
     """Averages the slices' changes by rows. For a running minimum or maximum, it keeps the most extreme value."""
 
-    def __init__(self, built: BuiltModel, features: dict[str, Any], spec: ModelSpec) -> None:
-        self._built, self._spec = built, spec
+    def __init__(self, built: BuiltModel, features: dict[str, Any], spec: ModelSpec, undoes: bool = True) -> None:
+        self._built, self._spec, self._undoes, self.before = built, spec, undoes, dict[str, Tensor]()
+        self._seldom = set(spec.seldom)
         self.names = having(features, "moving") + having(features, "rewritten")
         self._infinite = set(having(features, "infinite"))
         self._extremes = dict.fromkeys(having(features, "lowest"), np.min)
@@ -31,14 +33,22 @@ class ForwardWrites:
         # Under --exact, floats are sent as raw bits. Adding the other slices' zeros leaves those unchanged.
         self._row_dtype = np.float64 if spec.double or spec.fixed_point_bits else np.float32
 
-    def extract(
-        self, before: dict[str, Tensor], piece: Slice, weight: float, rows: dict[str, Array]
-    ) -> Iterator[tuple[str, Tensor]]:
+    def remember(self) -> None:
+        """Keep the values that the next passes start from."""
+        self.before = {name: self._built.tensor(name).detach().clone() for name in self.names if self._undoes}
+
+    def undo(self) -> None:
+        for name, was in self.before.items():
+            self._built.tensor(name).data.copy_(was)
+
+    def extract(self, piece: Slice, weight: float, rows: dict[str, Array]) -> Iterator[tuple[str, Tensor]]:
         """Undo a pass's writes, and yield each weighted change. New minima and maxima go into `rows` instead."""
-        for name, was in before.items():
+        for name, was in self.before.items():
             now, carrier = self._built.tensor(name).data, carrier_of(name)
+            if now.shape != was.shape:
+                raise reshaped_buffer_error(name)
             same = (now == was) | (now.isnan() & was.isnan()) if name in self._infinite else now == was
-            if carrier in self._spec.carriers and same.all():
+            if (carrier in self._spec.carriers or name in self._seldom) and same.all():
                 continue
             if name in self._extremes:
                 if carrier not in rows:

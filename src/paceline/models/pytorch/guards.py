@@ -38,7 +38,7 @@ class Guards:
     @contextmanager
     def watching(self, step: int) -> Iterator[None]:
         """Watch one forward and backward pass."""
-        built, is_due = self._built, step < _FIRST_COMPARED or step % _COMPARED_EVERY == 0
+        built, is_due = self._built, is_compared(step)
         versions = built.versions(self._versioned)
         values = {name: built.tensor(name).detach().clone() for name in self._learned if is_due}
         yield
@@ -58,6 +58,10 @@ class Guards:
         for name, parameter in self._frozen.items():
             if parameter.grad is not None:
                 raise unfrozen_error(name, self._on_servers)
+
+
+def is_compared(step: int) -> bool:
+    return step < _FIRST_COMPARED or step % _COMPARED_EVERY == 0
 
 
 def unfrozen_error(name: str, on_servers: bool) -> InputError:

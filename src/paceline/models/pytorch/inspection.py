@@ -1,7 +1,6 @@
 """Inspecting a model before training: which tensors learn, change or stay constant, and what is unsupported."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -11,40 +10,59 @@ from torch import Tensor, nn
 
 from paceline.arrays import digest
 from paceline.errors import InputError
-from paceline.models.pytorch.built import BuiltModel
+from paceline.models.pytorch.built import BuiltModel, needs_an_argument
 from paceline.models.pytorch.eager_optimisers import is_standard
 from paceline.models.pytorch.forking import in_fork_or_here
+from paceline.models.pytorch.sync_batch_norm import synchronised_layers
 from paceline.models.pytorch.table_rules import table_rule
 from paceline.models.pytorch.tensors import arrays_in, to_array
 from paceline.models.pytorch.user_code import part_name
 
+_SINGLE_TYPES = {torch.float32, torch.bfloat16}  # Their gradients are summed in float32.
 _MOST_EXTREMES = 1 << 22  # The limit on a running extreme's size times the batch size.
 
 
 def inspect_model(built: BuiltModel, example: Callable[[], Any], batch: int) -> dict[str, Any]:
     """Return the model's features. `example` returns some rows, to see which buffers a forward pass changes."""
     optimiser, scheduler = built.make_optimiser(0)
-    _refuse_unsupported(built, optimiser, scheduler)
-    stepped = {id(each) for group in optimiser.param_groups for each in group["params"]}
+    features = describe_model(built, [optimiser])
+    moving = in_fork_or_here(partial(_moving_buffers, built, example(), batch)) if built.buffer_names else {}
+    for name, traits in moving.items():
+        features["tensors"][name] |= {"role": "moving", "left_out": False} | dict.fromkeys(traits, True)
+    later = {"callbacks": bool(built.job.callbacks), "plateau": bool(scheduler) and needs_an_argument(scheduler.step)}
+    return (
+        features
+        | {name: True for name, has in later.items() if has}
+        | {
+            "custom_optimizer": not is_standard(optimiser),
+            "custom_schedule": bool(scheduler) and not type(scheduler).__module__.startswith("torch.optim."),
+            "optimizer_has_eval": callable(getattr(optimiser, "eval", None)),
+        }
+        | ({"plateau_mode": getattr(scheduler, "mode", None)} if later["plateau"] else {})
+    )
+
+
+def describe_model(built: BuiltModel, optimisers: Sequence[torch.optim.Optimizer]) -> dict[str, Any]:
+    """Return the features that show without running the model. All its buffers count as constants."""
+    _refuse_unsupported(built, optimisers)
+    stepped = {id(each) for optimiser in optimisers for group in optimiser.param_groups for each in group["params"]}
     learned = [name for name, each in built.parameters.items() if each.requires_grad and id(each) in stepped]
     types = {built.parameters[name].dtype for name in learned} or {torch.float32}
-    if types not in ({torch.float32}, {torch.float64}):
+    if types != {torch.float64} and not types <= _SINGLE_TYPES:
         raise InputError(
-            f"The model learns in {' and '.join(sorted(map(str, types)))}, but must learn all in float32 or all in "
-            "float64. For lower precision, keep float32 parameters and use torch.autocast in the loss."
+            f"The model learns in {' and '.join(sorted(map(str, types)))}, but must learn in float32 and bfloat16, or "
+            "all in float64. For float16, keep float32 parameters and use torch.autocast in the loss."
         )
     for table in built.tables.values():
         table._loaded()
-    rules = {name: table_rule(name, table, optimiser) for name, table in built.tables.items()}
+    rules = {name: table_rule(name, table, optimisers[0]) for name, table in built.tables.items()}
     if not learned and not any(rules.values()):
-        raise InputError("The job's optimizer holds no parameter that requires a gradient, so nothing would learn.")
+        raise InputError("The optimizer holds no parameter that requires a gradient, so nothing would learn.")
+    summable = types if types == {torch.float64} else _SINGLE_TYPES
     tensors = {
-        name: _describe_tensor(built.tensor(name), id(built.tensor(name)) in stepped, types)
+        name: _describe_tensor(built.tensor(name), id(built.tensor(name)) in stepped, summable)
         for name in [*built.parameters, *built.buffer_names]
     }
-    moving = in_fork_or_here(partial(_moving_buffers, built, example(), batch)) if built.buffer_names else {}
-    for name, traits in moving.items():
-        tensors[name] |= {"role": "moving", "left_out": False} | dict.fromkeys(traits, True)
     return {
         "tensors": tensors,
         "tables": {name: asdict(table._spec) for name, table in built.tables.items()},
@@ -53,16 +71,17 @@ def inspect_model(built: BuiltModel, example: Callable[[], Any], batch: int) -> 
         "state_dict": _state_names(built),
         "double": types == {torch.float64},
         "clip_norm": None if built.job.clip_norm is None else float(built.job.clip_norm),
-        "optimizer": type(optimiser).__name__,
-        "custom_optimizer": not is_standard(optimiser),
-        "custom_schedule": bool(scheduler) and not type(scheduler).__module__.startswith("torch.optim."),
-        "optimizer_has_eval": callable(getattr(optimiser, "eval", None)),
+        "optimizer": " and ".join(type(each).__name__ for each in optimisers),
     }
 
 
 def slice_dependent_layers(built: BuiltModel) -> dict[str, list[str]]:
     """Return the layers whose result depends on how a batch is cut."""
-    found: dict[str, list[str]] = {"batch normalisation": batch_norms(built.module), "dropout": []}
+    synchronised = synchronised_layers(built.module)
+    found = {
+        "batch normalisation": [each for each in batch_norms(built.module) if each not in synchronised],
+        "dropout": [],
+    }
     for name, each in built.module.named_modules():
         rate = each.p if isinstance(each, nn.modules.dropout._DropoutNd) else getattr(each, "dropout", 0)
         if each.training and isinstance(rate, float | int) and rate > 0:
@@ -91,37 +110,26 @@ def attribute_digests(built: BuiltModel) -> dict[str, str]:
     }
 
 
-def _refuse_unsupported(built: BuiltModel, optimiser: torch.optim.Optimizer, scheduler: Any) -> None:
-    if _needs_an_argument(optimiser.step):
+def _refuse_unsupported(built: BuiltModel, optimisers: Sequence[torch.optim.Optimizer]) -> None:
+    for optimiser in (each for each in optimisers if needs_an_argument(each.step)):
         raise InputError(
             f"{type(optimiser).__name__} computes the loss several times within a step, but a step here has one "
             "summed gradient. Use an optimiser that needs no closure, such as SGD or Adam."
         )
-    if scheduler and _needs_an_argument(scheduler.step):
-        raise InputError(f"{type(scheduler).__name__} needs a metric. Use a schedule that depends on the step alone.")
     own = set(map(id, built.module.parameters()))
-    if any(id(each) not in own for group in optimiser.param_groups for each in group["params"]):
+    if any(
+        id(each) not in own for optimiser in optimisers for group in optimiser.param_groups for each in group["params"]
+    ):
         raise InputError(
-            "The job's optimizer holds a tensor of another model. Build it from the parameters that it gets."
+            "The optimizer holds a tensor of another model. Build it from this model's parameters, or put all the "
+            "modules that learn in one torch.nn.ModuleDict."
         )
     for name, each in built.module.named_modules():
-        if isinstance(each, nn.SyncBatchNorm):
-            raise InputError(
-                f"{part_name(name)} is a SyncBatchNorm, which needs a process group. Use BatchNorm or GroupNorm."
-            )
         if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm is not None:
             raise InputError(
                 f"{part_name(name)} has max_norm, which changes its weights outside the optimiser. "
                 "Normalise its output."
             )
-
-
-def _needs_an_argument(step: Callable[..., Any]) -> bool:
-    arguments = inspect.signature(step).parameters.values()
-    return any(
-        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "self"
-        for each in arguments
-    )
 
 
 def _describe_tensor(tensor: Tensor, is_held: bool, types: set[torch.dtype]) -> dict[str, Any]:

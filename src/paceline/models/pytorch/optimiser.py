@@ -1,7 +1,6 @@
 """The user's own optimiser, stepping the tensors that one shard holds."""
 
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,14 @@ from torch import Tensor
 
 from paceline.arrays import Array, Floats, Indices, digest
 from paceline.errors import InputError
+from paceline.models.pytorch.after_step import Callbacks, Scheduler, WeightAverage
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.eager_optimisers import eager_step
 from paceline.models.pytorch.features import having, learning_at_start
 from paceline.models.pytorch.forward_writes import ForwardWrites
 from paceline.models.pytorch.guards import USE_ALLREDUCE, unfrozen_error
 from paceline.models.pytorch.optimiser_state import OptimiserState, numbers_in
+from paceline.models.pytorch.step_figures import rate_of, squared_norm
 from paceline.models.pytorch.table_rules import table_rule
 from paceline.models.pytorch.tensors import to_array
 from paceline.models.pytorch.user_code import user_code
@@ -50,15 +51,20 @@ class ModuleOptimiser:
         self._saves_rest = index == 0 and bool(layout.spec.dense) == bool(spec.dense)
         # Building an optimiser can take seconds of imports, so a shard that holds only constants skips it.
         self._optimiser: Any = None
-        self._scheduler: Any = None
+        scheduler = None
         if self._names or layout.spec.tables:
-            self._optimiser, self._scheduler = built.make_optimiser(step)
+            self._optimiser, scheduler = built.make_optimiser(step)
             self._step, self._groups = eager_step(self._optimiser), len(self._optimiser.param_groups)
             self._state = OptimiserState(built, self._optimiser, self._learning)
+        self._scheduler, self._average, self._steps = Scheduler(scheduler), WeightAverage(built, self._names), step
+        self._callbacks = Callbacks(built, built.job.callbacks if self._saves_rest and self._optimiser else ())
+        self._figures: dict[str, Any] = {}
+        self._table_squares = 0.0
         self._sparse = isinstance(self._optimiser, torch.optim.SparseAdam)
         # On a server, a step's writes to other tensors reach no worker and no checkpoint, so watch for them.
         self._is_remote = not in_worker and bool(self._names)
-        elsewhere = spec.constants if self._is_remote and (self._is_custom or features["custom_schedule"]) else ()
+        may_write = self._is_custom or features["custom_schedule"] or features.get("callbacks")
+        elsewhere = spec.constants if self._is_remote and may_write else ()
         self._versions, self._digests = built.versions(elsewhere), {name: self._digest(name) for name in elsewhere}
 
     @property
@@ -73,13 +79,22 @@ class ModuleOptimiser:
         return {name: to_array(self._built.tensor(name)).reshape(-1) for name in self._names if not self._in_worker}
 
     def sketch(self) -> dict[str, Array]:
-        found = {}
-        for name in self._saved.intersection([*self._names, *self._constants]):
-            tensor = self._built.tensor(name).detach()
-            if tensor.layout == torch.strided and not tensor.is_complex():
-                chunks = (each.float().nan_to_num(0, 0, 0) for each in torch.split(tensor.flatten(), _CHUNK_VALUES))
-                found[name] = np.sum([(each.sum().item(), each.abs().sum().item()) for each in chunks], axis=0)
-        return found
+        return sketch_of(
+            {name: self._built.tensor(name) for name in self._saved.intersection([*self._names, *self._constants])}
+        )
+
+    def averages(self) -> dict[str, Array]:
+        return self._average.values()
+
+    def figures(self) -> dict[str, Any]:
+        return self._figures
+
+    def validated(self, step: int, figure: float) -> None:
+        self._scheduler.validated(step, figure)
+
+    def skip_step(self, step: int) -> None:
+        if self._optimiser is not None:
+            self._end_step({"step": step, "lr": rate_of(self._optimiser)})
 
     def numbers(self) -> dict[str, float]:
         return numbers_in(self._optimiser) if self._is_custom and self._names else {}
@@ -93,6 +108,7 @@ class ModuleOptimiser:
             return  # The schedule has frozen it.
         if found.rule.states >= rows.shape[1]:
             raise InputError(f"The schedule turns momentum on for the table {table}. Start it above 0.")
+        self._table_squares += float(np.square(sums, dtype=np.float64).sum()) * scale**2
         if found.decay:
             sums, scale = (sums * scale + found.decay * rows[slots, 0]).astype(np.float32), 1.0
         if found.shrink != 1:
@@ -102,29 +118,26 @@ class ModuleOptimiser:
     def step_dense(self, sums: Mapping[str, Array], scale: float, clipped: float, step: int) -> None:
         if self._optimiser is None:
             return
-        stepped = []
-        for name, total in sums.items():
-            if name in self._buffers:
-                self._changes.apply(name, total, scale)
-                continue
-            tensor, change = self._built.tensor(name), torch.as_tensor(total)
-            if (factor := scale * clipped) != 1 or not change.is_floating_point():
-                change = (change if change.is_floating_point() else change.double()) * factor
-            change = change.to(tensor).view(tensor.shape)
-            tensor.grad = change.to_sparse(1) if self._sparse else change
-            stepped.append(tensor)
+        gradients = gradients_of(self._built, self._changes, self._buffers, sums, scale, clipped)
+        squares, self._table_squares = squared_norm(gradients.values()) + self._table_squares, 0.0
+        for tensor, gradient in gradients.items():
+            tensor.grad = gradient.to_sparse(1) if self._sparse else gradient
+        figures = {"step": step, "lr": rate_of(self._optimiser), "squares": squares}
         with user_code():
             if self._is_custom:
                 self._built.seed("optimiser", step)  # A random optimiser must draw alike in every process.
                 self._state.track_step(self._step)
             else:
                 self._step()
-            if self._scheduler:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", UserWarning)
-                    self._scheduler.step()
-        for tensor in stepped:
+        for tensor in gradients:
             tensor.grad = None
+        self._average.update(self._steps + 1)
+        self._end_step(figures)
+
+    def _end_step(self, figures: dict[str, Any]) -> None:
+        self._steps += 1
+        self._scheduler.step()
+        self._figures = figures | {"logged": self._callbacks.run(self._steps, self._in_worker)}
         self._check_step()
 
     def parts(self) -> Iterator[Part]:
@@ -133,10 +146,10 @@ class ModuleOptimiser:
         for name in self._names:
             # A checkpoint is refused if any VALUE is not finite.
             whole[name, CONSTANT if name in self._infinite else VALUE] = to_array(self._built.tensor(name))
-            whole |= self._state.of_parameter(name)
+            whole |= self._state.of_parameter(name) | self._average.slots(name)
         if self._saves_rest and self._optimiser is not None:
             whole |= self._state.rest(set(self._names))
-        return Part.bounded(whole)
+        return Part.bounded(whole | self._callbacks.slots() | self._scheduler.slots())
 
     def load(self, part: Part) -> None:
         for (name, slot), array in part.whole.items():
@@ -144,9 +157,11 @@ class ModuleOptimiser:
                 self._built.assign(name, array)
             elif self._optimiser is not None:
                 learning = self._state.load(name, slot, array)
-                self._restore_requires_grad(
-                    learning if self._is_resumed else {}
-                )  # Under --from, frozen flags are reset.
+                self._callbacks.load(slot, array)
+                if self._is_resumed:  # Under --from, these start afresh.
+                    self._restore_requires_grad(learning)
+                    self._scheduler.load(slot, array)
+                    self._average.load(name, slot, array)
 
     def _restore_requires_grad(self, learning: dict[str, bool]) -> None:
         for name in learning.keys() & self._learning.keys():
@@ -169,8 +184,8 @@ class ModuleOptimiser:
         parameters = self._built.parameters
         if changed := [name for name, was in self._learning.items() if parameters[name].requires_grad != was]:
             raise InputError(
-                f"The optimiser or its schedule freezes or unfreezes {changed[0]}, but it runs on a server, where the "
-                f"workers cannot see that. {USE_ALLREDUCE}"
+                f"The optimiser, its schedule or a callback freezes or unfreezes {changed[0]}, but it runs on a "
+                f"server, where the workers cannot see that. {USE_ALLREDUCE}"
             )
         versions = self._built.versions(self._versions)
         self._refuse_lost_writes([name for name, was in self._versions.items() if versions[name] != was])
@@ -178,9 +193,44 @@ class ModuleOptimiser:
     def _refuse_lost_writes(self, written: list[str]) -> None:
         if written:
             raise InputError(
-                f"The optimiser or its schedule writes to {written[0]}, but did not in its first steps, so the servers "
-                f"do not hold that tensor and the write would be lost. {USE_ALLREDUCE}"
+                f"The optimiser, its schedule or a callback writes to {written[0]}, but did not in a trial, so the "
+                f"servers do not hold that tensor and the write would be lost. {USE_ALLREDUCE}"
             )
 
     def _digest(self, name: str) -> str:
         return digest([to_array(self._built.tensor(name))])
+
+
+def gradients_of(
+    built: BuiltModel,
+    writes: ForwardWrites,
+    buffers: Container[str],
+    sums: Mapping[str, Array],
+    scale: float,
+    clipped: float,
+) -> dict[Tensor, Tensor]:
+    """Apply the buffers' changes, and return the parameters' gradients. See `Optimiser.step_dense`."""
+    gradients = {}
+    for name, total in sums.items():
+        if name in buffers:
+            writes.apply(name, total, scale)
+            continue
+        tensor, change = built.tensor(name), torch.as_tensor(total)
+        if not change.is_floating_point():
+            change = change.double() * (scale * clipped)
+        elif scale * clipped != 1:
+            change = change * (scale * clipped)
+        gradients[tensor] = change.to(tensor).view(tensor.shape)
+    return gradients
+
+
+def sketch_of(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    """See `Optimiser.sketch`."""
+    found = {}
+    for name, tensor in tensors.items():
+        if tensor.layout == torch.strided and not tensor.is_complex():
+            chunks = (
+                each.float().nan_to_num(0, 0, 0) for each in torch.split(tensor.detach().flatten(), _CHUNK_VALUES)
+            )
+            found[name] = np.sum([(each.sum().item(), each.abs().sum().item()) for each in chunks], axis=0)
+    return found

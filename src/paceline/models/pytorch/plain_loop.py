@@ -11,17 +11,19 @@ from torch import Tensor
 
 from paceline.arrays import Array, Ids
 from paceline.embedding.repeats import summed_by_id
+from paceline.models.pytorch.after_step import Callbacks, Scheduler
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import having, learning_at_start
-from paceline.models.pytorch.item_reader import ItemReader
+from paceline.models.pytorch.feeds import Feed
+from paceline.models.pytorch.losses import Loss
 from paceline.models.pytorch.optimiser_state import OptimiserState, numbers_in
-from paceline.models.pytorch.tensors import to_array, to_device
+from paceline.models.pytorch.preflight import NOT_A_MEAN
+from paceline.models.pytorch.tensors import to_array, to_device, widened
 from paceline.models.pytorch.user_code import user_code
 from paceline.ps.clipping import FACTOR
 from paceline.ps.compression import RESIDUAL
 from paceline.ps.layout import CONSTANT, NUMBER, VALUE, Part
 from paceline.ps.ledger import Slice
-from paceline.trainer.items import IndexedPlan
 from paceline.trainer.setup import Setup
 
 
@@ -31,16 +33,19 @@ class PlainLoop:
     It reads the tables' rows but does not step them, since no PyTorch optimiser updates rows in the same way.
     """
 
-    def __init__(self, setup: Setup, built: BuiltModel, origin: Iterable[Part], age: int) -> None:
+    def __init__(self, setup: Setup, built: BuiltModel, feed: Feed, origin: Iterable[Part], age: int) -> None:
         self._setup, self._built, self._age = setup, built, age
-        self._reader = ItemReader(built.job, "data", setup.settings.seed)
-        self._optimiser, self._scheduler = built.make_optimiser(0)
+        self._feed = feed
+        self._optimiser, scheduler = built.make_optimiser(0)
+        self._scheduler, self._callbacks = Scheduler(scheduler), Callbacks(built, built.job.callbacks)
         state = OptimiserState(built, self._optimiser, learning_at_start(setup.features))
         for (name, slot), array in (each for part in origin for each in part.whole.items()):
             if slot not in (VALUE, CONSTANT, RESIDUAL):
                 state.load(name, slot, array)
+                self._callbacks.load(slot, array)
         # Under --exact, dropout and batch statistics are meant to act on grains. A loss is not.
-        self._by_grains = setup.settings.exact and setup.features.get("loss") not in ("sum", "coupled")
+        is_sliceable = setup.features.get("loss") not in NOT_A_MEAN and not setup.features.get("gathers")
+        self._by_grains = setup.settings.exact and is_sliceable
         self._written = having(setup.features, "moving") + having(setup.features, "rewritten")
         self._looked_up: list[tuple[str, Ids, Tensor]] = []
 
@@ -49,11 +54,13 @@ class PlainLoop:
         self._start_from(start)
         built.module.zero_grad()
         pieces = self._setup.schedule().grains_of(batch) if self._by_grains else [batch]
-        rows = batch.size if self._by_grains else 1
-        loss = sum(self._backward(pieces)) / rows
+        total, rows = map(sum, zip(*self._backward(pieces), strict=True))
+        loss, rows = total / (rows or 1), rows or 1
         held = {id(each) for group in self._optimiser.param_groups for each in group["params"]}
         learning = {name: each for name, each in built.parameters.items() if id(each) in held and each.grad is not None}
-        dense: dict[Any, Array] = {(name, VALUE): to_array(_gradient(each)) / rows for name, each in learning.items()}
+        dense: dict[Any, Array] = {
+            (name, VALUE): to_array(widened(_gradient(each))) / rows for name, each in learning.items()
+        }
         tables = self._table_gradients(1 / rows)
         if (most := built.job.clip_norm) is not None:
             gradients = [*dense.values(), *(sums for _, sums in tables.values())]
@@ -67,8 +74,8 @@ class PlainLoop:
         built.seed("optimiser", self._age + batch.step + 1)
         with user_code():
             self._optimiser.step()
-            if self._scheduler:
-                self._scheduler.step()
+        self._scheduler.step()
+        self._callbacks.run(batch.step + 1)
         dense |= {(name, NUMBER): np.array(each) for name, each in numbers_in(self._optimiser).items()}
         # Under --exact the grains' writes are averaged, unlike in a plain loop, so they are not compared.
         names = [name for name in self._setup.features["tensors"] if not (settings.exact and name in self._written)]
@@ -78,21 +85,26 @@ class PlainLoop:
             Part({}, {}, {(name, VALUE): to_array(built.tensor(name)) for name in names}),
         )
 
-    def _backward(self, pieces: list[Slice]) -> Iterator[float]:
-        built, plan = self._built, self._setup.plan()
-        assert isinstance(plan, IndexedPlan)
+    def _backward(self, pieces: list[Slice]) -> Iterator[tuple[float, float]]:
+        """Yield each piece's loss, and its share of what the sum of the gradients is divided by."""
+        built = self._built
         before = {name: built.tensor(name).detach().clone() for name in self._written}
         for piece in pieces:
             for name, was in before.items():
                 built.tensor(name).data.copy_(was)
-            rows = self._reader.read(plan.indices(piece), piece.step // plan.steps_per_epoch)
+            (rows,) = self._feed.start([piece], True).result()
+            if not rows.size:
+                yield 0.0, 0.0
+                continue
             built.seed("step", piece.step, piece.start)
             # Grains are scaled as the run scales them, since half precision would round another scale differently.
-            loss = built.loss(to_device(rows, built.device)) * (len(piece) if self._by_grains else 1)
-            if loss.requires_grad:
+            loss = built.counted_loss(to_device(rows.batch, built.device))
+            if not self._by_grains:
+                loss = Loss(loss.mean(), 1)
+            if loss.value.requires_grad and loss.terms != 0:
                 with user_code():
-                    loss.backward()  # type: ignore[no-untyped-call]
-            yield loss.item()
+                    (loss.value * (rows.size if loss.terms is None else 1)).backward()  # type: ignore[no-untyped-call]
+            yield loss.totals(rows.size)
 
     def _start_from(self, start: list[Part]) -> None:
         """Copy the run's values, so that rounding errors cannot add up. Missing rows come from the model."""
@@ -108,7 +120,7 @@ class PlainLoop:
             table.ids, table.rows.data = torch.from_numpy(ids), torch.from_numpy(rows).to(table.rows)
             table._source = partial(self._rows, name)
 
-    def _rows(self, name: str, ids: Ids) -> Tensor:
+    def _rows(self, name: str, ids: Ids, places: Array) -> Tensor:
         table = self._built.tables[name]
         with torch.no_grad():
             rows = table._own_rows(ids).float().cpu()

@@ -4,23 +4,28 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from paceline.arrays import Indices
-from paceline.config.schema import Settings
+from paceline.errors import InputError
+from paceline.kernels.keyed import key_for, permutation
 from paceline.models.pytorch import trials
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import having
+from paceline.models.pytorch.feeds import Feed
 from paceline.models.pytorch.forking import TrialFailed, in_fork
-from paceline.models.pytorch.inspection import slice_dependent_layers
-from paceline.models.pytorch.item_reader import ItemReader
-from paceline.models.pytorch.user_code import list_parts
+from paceline.models.pytorch.inspection import batch_norms, slice_dependent_layers
+from paceline.models.pytorch.settings import ModuleSettings
+from paceline.models.pytorch.sync_batch_norm import synchronised_layers
+from paceline.models.pytorch.user_code import list_parts, part_name
 
 _SAMPLE_ROWS, _MOST_SAMPLES = 16, 128
 
 NOT_A_MEAN = {
     "sum": "is a sum over the rows, so a slice's is on another scale. Return the mean: reduction='mean'.",
-    "coupled": "is not a mean over rows: its rows depend on each other, as with a mean over tokens, class weights or "
-    "ignored targets, in-batch negatives, a root or a maximum over the batch, or a hook that clips a gradient. Compute "
-    "a loss for each row alone (reduction='none'), and return its mean.",
+    "coupled": "is not a mean over rows. For a mean over tokens, or with class weights or ignored targets, return "
+    "(sum, count), as paceline.token_loss does. If its rows depend on each other, as with in-batch negatives or a root "
+    "or a maximum over the batch, take them from paceline.gather. A hook that clips a gradient has this effect too.",
+    "miscounted": "is (sum, count), but the slices' sums and counts do not add up to those of the whole batch. Count "
+    "exactly the terms that are summed: a causal language model never predicts its first label. Multiply any other "
+    "term, such as a penalty on the weights, by the count.",
 }
 _UNTESTED = {
     "unknown": "the model draws at random, keeps state, or uses the batch's statistics",
@@ -29,14 +34,16 @@ _UNTESTED = {
 
 
 def run_trials(
-    built: BuiltModel, settings: Settings, features: dict[str, Any], indices: Indices, notify: Callable[[str], None]
+    built: BuiltModel, settings: ModuleSettings, features: dict[str, Any], feed: Feed, notify: Callable[[str], None]
 ) -> None:
-    """Run the trials on these rows, and add their results to `features`. Whole batches in one process need none."""
-    if not settings.workers and not settings.exact:
+    """Run the trials, and add their results to `features`. Whole batches in one process need none."""
+    if not settings.workers and not settings.is_split:
         return
-    rows, tensors = min(_SAMPLE_ROWS, settings.batch, len(indices)), features["tensors"]
+    reader, items = feed.sampler(_SAMPLE_ROWS * _MOST_SAMPLES)
+    # Sample the whole data set, since it may be sorted by label or length.
+    indices, tensors = permutation(key_for(settings.seed, "trial"), items), features["tensors"]
+    rows = min(_SAMPLE_ROWS, settings.batch, items, max(2, settings.micro_batch or _SAMPLE_ROWS))
     is_sliced = _rows_per_loss(settings) < settings.batch and rows > 1
-    reader = ItemReader(built.job, "data", settings.seed)
     samples = trials.read_samples(reader, indices[: rows * _MOST_SAMPLES if is_sliced else rows], rows)
 
     def attempt(trial: Callable[[], Any], what: str) -> Any:
@@ -46,9 +53,16 @@ def run_trials(
             notify(f"Warning: a trial could not tell {what}, since {error}. Run `paceline check` on this job.")
             return ()
 
-    writes = partial(trials.written_by_loss, built, samples[0].whole)
-    for name in attempt(writes, "whether the loss writes to a parameter"):
+    effects = attempt(
+        partial(trials.effects_of_loss, built, samples[0].whole), "whether the loss writes to a parameter"
+    )
+    written, gathers = effects or ((), None)
+    for name in written:
         tensors[name]["rewritten"] = True
+    if gathers:
+        features["gathers"] = True
+    if gathers is not False or synchronised_layers(built.module):  # In doubt, be ready for it.
+        features["lockstep"] = True
     is_custom = features["custom_optimizer"] or features["custom_schedule"]
     if is_custom and not settings.allreduce and (settings.servers or settings.slack != 0):
         steps = partial(trials.written_by_optimiser, built, having(features, "learned"), having(features, "constant"))
@@ -65,29 +79,41 @@ def run_trials(
         features["loss"] = form or None
 
 
-def startup_warnings(built: BuiltModel, settings: Settings, features: dict[str, Any]) -> Iterator[str]:
-    layers, rows_per_loss = slice_dependent_layers(built), _rows_per_loss(settings)
-    unit = f"each grain of {settings.grain} rows" if settings.exact else "each worker's slice"
-    if settings.workers > 1 and not settings.exact and layers:
+def slicing_warnings(built: BuiltModel, settings: ModuleSettings) -> Iterator[str]:
+    """Refuse the layers that cannot act on these slices, and warn of those that act differently."""
+    layers, rows_per_loss, unit = slice_dependent_layers(built), _rows_per_loss(settings), _unit(settings)
+    synchronised = [name for name in batch_norms(built.module) if name in synchronised_layers(built.module)]
+    if synchronised and settings.is_split:
+        raise InputError(
+            f"{part_name(synchronised[0])} is a SyncBatchNorm, which needs each worker's whole slice at once. Leave "
+            f"{'--exact' if settings.exact else '--micro-batch'} out, or use GroupNorm."
+        )
+    if rows_per_loss < settings.batch and not settings.exact and layers:
+        remedy = " torch.nn.SyncBatchNorm takes the statistics of the whole batch." * (
+            "batch normalisation" in layers and not settings.is_split
+        )
         yield (
-            f"Warning: the model's {' and '.join(layers)} will act on each worker's slice, so the result will not be "
-            "that of one process. --exact gives one result on every cluster."
+            f"Warning: the model's {' and '.join(layers)} will act on {unit}, so the result will not be "
+            f"that of one process.{remedy} --exact gives one result on every cluster."
         )
     if settings.exact and "batch normalisation" in layers and rows_per_loss < settings.batch:
         yield (
             f"Warning: the model's batch normalisation will take its statistics from {unit}, not from the batch of "
             f"{settings.batch}. For more, raise --set grain=N."
         )
+
+
+def startup_warnings(built: BuiltModel, settings: ModuleSettings, features: dict[str, Any]) -> Iterator[str]:
+    unit = _unit(settings)
     if (form := features.get("loss")) in NOT_A_MEAN:
         yield (
             f"Warning: the loss will be computed on {unit}, not on the batch of {settings.batch}, so this run will "
-            f"train another model than a plain loop. The loss {NOT_A_MEAN[form]} Or else train in one process, "
-            "without --exact."
+            f"train another model than a plain loop. The loss {NOT_A_MEAN[form]}"
         )
     elif form in _UNTESTED:
         yield (
-            f"The loss is computed on {unit}, so it must be a mean over rows. A trial could not test that, since "
-            f"{_UNTESTED[form]}."
+            f"The loss is computed on {unit}, so it must be a mean over rows or (sum, count). A trial could not test "
+            f"that, since {_UNTESTED[form]}."
         )
     if features["custom_optimizer"] and settings.servers > 1 and not settings.allreduce:
         yield (
@@ -102,11 +128,18 @@ def startup_warnings(built: BuiltModel, settings: Settings, features: dict[str, 
     yield from _left_in_eval(built, set(having(features, "learned")))
 
 
-def _rows_per_loss(settings: Settings) -> int:
+def _unit(settings: ModuleSettings) -> str:
+    if settings.exact:
+        return f"each grain of {settings.grain} rows"
+    return "each micro-batch" if settings.micro_batch else "each worker's slice"
+
+
+def _rows_per_loss(settings: ModuleSettings) -> int:
     """Return about how many rows the loss sees at once."""
     if settings.exact:
         return settings.grain
-    return settings.batch if settings.slack is None else settings.batch // max(1, settings.workers)
+    rows = settings.batch if settings.slack is None else settings.batch // max(1, settings.workers)
+    return min(rows, settings.micro_batch or rows)
 
 
 def _left_in_eval(built: BuiltModel, learned: set[str]) -> Iterator[str]:

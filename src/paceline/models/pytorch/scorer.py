@@ -1,21 +1,20 @@
-"""A user's trained model as arrays, or as a state_dict. Reading it runs none of their code."""
+"""A user's trained model as arrays, or as a state_dict. It runs their code only if it is given that."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paceline.arrays import Array
 from paceline.errors import InputError
 from paceline.models.pytorch.features import spec_of
+from paceline.models.pytorch.settings import ModuleSettings
 from paceline.serving.scorer import Data, Scorer
 from paceline.serving.stored import StoredModel
 
-_ONLY_YOURS = (
-    "This run is of your own model, which only your code can feed. In Python, write: "
-    "module.load_state_dict(paceline.load(RUN).state_dict())"
-)
+if TYPE_CHECKING:
+    from paceline.models.pytorch.loaded import LoadedJob
 
 
 class ModuleScorer(Scorer):
@@ -23,22 +22,42 @@ class ModuleScorer(Scorer):
         super().__init__(stored)
         self._specs = spec_of(self.settings, self.features).tables
         self._tables = {name: stored.table(name, spec.dim) for name, spec in self._specs.items()}
+        self._loaded: LoadedJob | None = None
+
+    def use_job(self, job: object) -> None:
+        from paceline.models.pytorch.loaded import LoadedJob
+
+        tensors = {name: self._widened(name) for name in self.features["tensors"]}
+        self._loaded = LoadedJob(job, self.settings.as_type(ModuleSettings), self.features, self.state_dict(), tensors)
 
     def predict_batches(self, data: Data, bad_rows: str) -> Iterator[Array]:
-        raise InputError(_ONLY_YOURS)
+        return self._job().predict_batches(data, bad_rows)
 
     def evaluate(self, data: Data, bad_rows: str, negative_rate: float) -> dict[str, Any]:
-        raise InputError(_ONLY_YOURS)
+        return self._job().evaluate(data, bad_rows)
+
+    def _job(self) -> "LoadedJob":
+        if self._loaded is None:  # A run names its file, but what is stored must never decide which code runs.
+            raise InputError(
+                "This run is of your own model, which only your code can feed. Add --job "
+                f"{self.settings.as_type(ModuleSettings).source or 'JOB.py'}. In Python, write "
+                "paceline.load(RUN, job=job), or module.load_state_dict(paceline.load(RUN).state_dict())."
+            )
+        return self._loaded
+
+    def _widened(self, name: str) -> Array:
+        stored = self._tensors[name]
+        if self.features["tensors"][name]["dtype"] == "bfloat16" and stored.dtype == np.int16:
+            return np.asarray(stored.astype(np.int32) << 16).view(np.float32)  # The top half of a float32's bits.
+        return stored
 
     def arrays(self) -> dict[str, Array]:
         arrays: dict[str, Array] = {}
         for name, (kind, holder) in self.features["state_dict"].items():
             if kind != "tensor":
                 arrays[name] = self._tables[holder].copy("ids" if kind == "ids" else "rows")
-            elif self.features["tensors"][holder]["dtype"] == "bfloat16":  # Its bits are the top half of a float32's.
-                arrays[name] = np.asarray(self._tensors[holder].astype(np.int32) << 16).view(np.float32)
             else:
-                arrays[name] = self._tensors[holder].copy()
+                arrays[name] = self._widened(holder).copy()
         return arrays
 
     def state_dict(self) -> dict[str, Any]:

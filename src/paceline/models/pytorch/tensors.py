@@ -1,13 +1,16 @@
 """Conversions between tensors, nested batches of them, and numpy arrays."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree
+from torch.nn.utils.rnn import PackedSequence
 
 from paceline.arrays import Array
 from paceline.errors import InputError
@@ -29,9 +32,41 @@ def to_tensor(array: Array, dtype: torch.dtype) -> Tensor:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    return _pytree.tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
+    """Return a batch of the same form, with its tensors on the device."""
+    return batch if device.type == "cpu" else _moved(batch, device)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, PackedSequence):  # It is a tuple, but must keep its batch sizes on the CPU.
+        return value.to(device)  # type: ignore[arg-type]
+    if isinstance(value, MutableMapping):
+        moved = copy.copy(value)  # Not built anew, since a subclass may hold more than its items.
+        if isinstance(moved, UserDict):
+            moved.data = dict(moved.data)
+        for key, each in value.items():
+            moved[key] = _moved(each, device)
+        return moved
+    if isinstance(value, Mapping):
+        return {key: _moved(each, device) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_moved(each, device) for each in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if callable(getattr(value, "to", None)):
+        return value if (result := value.to(device)) is None else result  # Some move in place.
+    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
+        names = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else vars(value)
+        copied = copy.copy(value)
+        for name in names:
+            object.__setattr__(copied, name, _moved(getattr(value, name), device))  # It may be frozen.
+        return copied
+    return value
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Half precision becomes float32, in which sums lose little."""
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
 
 def arrays_in(value: Any, depth: int = 6) -> Iterator[Array]:

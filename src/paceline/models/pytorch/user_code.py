@@ -5,10 +5,11 @@ import random
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ import torch
 from paceline.cluster.running_job import GIVEN, copied
 from paceline.errors import InputError, PacelineError, UserCodeError
 from paceline.kernels.keyed import key_for
+from paceline.models.pytorch.arguments import typed_arguments
 from paceline.user_job import Job
 
 _PACKAGE_FOLDER = str(Path(__file__).parents[2])
@@ -55,26 +57,46 @@ def seed_for(*purpose: int | str) -> int:
     return int(key_for(*purpose)) >> 1
 
 
-def load_job(path: str | None) -> Job:
-    """Return the job in a file, imported once for each run, or else the job object that was passed in."""
+def load_job(path: str | None, arguments: Mapping[str, Any] | None = None) -> Job:
+    """Return the job in a file, or else the one that was passed in. It is made once for each run."""
     given = GIVEN.get()
-    if given.job is None:
-        if path is None:
+    if given.made is None:
+        if given.job is None and path is None:
             raise InputError("This run's job was an object, not a file. Pass it to paceline.train again.")
-        given.job = _import_job(Path(path))
-    return given.job
+        given.made = _made(given.job or _import_job(Path(str(path)), bool(arguments)), arguments or {})
+    return given.made
 
 
-def fresh_job(path: str | None) -> Job:
+def fresh_job(path: str | None, arguments: Mapping[str, Any] | None) -> Job:
     """Return a second copy of the job, as another process would have it, but with the same data."""
-    job = load_job(path)
+    job = load_job(path, arguments)
     try:
-        return copied(job) if path is None else replace(_import_job(Path(path)), data=job.data, valid=None, test=None)
+        if path is None:
+            return copied(job)
+        return replace(
+            _made(_import_job(Path(path), bool(arguments)), arguments or {}), data=job.data, valid=None, test=None
+        )
     except UserCodeError:  # Such as a file that registers an operator, which can be done only once.
         return job
 
 
-def _import_job(path: Path) -> Job:
+def _made(job: Job | Callable[..., Any], arguments: Mapping[str, Any]) -> Job:
+    if isinstance(job, Job):
+        for name in arguments:
+            raise InputError(
+                f"--arg {name} needs a function that makes the job: def job({name}=...): return paceline.Job(...)"
+            )
+        return job
+    typed = typed_arguments(job, arguments)
+    seed_all(0)
+    with user_code():
+        made = job(**typed)
+    if not isinstance(made, Job):
+        raise InputError(f"The function job returned a {type(made).__name__}, but must return a paceline.Job.")
+    return made
+
+
+def _import_job(path: Path, wants_function: bool) -> Job | Callable[..., Any]:
     spec = importlib.util.spec_from_file_location(_MODULE_NAME, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{path} is not a Python file. Check the path.")
@@ -94,6 +116,9 @@ def _import_job(path: Path) -> Job:
     jobs = list({id(value): value for value in vars(module).values() if isinstance(value, Job)}.values())
     if isinstance(named := getattr(module, "job", None), Job):
         return named
+    # The first release took a file's one Job, even beside a function of that name.
+    if callable(named) and (len(jobs) != 1 or wants_function):
+        return named  # type: ignore[no-any-return]
     if len(jobs) != 1:
         raise InputError(f"{path} defines {len(jobs) or 'no'} jobs. At its top level, write: job = paceline.Job(...).")
     return jobs[0]

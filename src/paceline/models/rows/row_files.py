@@ -14,25 +14,25 @@ from paceline.data.records import Records, index_records
 from paceline.errors import InputError, warn_of_data
 from paceline.models.rows import scoring
 from paceline.models.rows.model import RowModel
-from paceline.models.rows.settings import RowSettings
+from paceline.models.rows.settings import FileSettings, RowSettings
 from paceline.trainer.plan import RowDataset, cut_for_holdout
 from paceline.trainer.streams import StreamDataset
 
-_GLANCE_BLOCKS = 8
+GLANCE_BLOCKS = 8
 _LARGE_VALUE, _LEAST_LARGE_VALUES = 30.0, 10
 
 
 def open_rows(settings: ReadOptions, features: dict[str, Any], files: Sequence[str], spool: Path) -> Records:
     """Open files for a trained model, whose settings hold its format and columns."""
     records = index_records(files, FormatSniffer(settings), spool)
-    sample = RowDataset(records, 0, records.count).sample(_GLANCE_BLOCKS)
+    sample = RowDataset(records, 0, records.count).sample(GLANCE_BLOCKS)
     for text in [*records.warnings, *reading.strange_columns(features, records, sample)]:
         warn_of_data(text)
     return records
 
 
 def open_datasets(
-    settings: RowSettings, spool: Path, notify: Callable[[str], None], stream: StreamDataset | None = None
+    settings: FileSettings, spool: Path, notify: Callable[[str], None], stream: StreamDataset | None = None
 ) -> dict[str, RowDataset]:
     """`stream` is given where another process has opened it."""
     if not settings.data:
@@ -40,7 +40,7 @@ def open_datasets(
     if settings.valid and settings.holdout:
         raise InputError("--valid and --holdout both choose the validation rows. Give only one.")
     datasets, sniff = dict[str, RowDataset](), FormatSniffer(settings)
-    if settings.stream:
+    if isinstance(settings, RowSettings) and settings.stream:
         from paceline.streaming.opening import open_stream
 
         datasets["train"] = stream or open_stream(sniff, spool, notify)
@@ -77,7 +77,7 @@ def check_rows(
             "Add --bucket-values on, or scale them."
         )
     for split, dataset in datasets.items():
-        for text in reading.strange_columns(features, dataset.records, dataset.sample(_GLANCE_BLOCKS)):
+        for text in reading.strange_columns(features, dataset.records, dataset.sample(GLANCE_BLOCKS)):
             notify(f"Warning: {text}")
         if split != "train":
             _check_held_out(settings, model, split, dataset, notify)
@@ -105,6 +105,6 @@ def large_values(settings: RowSettings, features: dict[str, Any], train: RowData
     if settings.format not in SPARSE_FORMATS:
         return 0.0
     parse = reading.parser_for(settings, features)
-    rows = parse(train.records, train.sample(_GLANCE_BLOCKS), need_labels=False, skip_bad=True)
+    rows = parse(train.records, train.sample(GLANCE_BLOCKS), need_labels=False, skip_bad=True)
     sizes = np.sort(np.abs(rows.values))[::-1]
     return float(sizes[least]) if (least := max(_LEAST_LARGE_VALUES, len(rows) // 20)) < len(sizes) else 0.0

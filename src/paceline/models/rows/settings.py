@@ -12,17 +12,11 @@ from paceline.errors import InputError
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class RowSettings(ReadOptions, Settings):
-    lr: float = setting(
-        1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
+class FileSettings(ReadOptions, Settings):
+    """The settings of a job that can read rows from files, and keep tables of their ids."""
+
     bad_rows: str = setting(
         "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip")
-    negative_rate: float = setting(
-        1.0, kinds.share, RUN, "The share of negative rows that the data kept. Scores are corrected for it.", flag="X",
-        inherited=True)
-    held_out_negative_rate: float | None = setting(
-        None, kinds.share, FREE, "The share that the --valid and --test files kept, if it is not --negative-rate.",
-        inherited=True)
     min_count: int = setting(
         1, whole(1, 1_000_000), RUN, "An id gets a row of its own once so many rows have held it.", flag="N",
         inherited=True)
@@ -30,6 +24,20 @@ class RowSettings(ReadOptions, Settings):
         None, whole(1), RUN, "The most ids to keep. Those longest unseen leave first.", flag="N", inherited=True)
     max_age: int | None = setting(
         None, whole(1), RUN, "Forget an id that so many steps have not seen.", flag="STEPS", inherited=True)
+# fmt: on
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class RowSettings(FileSettings):
+    lr: float = setting(
+        1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
+    negative_rate: float = setting(
+        1.0, kinds.share, RUN, "The share of negative rows that the data kept. Scores are corrected for it.", flag="X",
+        inherited=True)
+    held_out_negative_rate: float | None = setting(
+        None, kinds.share, FREE, "The share that the --valid and --test files kept, if it is not --negative-rate.",
+        inherited=True)
     stream: bool = setting(
         False, switch, RUN, "Learn from standard input, or from a folder that keeps growing, as rows arrive.", flag="")
     publish: str | None = setting(
