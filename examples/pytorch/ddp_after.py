@@ -10,7 +10,7 @@ import paceline
 
 torch.manual_seed(0)
 inputs = torch.randn(4800, 20)
-data = torch.utils.data.TensorDataset(inputs, (inputs[:, 0] * inputs[:, 1] > 0).long())
+data = torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > inputs[:, 1].abs()).long())
 model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 2))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=200)

@@ -1,7 +1,7 @@
 """A CNN whose batch normalisation takes the statistics of the global batch. It finds a bar in synthetic images.
 
-    paceline train image_classifier.py --workers 2 --epochs 3 --best-by f1 --out run
-    paceline eval run test --job image_classifier.py
+paceline train image_classifier.py --workers 2 --epochs 3 --best-by f1 --out run
+paceline eval run test --job image_classifier.py
 """
 
 import torch

@@ -28,7 +28,9 @@ def job(name: str = "distilbert/distilgpt2", text: Path | None = None, lr: float
 
     return paceline.Job(
         # Dropout would draw anew for each slice. Without it, every cluster gives one model.
-        model=lambda: transformers.AutoModelForCausalLM.from_pretrained(name, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0),
+        model=lambda: transformers.AutoModelForCausalLM.from_pretrained(
+            name, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0
+        ),
         data=datasets.Dataset.from_dict({"input_ids": tokens}),
         collate=collate,
         lengths=list(map(len, tokens)),  # Lines of about one length share a batch, so little of it is padding.

@@ -1,6 +1,6 @@
 """A run's figures in MLflow, in a local folder. It needs the package mlflow or mlflow-skinny.
 
-    paceline train mlflow_logger.py --workers 2 --epochs 3 --out run
+paceline train mlflow_logger.py --workers 2 --epochs 3 --out run
 """
 
 import dataclasses

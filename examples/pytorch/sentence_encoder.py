@@ -36,7 +36,9 @@ def job(name: str = "sentence-transformers/all-MiniLM-L6-v2", lr: float = 2e-5, 
     return paceline.Job(
         model=lambda: Encoder(name),
         data=pairs(rows),
-        collate=lambda items: [tokenizer(list(texts), padding=True, return_tensors="pt") for texts in zip(*items, strict=True)],
+        collate=lambda items: [
+            tokenizer(list(texts), padding=True, return_tensors="pt") for texts in zip(*items, strict=True)
+        ],
         loss=loss,
         optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=lr, eps=1e-6),
         drop_last=True,  # A short batch would have few negatives.

@@ -1,8 +1,8 @@
 """A model of your own on a table's columns. paceline reads the files, and keeps the embeddings in bounded tables.
 
-    paceline data generate ctr --rows 100000 --out clicks
-    paceline train table_model.py clicks --holdout 0.1 --batch 256 --min-count 2 --max-ids 100000 --out run
-    paceline predict run clicks --job table_model.py
+paceline data generate ctr --rows 100000 --out clicks
+paceline train table_model.py clicks --holdout 0.1 --batch 256 --min-count 2 --max-ids 100000 --out run
+paceline predict run clicks --job table_model.py
 """
 
 import torch
@@ -31,7 +31,9 @@ class Network(nn.Module):
 def job(lr: float = 0.003, dim: int = 8):
     return paceline.Job(
         model=lambda columns: Network(columns, dim),
-        loss=lambda model, batch: nn.functional.binary_cross_entropy_with_logits(model(batch), batch[model.columns.label]),
+        loss=lambda model, batch: nn.functional.binary_cross_entropy_with_logits(
+            model(batch), batch[model.columns.label]
+        ),
         optimizer=lambda parameters: torch.optim.Adam(parameters, lr=lr),
         predict=lambda model, batch: model(batch).sigmoid(),
         metrics=["auc"],

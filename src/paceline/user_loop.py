@@ -12,7 +12,7 @@ from greenlet import getcurrent, greenlet
 from paceline.cli.display import Display
 from paceline.cli.options import echo
 from paceline.config.sources import Given, gather
-from paceline.errors import InputError, PacelineError, Stopped, UserCodeError, for_a_script
+from paceline.errors import InputError, PacelineError, Stopped, for_a_script
 from paceline.generators import generators_kept
 from paceline.jobs import USERS_LOOP
 from paceline.machine import keep_freed_memory, usable_cores
@@ -155,7 +155,9 @@ class Loop:
             self._resume()
             return
         # Python shows the traceback, so the run only has to record what happened and tell the other workers.
-        told = error if isinstance(error, PacelineError) else UserCodeError(f"{type(error).__name__}: {error}")
+        told = (InputError if isinstance(error, InputError) else PacelineError)(
+            str(error) if isinstance(error, PacelineError) else f"{type(error).__name__}: {error}"
+        )
         with suppress(PacelineError, SystemExit):
             self._run.throw(told) if isinstance(error, Exception) else self._run.throw()
 

@@ -41,7 +41,9 @@ def test_one_process_resumes_before_and_after_a_thaw_as_a_plain_loop_goes_on(tmp
 
 def test_workers_alone_need_no_server_and_thaw_clamp_and_observe_as_a_plain_loop(tmp_path):
     train(eventful(), out=tmp_path, steps=3)
-    summary = train(eventful(), out=tmp_path, steps=13, workers=3, resume=True)  # Step 11 has two rows.
+    summary = train(
+        eventful(), out=tmp_path, steps=13, workers=3, collective="torch", resume=True
+    )  # Step 11 has two rows.
     assert (summary["servers"], {role for role, _ in members(tmp_path)}) == ([], {"coordinator", "worker"})
     assert "through gloo" in (tmp_path / "logs" / "worker2.log").read_text()
     train(eventful(), out=tmp_path, resume=True)

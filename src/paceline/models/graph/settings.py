@@ -48,7 +48,7 @@ class GraphSettings(GraphOptions, Settings):
         "Weigh each class's nodes in the loss.", flag="none|balanced|X,X,...", inherited=True)
     best_by: str = setting(
         "accuracy", one_of("accuracy", "auc", "logloss"), RUN, "The validation figure that chooses the best epoch.",
-        automatic=True)
+        flag="METRIC", automatic=True)
     validation: str = setting(
         "exact", one_of("exact", "sampled"), RUN, "Validate on all neighbours, or on one fixed draw of them.",
         automatic=True)

@@ -50,6 +50,8 @@ class LoopLearner(ModuleLearner):
         self.steps = self.epoch = self.rank = 0
         self.workers, self.ends_epoch = 1, False
         objects.module.zero_grad()
+        for optimiser in objects.optimisers:  # A body that runs again may step its scheduler first, which would warn.
+            vars(optimiser)["_opt_called"] = True
 
     def update(self, loss: Loss, optimisers: Sequence[Optimizer]) -> bool:
         """Do what `Loop.step` promises."""

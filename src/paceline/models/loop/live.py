@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,9 +35,10 @@ class LiveLoop:
 
     def __init__(self, objects: LoopObjects, body: Body, has_valid_loss: bool) -> None:
         self.objects, self.body, self._has_valid_loss = objects, body, has_valid_loss
+        self.notices: list[str] = []  # All that it has had to say.
 
     def open_datasets(self, settings: ModuleSettings, notify: Notify) -> dict[str, IndexedDataset]:
-        found = datasets.open_datasets(self.objects.job, settings, notify)
+        found = datasets.open_datasets(self.objects.job, settings, partial(self._say, notify))
         if "valid" in found and not self._has_valid_loss:
             raise InputError("To validate, the loop needs valid_loss=lambda model, batch: the loss of those rows.")
         return found
@@ -57,12 +59,16 @@ class LiveLoop:
         if objects.plateaus and "valid" in datasets:
             features |= {"plateau": True, "plateau_mode": getattr(objects.plateaus[0], "mode", None)}
         for line in slicing_warnings(objects, settings):
-            notify(line)
+            self._say(notify, line)
         with closing(training_feed(objects.job, settings, features, datasets["train"])) as feed:
             return features | of_training(objects, settings, features, datasets, feed.depth)
 
     def training(self, setup: Setup) -> "LoopTraining":
         return LoopTraining(setup, self)
+
+    def _say(self, notify: Notify, text: str) -> None:
+        self.notices.append(text)
+        notify(text)
 
     def _watch_buffers(self, tensors: dict[str, Any]) -> None:
         """The body cannot be tried out, so any buffer may move. Each checkpoint compares those that are not watched."""

@@ -120,9 +120,9 @@ class ScriptMember:
     def _describe(self, private: PrivateFolder, of_command: dict[str, Any], first_state: Path) -> None:
         """The command's settings win over the script's."""
         assert self._host is not None
-        given, notices = self._given | of_command, list[str]()
-        setup = prepare(given, private.path, private.path, None, False, notices.append)
-        description = Description.of(setup, self._live.training(setup), notices, first_state)
+        given = self._given | of_command
+        setup = prepare(given, private.path, private.path, None, False, lambda _: None)  # The host prepares too.
+        description = Description.of(setup, self._live.training(setup), self._live.notices, first_state)
         out = self._out if isinstance(self._out, str) else str(self._out.absolute())
         self._host.send("description", settings=given, out=out, description=asdict(description))
 

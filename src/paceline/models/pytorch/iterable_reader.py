@@ -28,7 +28,7 @@ class IterableReader:
     """Batches are numbered within their epoch. The global generators are seeded anew for each."""
 
     def __init__(self, dataset: Any, seed: int, batch: int) -> None:
-        self._dataset, self._seed, self._batch = dataset, seed, batch
+        self._given, self._dataset, self._seed, self._batch = dataset, dataset, seed, batch
         self._is_stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         with user_code():
             self._initial = copy.deepcopy(dataset.state_dict()) if self._is_stateful else None
@@ -39,7 +39,8 @@ class IterableReader:
     def close(self) -> None:
         """Leave the data set as it was found."""
         self._iterator, self._epoch = iter(()), -1
-        self._load(self._initial)
+        with user_code():
+            self._rewind()
 
     def first_items(self, count: int) -> list[Any]:
         batches = (self.items(0, number) for number in range(-(-count // self._batch)))
@@ -50,7 +51,7 @@ class IterableReader:
         if number * self._batch >= self.lengths.get(epoch, number * self._batch + 1):
             return []
         if epoch != self._epoch or (number < self._next and number not in self._kept):
-            self._open(epoch, 0, self._initial)
+            self._open(epoch)
         if bookmark and bookmark["epoch"] == epoch and self._next < bookmark["number"] <= number:
             self._seek(bookmark)
         while self._next <= number and self._next * self._batch < self.lengths.get(epoch, (number + 1) * self._batch):
@@ -69,21 +70,30 @@ class IterableReader:
         known = dict(self.lengths)
         if not bookmark["digest"] or _digest(self._read_next()) != bookmark["digest"]:
             self.lengths = known
-            self._open(bookmark["epoch"], 0, self._initial)
+            self._open(bookmark["epoch"])
 
-    def _open(self, epoch: int, number: int, state: Any) -> None:
+    def _open(self, epoch: int, number: int = 0, state: Any = None) -> None:
         self._epoch, self._next, self._kept, self._iterator = epoch, number, {}, iter(())
         seed_all(seed_for(self._seed, "iterate", epoch))
-        self._load(state)
         with user_code():
+            self._rewind()
+            if state is not None:
+                self._dataset.load_state_dict(copy.deepcopy(state))
             if hasattr(self._dataset, "set_epoch"):
                 self._dataset.set_epoch(epoch)
             self._iterator = iter(self._dataset)
 
-    def _load(self, state: Any) -> None:
-        if self._is_stateful:
-            with user_code():
-                self._dataset.load_state_dict(copy.deepcopy(state))
+    def _rewind(self) -> None:
+        """Go on with a shallow copy of the data set as it was given.
+
+        Loading its first state would not do: Hugging Face's report where a user's own look at them has ended.
+        """
+        if not self._is_stateful:
+            return
+        if digest(arrays_in(self._given.state_dict())) != digest(arrays_in(self._initial)):  # The copy shared it.
+            self._given.load_state_dict(copy.deepcopy(self._initial))
+        self._dataset = copy.copy(self._given)
+        self._dataset.__dict__ = dict(vars(self._given))
 
     def _read_next(self) -> list[Any]:
         number, self._next = self._next, self._next + 1

@@ -63,6 +63,8 @@ class Loaders:
         self._pool.shutdown(wait=False, cancel_futures=True)
         for process in processes:  # One may be stuck in the user's code.
             process.kill()
+        for process in processes:  # They hold the lock on the run's folder too.
+            process.join(self._timeout_s)
 
 
 def _died() -> PacelineError:

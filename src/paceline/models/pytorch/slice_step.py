@@ -171,10 +171,11 @@ class SliceStep:
     def _backward(self, loss: Loss) -> None:
         exchange, size, rows = self.exchange, self.piece.size, self.rows.size
         awaited, exchange.results = exchange.results, []
-        is_empty = not self.piece or (loss.terms == 0 and math.isnan(loss.value.item()))
-        if not awaited and (is_empty or not loss.value.requires_grad):
+        is_empty = not loss.value.requires_grad or (loss.terms == 0 and math.isnan(loss.value.item()))
+        is_needed = bool(awaited) if is_empty else bool(self.piece or exchange.uses)
+        if not is_needed:
             return
-        if is_empty or not loss.value.requires_grad:
+        if is_empty:
             # The other workers wait for this one's part of the backward pass, and theirs may reach its rows.
             weighed = sum((each.flatten()[:0].sum() for each in awaited), loss.value.new_zeros(()))
         elif loss.terms and self._is_whole:

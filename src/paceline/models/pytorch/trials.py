@@ -175,7 +175,7 @@ def _classify_sample(run: Run, sample: SlicedBatch, device: torch.device) -> str
         return "unknown"
     sliced = run(sample.slices, 0)
     is_near = math.isclose(whole.loss, sliced.loss, rel_tol=limits[0], abs_tol=1e-6)
-    if is_near and (whole.gradient - sliced.gradient).norm() <= limits[1] * whole.gradient.norm() + 1e-7:
+    if is_near and (whole.gradient - sliced.gradient).norm() <= limits[1] * whole.gradient.norm() + 1e-6:
         return "mean"
     if whole.is_counted:
         return "miscounted"
