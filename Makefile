@@ -8,7 +8,7 @@ PYTEST := pytest -n 4 --dist worksteal
 # The tests start hundreds of processes. Without cached bytecode, each would compile paceline's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint quick test pytest test-slow test-lowest bench
+.PHONY: install demo lint quick test pytest test-slow test-models test-lowest bench
 
 install: .venv/installed-dev
 

@@ -32,6 +32,7 @@ NOT_RUN = {
     r"^(make|pip|\. \.venv/|\.venv/)": "it installs, or is what runs this test",
     r"^(vw|tensorboard) ": "it is another product's command",
     r"^(torchrun|srun|sbatch|ssh|scp) |--on (env|ray)": "it needs a launcher or a cluster; see test_launchers.py",
+    r"^paceline run ": "it starts a script for each worker; see test_loops.py and test_examples.py",
     r"paceline train fwfm": "it needs the example's package; see test_definitions.py",
     r"s3://": "it needs a bucket; see test_buckets.py",
     r"paceline data fetch": "it downloads; see test_fetching.py",

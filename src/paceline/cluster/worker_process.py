@@ -104,9 +104,9 @@ class WorkerProcess:
             self._counter, self.details["features"] = self._open_for_features()
 
     @property
-    def step(self) -> int | None:
-        """The step that this worker's own tensors have reached. None if it has never been given any."""
-        return self._own_shard.shard.ledger.step if self._own_shard.is_whole else None
+    def step(self) -> int:
+        """The step that this worker's own tensors have reached."""
+        return self._own_shard.shard.ledger.step
 
     def close(self) -> None:
         """Only a process that outlives its job needs this."""

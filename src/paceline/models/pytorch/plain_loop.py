@@ -54,15 +54,15 @@ class PlainLoop:
         self._start_from(start)
         built.module.zero_grad()
         pieces = self._setup.schedule().grains_of(batch) if self._by_grains else [batch]
-        total, rows = map(sum, zip(*self._backward(pieces), strict=True))
-        loss, rows = total / (rows or 1), rows or 1
+        total, count = map(sum, zip(*self._backward(pieces), strict=True))
+        loss = total / (rows := count or 1)
         held = {id(each) for group in self._optimiser.param_groups for each in group["params"]}
         learning = {name: each for name, each in built.parameters.items() if id(each) in held and each.grad is not None}
         dense: dict[Any, Array] = {
             (name, VALUE): to_array(widened(_gradient(each))) / rows for name, each in learning.items()
         }
         tables = self._table_gradients(1 / rows)
-        if (most := built.job.clip_norm) is not None:
+        if count and (most := built.job.clip_norm) is not None:
             gradients = [*dense.values(), *(sums for _, sums in tables.values())]
             norm = np.sqrt(sum(np.square(each, dtype=np.float64).sum() for each in gradients))
             dense[FACTOR, NUMBER] = np.array(min(1.0, most / (norm + 1e-6)))
@@ -73,7 +73,8 @@ class PlainLoop:
                 each.grad = theirs.to_sparse(1) if _gradient(each).is_sparse else theirs
         built.seed("optimiser", self._age + batch.step + 1)
         with user_code():
-            self._optimiser.step()
+            if count:
+                self._optimiser.step()
         self._scheduler.step()
         self._callbacks.run(batch.step + 1)
         dense |= {(name, NUMBER): np.array(each) for name, each in numbers_in(self._optimiser).items()}
@@ -100,7 +101,7 @@ class PlainLoop:
             # Grains are scaled as the run scales them, since half precision would round another scale differently.
             loss = built.counted_loss(to_device(rows.batch, built.device))
             if not self._by_grains:
-                loss = Loss(loss.mean(), 1)
+                loss = Loss(loss.mean(), float(loss.terms != 0))
             if loss.value.requires_grad and loss.terms != 0:
                 with user_code():
                     (loss.value * (rows.size if loss.terms is None else 1)).backward()  # type: ignore[no-untyped-call]
