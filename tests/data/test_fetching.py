@@ -24,6 +24,7 @@ from paceline.errors import InputError, PacelineError
 from paceline.federated.rows import has_test_images
 
 ROWS = "".join(f"{line}\n" for line in synthetic_lines(300)).encode()
+PAGE = b"<html>This page has moved, and is sent with no length.</html>"
 
 
 class Publisher(BaseHTTPRequestHandler):
@@ -33,7 +34,10 @@ class Publisher(BaseHTTPRequestHandler):
         if (content := server.files.get(self.path[1:])) is None:
             return self.send_error(404)
         self.send_response(206 if first else 200)
-        self.send_header("Content-Length", str(len(content) - first))
+        if content is PAGE:
+            self.send_header("Content-Type", "text/html")
+        else:
+            self.send_header("Content-Length", str(len(content) - first))
         self.end_headers()
         self.wfile.write(content[first:][: server.cuts.pop(0) if server.cuts else None])
 
@@ -48,7 +52,7 @@ def publisher(monkeypatch, tmp_path):
         server.files, server.asked, server.cuts, server.resumes = {}, [], [], True
         address = f"http://127.0.0.1:{server.server_port}"
         for name, data_set in DATA_SETS.items():
-            local = tuple(replace(each, url=f"{address}/{each.name}") for each in data_set.downloads)
+            local = tuple(replace(each, urls=(f"{address}/{each.name}",)) for each in data_set.downloads)
             monkeypatch.setitem(DATA_SETS, name, replace(data_set, downloads=local))
 
         def publish(name, *contents):
@@ -160,6 +164,40 @@ def test_a_wrong_file_is_never_unpacked_and_the_manual_steps_work(publisher, tmp
     assert (tmp_path / "out/train.txt").read_bytes() == ROWS
     assert (tmp_path / "out" / name).exists()
     assert len(publisher.asked) == 1
+
+
+def with_copies(publisher, *copies):
+    """Publish Criteo's archive, and list before it an address for each of these contents."""
+    name, (download,) = publisher.publish("criteo", CRITEO), DATA_SETS["criteo"].downloads
+    publisher.files |= {str(number): content for number, content in enumerate(copies)}
+    urls = (*(f"{publisher.address}/{number}" for number in range(len(copies))), *download.urls)
+    DATA_SETS["criteo"] = replace(DATA_SETS["criteo"], downloads=(replace(download, urls=urls),))
+    return name
+
+
+def test_each_address_is_tried_until_one_has_the_file(publisher, tmp_path):
+    with_copies(publisher, None, b"<html>", PAGE, CRITEO[::-1], CRITEO)
+    warnings = [line for line in publisher.run("criteo").stderr.splitlines() if line.startswith("Warning")]
+    for number, (warning, reason) in enumerate(zip(warnings, ("404", "6 of the", "web page", "md5"), strict=True)):
+        assert f"{publisher.address}/{number}" in warning
+        assert reason in warning
+    assert (tmp_path / "out/train.txt").read_bytes() == ROWS
+    assert len(publisher.asked) == 5
+
+
+@pytest.mark.parametrize(("first", "last_asked"), [(CRITEO, [300]), (CRITEO[::-1], [300, 0])], ids=["right", "wrong"])
+def test_a_later_address_finishes_what_an_earlier_one_began(publisher, tmp_path, first, last_asked):
+    with_copies(publisher, first, PAGE)
+    publisher.cuts = [100] * 3
+    publisher.run("criteo")
+    assert publisher.asked == [0, 100, 200, 300, *last_asked]
+    assert (tmp_path / "out/train.txt").read_bytes() == ROWS
+
+
+def test_when_no_address_has_the_file_the_manual_steps_list_them_all(publisher):
+    del publisher.files[name := with_copies(publisher, None, None)]
+    with pytest.raises(PacelineError, match=rf"(?s)1\. Download into.*{name} \(.*/0\n.*/1\n.*/{name}\n2\."):
+        publisher.run("criteo")
 
 
 def test_an_archive_writes_only_the_expected_files_and_only_in_the_folder(publisher, tmp_path):

@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import click
@@ -21,7 +22,7 @@ from paceline.errors import InputError, PacelineError, describe_os_error
 @click.option("--manual", is_flag=True, help="Only print how to get it by hand.")
 @json_option
 def fetch(name: str, out: Path | None, mirror: str | None, manual: bool, as_json: bool) -> None:
-    """Download a public data set from its publisher, check it, and unpack it as `train` reads it.
+    """Download a public data set, check it, and unpack it as `train` reads it.
 
     A download that broke off goes on where it was. A file that you put into the folder yourself is used.
     """
@@ -52,17 +53,20 @@ def _fetched(name: str, out: Path, mirror: str | None) -> list[Path]:
         raise InputError(f"Cannot create --out {describe_os_error(error)} Name another folder.") from None
     try:
         with _progress() as report:
-            return [file for each in DATA_SETS[name].downloads for file in fetching.fetch(each, out, mirror, report)]
+            downloads, notify = DATA_SETS[name].downloads, partial(echo, err=True)
+            return [file for each in downloads for file in fetching.fetch(each, out, mirror, report, notify)]
     except fetching.Unreachable as error:
         raise PacelineError(f"{error} Try again, or do it by hand:\n{_manual_steps(name, out)}") from None
 
 
 def _manual_steps(name: str, out: Path) -> str:
     data_set, folder = DATA_SETS[name], shlex.quote(str(out))
-    files = [f"   {each.url} ({each.size:,} bytes, {each.checksum})" for each in data_set.downloads]
+    files = []
+    for each in data_set.downloads:
+        files += [f"   {each.name} ({each.size:,} bytes, {each.checksum}) from", *(f"     {url}" for url in each.urls)]
     return "\n".join(
         [
-            f"1. Download into {folder}, under the same names. If an address has moved, see {data_set.page}",
+            f"1. Download into {folder}, under these names. If an address has moved, see {data_set.page}",
             *files,
             f"2. Check and unpack, with no network: paceline data fetch {name} --out {folder}",
         ]

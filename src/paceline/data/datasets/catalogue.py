@@ -7,14 +7,15 @@ from dataclasses import dataclass
 class Download:
     """One file to download. If it is an archive, `members` are the files to extract, from any folder in it."""
 
-    url: str
+    urls: tuple[str, ...]  # Each has the same bytes. They are tried in this order.
     size: int
     checksum: str  # ALGORITHM:HEX
     members: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        return self.url.rpartition("/")[2]
+        """The publisher's name for it. The publisher's address is the last."""
+        return self.urls[-1].rpartition("/")[2]
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,11 @@ DATA_SETS = {
         "Criteo's own, for non-commercial use. Read them on its page before you use the rows.",
         (
             Download(
-                "https://go.criteo.net/criteo-research-kaggle-display-advertising-challenge-dataset.tar.gz",
+                (  # Criteo's own address has been reported gone, so the copies come first.
+                    "https://huggingface.co/datasets/Recommenders/criteo/resolve/main/dac.tar.gz",
+                    "https://ndownloader.figshare.com/files/10082655",
+                    "https://go.criteo.net/criteo-research-kaggle-display-advertising-challenge-dataset.tar.gz",
+                ),
                 4_576_820_670,
                 "md5:df9b1b3766d9ff91d5ca3eb3d23bed27",
                 ("train.txt", "test.txt"),
@@ -55,7 +60,7 @@ DATA_SETS = {
         "paceline knows of no licence for it. See its page, and cite the GraphSAGE paper.",
         (
             Download(
-                "https://data.dgl.ai/dataset/reddit.zip",
+                ("https://data.dgl.ai/dataset/reddit.zip",),
                 1_397_962_821,
                 "sha256:9a16353c28f8ddd07148fc5ac9b57b818d7911ea0fbe9052d66d49fc32b372bf",
                 ("reddit_data.npz", "reddit_graph.npz"),
@@ -69,7 +74,7 @@ DATA_SETS = {
         "ODC-BY: credit the Open Graph Benchmark.",
         (
             Download(
-                "https://snap.stanford.edu/ogb/data/nodeproppred/arxiv.zip",
+                ("https://snap.stanford.edu/ogb/data/nodeproppred/arxiv.zip",),
                 83_058_288,
                 "sha256:49f85c801589ecdcc52cfaca99693aaea7b8af16a9ac3f41dd85a5f3193fe276",
                 (
@@ -84,7 +89,9 @@ DATA_SETS = {
         "Zalando's Fashion-MNIST",
         "https://github.com/zalandoresearch/fashion-mnist",
         "The MIT licence.",
-        tuple(Download(f"{_FASHION}/{name}-ubyte.gz", size, f"sha256:{hexa}") for name, size, hexa in _FASHION_FILES),
+        tuple(
+            Download((f"{_FASHION}/{name}-ubyte.gz",), size, f"sha256:{hexa}") for name, size, hexa in _FASHION_FILES
+        ),
         "federated {} --model mlp --clients 100 --per-round 10",
     ),
 }

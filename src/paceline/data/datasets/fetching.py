@@ -6,6 +6,7 @@ This does not use pooch, which cannot resume a download: Criteo's archive has 4.
 import hashlib
 import http.client
 import shutil
+import ssl
 import tarfile
 import urllib.error
 import urllib.request
@@ -24,13 +25,16 @@ from paceline.storage import replacing
 Report = Callable[[str, int, int], None]
 
 _SILENCE_SECONDS, _ATTEMPTS, _PIECE_BYTES = 60, 3, 1 << 20
+_NETWORK_ERRORS = urllib.error.URLError, http.client.HTTPException, ssl.SSLError, ConnectionError, TimeoutError
 
 
 class Unreachable(PacelineError):
     """The download failed. The user may still be able to fetch the file by hand."""
 
 
-def fetch(download: Download, folder: Path, mirror: str | None, report: Report) -> list[Path]:
+def fetch(
+    download: Download, folder: Path, mirror: str | None, report: Report, notify: Callable[[str], None]
+) -> list[Path]:
     """Download and unpack a file, and return the resulting paths. A copy in the folder is verified and reused."""
     file, wanted = folder / download.name, [folder / name for name in download.members]
     if wanted and all(path.is_file() for path in wanted):
@@ -39,7 +43,15 @@ def fetch(download: Download, folder: Path, mirror: str | None, report: Report) 
         if fault := _mismatch(file, download, report):
             raise InputError(f"{file} {fault}. Remove it, and it is downloaded again.")
     else:
-        _download(f"{mirror.rstrip('/')}/{download.name}" if mirror else download.url, file, download, report)
+        *firsts, last = [f"{mirror.rstrip('/')}/{download.name}"] if mirror else download.urls
+        for url in firsts:
+            try:
+                _download(url, file, download, report)
+                break
+            except Unreachable as error:
+                notify(f"Warning: {error} Trying the next address.")
+        else:
+            _download(last, file, download, report)
     if wanted:
         _unpack(file, download.members, report)
         if not was_there:
@@ -50,17 +62,20 @@ def fetch(download: Download, folder: Path, mirror: str | None, report: Report) 
 def _download(url: str, file: Path, download: Download, report: Report) -> None:
     partial = file.with_name(f".{file.name}.partial")  # It is kept after an error, so that a retry resumes.
     partial.touch()
+    was_begun = partial.stat().st_size > 0
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
             _receive(url, partial, download, report)
             break
-        except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+        except _NETWORK_ERRORS as error:
             refused = isinstance(error, urllib.error.HTTPError) and error.code < 500
             if refused or not attempts_left:
                 reason = error.reason if type(error) is urllib.error.URLError else error
                 raise Unreachable(f"Cannot download {url}: {reason}.") from None
     if fault := _mismatch(partial, download, report):
         partial.unlink()
+        if was_begun:  # The wrong bytes may be another address's.
+            return _download(url, file, download, report)
         raise Unreachable(f"What {url} sent {fault}, so it was discarded. The publisher may have changed it.")
     partial.replace(file)
 
@@ -69,20 +84,28 @@ def _receive(url: str, partial: Path, download: Download, report: Report) -> Non
     if (done := partial.stat().st_size) >= download.size:
         return
     headers = {"User-Agent": f"paceline/{__version__}"} | ({"Range": f"bytes={done}-"} if done else {})
-    with (
-        urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_SILENCE_SECONDS) as response,
-        partial.open("ab" if response.status == http.client.PARTIAL_CONTENT else "wb") as target,
-    ):
-        while target.tell() <= download.size and (piece := response.read1(_PIECE_BYTES)):
-            target.write(piece)
-            report(f"Downloading {download.name}", target.tell(), download.size)
-        if response.length and target.tell() < download.size:
-            raise ConnectionError("the connection broke off")
+    with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_SILENCE_SECONDS) as response:
+        kept = done if response.status == http.client.PARTIAL_CONTENT else 0
+        # A retired address may answer with a web page, which must not replace what another address has sent.
+        if response.length is not None and kept + response.length != download.size:
+            raise Unreachable(f"What {url} offers {_wrong_size(kept + response.length, download)}.")
+        if response.length is None and response.headers.get_content_type() == "text/html":
+            raise Unreachable(f"{url} answers with a web page, and not with the file.")
+        with partial.open("ab" if kept else "wb") as target:
+            while target.tell() <= download.size and (piece := response.read1(_PIECE_BYTES)):
+                target.write(piece)
+                report(f"Downloading {download.name}", target.tell(), download.size)
+            if response.length and target.tell() < download.size:
+                raise ConnectionError("the connection broke off")
+
+
+def _wrong_size(size: int, download: Download) -> str:
+    return f"has {'more than' if size > download.size else f'{size:,} of'} the {download.size:,} bytes expected"
 
 
 def _mismatch(file: Path, download: Download, report: Report) -> str | None:
     if (size := file.stat().st_size) != download.size:
-        return f"has {'more than' if size > download.size else f'{size:,} of'} the {download.size:,} bytes expected"
+        return _wrong_size(size, download)
     algorithm, _, expected = download.checksum.partition(":")
     hashed = hashlib.new(algorithm, usedforsecurity=False)
     with file.open("rb") as source:
