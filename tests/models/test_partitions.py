@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from graphs import SMALL, awkward, train
 from support import (
     COMMAND,
@@ -22,10 +24,13 @@ from support import (
 )
 
 import paceline
+from paceline.cli.partition import partition as partition_command
+from paceline.config.sources import build, read_values
 from paceline.data.graph.importing import open_graph
 from paceline.data.graph.partition import partition
 from paceline.data.graph.synthetic import write_graph
 from paceline.data.options import GraphOptions
+from paceline.models.graph.job import GraphJob
 
 SGD = {"optimizer": "sgd", "lr": 0.1, "input_dropout": 0.0}
 RING = {"collective": "ring"}
@@ -46,6 +51,29 @@ def alone(tmp_path_factory):
     said = command("partition", folder / "graph", "--speeds", "3,1", "--out", folder / "parts", "--json").stdout
     write(folder / "parts.json", [said])
     return folder
+
+
+def test_without_metis_the_parts_are_drawn_in_the_same_sizes_and_a_warning_says_so(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pymetis", None)
+    (graph := tmp_path / "graph").mkdir()
+    write_graph(graph, 600, 0)
+    arguments = [str(graph), "--speeds", "3,1", "--out", str(tmp_path / "parts"), "--json"]
+    done = CliRunner().invoke(partition_command, arguments, catch_exceptions=False)
+    assert "pip install pymetis" in done.stderr
+    report = json.loads(done.stdout)
+    assert report["method"] == "random"
+    np.testing.assert_allclose([part["achieved_share"] for part in report["parts"]], [0.75, 0.25], rtol=0.05)
+
+    def warns(data, **given):
+        settings, said = build(read_values({"job": "graph", "data": data} | given)), []
+        datasets = GraphJob().open_datasets(settings, tmp_path, said.append)
+        GraphJob().validate(settings, datasets, None, said.append)
+        return any("pip install pymetis" in line for line in said)
+
+    assert warns(graph, workers=2)
+    assert not warns(graph)
+    assert not warns(graph, workers=2, partition="random")
+    assert not warns(tmp_path / "parts", workers=2)
 
 
 def test_parts_follow_the_speeds_and_cut_far_less_than_random_ones(clustered):

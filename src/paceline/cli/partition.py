@@ -30,6 +30,7 @@ def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -
     from paceline.cli.display import partition_lines
     from paceline.data.graph import saved
     from paceline.data.graph.importing import describe, open_graph
+    from paceline.data.graph.partition import missing_metis
     from paceline.data.graph.partition import partition as cut
 
     given, notify = read_values(given_flags(flags)), partial(echo, err=True)
@@ -41,6 +42,8 @@ def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -
         graph = open_graph([str(data)], spool, settings, notify)
         notify("\n".join(describe(graph)))
         empty_folder(out)
+        if warning := missing_metis(method, len(speeds)):
+            notify(warning)
         sizes = graph.row_bytes(settings.half_features)
         owners, report = cut(graph, method, speeds, sizes, limits, settings.seed)
         saved.save(graph, owners, report, out)

@@ -1,6 +1,7 @@
 """Giving each node an owner, and each owner a cache. This is only placement: any answer trains the same model."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,17 @@ _FEWEST_FOR_METIS = 16  # With fewer nodes in a part it may crash, or write to s
 _MOST_EDGES, _FEWEST_DRAWN = 2_000_000, 4  # Beyond that METIS sees a draw of each node's edges, as training does.
 
 
+def missing_metis(method: str, parts: int) -> str | None:
+    """Return a warning if these parts should come from METIS, and it is not installed."""
+    if method == "random" or parts == 1 or find_spec("pymetis"):
+        return None
+    return (
+        "Warning: pymetis is not installed, since it has no wheel for Linux on Arm. The parts are drawn at random in "
+        "the same sizes, so workers fetch more features from each other. To get METIS, install a C++ compiler and "
+        "run: pip install pymetis"
+    )
+
+
 def partition(
     graph: Graph, method: str, speeds: Sequence[float], sizes: Indices, limits: Sequence[int] = (), seed: int = 0
 ) -> tuple[Array, dict[str, Any]]:
@@ -24,6 +36,8 @@ def partition(
     most = np.resize(np.array(limits or np.inf, np.float64), len(speeds))
     targets, training = _capped(speeds, most, sizes), graph.splits == 0
     links = _undirected(graph, seed)
+    if missing_metis(method, len(speeds)):
+        method = "random"  # The report says so too, so that no comparison takes these parts for METIS's.
     if method == "random" or len(speeds) == 1 or not links.nnz or graph.count * targets.min() < _FEWEST_FOR_METIS:
         owners = _drawn_owners(graph.count, targets, seed)
     else:

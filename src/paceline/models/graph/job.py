@@ -9,6 +9,7 @@ import numpy as np
 
 from paceline.data.graph import saved
 from paceline.data.graph.importing import describe, open_graph
+from paceline.data.graph.partition import missing_metis
 from paceline.data.graph.store import SPLITS, Graph
 from paceline.errors import InputError
 from paceline.models.graph.learner import GraphTraining, graph_of
@@ -116,6 +117,8 @@ class GraphJob(StepJob[GraphSettings]):
             features["neighbours_by_id"] = True
         check_same_features(graph, features, need_labels=True)
         _check_partition(settings, graph)
+        if _cuts_graph(settings, graph) and (warning := missing_metis(settings.partition, settings.workers)):
+            notify(warning)
         if not settings.symmetric and _is_one_way(graph):
             notify(
                 "Edges are listed one way, and a node hears only their sources. If they are mutual, add --symmetric."
@@ -203,6 +206,11 @@ def _class_weights(given: str | tuple[float, ...], counts: Any, classes: list[st
             f"order: {', '.join(classes[:20])}."
         )
     return list(map(float, weights * counts.sum() / (weights @ counts)))
+
+
+def _cuts_graph(settings: GraphSettings, graph: Graph) -> bool:
+    has_saved_parts = settings.partition == "capacity" and graph.about["parts"] == settings.workers
+    return settings.workers > 1 and settings.partition in PARTITIONERS and not has_saved_parts
 
 
 def _check_partition(settings: GraphSettings, graph: Graph) -> None:
