@@ -1,20 +1,33 @@
-"""`paceline serve` under wrk: single rows, and batches of 1,000 beside offline scoring. wrk shares the same cores."""
+"""`paceline serve`: its peak load under wrk, and the latency of single rows at half of that. Clients share its cores.
+
+The latency is measured in an open loop. Requests are due at random moments, whatever the server does, and each is
+timed from the moment it was due. wrk would send less while the server is slow, and so hide the slow moments.
+"""
 
 import argparse
 import json
+import re
+import select
 import shutil
+import socket
 import statistics
 import subprocess
 import tempfile
+import threading
 import time
-from collections import defaultdict
+import urllib.request
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import PACELINE, generate, print_ratio, run
+import numpy as np
+from harness import PACELINE, generate, print_ratio, run, spread
 
 import paceline
 
-BATCH, BODIES, OFFLINE_ROWS = 1000, 100, 100_000
+BATCH, BODIES, OFFLINE_ROWS, CONNECTIONS = 1000, 100, 100_000, 64
+PEAK, DEADLINE_S = "single rows, 32 connections", 60
+BESIDE_RATE, LARGE_BODY = 200, json.dumps([{}] * 20_000).encode()
 
 SCRIPT = """
 local requests, turn = {}, 0
@@ -54,22 +67,81 @@ def offline_rows_per_second(model, data, seconds):
     return rows / (time.perf_counter() - began)
 
 
-def measure(scratch, address, test, seconds, repeats):
+def open_loop(address, lines, rate, seconds):
+    """Return the milliseconds that each single row took, at `rate` requests a second."""
+    head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n\r\n%b"
+    gaps = np.random.default_rng(0).exponential(1 / rate, int(rate * seconds))
+    requests = deque(head % (len(body := lines[number % len(lines)].encode()), body) for number in range(len(gaps)))
+    port = int(address.rpartition(":")[2])
+    free = deque(socket.create_connection(("127.0.0.1", port), DEADLINE_S) for _ in range(CONNECTIONS))
+    for connection in free:
+        connection.settimeout(None)  # Only a connection that select has named is read.
+    due, busy, taken = deque((time.perf_counter() + 0.1 + gaps.cumsum()).tolist()), {}, []
+    while due or busy:
+        while due and free and due[0] <= time.perf_counter():
+            (connection := free.popleft()).sendall(requests.popleft())
+            busy[connection] = due.popleft(), bytearray()
+        timeout = max(0, due[0] - time.perf_counter()) if due and free else DEADLINE_S
+        if not (ready := select.select(busy, [], [], timeout)[0]) and timeout == DEADLINE_S:
+            raise SystemExit("The server stopped answering.")
+        for connection in ready:
+            began, answer = busy[connection]
+            answer += (piece := connection.recv(4096))
+            if not piece or re.match(rb"HTTP/1.1 [^2]", answer):
+                raise SystemExit(f"A request failed: {answer.decode()}")
+            if answer.endswith(b"]}"):
+                taken.append(1000 * (time.perf_counter() - began))
+                free.append(connection)
+                del busy[connection]
+    for connection in free:
+        connection.close()
+    return taken
+
+
+def beside_large_requests(address, lines, seconds):
+    """The same, while another client sends one large request after another."""
+
+    def send():
+        while not done.is_set():
+            opener.open(f"{address}/predict", LARGE_BODY, DEADLINE_S).read()
+
+    opener, done = urllib.request.build_opener(urllib.request.ProxyHandler({})), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(send)
+        try:
+            return open_loop(address, lines, BESIDE_RATE, seconds)
+        finally:
+            done.set()
+            sending.result()
+
+
+def print_latency(name, rounds, target=""):
+    p50, p99 = (spread([np.percentile(each, share) for each in rounds]) for share in (50, 99))
+    print(f"{name}: median {p50} ms, 99% within {p99} ms {target}".rstrip())
+
+
+def measure(scratch, address, test, given):
     lines, model = next(test.iterdir()).read_text().splitlines(keepends=True), paceline.load(scratch / "export")
     (script := scratch / "post.lua").write_text(SCRIPT)
-    loads = {"single rows, 1 connection": (1, 1), "single rows, 32 connections": (1, 32), "batches": (BATCH, 4)}
-    reports, speeds = defaultdict(list), defaultdict(list)
+    loads = {"single rows, 1 connection": (1, 1), PEAK: (1, 32), "batches": (BATCH, 4)}
+    reports, speeds, at_half, beside = defaultdict(list), defaultdict(list), [], []
     model.predict(test)
-    for _ in range(repeats):
+    for _ in range(given.repeats):
         for name, (rows, connections) in loads.items():
-            options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", "-s", script]
+            options = ["-t1", f"-c{connections}", f"-d{given.seconds}s", "--timeout", "10s", "-s", script]
             reports[name].append(run("wrk", *options, f"{address}/predict", "--", *write_bodies(scratch, lines, rows)))
             speeds[name].append(rows * reports[name][-1]["per_second"])
-        speeds["offline"].append(offline_rows_per_second(model, test, seconds))
+        at_half.append(open_loop(address, lines, speeds[PEAK][-1] / 2, 2 * given.seconds))
+        if given.job == "ctr":  # The other's rows are sparse, and cannot be records.
+            beside.append(beside_large_requests(address, lines, given.seconds))
+        speeds["offline"].append(offline_rows_per_second(model, test, given.seconds))
     for name, each in reports.items():
         p50, p99 = (statistics.median(report[key] for report in each) for key in ("p50_ms", "p99_ms"))
         errors, speed = sum(report["errors"] for report in each), statistics.median(speeds[name])
         print(f"{name}: {speed:,.0f} rows/s, {errors} errors, median {p50:.1f} ms, 99% within {p99:.1f} ms")
+    print_latency(f"single rows at half of the peak, {statistics.median(speeds[PEAK]) / 2:,.0f}/s", at_half, "target 5")
+    if beside:
+        print_latency(f"single rows at {BESIDE_RATE}/s, beside requests of 20,000 empty records", beside)
     print(f"offline: {statistics.median(speeds['offline']):,.0f} rows/s")
     print_ratio(speeds, "batches", "offline", "target 0.5")
 
@@ -78,7 +150,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", choices=("ctr", "linear"), default="ctr")
     parser.add_argument("--rows", type=int, default=200_000, help="to train on")
-    parser.add_argument("--seconds", type=int, default=10, help="of each measurement")
+    parser.add_argument("--seconds", type=int, default=3, help="of each measurement; twice that at half load")
+    parser.add_argument("--workers", type=int, default=1, help="the server's processes")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     if not shutil.which("wrk"):
@@ -89,10 +162,10 @@ def main():
         test = generate(given.job, scratch / "test", OFFLINE_ROWS, "--seed", 1)
         run(*PACELINE, "train", given.job, train, "--epochs", 1, "--out", scratch / "run", "--json")
         run(*PACELINE, "export", scratch / "run", scratch / "export", "--json")
-        command = [*PACELINE, "serve", scratch / "export", "--port", "0", "--json"]
+        command = [*PACELINE, "serve", scratch / "export", "--port", "0", "--workers", str(given.workers), "--json"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
             try:
-                measure(scratch, json.loads(server.stdout.readline())["address"], test, given.seconds, given.repeats)
+                measure(scratch, json.loads(server.stdout.readline())["address"], test, given)
             finally:
                 server.terminate()
 

@@ -65,7 +65,7 @@ def test_without_metis_the_parts_are_drawn_in_the_same_sizes_and_a_warning_says_
     np.testing.assert_allclose([part["achieved_share"] for part in report["parts"]], [0.75, 0.25], rtol=0.05)
 
     def warns(data, **given):
-        settings, said = build(read_values({"job": "graph", "data": data} | given)), []
+        settings, said = build(read_values({"job": "graph", "data": data, "hidden": 8} | given)), []
         datasets = GraphJob().open_datasets(settings, tmp_path, said.append)
         GraphJob().validate(settings, datasets, None, said.append)
         return any("pip install pymetis" in line for line in said)

@@ -6,6 +6,7 @@ import http.client
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -24,7 +25,8 @@ import paceline
 from paceline import InputError
 from paceline.cli import serve as serve_command
 from paceline.federated.synthetic import write_sites
-from paceline.serving import app, exporting, exports, predictor, scratch
+from paceline.models.layers import native
+from paceline.serving import app, batching, exporting, exports, predictor, scratch
 from paceline.serving.mapped import MappedFile
 from paceline.serving.prometheus import ServerMetrics
 from paceline.serving.watching import Watcher
@@ -40,14 +42,17 @@ class Service:
         self.watcher = Watcher(path, None, (), self.gauges)
         self.app = app.App(self.watcher, self.gauges, token)
 
-    async def ask(self, body=b"", target="/predict", method="POST", receive=None, **headers):
+    async def ask(self, body=b"", target="/predict", method="POST", receive=None, gone=None, **headers):
         if not isinstance(body, bytes | str):
             body, headers = json.dumps(body), {"content_type": "application/json"} | headers
         body, sent, (path, _, query) = body.encode() if isinstance(body, str) else body, [], target.partition("?")
         pieces = [{"type": "http.request", "body": body[:9], "more_body": True}, {"type": "", "body": body[9:]}]
 
         async def pop():
-            return pieces.pop(0)
+            if pieces:
+                return pieces.pop(0)
+            await (gone or asyncio.Event()).wait()
+            return {"type": "http.disconnect"}
 
         async def send(event):
             sent.append(event)
@@ -69,6 +74,27 @@ class Service:
 
     def figure(self, name, **labels):
         return self.gauges.registry.get_sample_value(f"paceline_{name}", labels)
+
+
+class Turnstile:
+    """Makes each turn of a large request one piece, and holds the first until `opened` is set."""
+
+    def __init__(self, service, monkeypatch):
+        self.sizes, self.opened, answerer = [], threading.Event(), service.watcher.served.answerer
+        real = answerer.pieces
+
+        def pieces(request):
+            for piece in real(request):
+                self.sizes.append(request.rows)
+                assert self.opened.wait(DEADLINE_S)
+                yield piece
+
+        monkeypatch.setattr(answerer, "pieces", pieces)
+        monkeypatch.setattr(batching, "TURN_SECONDS", 0)
+        monkeypatch.setattr(predictor, "PIECE_WORK", 0.002)
+
+    async def reached(self):
+        await asyncio.to_thread(wait_until, lambda: self.sizes, "a large request is being scored")
 
 
 def scores(answer):
@@ -97,7 +123,7 @@ def test_served_scores_are_those_of_the_run_with_or_without_labels(clicks):
 
 
 @pytest.mark.parametrize("job", ["ctr", "linear", "federated"])
-def test_a_table_is_served_from_csv_and_from_records_in_any_order(job, tmp_path):
+def test_a_table_is_served_from_csv_and_from_records_in_any_order(job, tmp_path, monkeypatch):
     (site,) = write_sites(tmp_path, 200, 0, 1)
     short = {"rounds": 1} if job == "federated" else {"negative_rate": 0.5} | ({"hidden": 8} if job == "ctr" else {})
     paceline.train(job, site, out=tmp_path / "run", quiet=True, threads=1, **short)
@@ -112,6 +138,19 @@ def test_a_table_is_served_from_csv_and_from_records_in_any_order(job, tmp_path)
         np.testing.assert_allclose(scores(answer), wanted, rtol=0, atol=1e-6)
     assert answers[4][0] == 400
     assert "row 2" in answers[4][1]["error"]
+
+    # In pieces, as a large request is, the scores and the rows' numbers are the same.
+    monkeypatch.setattr(batching, "SMALL_WORK", 0)
+    monkeypatch.setattr(predictor, "PIECE_WORK", service.watcher.served.answerer.cost.text_row * 100)
+    monkeypatch.setattr(native, "pack_transposed", None)  # The weights were packed when the model was loaded.
+    for body, whole in zip((site.read_text(), typed), answers[::2], strict=False):
+        np.testing.assert_array_equal(scores(service(body)), scores(whole))
+    records[149][number] = "x"
+    text = "\n".join([",".join(records[0]), *(",".join(each.values()) for each in records)])
+    for body in (text, records, [*typed[:149], 5]):
+        assert re.match(r"row 150\b", service(body)[1]["error"])
+    if job == "federated":
+        assert service([typed[0] | {f"other{number}": 1} for number in range(2000)])[0] == 413
 
 
 def test_concurrent_requests_are_one_batch_in_which_a_bad_row_fails_only_its_own(clicks):
@@ -130,13 +169,76 @@ def test_concurrent_requests_are_one_batch_in_which_a_bad_row_fails_only_its_own
     assert found["paceline_rows_total",] == len(lines) + 3
 
 
-def test_a_row_that_overflows_is_named_and_fails_no_other_request(tmp_path):
+def test_a_row_that_overflows_is_named_and_fails_no_other_request(tmp_path, monkeypatch):
     train(write(tmp_path / "rows", ["1 1:1", "0 2:1"]), tmp_path / "run", base={"job": "linear", "epochs": 1})
     (stored := exports.read(tmp_path / "run")).tables["weights"].pieces[0].values[:] = 1e38
     exporting.export(stored, tmp_path / "export")
     good, refused = Service(tmp_path / "export").together("1:1", "1:1\n2:1\n1:10\n1:1")
     assert scores(good)[0] > 0.5
     assert (refused[0], refused[1]["error"][:32]) == (400, "row 3: its values are too large ")
+    monkeypatch.setattr(batching, "SMALL_WORK", 0)
+    monkeypatch.setattr(predictor, "PIECE_WORK", 1e-9)
+    assert Service(tmp_path / "export")("1:1\n2:1\n1:10\n1:1") == refused
+
+
+def test_a_request_is_refused_for_its_work_and_told_how_many_rows_would_do(rows, tmp_path, monkeypatch):
+    train(rows, tmp_path / "run", model="dcn", hidden=(1500, 1500), steps=0)
+    service = Service(tmp_path / "run")
+    status, answer = service([{}] * 100_000)
+    assert (status, "With this model" in answer["error"]) == (413, True)
+    monkeypatch.setattr(predictor, "MAX_WORK", 0.01)
+    monkeypatch.setattr(native, "pack_transposed", None)
+    most = int(re.search(r"at most (\d+) ", service([{}] * 1000)[1]["error"])[1])
+    assert [service([{}] * count)[0] for count in (most, most + 1)] == [200, 413]
+
+
+def test_small_requests_and_health_are_answered_while_a_large_one_is_scored(clicks, monkeypatch):
+    turnstile = Turnstile(service := Service(clicks[0]), monkeypatch)
+
+    async def scenario():
+        large = asyncio.create_task(service.ask([{}] * 2000))
+        await turnstile.reached()
+        assert scores(await service.ask(clicks[1][0]))[0] == clicks[2][0]
+        assert (await service.ask(target="/health", method="GET"))[0] == 200
+        monkeypatch.setattr(batching, "STALLED_SECONDS", -1)
+        status, health = await service.ask(target="/health", method="GET")
+        assert (status, health["status"]) == (503, "stalled")
+        middling = asyncio.create_task(service.ask([{}] * 200))
+        await asyncio.sleep(0)
+        turnstile.opened.set()
+        assert (len(scores(await middling)), len(scores(await large))) == (200, 2000)
+        assert (await service.ask(target="/health", method="GET"))[0] == 200
+
+    asyncio.run(scenario())
+    assert turnstile.sizes[-1] == 2000  # The later, shorter request did not wait for its end,
+    assert 2000 in turnstile.sizes[turnstile.sizes.index(200) :][:2]  # and did not starve it.
+
+
+@pytest.mark.parametrize(("ending", "status"), [("gone", 499), ("late", 503), ("stopping", 503), ("overloaded", 503)])
+def test_no_more_work_is_done_for_a_request_that_has_ended(clicks, monkeypatch, ending, status):
+    turnstile = Turnstile(service := Service(clicks[0]), monkeypatch)
+
+    async def scenario():
+        timeouts, gone = [], asyncio.Event()
+        monkeypatch.setattr(asyncio, "timeout", lambda _: timeouts.append(asyncio.Timeout(None)) or timeouts[-1])
+        large = asyncio.create_task(service.ask([{}] * 2000, gone=gone))
+        await turnstile.reached()
+        if ending == "gone":
+            gone.set()
+        elif ending == "late":
+            timeouts[-1].reschedule(0)
+        elif ending == "stopping":
+            service.app.give_up()
+        else:
+            monkeypatch.setattr(batching, "MAX_WAITING_WORK", 0.02)
+            turnstile.opened.set()
+        assert (await large)[0] == status
+        turnstile.opened.set()
+        assert len(scores(await service.ask([{}] * 300))) == 300
+
+    asyncio.run(scenario())
+    assert turnstile.sizes.count(2000) == 1
+    assert service.figure("waiting_requests") == 0
 
 
 def test_what_cannot_be_answered_gets_its_status_and_its_reason(clicks, monkeypatch):
@@ -177,6 +279,19 @@ def test_a_full_queue_turns_requests_away_and_then_has_room_again(clicks, monkey
         assert [status for status, _ in service.together(*[line] * 5)] == [200, 200, 200, 503, 503]
 
 
+def test_clients_that_send_their_bodies_slowly_take_no_places_in_the_queue(clicks, monkeypatch):
+    monkeypatch.setattr(app, "MAX_WAITING_REQUESTS", 1)
+    service = Service(clicks[0])
+
+    async def scenario():
+        slow = [asyncio.create_task(service.ask(receive=asyncio.Event().wait)) for _ in range(3)]
+        await asyncio.sleep(0)
+        assert service.figure("waiting_requests") == len(slow)
+        return await service.ask(clicks[1][0])
+
+    assert asyncio.run(scenario())[0] == 200
+
+
 def test_a_token_guards_all_but_the_bare_health(clicks):
     service, line = Service(clicks[0], TOKEN), clicks[1][0]
     for wrong in ({}, {"authorization": f"Bearer {TOKEN[:-1]}"}, {"authorization": "Bearer é"}):
@@ -203,6 +318,36 @@ def test_a_damaged_export_leaves_the_old_model_until_it_is_whole(trained, clicks
     service.watcher.look(3)
     assert scores(service(line))[0] == earlier
     assert service.figure("swaps_total", outcome="done") == 2
+
+
+@pytest.mark.parametrize("damaged", ["3/weights-00001*", "3/export.json", "2/weights-00001*"])
+def test_a_server_starts_from_the_newest_whole_export_and_moves_on_when_it_can(trained, tmp_path, caplog, damaged):
+    for name, step, since in (("0", 5, None), ("1", 10, None), ("2", 15, "1"), ("3", 20, "2")):
+        export(trained, tmp_path / name, since and tmp_path / since, f"step:{step}")
+    content = (file := next(tmp_path.glob(damaged))).read_bytes()
+    file.write_bytes(content[:100])
+    service = Service(tmp_path)
+    assert service.watcher.served.step == (15 if damaged[0] == "3" else 10)
+    assert str(file) in caplog.text
+    assert service.figure("swaps_total", outcome="failed") == 1
+    file.write_bytes(content)
+    service.watcher.look(0)
+    assert service.watcher.served.step == 20
+
+
+def test_a_damaged_export_hides_no_newer_model_and_brings_back_no_older_one(trained, tmp_path):
+    export(trained, tmp_path / "0", checkpoint="step:5")
+    service = Service(tmp_path)
+    export(trained, tmp_path / "1", checkpoint="step:10")
+    next(export(trained, tmp_path / "2").glob("weights-00001*")).unlink()
+    service.watcher.look(0)
+    assert service.watcher.served.step == 10
+    (tmp_path / "1/export.json").write_text("{")
+    service.watcher.look(1)
+    assert service.watcher.served.step == 10
+    shutil.rmtree(tmp_path / "0")
+    with pytest.raises(InputError, match="The export is damaged"):
+        Service(tmp_path)
 
 
 @pytest.mark.parametrize("can_lease", [True, False])

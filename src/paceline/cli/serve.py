@@ -19,6 +19,11 @@ from paceline.storage import Location
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any that is free.")
 @click.option("--token-file", type=PATH, metavar="FILE", help="Holds the token.  [default: $PACELINE_TOKEN]")
+@click.option("--tls-cert", type=PATH, metavar="FILE", help="Speak HTTPS, with the certificate chain in this PEM file.")
+@click.option("--tls-key", type=PATH, metavar="FILE", help="Its private key.  [default: in the certificate's file]")
+@click.option(
+    "--workers", type=click.IntRange(1, 256), default=1, show_default=True, help="Processes that share the tables."
+)
 @model_options
 @json_option
 def serve(
@@ -26,30 +31,35 @@ def serve(
     host: str,
     port: int,
     token_file: Path | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    workers: int,
     checkpoint: str | None,
     base: tuple[Location, ...],
     as_json: bool,
 ) -> None:
     """Serve the export in DIR: POST /predict takes raw rows or JSON records. There are also /health and /metrics.
 
-    DIR may be a folder of exports, whose newest is served. A new export is swapped in with no failed request.
+    DIR may be a folder of exports, whose newest whole one is served. A new export is swapped in with no failed request.
     """
-    if not all(map(find_spec, ("uvicorn", "prometheus_client"))):
+    if not all(map(find_spec, ("uvicorn", "httptools", "prometheus_client"))):
         raise InputError("serve needs an HTTP server. In paceline's source folder, run: pip install -e '.[serve]'")
-    from paceline.serving import server
-    from paceline.serving.watching import ServedModel
+    from paceline.serving import running
+    from paceline.serving.access import Access, bound
+    from paceline.serving.served import ServedModel
+    from paceline.serving.server import LOG_FORMAT
 
     def announce(address: str, served: ServedModel) -> None:
-        logging.basicConfig(format="%(asctime)s %(message)s")
+        logging.basicConfig(format=LOG_FORMAT)
         logging.getLogger("paceline").setLevel(logging.INFO)
         if as_json:
             print_json({"address": address} | served.about())
         else:
             echo(f"Serving the {served.job} model after step {served.step:,} at {address}/predict")
 
-    token = _token(token_file)
-    with server.bound(host, port, token is not None) as listener:
-        server.serve(listener, token, (path, checkpoint, base), announce)
+    access = Access(_token(token_file), *(None if file is None else str(file) for file in (tls_cert, tls_key)))
+    with bound(host, port, access.token is not None) as listener:
+        running.serve(listener, access, (path, checkpoint, base), workers, announce)
 
 
 def _token(file: Path | None) -> str | None:

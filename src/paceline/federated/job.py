@@ -10,8 +10,8 @@ from paceline.trainer.job_type import RoundJob
 from paceline.trainer.trainer import Observer
 
 if TYPE_CHECKING:
+    from paceline.federated.scorer import FederatedScorer
     from paceline.serving.predictor import Predictor
-    from paceline.serving.scorer import Scorer
     from paceline.serving.stored import StoredModel
 
 _SITES = 6
@@ -34,7 +34,7 @@ class FederatedJob(RoundJob[FederatedSettings]):
             )
         return federate(given, out, resume=resume, observe=observe)
 
-    def scorer(self, stored: "StoredModel") -> "Scorer":
+    def scorer(self, stored: "StoredModel") -> "FederatedScorer":
         from paceline.federated.scorer import FederatedScorer
 
         return FederatedScorer(stored)

@@ -4,50 +4,85 @@ import csv
 import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.data.dialect import SEPARATORS
 from paceline.data.files import is_packed
 from paceline.errors import InputError
-from paceline.serving.predictor import PredictRequest, attempt, content_of
-from paceline.serving.scorer import Scorer
+from paceline.federated.scorer import FederatedScorer
+from paceline.serving.predictor import PredictRequest, TooLarge, attempt, piece_rows, renumbered
+from paceline.serving.work import Cost
 from paceline.temporary import scratch_folder
+
+_REQUEST_SECONDS, _COLUMN_SECONDS = 2e-3, 2e-4
+_MOST_OTHER_COLUMNS = 1000
 
 
 class FederatedPredictor:
     """Reads each request like a file, so a CSV request needs its header."""
 
-    def __init__(self, scorer: Scorer) -> None:
-        self._scorer = scorer
+    def __init__(self, scorer: FederatedScorer) -> None:
+        self._scorer, self._columns = scorer, len(scorer.features["columns"])
+        self._shapes = [each.shape for each in scorer.dense.values()]
+        self.cost = self._cost(self._columns)
         self.answer([PredictRequest(json.dumps(dict.fromkeys(scorer.features["columns"], 0)).encode(), is_json=True)])
 
     def answer(self, requests: Sequence[PredictRequest]) -> list[Array | Exception]:
         return [attempt(self._answer, request) for request in requests]
 
-    def _answer(self, request: PredictRequest) -> Array:
+    def pieces(self, request: PredictRequest) -> Iterator[Array]:
         if request.skip_bad:
             raise InputError("A federated model skips no rows. Leave bad_rows out.")
-        if not (content := content_of(request)):
-            return np.zeros(0, np.float32)
-        if is_packed(text := _as_csv(content) if isinstance(content, list) else content):
+        if not (content := request.content()):
+            return
+        if isinstance(content, list):
+            names = _names_in(content)
+            size = piece_rows(request, self._cost(len(names)))
+            for first in range(0, len(content), size):
+                try:
+                    yield from self._predictions(_as_csv(content[first : first + size], names), size)
+                except InputError as error:
+                    raise renumbered(error, first) from None
+        else:
+            header = content.lstrip().partition(b"\n")[0].partition(b"\r")[0]
+            cost = self._cost(1 + max(header.count(each.encode()) for each in SEPARATORS if each != " "))
+            yield from self._predictions(content, piece_rows(request, cost))
+
+    def _cost(self, columns: int) -> Cost:
+        """Every column of a request is read, in every row, even if the model has no use for it."""
+        if columns > (most := self._columns + _MOST_OTHER_COLUMNS):
+            raise TooLarge(f"A request may have at most {most:,} columns. Leave out those that the model lacks.")
+        columns = max(columns, self._columns)
+        return Cost.of(_REQUEST_SECONDS + _COLUMN_SECONDS * columns, self._shapes, columns)
+
+    def _answer(self, request: PredictRequest) -> Array:
+        return np.concatenate(list(self.pieces(request)) or [np.zeros(0, np.float32)])
+
+    def _predictions(self, text: bytes, size: int) -> Iterator[Array]:
+        if is_packed(text):
             raise InputError("The body is compressed, or is not text. Send plain rows.")
         with scratch_folder() as spool:
             (file := spool / "request").write_bytes(text)
             try:
-                return np.concatenate(list(self._scorer.predict_batches(file, "error")))
+                yield from self._scorer.predict_in_pieces(file, size)
             except InputError as error:
                 message = re.sub(rf"{re.escape(str(file))}, line (\d+)", lambda at: f"row {int(at[1]) - 1}", str(error))
                 raise InputError(message.replace(str(file), "the request")) from None
 
 
-def _as_csv(records: list[Any]) -> bytes:
+def _names_in(records: list[Any]) -> list[str]:
     for number, record in enumerate(records, 1):
         if not isinstance(record, dict) or all(value in (None, "") for value in record.values()):
             raise InputError(f"row {number}: a record must be an object, with a value for some column.")
-    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(key for record in records for key in record)))
+    return list(dict.fromkeys(key for record in records for key in record))
+
+
+def _as_csv(records: list[Any], names: list[str]) -> bytes:
+    writer = csv.DictWriter(text := io.StringIO(), names)
     writer.writeheader()
     writer.writerows(records)
     return text.getvalue().encode(errors="replace")

@@ -13,11 +13,17 @@ from paceline.federated.models import FederatedModel, state_of
 from paceline.federated.rows import ClientRows, concat_rows, inputs_of, read_files
 from paceline.federated.settings import FederatedSettings
 from paceline.metrics.objectives import MULTICLASS
+from paceline.models.layers.mlp import FixedValues
 from paceline.serving.scorer import Data, Scorer, paths_of
+from paceline.serving.stored import StoredModel
 
 
 class FederatedScorer(Scorer):
     settings: FederatedSettings
+
+    def __init__(self, stored: StoredModel) -> None:
+        super().__init__(stored)
+        self.dense = FixedValues(stored.tensors)
 
     def arrays(self) -> dict[str, Array]:
         return {name: each.copy() for name, each in sorted(state_of(self._tensors, self.features).items())}
@@ -35,11 +41,20 @@ class FederatedScorer(Scorer):
         return inputs_of(self._rows(data), self.features)
 
     def predict_batches(self, data: Data, bad_rows: str) -> Iterator[Array]:
-        """Yield the probability of the second class or, with more than two classes, the predicted class."""
-        model, classes = self._built_in(), self.features["classes"]
-        probabilities = MULTICLASS.predictions(model.logits(self._tensors, self.inputs(data)))
+        model = self._built_in()
+        yield self._predictions(model, self.inputs(data))
+
+    def predict_in_pieces(self, data: Data, size: int) -> Iterator[Array]:
+        model, rows = self._built_in(), self._rows(data)
+        for first in range(0, max(1, len(rows)), size):
+            piece = rows.take(np.arange(first, min(first + size, len(rows))))
+            yield self._predictions(model, inputs_of(piece, self.features))
+
+    def _predictions(self, model: FederatedModel, inputs: Array) -> Array:
+        """Return the probability of the second class or, with more than two classes, the predicted class."""
+        classes, probabilities = self.features["classes"], MULTICLASS.predictions(model.logits(self.dense, inputs))
         names = np.array(classes, np.int64 if all(name.isdecimal() and len(name) < 18 for name in classes) else str)
-        yield probabilities[:, 1] if len(classes) == 2 else names[probabilities.argmax(axis=1)]
+        return probabilities[:, 1] if len(classes) == 2 else names[probabilities.argmax(axis=1)]
 
     def evaluate(self, data: Data, bad_rows: str, negative_rate: float) -> dict[str, Any]:
         return self._built_in().evaluate(self._tensors, Examples.of(self._rows(data), self.features))

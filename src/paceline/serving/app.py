@@ -14,11 +14,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from paceline.arrays import Array
 from paceline.errors import InputError
-from paceline.serving.batching import Batcher
+from paceline.serving.batching import Answered, Batcher, Overloaded
 from paceline.serving.mapped import Overwritten
 from paceline.serving.predictor import PredictRequest, TooLarge
 from paceline.serving.prometheus import ServerMetrics
-from paceline.serving.watching import Watcher
+from paceline.serving.served import ModelSource, ServedModel
 
 MAX_BODY_BYTES = 16 << 20
 MAX_WAITING_REQUESTS, MAX_WAITING_BYTES = 2048, 256 << 20
@@ -30,6 +30,8 @@ Headers = tuple[tuple[bytes, bytes], ...]
 
 METHODS = {"/predict": ("POST",), "/health": ("GET", "HEAD"), "/metrics": ("GET", "HEAD")}
 _LATER: Headers = ((b"retry-after", b"1"),)
+_CLIENT_GONE = 499  # As in nginx's log. Only the metrics see it.
+_LISTED_AT_ONCE = 2048
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +53,16 @@ def _error(status: int, message: str, headers: Headers = ()) -> Response:
 
 
 class App:
-    def __init__(self, watcher: Watcher, gauges: ServerMetrics, token: str | None) -> None:
-        self._watcher, self._gauges, self._batcher = watcher, gauges, Batcher(watcher, gauges)
+    def __init__(self, source: ModelSource, gauges: ServerMetrics, token: str | None) -> None:
+        self._source, self._gauges, self._batcher = source, gauges, Batcher(source, gauges)
         self._token = None if token is None else token.encode()
         self._requests, self._bytes = 0, 0  # that are being read, queued or scored
-        gauges.waiting.set_function(lambda: self._requests)
+        self._unanswered = set[Answered]()
+
+    def give_up(self) -> None:
+        """Refuse the requests that are still queued or being scored."""
+        for answered in self._unanswered:
+            _refuse(answered, 503, "The server is stopping. Try again.")
 
     async def __call__(self, scope: Event, receive: Receive, send: Callable[[Event], Awaitable[None]]) -> None:
         began = time.perf_counter()
@@ -63,6 +70,8 @@ class App:
             response = await self._respond(scope, receive)
         except _Refused as refusal:
             response = refusal.response
+        except Overloaded:
+            response = _error(503, "The server has all the work that it can hold. Try again.", _LATER)
         except Overwritten as error:
             log.error("%s", error)  # Only the log has the path.
             response = _error(503, "A file of the model was overwritten. The server's log names it. Try again.", _LATER)
@@ -86,8 +95,9 @@ class App:
             return _error(405, f"{path} takes {methods[0]}.", ((b"allow", ", ".join(methods).encode()),))
         is_admitted = self._admits(headers.get(b"authorization", b""))
         if path == "/health":  # A load balancer has no token, and learns nothing of the model.
-            about = self._watcher.served.about() if is_admitted else {}
-            return Response(200, json.dumps({"status": "ok"} | about).encode())
+            about = self._source.served.about() if is_admitted else {}
+            code, status = (503, "stalled") if self._batcher.is_stalled() else (200, "ok")
+            return Response(code, json.dumps({"status": status} | about).encode())
         if not is_admitted:
             advice = "This server needs its token. Send the header Authorization: Bearer TOKEN."
             return _error(401, advice, ((b"www-authenticate", b"Bearer"),))
@@ -106,28 +116,40 @@ class App:
         with self._place_in_queue() as pieces:
             body = await self._body(receive, pieces)
             request = PredictRequest(body, _is_json(headers.get(b"content-type", b""), body), skip_bad)
-            try:
-                async with asyncio.timeout(ANSWER_SECONDS):
-                    predictions, served = await self._batcher.answer(request)
-            except TimeoutError:
-                return _error(503, f"There was no answer in {ANSWER_SECONDS:g} seconds. Try again.", _LATER)
+            predictions, served = await self._scored(request, receive)
         self._gauges.rows.inc(len(predictions))
         model: Headers = ((b"x-paceline-model", served.model.encode()),) if served.model else ()
-        return Response(200, b'{"predictions": %b}' % _listed(predictions).encode(), model)
+        return Response(200, b'{"predictions": %b}' % (await _listed(predictions)).encode(), model)
+
+    async def _scored(self, request: PredictRequest, receive: Receive) -> tuple[Array, ServedModel]:
+        self._unanswered.add(answered := self._batcher.submit(request))
+        watching = asyncio.create_task(_refuse_once_gone(answered, receive))
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return await answered
+        except TimeoutError:
+            raise _Refused(503, f"There was no answer in {ANSWER_SECONDS:g} seconds. Try again.", _LATER) from None
+        finally:
+            watching.cancel()
+            self._unanswered.remove(answered)
+            del answered  # Its exception's traceback holds this frame, and the cycle would keep the request in memory.
 
     @contextmanager
     def _place_in_queue(self) -> Iterator[list[bytes]]:
         """Yield a list for the body's pieces, which count as waiting until the block ends."""
         pieces: list[bytes] = []
         self._requests += 1
+        self._gauges.waiting.set(self._requests)
         try:
             self._check_room()
             yield pieces
         finally:
             self._requests, self._bytes = self._requests - 1, self._bytes - sum(map(len, pieces))
+            self._gauges.waiting.set(self._requests)
 
     def _check_room(self) -> None:
-        if self._requests > MAX_WAITING_REQUESTS or self._bytes > MAX_WAITING_BYTES:
+        # Bodies that are still arriving count only by their bytes, or slow senders could take every place.
+        if len(self._unanswered) >= MAX_WAITING_REQUESTS or self._bytes > MAX_WAITING_BYTES:
             raise _Refused(503, "The server has all the requests that it can hold. Try again.", _LATER)
 
     async def _body(self, receive: Receive, pieces: list[bytes]) -> bytes:
@@ -150,6 +172,17 @@ class App:
         return pieces[0]
 
 
+async def _refuse_once_gone(answered: Answered, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    _refuse(answered, _CLIENT_GONE, "The client has gone.")
+
+
+def _refuse(answered: Answered, status: int, message: str) -> None:
+    if not answered.done():
+        answered.set_exception(_Refused(status, message, _LATER))
+
+
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise TooLarge(f"A request may have at most {MAX_BODY_BYTES >> 20} MiB. Send the rows in several.")
@@ -168,8 +201,16 @@ def _is_json(content_type: bytes, body: bytes) -> bool:
     return b"json" in kind or (not kind.startswith(b"text/") and body[:64].lstrip().startswith((b"{", b"[")))
 
 
-def _listed(predictions: Array) -> str:
+async def _listed(predictions: Array) -> str:
+    parts = []
+    for first in range(0, len(predictions), _LISTED_AT_ONCE):
+        if first:
+            await asyncio.sleep(0)  # Other requests go on meanwhile.
+        parts.append(_items(predictions[first : first + _LISTED_AT_ONCE]))
+    return f"[{','.join(parts)}]"
+
+
+def _items(predictions: Array) -> str:
     if predictions.dtype.kind != "f":
-        return json.dumps(predictions.tolist())
-    digits = ("%.9g," * len(predictions)) % tuple(predictions.tolist())
-    return f"[{digits[:-1].replace('nan', 'null')}]"
+        return json.dumps(predictions.tolist())[1:-1]
+    return (("%.9g," * len(predictions)) % tuple(predictions.tolist()))[:-1].replace("nan", "null")

@@ -1,19 +1,54 @@
 """What the server asks of a job, and how a request's body is read."""
 
 import json
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 from paceline.arrays import Array
 from paceline.errors import BadRow, InputError
+from paceline.serving.work import Cost, reading_seconds
 
 MAX_ROWS = 100_000
+MAX_WORK, PIECE_WORK = 10.0, 0.05  # in estimated seconds
+
+_LONG_JSON_BYTES = 1 << 16
 
 
-class PredictRequest(NamedTuple):
-    body: bytes
-    is_json: bool
-    skip_bad: bool = False
+class PredictRequest:
+    """Its body is decoded once, by the first thread that needs it."""
+
+    def __init__(self, body: bytes, is_json: bool, skip_bad: bool = False) -> None:
+        self.body, self.is_json, self.skip_bad = body, is_json, skip_bad
+        # Not a cached_property, which in Python 3.11 would make all requests wait for the one being decoded.
+        self._content: bytes | list[Any] | None = None
+        self._rows, self._fault = 0, ""
+
+    @property
+    def rows(self) -> int:
+        """Count the records, or the lines. A header is a line too."""
+        self._decoded()
+        return self._rows
+
+    @property
+    def has_records(self) -> bool:
+        return isinstance(self._decoded(), list)
+
+    def content(self) -> bytes | list[Any]:
+        """Return raw rows, or records."""
+        content = self._decoded()
+        if self._fault:
+            raise InputError(self._fault)
+        return content
+
+    def _decoded(self) -> bytes | list[Any]:
+        if self._content is None:
+            try:
+                self._content = _from_json(self.body) if self.is_json else self.body
+            except InputError as error:
+                self._content, self._fault = [], str(error)
+            self._rows = len(self._content) if isinstance(self._content, list) else _count_lines(self._content)
+        return self._content
 
 
 class TooLarge(InputError):
@@ -21,8 +56,15 @@ class TooLarge(InputError):
 
 
 class Predictor(Protocol):
+    """One thread may call `answer` while another is in `pieces`."""
+
+    cost: Cost
+
     def answer(self, requests: Sequence[PredictRequest]) -> list[Array | Exception]:
         """Return each request's predictions, or what is wrong with it."""
+
+    def pieces(self, request: PredictRequest) -> Iterator[Array]:
+        """Yield a large request's predictions in order. Between two yields there is little work."""
 
 
 def attempt(work: Callable[..., Any], *arguments: Any) -> Any:
@@ -32,18 +74,35 @@ def attempt(work: Callable[..., Any], *arguments: Any) -> Any:
         return InputError(error.fault) if isinstance(error, BadRow) else error  # Its remedy is the command's flag.
 
 
-def content_of(request: PredictRequest) -> bytes | list[Any]:
-    """Return raw rows, or records."""
-    content = _from_json(request.body) if request.is_json else request.body
-    # A header is a line too. Lines are counted before they are read, so that a refusal is quick.
-    if (len(content) if isinstance(content, list) else max(map(content.count, (b"\n", b"\r"))) - 1) > MAX_ROWS:
+def checked_work(request: PredictRequest, cost: Cost) -> float:
+    """Return the estimated seconds of a request's bytes and rows. No row has been read yet, so a refusal is quick."""
+    if request.rows - (not request.has_records) > MAX_ROWS:
         raise TooLarge(f"A request may have at most {MAX_ROWS:,} rows. Send them in several.")
-    return content
+    reading, row = reading_seconds(request.body, request.is_json), cost.record if request.has_records else cost.text_row
+    if (work := reading + request.rows * row) > MAX_WORK and request.rows > 1:
+        most = max(1, int(request.rows * MAX_WORK / work))
+        raise TooLarge(f"With this model, a request may have at most {most:,} such rows. Send them in several.")
+    return work
+
+
+def piece_rows(request: PredictRequest, cost: Cost) -> int:
+    return max(1, int(request.rows * PIECE_WORK / max(PIECE_WORK, checked_work(request, cost))))
+
+
+def renumbered(error: InputError, first: int) -> InputError:
+    """Return the error of a piece that starts after `first` rows, with its row counted from the request's start."""
+    text = error.fault if isinstance(error, BadRow) else str(error)
+    return InputError(re.sub(r"^row (\d+)", lambda row: f"row {int(row[1]) + first}", text))
+
+
+def _count_lines(text: bytes) -> int:
+    return max(map(text.count, (b"\n", b"\r"))) + (not text.endswith((b"\n", b"\r")))
 
 
 def _from_json(body: bytes) -> bytes | list[Any]:
     try:
-        given = json.loads(body)
+        # The parser holds the GIL, and other threads get it only while it calls back into Python.
+        given = json.loads(body, object_hook=(lambda record: record) if len(body) > _LONG_JSON_BYTES else None)
     except (ValueError, RecursionError) as error:
         raise InputError(f"The body is not valid JSON: {error}. Send raw rows as text/plain.") from None
     if isinstance(given, dict):

@@ -1,4 +1,4 @@
-"""Keeping the newest export loaded. The old model answers until the new one is whole, checked and warm."""
+"""Keeping the newest whole export loaded. The old model answers until the new one is whole, checked and warm."""
 
 import gc
 import logging
@@ -8,30 +8,21 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from paceline.errors import InputError, PacelineError, with_urls
-from paceline.jobs import job_type
 from paceline.serving import exports
 from paceline.serving.leases import LeaseHolder
+from paceline.serving.mapped import Opener
 from paceline.serving.predictor import Predictor
 from paceline.serving.prometheus import ServerMetrics
+from paceline.serving.served import ServedModel
 from paceline.serving.stored import StoredModel
 
 _LOOK_SECONDS, _RETRY_SECONDS = 0.25, 30.0
 
 log = logging.getLogger(__name__)
-
-
-class ServedModel(NamedTuple):
-    answerer: Predictor
-    job: str
-    step: int
-    model: str | None  # An export's digest.
-
-    def about(self) -> dict[str, object]:
-        return {"job": self.job, "step": self.step, "model": self.model}
 
 
 class Watcher:
@@ -47,17 +38,24 @@ class Watcher:
         bases: Sequence[Path],
         gauges: ServerMetrics,
         refresh: Callable[[], object] = lambda: None,
+        load: Callable[[StoredModel, str | None], ServedModel] = ServedModel.of,
     ) -> None:
         if checkpoint is None and (path / "checkpoints").is_dir() and exports.folders_in(path / exports.PUBLISHED):
             path /= exports.PUBLISHED
         self._path, self._bases, self._gauges, self._refresh = path, bases, gauges, refresh
-        self._is_unreachable = False
+        self._load, self._is_unreachable = load, False
         self._retry_at, self._files = math.inf, self._listing()
-        self._export = exports.newest(path)
+        self._export: exports.Export | None = None
         self._leases = LeaseHolder()
         self._retired = weakref.WeakSet[Predictor]()
-        source = self._export.path if self._export else path
-        self._serve(exports.read(source, checkpoint, bases, self._leases.open), self._export)
+        try:
+            export = exports.newest(path)
+            source = export.path if export else path
+            self._serve(exports.read(source, checkpoint, bases, self._leases.open), export)
+        except InputError as error:
+            if checkpoint is not None or not self._serve_earlier():
+                raise
+            self._note_failure(time.monotonic(), f"Warning: serving {self._name()}, and not the newest export.", error)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -82,19 +80,52 @@ class Watcher:
         if (files := self._listing()) == self._files and now_s < self._retry_at:
             return
         self._files, self._retry_at = files, math.inf
+        old = self.served.answerer
+        try:
+            self._swap(now_s)
+        except Exception as error:
+            self._note_failure(now_s, "The old model stays.", error)
+        if self.served.answerer is not old:
+            self._retired.add(old)
+            self._gauges.swaps.labels("done").inc()
+            log.info("Now serving %s, after step %s.", self._name(), f"{self.served.step:,}")
+
+    def _swap(self, now_s: float) -> None:
         try:
             export = exports.newest(self._path)
             if export is not None and (self._export is None or export.manifest != self._export.manifest):
-                old = self.served.answerer
-                self._serve(self._assembled(exports.chain(export, self._bases)), export)
-                self._retired.add(old)
-                self._gauges.swaps.labels("done").inc()
-                log.info("Now serving %s, after step %s.", with_urls(str(export.path)), f"{self.served.step:,}")
-        except Exception as error:
-            self._retry_at = now_s + _RETRY_SECONDS
-            self._gauges.swaps.labels("failed").inc()
-            is_bug = not isinstance(error, PacelineError | OSError | MemoryError)
-            log.warning("The old model stays. %s", with_urls(str(error)) or "Memory ran out.", exc_info=is_bug)
+                self._serve(self._assembled(export, self._leases.open), export)
+        except InputError as error:
+            if not self._serve_earlier():
+                raise
+            self._note_failure(now_s, "Warning: the newest export is passed over.", error)
+
+    def _serve_earlier(self) -> bool:
+        """Serve the newest export in the folder that is whole, if it is newer than the one being served."""
+        served = _created(self._export) if self._export else ""
+        found = [each for each in exports.exports_in(self._path) if _created(each) > served]
+        with suppress(InputError):
+            if (failed := exports.newest(self._path)) is None:  # It is a run, whatever lies in it.
+                return False
+            found = [each for each in found if each != failed]
+        open_file = cache(self._leases.open)  # Deltas share their bases, which need checking only once.
+        for export in sorted(found, key=_created, reverse=True):
+            try:
+                self._serve(self._assembled(export, open_file), export)
+            except InputError as error:
+                log.warning("Warning: %s is passed over. %s", with_urls(str(export.path)), with_urls(str(error)))
+            else:
+                return True
+        return False
+
+    def _note_failure(self, now_s: float, outcome: str, error: Exception) -> None:
+        self._retry_at = now_s + _RETRY_SECONDS
+        self._gauges.swaps.labels("failed").inc()
+        is_bug = not isinstance(error, PacelineError | OSError | MemoryError)
+        log.warning("%s %s", outcome, with_urls(str(error)) or "Memory ran out.", exc_info=is_bug)
+
+    def _name(self) -> str:
+        return with_urls(str(self._export.path if self._export else self._path))
 
     def _refreshed(self) -> bool:
         try:
@@ -107,24 +138,19 @@ class Watcher:
             self._is_unreachable = False
         return not self._is_unreachable
 
-    def _assembled(self, chain: list[exports.Export]) -> StoredModel:
+    def _assembled(self, last: exports.Export, open_file: Opener) -> StoredModel:
         """Apply only the deltas that follow the model being served, if it is among them."""
+        chain = exports.chain(last, self._bases)
         for place, export in enumerate(chain[:-1]):
             if self._export is not None and export.model == self._export.model:
                 with suppress(InputError):  # Its files have been overwritten, so they are read again.
-                    return exports.assembled(chain[place:], self._leases.open, self._stored)
-        return exports.assembled(chain, self._leases.open)
+                    return exports.assembled(chain[place:], open_file, self.served.stored)
+        return exports.assembled(chain, open_file)
 
     def _serve(self, stored: StoredModel, export: exports.Export | None) -> None:
         if stored.failure:
             log.warning("Warning: this model has failed. %s", stored.failure)
-        self.served = ServedModel(
-            job_type(stored.settings.job).predictor(stored),
-            stored.settings.job,
-            stored.step,
-            export.model if export else None,
-        )
-        self._export, self._stored = export, stored
+        self.served, self._export = self._load(stored, export.model if export else None), export
         self._gauges.loaded_at.set_to_current_time()
 
     def _listing(self) -> set[tuple[Path, int, int, int]]:
@@ -135,3 +161,7 @@ class Watcher:
                     found = file.stat()
                     files.add((file, found.st_ino, found.st_size, found.st_ctime_ns))
         return files
+
+
+def _created(export: exports.Export) -> str:
+    return str(export.manifest["created"])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Floats
-from paceline.models.layers.mlp import Kernel, layer_gradients
+from paceline.models.layers.mlp import Kernel, layer_gradients, layers_of
 
 
 def shapes(width: int, depth: int) -> dict[str, tuple[int, ...]]:
@@ -20,11 +20,7 @@ class CrossNetwork:
     """The layers at one step's values. Several threads may use it at once."""
 
     def __init__(self, kernel: Kernel, values: Mapping[str, Floats], depth: int) -> None:
-        self._kernel = kernel
-        self._layers = [
-            kernel.layer(values[f"cross.{number}.weight"], values[f"cross.{number}.bias"])
-            for number in range(depth + 1)
-        ]
+        self._kernel, self._layers = kernel, layers_of(kernel, values, "cross", depth)
 
     def forward(self, inputs: Floats) -> tuple[Floats, tuple[list[Any], list[Any]]]:
         """Return the logits, with each layer's x and each cross layer's Wx + b."""

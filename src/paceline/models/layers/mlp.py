@@ -33,6 +33,23 @@ class Kernel(Protocol):
         """Return the gradients of the weight and the bias, summed over the rows."""
 
 
+class FixedValues(dict[str, Floats]):
+    """A trained model's tensors, which never change. Their layers are packed once, and not for each batch."""
+
+    def __init__(self, values: Mapping[str, Floats]) -> None:
+        super().__init__(values)
+        self.layers: dict[tuple[type, str], list[Any]] = {}
+
+
+def layers_of(kernel: Kernel, values: Mapping[str, Floats], prefix: str, depth: int) -> list[Any]:
+    """Return `depth` layers and the output layer, in the kernel's form."""
+    kept = values.layers if isinstance(values, FixedValues) else {}
+    if (key := (type(kernel), prefix)) not in kept:
+        names = (f"{prefix}.{number}" for number in range(depth + 1))
+        kept[key] = [kernel.layer(values[f"{name}.weight"], values[f"{name}.bias"]) for name in names]
+    return kept[key]
+
+
 def shapes(inputs: int, hidden: Sequence[int], last: int = 1) -> dict[str, tuple[int, ...]]:
     found: dict[str, tuple[int, ...]] = {}
     for number, (width, outputs) in enumerate(itertools.pairwise([inputs, *hidden, last])):
@@ -55,11 +72,7 @@ class Mlp:
     """The layers at one step's values. Several threads may use it at once."""
 
     def __init__(self, kernel: Kernel, values: Mapping[str, Floats], depth: int) -> None:
-        self._kernel = kernel
-        self._layers = [
-            kernel.layer(values[f"layers.{number}.weight"], values[f"layers.{number}.bias"])
-            for number in range(depth + 1)
-        ]
+        self._kernel, self._layers = kernel, layers_of(kernel, values, "layers", depth)
 
     def forward(self, inputs: Floats, dropout: Dropout | None = None) -> tuple[Floats, list[Any]]:
         """Return the logits, and each layer's inputs."""

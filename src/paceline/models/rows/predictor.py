@@ -1,21 +1,26 @@
 """Answering requests with a model of rows. Requests are scored together, and each fails alone."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from paceline.arrays import Array
 from paceline.data.formats import SPARSE_FORMATS
+from paceline.data.reading import columns_of
 from paceline.data.requests import RequestReader, RequestRows
 from paceline.errors import InputError, PacelineError
 from paceline.models.rows.scorer import RowScorer
 from paceline.models.rows.settings import RowSettings
-from paceline.serving.predictor import PredictRequest, attempt, content_of
+from paceline.serving.mapped import Overwritten
+from paceline.serving.predictor import PredictRequest, attempt, piece_rows, renumbered
+from paceline.serving.work import Cost
 
 _SAMPLES = {"criteo": b"0" + b"\t" * 39} | {name: format.example for name, format in SPARSE_FORMATS.items()}
+_REQUEST_SECONDS = 3e-5
 
 
 class RowPredictor:
@@ -23,6 +28,9 @@ class RowPredictor:
         settings = scorer.settings.as_type(RowSettings)
         self._reader = RequestReader(settings, scorer.features)
         self._predict = partial(scorer.predict_lines, scorer.threads())
+        columns, shapes = columns_of(scorer.features), (each.shape for each in scorer.dense.values())
+        cells = len(columns.features) + sum(columns.vectors.values()) if columns else 0
+        self.cost = Cost.of(_REQUEST_SECONDS, shapes, cells)
         sample = _SAMPLES.get(settings.format)
         # A blank record reaches the model, and quotes reach the code that only untidy text needs.
         self.answer(
@@ -41,8 +49,23 @@ class RowPredictor:
             answers[number] = chances if is_done else attempt(self._alone, rows, skip_bad)
         return answers
 
+    def pieces(self, request: PredictRequest) -> Iterator[Array]:
+        content, size = request.content(), piece_rows(request, self.cost)
+        if isinstance(content, bytes):
+            rows = self._reader.text(content)
+            for first in range(0, len(rows), size):
+                yield self._alone(replace(rows, lines=rows.lines.take(slice(first, first + size))), request.skip_bad)
+            return
+        for first in range(0, len(content), size):  # Reading records can take longer than scoring them.
+            try:
+                yield self._alone(self._reader.records(content[first : first + size]), request.skip_bad)
+            except Overwritten:
+                raise
+            except InputError as error:
+                raise renumbered(error, first) from None
+
     def _read(self, request: PredictRequest) -> RequestRows | Array:
-        content = content_of(request)
+        content = request.content()
         rows = self._reader.records(content) if isinstance(content, list) else self._reader.text(content)
         return rows if len(rows) else np.zeros(0, np.float32)
 
@@ -57,8 +80,9 @@ class RowPredictor:
         except InputError:
             raise
         except PacelineError:
-            row = bisect.bisect_left(range(len(rows)), True, key=lambda last: self._overflows(rows, last + 1)) + 1
-            raise InputError(f"row {row}: its values are too large to score. Scale them as in training.") from None
+            row = bisect.bisect_left(range(len(rows)), True, key=lambda last: self._overflows(rows, last + 1))
+            place = rows.records.locate(rows.lines.spans[min(row, len(rows) - 1), 2])
+            raise InputError(f"{place}: its values are too large to score. Scale them as in training.") from None
 
     def _overflows(self, rows: RequestRows, count: int) -> bool:
         return isinstance(attempt(self._predict, rows.records, rows.lines.take(slice(count)), True), PacelineError)

@@ -15,6 +15,7 @@ from paceline.errors import InputError
 from paceline.machine import usable_cores
 from paceline.metrics import evaluation
 from paceline.metrics.scores import Scores
+from paceline.models.layers.mlp import FixedValues
 from paceline.models.rows import scoring
 from paceline.models.rows.model import FeatureBatch, RowModel
 from paceline.models.rows.row_files import open_rows
@@ -45,7 +46,7 @@ class RowScorer(Scorer):
         super().__init__(stored)
         self._model = model
         spec = self._model.spec
-        self._dense = {name: stored.tensors[name].reshape(shape) for name, shape in spec.dense.items()}
+        self.dense = FixedValues({name: stored.tensors[name].reshape(shape) for name, shape in spec.dense.items()})
         self._tables = {name: stored.table(name, each.dim) for name, each in spec.tables.items()}
         self._lookups = {name: Lookup(self._tables[name], each) for name, each in spec.tables.items()}
 
@@ -84,7 +85,7 @@ class RowScorer(Scorer):
                 yield self._scored(compute, batch, size)
 
     def _scored(self, compute: ComputePool, batch: FeatureBatch, size: int) -> tuple[Indices, Scores]:
-        store = cast(Store, _ReadOnlyStore(self._dense, self._lookups))
+        store = cast(Store, _ReadOnlyStore(self.dense, self._lookups))
         return batch.positions, scoring.score(self._model, compute, store, self.step, batch, size)
 
 
