@@ -309,8 +309,8 @@ def test_a_killed_worker_is_replaced_without_the_export_and_none_outlives_its_su
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 2])
-def test_sigterm_lets_a_large_request_finish_or_refuses_it(trained, workers):
+@pytest.mark.parametrize(("workers", "stop"), [(1, signal.SIGTERM), (1, signal.SIGHUP), (2, signal.SIGTERM)])
+def test_a_stop_signal_lets_a_large_request_finish_or_refuses_it(trained, workers, stop):
     with command_serving(trained, "--workers", workers) as (server, address), ExitStack() as held:
         place, body = address.removeprefix("http://"), json.dumps([{}] * 100_000)
         *clients, watcher = (http.client.HTTPConnection(place, timeout=DEADLINE_S) for _ in range(13))
@@ -319,7 +319,7 @@ def test_sigterm_lets_a_large_request_finish_or_refuses_it(trained, workers):
             client.request("POST", "/predict", body)
         with closing(watcher):
             wait_until(lambda: "paceline_waiting_requests 12" in ask(watcher, "/metrics"), "all have arrived")
-        server.send_signal(signal.SIGTERM)
+        server.send_signal(stop)
         for response in (client.getresponse() for client in clients):
             answer = json.load(response)
             assert len(answer["predictions"]) == 100_000 if response.status == 200 else "stopping" in answer["error"]

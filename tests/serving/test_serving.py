@@ -252,6 +252,8 @@ def test_what_cannot_be_answered_gets_its_status_and_its_reason(clicks, monkeypa
         (service(content_length=str(app.MAX_BODY_BYTES + 1), receive=unread), 413, "16 MiB"),
         (service(b" " * (app.MAX_BODY_BYTES + 1)), 413, "16 MiB"),
         (service(f"{line}\n" * 7), 413, "at most 5 rows"),
+        (service("[" * (predictor.MAX_LISTS + 1)), 413, "lists"),
+        (service(dict.fromkeys(range(predictor.MAX_KEYS + 1))), 413, "keys"),
         (service(""), 400, "empty"),
         (service("[" * 100_000), 400, "not valid JSON"),
         (service(3), 400, "must be a record"),

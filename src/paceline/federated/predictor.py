@@ -18,7 +18,7 @@ from paceline.serving.predictor import PredictRequest, TooLarge, attempt, piece_
 from paceline.serving.work import Cost
 from paceline.temporary import scratch_folder
 
-_REQUEST_SECONDS, _COLUMN_SECONDS = 2e-3, 2e-4
+_REQUEST_SECONDS, _COLUMN_SECONDS, _BYTE_SECONDS = 2e-3, 2e-4, 2e-7
 _MOST_OTHER_COLUMNS = 1000
 
 
@@ -57,7 +57,9 @@ class FederatedPredictor:
         if columns > (most := self._columns + _MOST_OTHER_COLUMNS):
             raise TooLarge(f"A request may have at most {most:,} columns. Leave out those that the model lacks.")
         columns = max(columns, self._columns)
-        return Cost.of(_REQUEST_SECONDS + _COLUMN_SECONDS * columns, self._shapes, columns)
+        return Cost.of(_REQUEST_SECONDS + _COLUMN_SECONDS * columns, self._shapes, columns)._replace(
+            text_byte=_BYTE_SECONDS
+        )
 
     def _answer(self, request: PredictRequest) -> Array:
         return np.concatenate(list(self.pieces(request)) or [np.zeros(0, np.float32)])

@@ -17,7 +17,6 @@ from paceline.arrays import Array
 from paceline.serving.predictor import PredictRequest, attempt, checked_work
 from paceline.serving.prometheus import ServerMetrics
 from paceline.serving.served import ModelSource, ServedModel
-from paceline.serving.work import reading_seconds
 
 # In estimated seconds of work.
 SMALL_WORK, BATCH_WORK, MAX_WAITING_WORK = 0.003, 0.01, 60.0
@@ -40,7 +39,8 @@ class Batcher:
 
     def submit(self, request: PredictRequest) -> Answered:
         """One model reads and scores the whole request, whatever is swapped in meanwhile."""
-        cost, work = self._source.served.answerer.cost, reading_seconds(request.body, request.is_json)
+        cost = self._source.served.answerer.cost
+        work = cost.of_reading(request.body, request.is_json)
         if work <= SMALL_WORK:  # Only so short a body may be decoded here, on the event loop.
             work = checked_work(request, cost)
             if work <= SMALL_WORK or request.rows <= 1:

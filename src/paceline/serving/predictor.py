@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from typing import Any, Protocol
 
 from paceline.arrays import Array
 from paceline.errors import BadRow, InputError
-from paceline.serving.work import Cost, reading_seconds
+from paceline.serving.work import Cost
 
 MAX_ROWS = 100_000
+MAX_KEYS, MAX_LISTS = 100_000, 1_000_000  # Neither one record nor the decoding of JSON can be split into turns.
 MAX_WORK, PIECE_WORK = 10.0, 0.05  # in estimated seconds
 
 _LONG_JSON_BYTES = 1 << 16
@@ -22,7 +24,8 @@ class PredictRequest:
         self.body, self.is_json, self.skip_bad = body, is_json, skip_bad
         # Not a cached_property, which in Python 3.11 would make all requests wait for the one being decoded.
         self._content: bytes | list[Any] | None = None
-        self._rows, self._fault = 0, ""
+        self._rows = 0
+        self._fault: InputError | None = None
 
     @property
     def rows(self) -> int:
@@ -38,7 +41,7 @@ class PredictRequest:
         """Return raw rows, or records."""
         content = self._decoded()
         if self._fault:
-            raise InputError(self._fault)
+            raise copy(self._fault)  # The one that is kept must have no traceback, which would hold this request.
         return content
 
     def _decoded(self) -> bytes | list[Any]:
@@ -46,7 +49,7 @@ class PredictRequest:
             try:
                 self._content = _from_json(self.body) if self.is_json else self.body
             except InputError as error:
-                self._content, self._fault = [], str(error)
+                self._content, self._fault = [], copy(error)
             self._rows = len(self._content) if isinstance(self._content, list) else _count_lines(self._content)
         return self._content
 
@@ -78,7 +81,7 @@ def checked_work(request: PredictRequest, cost: Cost) -> float:
     """Return the estimated seconds of a request's bytes and rows. No row has been read yet, so a refusal is quick."""
     if request.rows - (not request.has_records) > MAX_ROWS:
         raise TooLarge(f"A request may have at most {MAX_ROWS:,} rows. Send them in several.")
-    reading, row = reading_seconds(request.body, request.is_json), cost.record if request.has_records else cost.text_row
+    reading, row = cost.of_reading(request.body, request.is_json), cost.record if request.has_records else cost.text_row
     if (work := reading + request.rows * row) > MAX_WORK and request.rows > 1:
         most = max(1, int(request.rows * MAX_WORK / work))
         raise TooLarge(f"With this model, a request may have at most {most:,} such rows. Send them in several.")
@@ -99,10 +102,20 @@ def _count_lines(text: bytes) -> int:
     return max(map(text.count, (b"\n", b"\r"))) + (not text.endswith((b"\n", b"\r")))
 
 
+def _checked_object(found: dict[str, Any]) -> dict[str, Any]:
+    if len(found) > MAX_KEYS:
+        raise TooLarge(f"An object may have at most {MAX_KEYS:,} keys. Leave out those that the model does not read.")
+    return found
+
+
 def _from_json(body: bytes) -> bytes | list[Any]:
+    if body.count(b"[") > MAX_LISTS:
+        raise TooLarge(f"A request may have at most {MAX_LISTS:,} lists. Send the rows in several.")
     try:
         # The parser holds the GIL, and other threads get it only while it calls back into Python.
-        given = json.loads(body, object_hook=(lambda record: record) if len(body) > _LONG_JSON_BYTES else None)
+        given = json.loads(body, object_hook=_checked_object if len(body) > _LONG_JSON_BYTES else None)
+    except TooLarge:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"The body is not valid JSON: {error}. Send raw rows as text/plain.") from None
     if isinstance(given, dict):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from paceline.serving.app import App
 from paceline.serving.connections import DEADLINES, Acceptor, Awaited, ConnectionCounts
 from paceline.serving.prometheus import ServerMetrics
 from paceline.serving.served import ModelSource
+from paceline.signals import STOP_SIGNALS
 
 LAST_REQUESTS_SECONDS = 10
 LOG_FORMAT = "%(asctime)s %(message)s"
@@ -54,6 +56,10 @@ class HttpServer(uvicorn.Server):
         """Answer until a signal comes. Requests that are under way are then finished, and it is raised again."""
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.collect()  # Otherwise a request would wait while all that loading has made is searched.
+        # uvicorn handles only these two, and the event loop would swallow what another's handler raises.
+        for number in {*STOP_SIGNALS} - {signal.SIGTERM, signal.SIGINT}:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: signal.raise_signal(signal.SIGTERM))
         self._on_ready = on_ready
         self.run()
 

@@ -18,6 +18,7 @@ class Cost(NamedTuple):
     request: float
     text_row: float
     record: float
+    text_byte: float = _TEXT_BYTE
 
     @classmethod
     def of(cls, request: float, shapes: Iterable[tuple[int, ...]], columns: int) -> "Cost":
@@ -25,6 +26,5 @@ class Cost(NamedTuple):
         row = _ROW + _WEIGHT * sum(map(math.prod, shapes))
         return cls(request, row + _TEXT_CELL * columns, row + _RECORD_CELL * columns)
 
-
-def reading_seconds(body: bytes, is_json: bool) -> float:
-    return len(body) * (_JSON_BYTE if is_json else _TEXT_BYTE)
+    def of_reading(self, body: bytes, is_json: bool) -> float:
+        return len(body) * (self.text_byte + _JSON_BYTE * is_json)
