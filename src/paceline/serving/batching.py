@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -53,6 +54,8 @@ class Batcher:
 
 
 class _Lane(Generic[Waiting]):
+    _blocking_seconds = 0.0
+
     def __init__(self, source: ModelSource, gauges: ServerMetrics) -> None:
         self._source, self._gauges, self._thread = source, gauges, ThreadPoolExecutor(1, "score")
         self._waiting: dict[Answered, Waiting] = {}
@@ -70,6 +73,7 @@ class _Lane(Generic[Waiting]):
     async def _drain(self) -> None:
         while self._waiting:
             await self._turn()
+            await asyncio.sleep(0)  # The answers are sent, and new requests read, before the next turn.
 
     async def _turn(self) -> None:
         raise NotImplementedError
@@ -78,7 +82,10 @@ class _Lane(Generic[Waiting]):
         """Return the result, or the exception."""
         self.busy_since = time.monotonic()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, attempt, work, *arguments)
+            running = self._thread.submit(attempt, work, *arguments)
+            with suppress(TimeoutError):
+                return running.result(self._blocking_seconds)
+            return await asyncio.wrap_future(running)
         finally:
             self.busy_since = math.inf
 
@@ -90,6 +97,10 @@ class _Lane(Generic[Waiting]):
 
 class _SmallLane(_Lane[tuple[PredictRequest, float]]):
     """Scores requests together. None waits for company: a batch is whatever came during the last one."""
+
+    # The event loop stands still for a short batch. If it went on, the two threads would pass the GIL to and fro at
+    # every compiled call, which takes longer than the batch.
+    _blocking_seconds = 0.005
 
     async def _turn(self) -> None:
         batch, total = {}, 0.0

@@ -73,7 +73,7 @@ class _WorkerProcess:
                 self._sent, self._due = file, time.monotonic() + _LOAD_SECONDS
 
 
-class Supervisor:
+class ServerSupervisor:
     def __init__(self, listener: socket.socket, access: Access, workers: int, folder: Path) -> None:
         self._listener, self._orders = listener, {"access": access, "folder": str(folder)}
         (folder / _COUNTS).write_bytes(_ABSENT.to_bytes(4, sys.byteorder) * workers)
@@ -141,9 +141,9 @@ class Supervisor:
 
 
 @contextmanager
-def supervising(listener: socket.socket, access: Access, workers: int) -> Iterator[Supervisor]:
+def supervising(listener: socket.socket, access: Access, workers: int) -> Iterator[ServerSupervisor]:
     with scratch_folder(_IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None) as folder:
-        supervisor = Supervisor(listener, access, workers, folder)
+        supervisor = ServerSupervisor(listener, access, workers, folder)
         try:
             yield supervisor
         finally:
