@@ -226,7 +226,8 @@ def test_no_more_work_is_done_for_a_request_that_has_ended(clicks, monkeypatch, 
         if ending == "gone":
             gone.set()
         elif ending == "late":
-            timeouts[-1].reschedule(0)
+            await asyncio.to_thread(wait_until, lambda: len(timeouts) == 2, "the body and the answer had deadlines")
+            timeouts[1].reschedule(0)
         elif ending == "stopping":
             service.app.give_up()
         else:

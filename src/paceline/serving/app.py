@@ -22,7 +22,7 @@ from paceline.serving.served import ModelSource, ServedModel
 
 MAX_BODY_BYTES = 16 << 20
 MAX_WAITING_REQUESTS, MAX_WAITING_BYTES = 2048, 256 << 20
-BODY_SECONDS, ANSWER_SECONDS = 30.0, 60.0
+BODY_SECONDS, ANSWER_SECONDS, WATCHED_AFTER_SECONDS = 30.0, 60.0, 0.05
 
 Event = dict[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -123,12 +123,10 @@ class App:
 
     async def _scored(self, request: PredictRequest, receive: Receive) -> tuple[Array, ServedModel]:
         self._unanswered.add(answered := self._batcher.submit(request))
-        watching = asyncio.create_task(_refuse_once_gone(answered, receive))
+        # Most requests are answered sooner, and a task and a timeout for each would be a tenth of their cost.
+        watching = asyncio.get_running_loop().call_later(WATCHED_AFTER_SECONDS, _watch, answered, receive)
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
-                return await answered
-        except TimeoutError:
-            raise _Refused(503, f"There was no answer in {ANSWER_SECONDS:g} seconds. Try again.", _LATER) from None
+            return await answered
         finally:
             watching.cancel()
             self._unanswered.remove(answered)
@@ -172,10 +170,19 @@ class App:
         return pieces[0]
 
 
-async def _refuse_once_gone(answered: Answered, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    _refuse(answered, _CLIENT_GONE, "The client has gone.")
+def _watch(answered: Answered, receive: Receive) -> None:
+    task = asyncio.create_task(_refuse_once_gone_or_late(answered, receive))
+    answered.add_done_callback(lambda _: task.cancel())
+
+
+async def _refuse_once_gone_or_late(answered: Answered, receive: Receive) -> None:
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        _refuse(answered, _CLIENT_GONE, "The client has gone.")
+    except TimeoutError:
+        _refuse(answered, 503, f"There was no answer in {ANSWER_SECONDS:g} seconds. Try again.")
 
 
 def _refuse(answered: Answered, status: int, message: str) -> None:
