@@ -32,6 +32,10 @@ pytest: install
 test-slow: install
 	$(BIN)/$(PYTEST) -m slow
 
+# The PyTorch examples on pretrained models, which it downloads. It takes about 8 GB of memory.
+test-models: install
+	$(BIN)/pytest -m models -s tests/models/test_examples.py
+
 # The oldest versions that pyproject.toml allows, in an environment of their own. It takes about 7 GB.
 test-lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)

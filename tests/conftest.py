@@ -36,3 +36,8 @@ def trained(rows, unseen_rows, tmp_path_factory):
     run = tmp_path_factory.mktemp("trained") / "run"
     train(rows, run, test=unseen_rows, epochs=2, checkpoint_every=5)
     return run
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("models") and item.config.getoption("markexpr") != "models":
+        pytest.skip("it downloads a model, so only `make test-models` runs it")
