@@ -8,7 +8,7 @@ PYTEST := pytest -n 4 --dist worksteal
 # The tests start hundreds of processes. Without cached bytecode, each would compile paceline's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint quick test pytest test-slow test-models test-lowest bench
+.PHONY: install demo lint quick test pytest test-slow test-models test-lowest gpu-check bench
 
 install: .venv/installed-dev
 
@@ -43,6 +43,10 @@ test-lowest:
 	$(LOWEST)/bin/python -m pip install -q -c $(LOWEST)/constraints.txt -e '.[dev]'
 	for job in ctr linear graph federated; do $(LOWEST)/bin/paceline demo $$job || exit; done
 	$(LOWEST)/bin/$(PYTEST) -m "not slow"
+
+# It installs nothing, since a machine with a GPU may have no network. With no .venv, PYTHON must have the dependencies.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py
 
 BENCHMARKS := cluster_speed cluster_cost scaling link_model model_memory large_table \
 	start_up click_speed click_footprint linear_speed table_speed source_speed \

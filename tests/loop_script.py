@@ -45,7 +45,8 @@ class Training:
         else:
             scores = paceline.gather(made.flatten(1)) @ paceline.gather(batch[:, 1].flatten(1)).T
             step(
-                functional.cross_entropy(scores, torch.arange(len(scores))) + critic(made).square().mean(),
+                functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
+                + critic(made).square().mean(),
                 self.optimizers[0],
             )
         at("after")

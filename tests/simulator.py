@@ -286,7 +286,8 @@ class Process:
         machine = world.random.randrange(2)
         mailbox = self.arena and self.arena.member
         world.membership.join(
-            self.peer, {"address": f"ipc://{self.name}", "host": machine, "gpu": None, "mailbox": mailbox}
+            self.peer,
+            {"address": f"ipc://{self.name}", "host": machine, "gpu": None, "processor": "a CPU", "mailbox": mailbox},
         )
 
     def in_background(self, work):

@@ -44,7 +44,8 @@ def installed() -> dict[str, str]:
 def known_name(value: Any) -> str:
     if (name := str(value).lower()) in BUILT_IN or (name := str(value)) in installed():
         return name
-    raise ValueError(f"one of {', '.join([*BUILT_IN, *installed()])}. Install the package that provides it")
+    remedy = "For a file of your own, write source" if name.endswith(".py") else "Install the package that provides it"
+    raise ValueError(f"one of {', '.join([*BUILT_IN, *installed()])}. {remedy}")
 
 
 @cache

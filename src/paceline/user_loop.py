@@ -24,6 +24,7 @@ from paceline.models.pytorch.in_step import keep_rank, rank
 from paceline.models.pytorch.losses import Loss
 from paceline.runs.train import train
 from paceline.storage import location
+from paceline.trainer.devices import setting_for
 from paceline.user_job import Job, check_dataset
 
 
@@ -170,6 +171,10 @@ class Loop:
         except Stopped as stop:
             echo(str(for_a_script(stop)), err=True)
             raise SystemExit(stop.exit_status) from None
+        except KeyboardInterrupt as interrupt:
+            if isinstance(interrupt.__context__, Stopped):
+                echo(str(for_a_script(interrupt.__context__)), err=True)
+            raise KeyboardInterrupt from None
         except PacelineError as error:
             raise for_a_script(error).with_traceback(None) from None
         self._result, self._is_fresh = result, result is None
@@ -212,7 +217,7 @@ def _settings(keywords: dict[str, Any], device: torch.device) -> Given:
         raise InputError(f"{why}. Leave {name} out.")
     if named.get("on", "env") != "env":
         raise InputError("A loop runs under python, paceline run, torchrun or srun. Leave on out.")
-    return gather(named | {"job": USERS_LOOP, "device": str(device)})
+    return gather(named | {"job": USERS_LOOP, "device": setting_for(device)})
 
 
 def _unused(*_: object) -> NoReturn:

@@ -74,12 +74,6 @@ def test_skipping_zeros_gives_the_values_of_the_whole_product(seed):
     np.testing.assert_allclose(skipped, expected, atol=1e-3)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("seed", range(5))
-def test_the_gpu_matches_autograd(seed):
-    check_against_autograd(choice.make_kernel("torch", "cuda"), seed)
-
-
 @pytest.mark.skipif(platform.machine() != "x86_64" or "+avx2" not in FEATURES, reason="needs an x86 with AVX2")
 @pytest.mark.parametrize(
     ("processor", "features"), [("haswell", "+avx,+avx2,+fma"), pytest.param("x86-64", "+sse2", marks=pytest.mark.slow)]

@@ -170,12 +170,16 @@ def by_epoch(loop, model, batch):
     [
         (twice, {"micro_batch": 5}, "only once"),
         (with_backward, {}, "calls backward itself"),
+        (with_backward, {"micro_batch": 5}, "calls backward itself"),
+        (lambda _, model, __: nn.utils.clip_grad_norm_(model.parameters(), 1), {}, "give the loop clip_norm"),
+        (lambda _, model, __: torch.amp.GradScaler("cpu").scale(model.bias), {}, "never unscale"),
+        (lambda _, model, __: torch.optim.SGD(model.parameters()), {}, "makes a new optimiser"),
         (decaying, {"micro_batch": 5}, "if loop.step"),
         (by_epoch, {"schedule": partial(torch.optim.lr_scheduler.StepLR, step_size=1)}, r"state=\[scheduler\]"),
         (lambda *_: None, {}, "were all skipped"),
         (lambda loop, model, batch: loop.step(model(batch)), {}, r"shape \[10, 1\]"),
         (lambda loop, model, batch: loop.step(model(batch).mean().detach()), {}, "has no gradient"),
-        (lambda loop, model, batch: loop.step(model.bias[0], torch.optim.SGD([model.bias])), {}, "does not have"),
+        (lambda loop, model, batch: loop.step(model.bias[0], torch.optim.SGD([batch])), {}, "does not have"),
         (twice, {"workers": 2}, "paceline run SCRIPT.py --workers 2"),
         (twice, {"servers": 1}, "does not apply to loop"),
         (twice, {"holdout": 0.2}, "needs valid_loss"),
@@ -190,6 +194,48 @@ def test_what_would_give_another_model_is_refused(tmp_path, body, options, reaso
         with loop:
             for batch in loop:
                 body(loop, model, batch)
+
+
+def test_a_scheduler_must_be_handed_over_whole_if_the_body_steps_it(tmp_path):
+    def train(out, hands_over):
+        model, schedulers = nn.Linear(3, 1), torch.optim.lr_scheduler
+        optimizer = torch.optim.SGD(model.parameters())
+        whole = schedulers.SequentialLR(
+            optimizer, [schedulers.LinearLR(optimizer), schedulers.StepLR(optimizer, 1)], [1]
+        )
+        with paceline.Loop(model, optimizer, torch.ones(9, 3), batch=3, state=[whole] * hands_over, out=out) as loop:
+            for batch in loop:
+                loop.step(model(batch).mean())
+                whole.step()
+
+    clip = nn.utils.clip_grad_norm_
+    train(tmp_path / "given", True)
+    with pytest.raises(InputError, match="neither save nor roll back"):
+        train(tmp_path / "stray", False)
+    assert nn.utils.clip_grad_norm_ is clip
+
+
+def test_zero_grad_and_a_validation_of_the_bodys_own_leave_micro_batches_alone(tmp_path):
+    def train(out, **options):
+        model, optimizer, loop = simple(out, **options)
+        with loop:
+            for batch in loop:
+                optimizer.zero_grad()
+                loop.step(model(batch).square().mean())
+                model.zero_grad(set_to_none=False)
+                with torch.no_grad():
+                    assert len(paceline.gather(model.eval()(torch.ones(7, 3)))) == 7
+                model.train()
+        return as_arrays(model)
+
+    assert_close(train(tmp_path / "parts", micro_batch=3), train(tmp_path / "whole"), 1e-6)
+
+
+def test_a_metric_in_place_of_a_count_is_warned_of(tmp_path):
+    model, _, loop = simple(tmp_path)
+    with pytest.warns(UserWarning, match="A pair means"), loop:  # noqa: PT031
+        for batch in loop:
+            loop.step((model(batch).mean(), 0.7))
 
 
 def test_a_second_pass_over_a_finished_loop_is_refused(tmp_path):

@@ -138,6 +138,15 @@ def test_callbacks_an_average_and_a_plateau_resume_as_a_plain_loop_goes_on(tmp_p
     assert not cluster or "Mind the first row" in printed.err
 
 
+def test_the_average_is_of_what_the_callbacks_leave(tmp_path):
+    def clamp(step, model):
+        for each in model.parameters():
+            each.data.clamp_(-0.01, 0.01)
+
+    train(job(average=0.9, callbacks=[clamp]), out=tmp_path, steps=3)
+    assert max(abs(each).max() for each in arrays(tmp_path).values()) <= 0.0100001
+
+
 def test_an_equal_average_is_that_of_pytorch(tmp_path):
     kept = []
 

@@ -13,6 +13,7 @@ from paceline.cluster import messages
 from paceline.cluster.dispatcher import Dispatcher, Hearer, MemberChannel
 from paceline.cluster.membership import Peer
 from paceline.cluster.model_state import ModelState
+from paceline.errors import InputError
 from paceline.metrics.scores import Scores
 from paceline.ps.layout import ModelSpec, Part
 from paceline.ps.placement import RecoveryPlan, ReplicaStatus, agree
@@ -188,7 +189,12 @@ class ClusterExecutor:
         meeting = memory = None
         if self._settings.allreduce and self._settings.collective == "torch" and len(workers) > 1:
             meeting = dispatcher.ask_all(workers[:1], dispatcher.order("host"))[0].get("address", str)
-        gpus = {(each.details["host"], each.details["gpu"]) for each in workers if each.details["gpu"]}
+        gpus = {each.details["gpu"] for each in workers} - {None}
+        if self._settings.exact and len(kinds := sorted({each.details["processor"] for each in workers})) > 1:
+            raise InputError(
+                f"--exact cannot hold on {' and '.join(kinds)}, which round differently. Give every worker the same "
+                "kind, or --device cpu."
+            )
         if self._settings.collective == "shared" and len(workers) > 1 and not gpus:
             memory = self._shared_memory(workers)
         group: dict[str, Any] = {"meeting": meeting, "memory": memory, "nccl": len(gpus) == len(workers)}

@@ -13,7 +13,7 @@ from paceline.config.schema import Settings
 from paceline.config.sources import read_values
 from paceline.errors import InputError, PacelineError
 from paceline.machine import usable_cores
-from paceline.trainer.devices import named_for, numbered
+from paceline.trainer.devices import named_for, taken
 from paceline.trainer.items import UNCHECKED_DATA
 from paceline.trainer.job_type import step_job
 from paceline.trainer.setup import Setup
@@ -81,10 +81,15 @@ def on_this_machine(setup: Setup, place: ProcessInfo, launch_config: LaunchConfi
         for split in sorted(datasets.keys() | setup.datasets.keys()) if not setup.checking else ():
             ours, theirs = datasets.get(split), setup.datasets.get(split)
             if ours is None or theirs is None or ours.fingerprint != theirs.fingerprint:
+                if getattr(ours, "bookmark", None) is not None:
+                    raise InputError(
+                        "Its iterable data set starts with other items than the coordinator's. Every worker must "
+                        "yield all of the items, in one order, and paceline shares them out. Do not shard by rank."
+                    )
                 raise InputError(
                     f"Its {split} data differs from the coordinator's: {len(ours or ()):,} rows here and "
                     f"{len(theirs or ()):,} there, compared by content. Every worker needs all of the same rows; "
                     "if the job's code makes them, seed it." + f" {UNCHECKED_DATA}" * kind.runs_user_code
                 )
         setup = replace(setup, datasets=datasets if not setup.checking or not kind.runs_user_code else setup.datasets)
-    return replace(setup, settings=settings), numbered(device, launch_config.local_rank)
+    return replace(setup, settings=settings), taken(device, launch_config.local_rank, settings.exact)

@@ -25,6 +25,7 @@ from paceline.ps.shared_step import SharedStore, can_share
 from paceline.ps.step_blocks import StepBlockStore
 from paceline.ps.store import LocalStore, Store
 from paceline.trainer.balance import sparseness
+from paceline.trainer.devices import identify
 from paceline.trainer.executor import PlanChanged, StateLost
 from paceline.trainer.learning import PartitionedLearner, Training
 from paceline.trainer.setup import Setup
@@ -71,9 +72,7 @@ class WorkerProcess:
         self._private = private
         self._network, own = coordinator.network, setup.own_layout(training.spec)
         self.details: dict[str, Any] = {"device": self._device, "digests": training.digests() if setup.checking else {}}
-        self.details["gpu"] = (
-            None if self._device == "cpu" else f"{os.environ.get('CUDA_VISIBLE_DEVICES')}/{self._device}"
-        )
+        self.details["gpu"], self.details["processor"] = identify(self._device)
         self._mailboxes, self._peers_mailboxes = Mailboxes.in_arena(self._network.arena), list[int | None]()
         self.details["mailbox"] = None if self._mailboxes is None else self._mailboxes.own
         self._delegates = training.take_step_block is not None

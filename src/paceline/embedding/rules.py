@@ -19,7 +19,7 @@ from paceline.kernels.memory import prefetch
 _SGD, _MOMENTUM, _ADAGRAD, _ADAM, _FTRL, _ASSIGN = range(6)
 
 # State that decays into denormal numbers makes every later step many times slower, so it stops at zero.
-_NEGLIGIBLE = np.float32(1e-30)
+NEGLIGIBLE = np.float32(1e-30)
 
 _ABOVE_ZERO, _BELOW_ONE = ("alpha", "eps"), ("momentum", "betas")
 
@@ -153,7 +153,7 @@ def rule_from(description: dict[str, Any]) -> Rule:
 
 @compiled
 def _flushed(state: np.float32) -> np.float32:
-    return np.float32(0) if abs(state) < _NEGLIGIBLE else state
+    return np.float32(0) if abs(state) < NEGLIGIBLE else state
 
 
 @inlined

@@ -65,7 +65,7 @@ class LocalTrainer:
                 else:
                     loss.backward()  # type: ignore[no-untyped-call]
                 gradients = [each.grad for each in parameters if each.grad is not None]
-                if not math.isfinite(norm := math.hypot(*map(_norm, gradients))):
+                if not math.isfinite(norm := _norm(gradients)):
                     skipped += 1  # Keep this gradient out of the weights and the history.
                     continue
                 norms.append(norm)
@@ -212,8 +212,9 @@ def _refusing_single_row(module: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def _norm(gradient: Tensor) -> float:
-    return float((gradient.coalesce().values() if gradient.is_sparse else gradient).norm(dtype=torch.float64))
+def _norm(gradients: list[Tensor]) -> float:
+    norms = [(each.coalesce().values() if each.is_sparse else each).norm(dtype=torch.float64) for each in gradients]
+    return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0  # One reading, since each waits for a GPU.
 
 
 def default_loss(module: torch.nn.Module, batch: Any) -> Tensor:

@@ -26,8 +26,8 @@ _SCORED_ROWS = 2048
 
 
 class FederatedModel:
-    def __init__(self, settings: FederatedSettings, features: dict[str, Any]) -> None:
-        self.settings, self.features = settings, features
+    def __init__(self, settings: FederatedSettings, features: dict[str, Any], worker: int = 0) -> None:
+        self.settings, self.features, self._worker = settings, features, worker
         self.is_dense = settings.model in ("linear", "mlp")
         if settings.model == "cnn" and (features["columns"] or min(features["shape"]) < 4):
             raise InputError("--model cnn needs images of at least 4 by 4. For tables, give linear or mlp.")
@@ -37,7 +37,7 @@ class FederatedModel:
         """The PyTorch module. It is built on first use, since plain SGD on fully connected layers needs none."""
         from paceline.federated.torch_module import FederatedModule
 
-        return FederatedModule(self.settings, self.features, self.shapes if self.is_dense else None)
+        return FederatedModule(self.settings, self.features, self.shapes if self.is_dense else None, self._worker)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

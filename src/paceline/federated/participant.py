@@ -48,7 +48,7 @@ class Participant:
     def is_fused(model: FederatedModel, plan: PrivacyPlan | None) -> bool:
         settings = model.settings
         plain = not settings.momentum and settings.strategy != "fedprox" and not settings.clip.startswith("percentile")
-        plain = plain and settings.weight is None
+        plain = plain and settings.weight is None and settings.precision == "fp32"
         return model.is_dense and plain and settings.device == "cpu" and (plan is None or plan.unit == "client")
 
     def train_round(self, task: Message, check: StopCheck = never_stop) -> Message:
@@ -120,13 +120,13 @@ class Participant:
     def _train_with_torch(
         self, values: Tensors, examples: Examples, orders: list[Any], number: int, state: Tensors, check: StopCheck
     ) -> tuple[Tensors, dict[str, float]]:
-        from paceline.models.pytorch.user_code import seed_all, seed_for, user_code
+        from paceline.models.pytorch.user_code import seed_for, user_code
 
         settings, module, plan = self._settings, self._model.module, self._plan
         module.load(values | self._local_buffers(state))
         # Random draws depend on a row's position. With a known seed, adding one row would affect all later ones.
         secret = secrets.randbits(62) if self._adds_noise else None
-        seed_all(seed_for(settings.seed, "local", self._index, number) if secret is None else secret)
+        module.seed(seed_for(settings.seed, "local", self._index, number) if secret is None else secret)
         local = module.trainer(examples, number if secret is None else secret, check)
         with user_code():
             if plan is not None and self._adds_noise:

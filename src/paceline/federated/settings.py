@@ -7,6 +7,7 @@ from paceline.config.kinds import list_of, number, one_of, switch, whole
 from paceline.config.options import FREE, LAUNCH, MODEL, RUN, setting
 from paceline.config.schema import Settings
 from paceline.data.options import OF_ROW_JOBS, ReadOptions
+from paceline.errors import InputError
 
 # Rounds have no global batch, so most settings of steps and clusters do not apply.
 _CORE_SETTINGS = {"job", "batch", "seed", "workers", "threads", "device", "on", "listen", "keys", "compress", "exact"}
@@ -73,6 +74,7 @@ class FederatedSettings(ReadOptions, Settings):
         None, one_of("client", "row", "group"), RUN, "What the budget protects.", flag="client|row|group")
     count_noise: float | None = setting(
         None, kinds.positive, RUN, "The deviation of the noise on an adaptive bound's count.")
+    precision: str = setting("fp32", one_of("fp32", "bf16"), RUN, "Of the hidden layers' products.", flag="fp32|bf16")
     on: str = setting("local", one_of("local", "ray"), LAUNCH, "Who starts the processes.", flag="local|ray")
     device: str = setting(
         "auto", one_of("auto", "cpu", "cuda"), LAUNCH, "auto, cpu or cuda.", flag="NAME", derived_from=("kernel",))
@@ -80,6 +82,11 @@ class FederatedSettings(ReadOptions, Settings):
 
     def check(self) -> None:
         """Allow --exact with --compress: each client compresses its own update, so workers change no bit."""
+        if self.precision == "bf16" and self.privacy_unit in ("row", "group"):
+            raise InputError(
+                "--precision bf16 rounds too coarsely to show that one row cannot affect another's gradient, which "
+                f"--privacy-unit {self.privacy_unit} rests on. Leave --precision out."
+            )
 
     def why_inapplicable(self, name: str) -> str | None:
         needs = {

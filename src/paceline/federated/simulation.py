@@ -52,8 +52,8 @@ def examples_of(data: ClientData, features: dict[str, Any]) -> Examples:
 class SimulatedClients:
     """A `ClientPool` that trains its clients in this process."""
 
-    def __init__(self, setup: FederatedSetup, client_rows: list[ClientData], folder: Path) -> None:
-        model = FederatedModel(setup.settings, setup.features)
+    def __init__(self, setup: FederatedSetup, client_rows: list[ClientData], folder: Path, worker: int = 0) -> None:
+        model = FederatedModel(setup.settings, setup.features, worker)
         self._participants = [
             Participant(model, index, partial(examples_of, each, setup.features), setup.plan, folder / "clients")
             for index, each in enumerate(client_rows)

@@ -11,22 +11,24 @@ from torch import Tensor, nn
 from paceline.arrays import Array, Floats, Indices, on_host
 from paceline.errors import InputError, PacelineError
 from paceline.federated.examples import Examples
-from paceline.federated.local_training import LocalTrainer, Read, default_loss
+from paceline.federated.local_training import LocalTrainer, Loss, Read, default_loss
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.snapshot import ModuleSnapshot, overwrite
 from paceline.federated.stopping import StopCheck, never_stop
 from paceline.federated.strategies import Tensors
 from paceline.federated.updates import has_changed
+from paceline.gpu.device import seed_gpu, upload
 from paceline.metrics import evaluation
 from paceline.metrics.objectives import MULTICLASS
 from paceline.metrics.scores import Scores
-from paceline.models.layers.modules import MLP
+from paceline.models.layers.modules import MLP, in_precision
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.eager_optimisers import is_standard
 from paceline.models.pytorch.inspection import batch_norms, reshaped_buffer_error
 from paceline.models.pytorch.item_reader import ItemReader
 from paceline.models.pytorch.tensors import to_array, to_device
 from paceline.models.pytorch.user_code import load_job, part_name, seed_all, user_code
+from paceline.trainer.devices import taken
 
 _SCORED_ITEMS = 256
 
@@ -78,15 +80,20 @@ def _as_array(tensor: Tensor) -> Array:
 
 class FederatedModule:
     def __init__(
-        self, settings: FederatedSettings, features: dict[str, Any], shapes: dict[str, tuple[int, ...]] | None
+        self,
+        settings: FederatedSettings,
+        features: dict[str, Any],
+        shapes: dict[str, tuple[int, ...]] | None,
+        worker: int = 0,
     ) -> None:
         torch.set_num_threads(1 if settings.exact else settings.threads)
-        self._settings, self._device, self._built = settings, torch.device(settings.device), None
+        self._settings, self._built = settings, None
+        self._device = torch.device(taken(settings.device, worker, settings.exact))
         self._image = None if features.get("columns", True) else (1, *features["shape"])
         self._optimiser: torch.optim.Optimizer | None = None
         seed_all(settings.seed)
         if settings.model.endswith(".py"):
-            self._built = BuiltModel(load_job(settings.model), settings.seed, settings.device)
+            self._built = BuiltModel(load_job(settings.model), settings.seed, str(self._device))
             if self._built.tables:
                 raise InputError("A federated model cannot have paceline's tables. Use torch.nn.Embedding.")
             self.net = self._built.module
@@ -153,6 +160,10 @@ class FederatedModule:
                 f"with their stored batch statistics: {names}. To change that, call .train() on them."
             )
 
+    def seed(self, seed: int) -> None:
+        seed_all(seed)
+        seed_gpu(self._device, seed)
+
     def batch_norms(self) -> list[str]:
         return batch_norms(self.net)
 
@@ -173,10 +184,15 @@ class FederatedModule:
     def trainer(self, examples: Examples, epoch: int, check: StopCheck = never_stop) -> LocalTrainer:
         settings, built = self._settings, self._built
         self.net.train() if built is None else built.set_training(True)
-        loss = default_loss if built is None else lambda _, batch: built.loss(batch)
+        own: Loss = default_loss if built is None else lambda _, batch: built.loss(batch)
+
+        def loss(module: nn.Module, batch: Any) -> Tensor:
+            with in_precision(self._device, settings.precision):
+                return (own if examples.weights is None else _weighted_loss)(module, batch)
+
         return LocalTrainer(
             self.net,
-            loss if examples.weights is None else _weighted_loss,
+            loss,
             self._reader(examples, epoch),
             settings.batch,
             settings.lr,
@@ -228,7 +244,7 @@ class FederatedModule:
         return same
 
     def _shaped(self, inputs: Floats) -> Tensor:
-        tensor = torch.from_numpy(inputs).to(self._device)
+        tensor = upload(inputs, self._device)
         return tensor if self._image is None else tensor.view(len(inputs), *self._image)
 
     def _reader(self, examples: Examples, epoch: int) -> Read:
@@ -237,7 +253,7 @@ class FederatedModule:
             more: list[Any] = [labels] if examples.weights is None else [labels, examples.weights]
             return lambda rows: [
                 self._shaped(inputs[rows]),
-                *(torch.from_numpy(each[rows]).to(self._device) for each in more),
+                *(upload(each[rows], self._device) for each in more),
             ]
         assert self._built is not None
         reader = ItemReader(self._built.job, examples.source, self._settings.seed)

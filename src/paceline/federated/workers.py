@@ -107,7 +107,8 @@ def play(process: ProcessInfo, launch_config: Message, observe: Observer, resour
     link = Link(network, config.coordinator, "the coordinator")
     link.send(Message("ready", this_process("worker", process.number, None)))
     setup = FederatedSetup.from_description(dict(_next_message(link).fields))
-    clients = SimulatedClients(setup, list(partition(setup.settings, Path(process.private)).values()), folder.path)
+    client_rows = list(partition(setup.settings, Path(process.private)).values())
+    clients = SimulatedClients(setup, client_rows, folder.path, process.number)
     while True:
         task = _next_message(link)
         for update in clients.train_clients(task, task.get("clients", list)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Ids
+from paceline.arrays import Array, Floats, Ids, on_host
 from paceline.ps.client import RemoteStore
 from paceline.ps.clipping import clipped_share
 from paceline.ps.layout import ModelSpec, Values
@@ -75,7 +75,10 @@ class AllReduceStore(Store):
         if name not in self._bucket_of:
             self._seldom[name] = sums
             return
-        start, bucket = time.perf_counter(), self._bucket_of[name]
+        bucket = self._bucket_of[name]
+        if isinstance(bucket.values, np.ndarray):
+            sums = on_host(sums)  # Waiting for a GPU counts as computing, or balancing would overrate it.
+        start = time.perf_counter()
         self._collective.put(bucket.values[bucket.places[name]], sums)
         # In one order on every worker, whichever tensors its own rows happened to use.
         for ready in self._buckets[len(self._travelling) : -1]:

@@ -111,7 +111,8 @@ class RemoteStore(Store):
 
     def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
         self._await_replicas()
-        start, sums = time.perf_counter(), on_host(sums)
+        sums = on_host(sums)  # Waiting for a GPU counts as computing.
+        start = time.perf_counter()
         if ids is not None:
             self._ids, self._places = {name: ids}, {name: self.layout.route(ids)}
         lossy = self.compression.lossy([name], self._piece)

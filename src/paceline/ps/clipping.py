@@ -6,17 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Array, Ids
+from paceline.arrays import Array, Ids, on_host
 from paceline.embedding.shards import LOGICAL_SHARDS, logical_shards
 from paceline.errors import PacelineError
 
 FACTOR = "the clipping factor"  # Its name among the numbers that a check compares.
 
 
-def dense_term(sums: Any, scale: float) -> Array:
-    # A PyTorch tensor is measured on its own device. Under --exact there are only numpy arrays.
-    square = np.square(sums, dtype=np.float64).sum() if isinstance(sums, np.ndarray) else float(sums.norm()) ** 2
-    return np.array([square * scale**2])
+def dense_terms(sums: Mapping[str, Any], scale: float) -> dict[str, Array]:
+    """Floats in PyTorch's tensors are measured on their device. Fixed point must give the same bits on any."""
+    norms = {
+        name: each.norm()
+        for name, each in sums.items()
+        if not isinstance(each, np.ndarray) and each.is_floating_point()
+    }  # All are started before any is read, since reading waits for a GPU.
+    squares = {
+        name: float(norms[name]) ** 2 if name in norms else np.square(on_host(each), dtype=np.float64).sum()
+        for name, each in sums.items()
+    }
+    return {name: np.array([square * scale**2]) for name, square in squares.items()}
 
 
 def table_terms(ids: Ids, sums: Array, scale: float) -> Array:

@@ -57,7 +57,9 @@ class Server:
 
     def _reset(self, generation: int, step: int, age: int) -> None:
         self.shard = Shard(self._layout, self._index, step, age, self._optimiser(step) if self._optimiser else None)
-        self.shard.keeps_past = self._layout.is_spread and self._layout.slack == 0
+        # A worker's own tensors step last, so their past is never asked for.
+        is_served = self._layout.servers > 1 or bool(self._layout.spec.tables)
+        self.shard.keeps_past = is_served and self._layout.is_spread and self._layout.slack == 0
         self.is_whole = False  # Until it is told that all of its state has been loaded.
         self._terms: dict[int, Message] = {}  # Of the latest steps that were released.
         self.halt(generation)

@@ -1,6 +1,7 @@
 """One server's parameters and optimiser state. A one-process job has a single shard, called directly."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from paceline.embedding.limited import Contents, LimitedTable
 from paceline.embedding.repeats import summed_by_id
 from paceline.embedding.rules import Rule
 from paceline.embedding.table import FrozenTable, HashTable, Page, TableSpec
-from paceline.ps.clipping import FACTOR, clipped_share, dense_term, table_terms
+from paceline.ps.clipping import FACTOR, clipped_share, dense_terms, table_terms
 from paceline.ps.layout import NUMBER, Layout, Part
 from paceline.ps.ledger import ArrivalLedger, Ledger, Slice
 from paceline.ps.optimiser import Optimiser, RuleOptimiser
@@ -263,7 +264,7 @@ class Shard:
             return summed
         for name in self.ranges:
             if sums := [each.sums[name] for each in contributions if name in each.sums]:
-                summed.dense[name] = reduce(np.add, sums)
+                summed.dense[name] = reduce(operator.add, sums)
         for name in self.tables:
             if gradients := [(each.ids[name], each.sums[name]) for each in contributions if name in each.sums]:
                 summed.tables[name] = gradients[0] if len(gradients) == 1 else summed_by_id(gradients)
@@ -274,6 +275,6 @@ class Shard:
                 summed.sightings[name] = (counts[0] if len(counts) == 1 else summed_by_id(counts))[1][:, 0]
         if self.spec.clip_norm is not None:
             learned, scale = summed.dense.keys() - self.spec.buffers, summed.scale * summed.per_count
-            summed.terms = {name: dense_term(summed.dense[name], scale) for name in learned}
+            summed.terms = dense_terms({name: summed.dense[name] for name in learned}, scale)
             summed.terms |= {name: table_terms(*each, scale) for name, each in summed.tables.items()}
         return summed

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.arrays import Array, Floats, Ids, Indices, on_host
 from paceline.embedding.repeats import summed_by_id
 from paceline.ps.client import RemoteStore, put_rows
 from paceline.ps.layout import Layout, Values
@@ -111,7 +111,7 @@ class SharedStore(Store):
 
     def push(self, name: str, sums: Array, ids: Ids | None = None) -> None:
         assert ids is None
-        self._sums[name] = sums
+        self._sums[name] = on_host(sums)
 
     def commit(self, rows: int) -> None:
         began, step = time.perf_counter(), self._piece.step

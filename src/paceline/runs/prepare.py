@@ -19,6 +19,8 @@ from paceline.trainer.setup import Setup
 from paceline.trainer.slicing import default_grain
 from paceline.trainer.streams import StreamDataset
 
+_GPU_THREADS = 4  # They read ahead.
+
 
 def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, resumed: bool, notify: Notify) -> Setup:
     settings = _place_on_machine(build(given), given, notify)
@@ -81,8 +83,11 @@ def _place_on_machine(settings: Settings, given: Given, notify: Notify) -> Setti
     if len(devices) not in (1, computing):
         raise InputError(f"--device lists {len(devices)} devices for {computing} workers. Give one, or one for each.")
     settings = step_job(settings).on_machine(settings, notify)
+    devices_used = {each.partition(":")[0] for each in settings.device.split(",")}
+    if settings.exact and len(devices_used) > 1:
+        raise InputError("--exact cannot hold on GPUs and CPUs together, which round differently. Use one kind.")
     # Servers get no cores of their own: most of their work falls while the workers wait for it.
-    threads = given.get("threads", max(1, cores // computing) if "cpu" in settings.device else 1)
+    threads = given.get("threads", max(1, min(cores // computing, cores if "cpu" in devices_used else _GPU_THREADS)))
     awake = sum(1 / factor for factor in settings.slowdown) or computing  # A slowed worker mostly sleeps.
     if threads * awake > cores and settings.on == "local":
         notify(f"Warning: {threads * computing} computing threads share {cores} cores, which slows them all.")

@@ -24,7 +24,7 @@ from paceline.runs.recording import Recording
 from paceline.signals import asked_to_stop
 from paceline.storage import Location
 from paceline.trainer import checkpoints, health
-from paceline.trainer.devices import numbered
+from paceline.trainer.devices import taken
 from paceline.trainer.executor import LocalExecutor
 from paceline.trainer.folder import RunFolder, this_process
 from paceline.trainer.job_type import RoundJob, step_job
@@ -173,7 +173,7 @@ def check(given: Given, scratch: Path, *, observe: Observer, job: object = None)
 
 def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:
     folder = RunFolder(setup.folder)
-    training = step_job(setup.settings).training(setup, numbered(setup.settings.device, 0))
+    training = step_job(setup.settings).training(setup, taken(setup.settings.device, 0, setup.settings.exact))
     with folder.logging_as("worker", 0):
         folder.record_processes([this_process("worker", 0, None)])
         try:

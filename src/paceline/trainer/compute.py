@@ -7,11 +7,11 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Indices
+from paceline.arrays import Array, Floats, Indices, on_host
 from paceline.ps.layout import ModelSpec
 from paceline.trainer.batch import Batch, Differentiable, Gradient, RowGradients, RowNetwork
 from paceline.trainer.gradient_sums import GradientSum
@@ -19,11 +19,18 @@ from paceline.trainer.gradient_sums import GradientSum
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_GPU_ROWS = 1024
+
 
 class ComputePool:
-    def __init__(self, spec: ModelSpec, threads: int, rows_per_thread: int) -> None:
+    def __init__(self, spec: ModelSpec, threads: int, rows_per_thread: int, device: str = "cpu") -> None:
         self._spec, self._threads, self._rows_per_thread = spec, threads, rows_per_thread
-        self._pool = ThreadPoolExecutor(max(1, threads - 1), "compute")
+        self._new_sum: Callable[..., Any] = GradientSum
+        if device != "cpu":  # One thread feeds a GPU, and in large pieces.
+            from paceline.gpu.sums import DeviceSum
+
+            self._threads, self._rows_per_thread, self._new_sum = 1, _GPU_ROWS, DeviceSum
+        self._pool = ThreadPoolExecutor(max(1, self._threads - 1), "compute")
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -47,11 +54,11 @@ class ComputePool:
             shape = None
             if isinstance(first, RowGradients):  # To these, a dense tensor is one row.
                 shape = (len(batch.ids[name]), spec.tables[name].dim) if name in spec.tables else (1, *spec.dense[name])
-            total = GradientSum(name, spec.fixed_point_bits, shape)
+            total = self._new_sum(name, spec.fixed_point_bits, shape)
             total.add(first)
             for piece in lane[1:]:
                 total.add(next(piece)[1])
-            return name, total.total
+            return name, on_host(total.total) if name in spec.tables else total.total
 
         count, finished = len(spec.dense) + len(spec.tables), [deque[tuple[str, Array]]() for _ in lanes]
 

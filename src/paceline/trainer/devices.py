@@ -5,15 +5,20 @@ import ctypes
 from paceline.config.schema import Settings
 from paceline.errors import InputError
 
+# A machine with no GPU tests the GPU's code by putting a stand-in in place of these two.
+DRIVER = "libcuda.so.1"
+DEVICE_TYPE = "cuda"
+
 
 def count_gpus() -> int:
     try:
-        ctypes.CDLL("libcuda.so.1")  # Without a driver, spare the seconds that importing PyTorch takes.
+        ctypes.CDLL(DRIVER)  # Without a driver, spare the seconds that importing PyTorch takes.
     except OSError:
         return 0
     import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    module = torch.get_device_module(DEVICE_TYPE)
+    return module.device_count() if module.is_available() else 0
 
 
 def resolved_devices(settings: Settings) -> str:
@@ -39,3 +44,27 @@ def named_for(devices: str, worker: int) -> str:
 def numbered(device: str, local_rank: int) -> str:
     """A machine's workers take its GPUs in turn."""
     return f"cuda:{local_rank % count_gpus()}" if device == "cuda" else device
+
+
+def taken(device: str, local_rank: int, exact: bool) -> str:
+    """Make this process ready to compute on a device, and return PyTorch's name for it."""
+    if device == "cpu":
+        return device
+    from paceline.gpu.device import take
+
+    take(name := numbered(device, local_rank).replace("cuda", DEVICE_TYPE), exact)
+    return name
+
+
+def identify(device: str) -> tuple[str | None, str]:
+    """Return a GPU's UUID, and the kind of processor."""
+    if device == "cpu":
+        return None, "a CPU"
+    from paceline.gpu.device import identity
+
+    return identity(device)
+
+
+def setting_for(device: object) -> str:
+    """Return the value of --device that means one of PyTorch's devices."""
+    return str(device).replace(DEVICE_TYPE, "cuda")

@@ -16,6 +16,7 @@ from paceline.arrays import Indices
 from paceline.errors import InputError, UserCodeError
 from paceline.federated.local_training import LocalTrainer
 from paceline.federated.snapshot import ModuleSnapshot
+from paceline.gpu.device import seed_gpu
 from paceline.models.pytorch.user_code import seed_all, user_code
 
 _ROWS, _SAMPLES, _MOST_VALUES = 16, 32, 1 << 20
@@ -96,8 +97,7 @@ class _Trial:
 
     def gradient(self, batch: Any, seed: int = 0) -> Tensor:
         seed_all(seed)
-        if (first := next(self._local.module.parameters())).is_cuda:
-            torch.cuda.default_generators[first.device.index].manual_seed(seed)
+        seed_gpu(next(self._local.module.parameters()).device, seed)
         with user_code():
             found = self._local.gradient(batch)
         self._snapshot.restore()

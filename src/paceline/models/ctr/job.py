@@ -43,7 +43,7 @@ class CtrJob(EmbeddingJob[CtrSettings]):
     def on_machine(self, settings: CtrSettings, notify: Notify) -> CtrSettings:
         cpu_only = settings.device == "auto" and settings.kernel in ("native", "blas")
         device = "cpu" if cpu_only else resolved_devices(settings)
-        kernel = choose("cuda" in device, settings.kernel, settings.precision, settings.exact)
+        kernel = choose("cpu" not in device, settings.kernel, settings.precision, settings.exact)
         if settings.precision == "bf16" and device == "cpu" and not has_bfloat16():
             notify("Warning: this processor has no bfloat16 instructions, so --precision bf16 is slower than fp32.")
         return replace(settings, device=device, kernel=kernel)
@@ -64,10 +64,14 @@ class CtrJob(EmbeddingJob[CtrSettings]):
 
 
 class ClickModel(EmbeddingModel):
-    """The click model. It trains with the kernels of `compiled.py`, or with `ClickModule` under kernel=autograd."""
+    """The click model. A CPU computes it with `compiled.py`. A GPU, or kernel=autograd, uses `ClickModule`."""
 
     settings: CtrSettings
     rows_per_thread = 48
+
+    @property
+    def precision(self) -> str:
+        return self.settings.precision
 
     def dense_shapes(self) -> Mapping[str, tuple[int, ...]]:
         settings, width = self.settings, self.shape.fields * self.shape.dim + self.shape.numbers
@@ -86,7 +90,7 @@ class ClickModel(EmbeddingModel):
         return mlp.initial_values(self.settings.seed, self.spec.dense)
 
     def network(self, values: Values, piece: Slice | None = None) -> RowNetwork:
-        if piece is not None and self.settings.kernel == "autograd":
+        if self.device != "cpu" or (piece is not None and self.settings.kernel == "autograd"):
             return super().network(values, piece)
         kernel = self._scoring_kernel if piece is None else self._training_kernel
         return ClickNetwork(self.settings, self.shape.fields, kernel, values, partial(self.dropout_for, piece))
@@ -94,9 +98,9 @@ class ClickModel(EmbeddingModel):
     # Made on first use, so that servers never import PyTorch.
     @cached_property
     def _training_kernel(self) -> mlp.Kernel:
-        return make_kernel(self.settings.kernel, self.device, self.settings.precision)
+        return make_kernel(self.settings.kernel, self.settings.precision)
 
     @cached_property
     def _scoring_kernel(self) -> mlp.Kernel:
-        """Scores are always fp32, and on a CPU always from the kernel that `predict` uses."""
-        return make_kernel("native" if self.device == "cpu" else "torch", self.device)
+        """Scores are always fp32, and from the kernel that `predict` uses."""
+        return make_kernel("native")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.models.ctr.settings import CtrSettings
-from paceline.models.layers.modules import MLP
+from paceline.models.layers.modules import MLP, in_float32
 from paceline.models.rows.autograd import Inputs
 from paceline.models.rows.embedding_job import Shape
 
@@ -32,8 +32,7 @@ class ClickModule(nn.Module):
         values = first
         for layer in layers:
             values = first * layer(values) + values
-        logits: Tensor = last(values)
-        return logits[:, 0]
+        return in_float32(last, values)[:, 0]
 
 
 def _factorisation_machine(inputs: Inputs) -> Tensor:

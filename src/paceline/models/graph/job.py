@@ -40,9 +40,9 @@ class GraphJob(StepJob[GraphSettings]):
 
     def on_machine(self, settings: GraphSettings, notify: Notify) -> GraphSettings:
         device = "cpu" if (settings.device, settings.kernel) == ("auto", "native") else resolved_devices(settings)
-        needs_torch = settings.aggregator != "mean" or "cuda" in device
+        needs_torch = settings.aggregator != "mean" or settings.precision == "bf16" or "cpu" not in device
         if needs_torch and settings.kernel == "native":
-            raise InputError("kernel=native computes only the mean aggregator, on the CPU. Leave it out.")
+            raise InputError("kernel=native computes only the mean aggregator, in fp32 on the CPU. Leave it out.")
         return replace(
             settings, device=device, kernel="torch" if needs_torch or settings.kernel == "torch" else "native"
         )

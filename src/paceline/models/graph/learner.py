@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from paceline.models.graph.settings import PARTITIONERS, GraphSettings
 from paceline.models.layers import mlp
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import Slice
-from paceline.ps.optimiser import RuleOptimiser
+from paceline.ps.optimiser import RuleOptimiser, rule_optimiser
 from paceline.ps.shard import Shard
 from paceline.ps.step_blocks import TakeStepBlock
 from paceline.ps.store import LocalStore, Store
@@ -82,7 +83,7 @@ class GraphTraining:
         yield Part({(name, 0): array.reshape(1, -1) for name, array in values.items()}, {})
 
     def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> RuleOptimiser:
-        return RuleOptimiser(layout, index)
+        return rule_optimiser(layout, index, self.model.device if in_worker else "cpu")
 
     def learner(self, alone: bool) -> "GraphLearner":
         return GraphLearner(self)
@@ -130,11 +131,13 @@ class GraphLearner:
         weights = training.setup.features["class_weights"]
         self._weights = None if weights is None else np.array(weights, np.float32)
         self._grain = self._settings.grain if self._settings.exact else None
-        self._compute = ComputePool(self._model.spec, self._settings.threads, _NODES_PER_THREAD)
+        self._compute = ComputePool(self._model.spec, self._settings.threads, _NODES_PER_THREAD, self._model.device)
         self.parsers = min(self._settings.threads, _MOST_SAMPLERS)
         self._rehearsals = self._own_bytes = 0
         self._exchange: FeatureExchange | None = None
         self._is_placed = False
+        self._copying = Lock()
+        self._on_gpu: Features | None = None
 
     @cached_property
     def _features(self) -> Features:
@@ -187,7 +190,7 @@ class GraphLearner:
             np.arange(len(seeds)),
         )
         samples = {
-            rows.start: self._draw(features or self._features, seeds[rows], noise, counts)
+            rows.start: self._for_training(features, seeds[rows], noise, counts)
             for rows in self._compute.pieces(positions, self._grain)
         }
         labels = self._labels[seeds]
@@ -231,6 +234,19 @@ class GraphLearner:
             return self._model.scores(logits, self._labels[seeds])
 
         yield from self._compute.map(score, [nodes[start : start + size] for start in range(0, len(nodes), size)])
+
+    def _for_training(
+        self, features: Features | None, seeds: Indices, noise: StepRandomness, counts: Counter[str]
+    ) -> Sample:
+        if (device := self._model.device) == "cpu":
+            return self._draw(features or self._features, seeds, noise, counts)
+        from paceline.models.graph.on_gpu import copied_if_they_fit, sent_ahead
+
+        with self._copying:
+            if features is None and self._on_gpu is None and not noise.input_dropout:  # That acts in main memory.
+                self._on_gpu = copied_if_they_fit(self._features, device)
+        sample = self._draw(features or self._on_gpu or self._features, seeds, noise, counts)
+        return sent_ahead(sample, device, self._settings.aggregator != "lstm")
 
     def _draw(self, features: Features, seeds: Indices, noise: StepRandomness, counts: Counter[str]) -> Sample:
         may_join = self._settings.aggregator == "mean"

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 class GraphModel:
     def __init__(self, settings: GraphSettings, features: dict[str, Any], device: str = "cpu") -> None:
-        self._settings, self._features, self._device = settings, features, device
+        self._settings, self._features, self.device = settings, features, device
         self._depth, self.classes = len(settings.fanouts), list[str](features["classes"])
         hidden = np.resize(settings.hidden, self._depth - 1).tolist()
         self._widths = [features["width"], *hidden, len(self.classes)]
@@ -42,19 +42,19 @@ class GraphModel:
     def network(self, values: Mapping[str, Floats], *, training: bool) -> sage.Sage:
         """On a CPU, scores come from the kernel that `predict` uses."""
         settings = self._settings
-        if settings.aggregator == "mean" and self._device == "cpu" and not (training and settings.kernel == "torch"):
+        if settings.aggregator == "mean" and self.device == "cpu" and not (training and settings.kernel == "torch"):
             return sage.MeanSage(values, self._depth, self._features["sparse"])
         from paceline.models.graph.module import TorchSage
 
         ordered = {name: values[name] for name in self.spec.dense}
-        return TorchSage(self.module, ordered, settings.aggregator, self._device)
+        return TorchSage(self.module, ordered, settings.aggregator, self.device, settings.precision)
 
     @cached_property
     def module(self) -> "GraphSage":
         from paceline.models.graph.module import empty_module
 
         settings = self._settings
-        return empty_module(self._widths, settings.aggregator, settings.pool_width, self._device, settings.exact)
+        return empty_module(self._widths, settings.aggregator, settings.pool_width, self.device)
 
     def arranged(self, graph: Graph) -> Graph:
         """An LSTM reads neighbours in the order of their ids. One of the first release keeps that of the file."""

@@ -1,7 +1,7 @@
 """The definition of GraphSAGE, for every aggregator and device. `sage.MeanSage` is the fast path for the mean."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -13,9 +13,30 @@ from torch.nn import functional
 from paceline.arrays import Array, Floats, on_host
 from paceline.data.graph.matrix import Matrix
 from paceline.data.graph.sampling import Block
+from paceline.gpu.device import upload
 from paceline.models.graph.sage import LossGradient, Sample
-from paceline.models.layers.dropout import drop
-from paceline.models.layers.modules import bind
+from paceline.models.layers.modules import bind, dropped, for_summing, in_precision
+
+_MAX = 2  # PyTorch's number for that mode.
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """A sparse matrix on the device. `ends` is its offsets in main memory, by which its first rows are cut off."""
+
+    columns: Tensor
+    starts: Tensor
+    values: Tensor
+    ends: Array
+
+    @classmethod
+    def of(cls, rows: Any, device: str | torch.device) -> "SparseRows":
+        columns, starts = (upload(each, device).long() for each in (rows.indices, rows.indptr[:-1]))
+        return cls(columns, starts, upload(rows.data, device), rows.indptr)
+
+    def __getitem__(self, first: slice) -> "SparseRows":
+        end = self.ends[first.stop]
+        return SparseRows(self.columns[:end], self.starts[first], self.values[:end], self.ends)
 
 
 class GraphSage(nn.Module):
@@ -31,9 +52,7 @@ class GraphSage(nn.Module):
         for number, block in enumerate(sample.blocks):
             outputs = self.layer(number, values, block)
             if noise.dropout and number < len(self.convs) - 1:
-                mask = np.ones(outputs.shape, np.float32)
-                drop(mask, sample.nodes, noise.key("dropout", number), noise.dropout)
-                outputs = outputs * torch.from_numpy(mask).to(outputs.device)
+                outputs = dropped(outputs, sample.nodes, noise.key("dropout", number), noise.dropout)
             values = outputs
         return outputs
 
@@ -56,7 +75,10 @@ class SageLayer(nn.Module):
 
     def forward(self, inputs: Any, block: Block | None) -> Tensor:
         """`inputs` is a tensor, an array or a sparse matrix. With no block, they hold the neighbours' mean already."""
-        inputs = self._upload(inputs) if isinstance(inputs, np.ndarray) else inputs
+        if isinstance(inputs, np.ndarray):
+            inputs = self._upload(inputs)
+        elif not isinstance(inputs, Tensor | SparseRows):
+            inputs = SparseRows.of(inputs, self.lin_l.weight.device)
         left, right = self.lin_l.weight, self.lin_r.weight
         if block is None:
             outputs = functional.linear(inputs, torch.cat([left, right], 1))
@@ -75,18 +97,23 @@ class SageLayer(nn.Module):
         return outputs + self.lin_l.bias
 
     def _upload(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self.lin_l.weight.device)
+        return upload(array, self.lin_l.weight.device)
 
     def _linear(self, inputs: Any, weight: Tensor) -> Tensor:
         if isinstance(inputs, Tensor):
             return inputs @ weight.T
-        columns, offsets = (self._upload(each.astype(np.int64)) for each in (inputs.indices, inputs.indptr[:-1]))
         return functional.embedding_bag(
-            columns, weight.T.contiguous(), offsets, mode="sum", per_sample_weights=self._upload(inputs.data)
+            inputs.columns, weight.T.contiguous(), inputs.starts, mode="sum", per_sample_weights=inputs.values
         )
 
     def _pooled(self, rows: Tensor, block: Block, mode: str) -> Tensor:
-        return functional.embedding_bag(self._upload(block.places), rows, self._upload(block.offsets[:-1]), mode=mode)
+        offsets, places = map(self._upload, block)
+        if mode == "max" and torch.are_deterministic_algorithms_enabled():
+            # A GPU has no repeatable backward pass for a bag's maximum, but has one for gathering the winners.
+            winners = torch.embedding_bag(rows.detach(), places, offsets[:-1], mode=_MAX)[3]
+            has_neighbours = (offsets.diff() > 0)[:, None]
+            return rows.gather(0, winners * has_neighbours) * has_neighbours
+        return functional.embedding_bag(places, rows, offsets[:-1], mode=mode)
 
     def _lstm(self, gates: Tensor, recurrent: Tensor, block: Block) -> Tensor:
         """Each target's output is that after its own last neighbour, so that no other target's degree matters."""
@@ -109,7 +136,10 @@ class SageLayer(nn.Module):
 class TorchSage:
     """A `Sage` that runs the module, at one step's values."""
 
-    def __init__(self, module: GraphSage, values: Mapping[str, Floats], aggregator: str, device: str) -> None:
+    def __init__(
+        self, module: GraphSage, values: Mapping[str, Floats], aggregator: str, device: str, precision: str = "fp32"
+    ) -> None:
+        self._device, self._precision = device, precision
         self._module, self.depth, self.takes_joined = module, len(module.convs), aggregator == "mean"
         parameters = bind(module, values, device)
         self._parameters = {name: parameters[name] for name in values}
@@ -119,18 +149,15 @@ class TorchSage:
             return on_host(self._module.layer(number, inputs, block))
 
     def gradients(self, sample: Sample, loss_gradient: LossGradient) -> Iterator[tuple[str, Floats]]:
-        with torch.enable_grad():
+        with torch.enable_grad(), in_precision(self._device, self._precision):
             logits = self._module(sample)
-        of_logits = torch.from_numpy(loss_gradient(on_host(logits))).to(logits.device)
+        of_logits = upload(loss_gradient(on_host(logits)), self._device)
         found = torch.autograd.grad(logits, list(self._parameters.values()), of_logits, materialize_grads=True)
-        return ((name, on_host(each.contiguous())) for name, each in zip(self._parameters, found, strict=True))
+        return zip(self._parameters, map(for_summing, found), strict=True)
 
 
-def empty_module(widths: Sequence[int], aggregator: str, pool_width: int, device: str, exact: bool) -> GraphSage:
+def empty_module(widths: Sequence[int], aggregator: str, pool_width: int, device: str) -> GraphSage:
     """Return one whose values are yet to be bound."""
     torch.set_num_threads(1)  # The worker's own threads share out the nodes.
-    if exact and device != "cpu":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
     with torch.random.fork_rng([]):  # Scoring must not use up the caller's random numbers.
         return GraphSage(widths, aggregator, pool_width).to(device)

@@ -54,6 +54,7 @@ class GraphSettings(GraphOptions, Settings):
         automatic=True)
     half_features: bool = setting(
         False, switch, RUN, "Hold and send features in half precision.", flag="", inherited=True)
+    precision: str = setting("fp32", one_of("fp32", "bf16"), RUN, "Of the hidden layers' products.", flag="fp32|bf16")
     partition: str = setting(
         "capacity", kinds.word_or(PARTITIONERS, kinds.path), LAUNCH,
         "METIS parts by speed, equal METIS parts, random ones, or saved ones.", flag="capacity|equal|random|DIR")

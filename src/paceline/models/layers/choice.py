@@ -20,7 +20,7 @@ KERNELS = ("native", "blas", "torch")
 _NATIVE_EDGE = 0.95  # In a near tie it wins within a whole step, as measured.
 
 
-def make_kernel(name: str, device: str = "cpu", precision: str = "fp32") -> mlp.Kernel:
+def make_kernel(name: str, precision: str = "fp32") -> mlp.Kernel:
     if name == "native":
         return NativeKernel()
     if name == "blas":
@@ -29,11 +29,11 @@ def make_kernel(name: str, device: str = "cpu", precision: str = "fp32") -> mlp.
         return BlasKernel()
     from paceline.models.layers.pytorch import TorchKernel
 
-    return TorchKernel(device, precision)
+    return TorchKernel(precision)
 
 
 def choose(on_gpu: bool, kernel: str, precision: str, exact: bool) -> str:
-    """Return the kernel, with `auto` resolved."""
+    """Return the kernel, with `auto` resolved. `on_gpu` says that no worker is on a CPU."""
     if kernel == "autograd" and precision == "fp32":
         return kernel
     if on_gpu or precision == "bf16":

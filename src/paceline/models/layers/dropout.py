@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
-from paceline.kernels.jit import borrowing
+from paceline.kernels.jit import borrowing, compiled
 from paceline.kernels.keyed import draw
+
+UNIT_STEP, FIRST_MIX, SECOND_MIX = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
 
 
 class Dropout(NamedTuple):
@@ -19,16 +21,27 @@ class Dropout(NamedTuple):
     def factors(self, layer: int, width: int) -> Floats:
         """Return 0 for each value that is dropped, and 1 / (1 - rate) for the others."""
         factors = np.ones((len(self.rows), width), np.float32)
-        drop(factors, self.rows, np.uint64(draw(self.key, layer)), self.rate)
+        drop(factors, self.rows, self.key_of(layer), self.rate)
         return factors
+
+    def key_of(self, layer: int) -> np.uint64:
+        return np.uint64(draw(self.key, layer))
+
+
+@compiled
+def row_keys(rows: Indices, key: np.uint64) -> Array:
+    keys = np.empty(len(rows), np.uint32)
+    for at in range(len(rows)):
+        keys[at] = np.uint32(draw(key, rows[at]))
+    return keys
 
 
 @borrowing
 def _is_kept(key: np.uint32, unit: Any, below: np.uint32) -> bool:
     # In 32 bits, which vector registers can multiply.
-    word = np.uint32(key + np.uint32(np.uint32(unit) * np.uint32(0x9E3779B9)))
-    word = np.uint32(np.uint32(word ^ (word >> np.uint32(16))) * np.uint32(0x85EBCA6B))
-    word = np.uint32(np.uint32(word ^ (word >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+    word = np.uint32(key + np.uint32(np.uint32(unit) * np.uint32(UNIT_STEP)))
+    word = np.uint32(np.uint32(word ^ (word >> np.uint32(16))) * np.uint32(FIRST_MIX))
+    word = np.uint32(np.uint32(word ^ (word >> np.uint32(13))) * np.uint32(SECOND_MIX))
     return bool(word >= below)
 
 

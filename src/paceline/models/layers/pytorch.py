@@ -1,6 +1,4 @@
-"""The matrix kernel on PyTorch: the one for GPUs and for bfloat16."""
-
-import os
+"""The matrix kernel on PyTorch: the one for bfloat16 on a CPU."""
 
 import torch
 from torch import Tensor
@@ -9,23 +7,21 @@ from paceline.arrays import Floats
 
 
 class TorchKernel:
-    def __init__(self, device: str, precision: str) -> None:
+    def __init__(self, precision: str) -> None:
         torch.set_num_threads(1)  # The worker's own threads share out the rows.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Makes cuBLAS repeat its bits.
-        self._device = torch.device(device)
         self._dtype = torch.bfloat16 if precision == "bf16" else torch.float32
 
     def upload(self, values: Floats) -> Tensor:
         # A single column is the output layer's. It stays float32: bfloat16 logits would tie in the AUC.
         dtype = torch.float32 if values.shape[1] == 1 else self._dtype
-        return torch.from_numpy(values).to(self._device, dtype)
+        return torch.from_numpy(values).to(dtype)
 
     def download(self, values: Tensor) -> Floats:
-        return values.to("cpu", torch.float32).numpy()
+        return values.float().numpy()
 
     def layer(self, weight: Floats, bias: Floats) -> tuple[Tensor, Tensor]:
         dtype = torch.float32 if len(bias) == 1 else self._dtype
-        return torch.from_numpy(weight).to(self._device, dtype), torch.from_numpy(bias).to(self._device, dtype)
+        return torch.from_numpy(weight).to(dtype), torch.from_numpy(bias).to(dtype)
 
     def forward(self, layer: tuple[Tensor, Tensor], inputs: Tensor, relu: bool) -> Tensor:
         weight, bias = layer

@@ -263,4 +263,7 @@ class CommandHost(Host):
             self._start(script.index)
             return True
         where = " before it had joined the loop" * self._is_running
-        raise PacelineError(f"The script of worker {script.index} {how}{where}.")
+        path = Path(self._command[1])
+        forms_group = not script.entered and path.is_file() and b"init_process_group(" in path.read_bytes()
+        advice = " A loop needs no process group, so leave init_process_group out." * forms_group
+        raise PacelineError(f"The script of worker {script.index} {how}{where}.{advice}")

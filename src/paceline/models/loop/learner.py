@@ -7,10 +7,12 @@ import torch
 from torch.optim import Optimizer
 
 from paceline.errors import InputError, PacelineError
+from paceline.models.loop.leftovers import StraySchedulers, refusing_leftovers
 from paceline.models.loop.objects import LoopObjects
 from paceline.models.loop.rollback import Rollback
 from paceline.models.pytorch.exchanges import INTERRUPTIONS
 from paceline.models.pytorch.guards import is_compared
+from paceline.models.pytorch.in_step import within
 from paceline.models.pytorch.learner import ModuleLearner
 from paceline.models.pytorch.losses import Loss
 from paceline.models.pytorch.slice_step import SliceStep
@@ -49,6 +51,8 @@ class LoopLearner(ModuleLearner):
         self._body_steps: dict[int, bool] = {}  # By each scheduler's place: whether the body steps it.
         self.steps = self.epoch = self.rank = 0
         self.workers, self.ends_epoch = 1, False
+        self._strays, self._was_training = StraySchedulers(objects), False
+        self._held.enter_context(refusing_leftovers(objects))
         objects.module.zero_grad()
         for optimiser in objects.optimisers:  # A body that runs again may step its scheduler first, which would warn.
             vars(optimiser)["_opt_called"] = True
@@ -100,7 +104,10 @@ class LoopLearner(ModuleLearner):
         for rows in step.passes():
             self.steps, self._calls, self._updates = number, 0, 0
             objects.seed("step", number, rows.part.start)
-            self._body.run(self, to_device(rows.batch, objects.device))
+            self._was_training = self._is_training()
+            with within(is_validating=self._is_validating):
+                self._body.run(self, to_device(rows.batch, objects.device))
+            self._strays.check()
             exchanges = self._calls + (bool(self._updates) and step.exchange.uses > self._uses_at_update)
             self._most_exchanges = max(exchanges, self._most_exchanges or 0) or None
             if self._body.is_left and not self._updates:
@@ -113,6 +120,15 @@ class LoopLearner(ModuleLearner):
                 self._step_schedulers(before, has_called and not self._body.is_left)
             elif self._rollback:
                 self._rollback.restore_between_parts()
+
+    def _is_training(self) -> bool:
+        module = self._objects.module
+        is_container = isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict)
+        return any(each.training for each in (module.children() if is_container else [module]))
+
+    def _is_validating(self) -> bool:
+        """Return whether the body has taken its step, and has gone on to score rows of its own."""
+        return bool(self._calls) and self._was_training and not torch.is_grad_enabled() and not self._is_training()
 
     def _undo(self, step: SliceStep) -> None:
         if self._rollback:
@@ -154,7 +170,7 @@ class LoopLearner(ModuleLearner):
                 "leaves a frozen one alone until that is unfrozen."
             )
         assert self._step is not None
-        if not self._settings.micro_batch and not self._step.exchange.interruption:
+        if not self._step.exchange.interruption:
             for name in (name for name, each in self._learned.items() if each.grad is not None):
                 raise InputError(
                     f"{name} has a gradient already, but loop.step calls backward itself. Leave yours out."

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.arrays import Array
 from paceline.errors import InputError
+from paceline.gpu.device import seed_gpu
 from paceline.metrics.objectives import count_of
 from paceline.models.pytorch.eager_optimisers import without_compile_guard
 from paceline.models.pytorch.embedding import _TableModule
@@ -46,6 +47,7 @@ class BuiltModel:
 
     def _make_module(self, columns: object) -> torch.nn.Module:
         seed_all(self.base_seed)
+        seed_gpu(self.device, self.base_seed)
         takes_columns = columns is not None and needs_an_argument(self.job.model)
         with user_code():
             module = self.job.model(*[columns] * takes_columns)
@@ -59,8 +61,7 @@ class BuiltModel:
     def seed(self, *purpose: int | str) -> None:
         """Seed the global generators for one use of the user's code."""
         seed_all(seed := seed_for(self.base_seed, *purpose))
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed_all(seed)
+        seed_gpu(self.device, seed)
 
     def set_training(self, training: bool) -> None:
         self.module.train(training)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from paceline.arrays import Indices, digest
+from paceline.gpu.device import seed_gpu
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.inspection import attribute_digests, slice_dependent_layers
 from paceline.models.pytorch.item_reader import Reader
@@ -24,7 +25,7 @@ def diagnose(built: BuiltModel, reader: Reader, indices: Indices) -> list[str]:
 
     def loss(rows: Any, seed: int = 0) -> float:
         seed_all(seed)
-        torch.cuda.manual_seed_all(seed)
+        seed_gpu(built.device, seed)
         with torch.no_grad():
             value = built.loss(to_device(rows, built.device)).item()
             for name, was in buffers.items():

@@ -15,6 +15,7 @@ from paceline.embedding.index import distinct
 from paceline.embedding.rules import RULES, Rule
 from paceline.embedding.table import HashTable, TableSpec
 from paceline.errors import InputError
+from paceline.gpu.device import upload
 
 
 class _TableModule(torch.nn.Module):
@@ -51,9 +52,10 @@ class _TableModule(torch.nn.Module):
             raise TypeError(f"ids must be integers, not {ids.dtype}: floats cannot tell large neighbours apart.")
         words = ids.cpu().view(torch.int64) if ids.dtype == torch.uint64 else ids.to("cpu", torch.int64)
         wanted, indices = distinct(np.ascontiguousarray(words.numpy().reshape(-1)).view(np.uint64))
-        rows = (self._source(wanted, indices) if self._source else self._own_rows(wanted)).to(self.rows)
+        rows = self._source(wanted, indices) if self._source else self._own_rows(wanted)
+        rows = upload(rows, self.rows.device).to(self.rows.dtype)
         padding = [] if self.padding_idx is None else np.flatnonzero(wanted == self.padding_idx % 2**64).tolist()
-        return torch.from_numpy(indices).view(ids.shape).to(rows.device), rows, padding[0] if padding else None
+        return upload(indices, rows.device).view(ids.shape), rows, padding[0] if padding else None
 
     def _own_rows(self, wanted: Ids) -> Tensor:
         known, rows = self.ids.cpu().numpy(), torch.from_numpy(HashTable(self._spec, 0).read(wanted)).to(self.rows)

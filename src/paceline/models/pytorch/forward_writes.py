@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.arrays import Array, on_host
 from paceline.errors import InputError
+from paceline.gpu.device import upload
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import carrier_of, having
 from paceline.models.pytorch.inspection import reshaped_buffer_error
@@ -73,7 +74,7 @@ class ForwardWrites:
             rows = on_host(total).view(self._row_dtype).reshape(self._spec.dense[pushed])
             tensor.copy_(torch.from_numpy(self._extremes[name](rows[rows[:, -1] == 1, :-1], axis=0)).view(tensor.shape))
             return
-        change = (torch.as_tensor(total).double() * scale).view(tensor.shape).to(tensor.device)
+        change = (upload(total, tensor.device).double() * scale).view(tensor.shape)
         moved = tensor.double() + change
         moved = moved if tensor.is_floating_point() else moved.round()
         tensor.copy_(torch.where(change == 0, tensor, moved.to(tensor.dtype)))  # Unchanged entries keep their bits.

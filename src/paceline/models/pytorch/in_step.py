@@ -1,7 +1,7 @@
 """What a user's code may call during a step. Outside one, it acts as a single process would."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -28,6 +28,7 @@ class StepContext:
     rank: int | None = None
     whole_batch: WholeBatch | None = None  # None where these rows are the whole batch.
     logged: dict[str, float] | None = None
+    is_validating: Callable[[], bool] | None = None  # In a loop's body, which may score rows of its own.
 
 
 # Not a context variable, since a loop's body and autograd's threads must see it too.
@@ -57,7 +58,9 @@ def gather(tensor: Tensor) -> Tensor:
         raise InputError(
             "paceline.gather takes one tensor, whose first axis is the rows. Call it once for each tensor."
         )
-    return tensor if _context.whole_batch is None else _context.whole_batch.gather(tensor)
+    if _context.whole_batch is None or (_context.is_validating and _context.is_validating()):
+        return tensor
+    return _context.whole_batch.gather(tensor)
 
 
 def log(**values: Any) -> None:

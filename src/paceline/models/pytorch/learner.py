@@ -121,7 +121,7 @@ class ModuleLearner:
         if settings.micro_batch and not features.get("gathers"):
             settings = replace(settings, batch=min(settings.batch, settings.micro_batch))
         # Some models write even in eval mode, and each worker scores different rows. Averages are loaded here too.
-        before = {name: built.tensor(name).detach().to("cpu", copy=True) for name in self._restored_after_eval}
+        before = {name: built.tensor(name).detach().clone() for name in self._restored_after_eval}
         try:
             store.request(Slice(step, 0, 0, 0), {})
             self._pull_values(store)

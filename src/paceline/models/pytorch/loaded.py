@@ -28,7 +28,7 @@ from paceline.models.pytorch.tensors import to_device
 from paceline.models.pytorch.user_code import load_job, user_code
 from paceline.models.rows.row_files import open_rows
 from paceline.serving.scorer import paths_of
-from paceline.trainer.devices import numbered, resolved_devices
+from paceline.trainer.devices import resolved_devices, taken
 from paceline.trainer.items import IndexedDataset
 from paceline.trainer.job_type import Features
 from paceline.trainer.plan import RowDataset, cut_for_holdout
@@ -43,7 +43,7 @@ class LoadedJob:
     ) -> None:
         is_path, device = (
             isinstance(job, str | os.PathLike),
-            numbered(resolved_devices(replace(settings, device="auto")), 0),
+            taken(resolved_devices(replace(settings, device="auto")), 0, exact=False),
         )
         self._settings, self._features = settings, features
         self._shape: tuple[int, ...] = ()  # of one row's prediction

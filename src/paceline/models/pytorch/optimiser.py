@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline.arrays import Array, Floats, Indices, digest
 from paceline.errors import InputError
+from paceline.gpu.device import upload
 from paceline.models.pytorch.after_step import Callbacks, Scheduler, WeightAverage
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.eager_optimisers import eager_step
@@ -131,8 +132,8 @@ class ModuleOptimiser:
                 self._step()
         for tensor in gradients:
             tensor.grad = None
-        self._average.update(self._steps + 1)
         self._end_step(figures)
+        self._average.update(self._steps)  # After the callbacks, which may constrain the weights.
 
     def _end_step(self, figures: dict[str, Any]) -> None:
         self._steps += 1
@@ -215,12 +216,13 @@ def gradients_of(
         if name in buffers:
             writes.apply(name, total, scale)
             continue
-        tensor, change = built.tensor(name), torch.as_tensor(total)
+        tensor = built.tensor(name)
+        change = upload(total, tensor.device)
         if not change.is_floating_point():
             change = change.double() * (scale * clipped)
         elif scale * clipped != 1:
             change = change * (scale * clipped)
-        gradients[tensor] = change.to(tensor).view(tensor.shape)
+        gradients[tensor] = change.to(tensor.dtype).view(tensor.shape)
     return gradients
 
 

@@ -19,7 +19,7 @@ from paceline.models.pytorch.built import BuiltModel, check_metric_names
 from paceline.models.pytorch.feeds import Rows
 from paceline.models.pytorch.table_reader import columns_of
 from paceline.models.pytorch.tensors import to_array, to_device, widened
-from paceline.models.pytorch.user_code import seed_all, seed_for, user_code
+from paceline.models.pytorch.user_code import user_code
 from paceline.trainer.job_type import Features
 from paceline.user_job import Job, whole_set_metrics
 
@@ -32,7 +32,7 @@ def score(built: BuiltModel, rows: Rows, split: str, features: Features) -> Scor
     if not rows.size:
         return Scores.of_totals({}, skipped=skipped)
     batch = to_device(rows.batch, built.device)
-    seed_all(seed_for(built.base_seed, split, rows.part.step))
+    built.seed(split, rows.part.step)
     with built.evaluating():
         loss, count = built.counted_loss(batch).totals(rows.size)
         totals = {"loss": loss, count_of("loss"): count} | built.metric_totals(batch, rows.size) | {"rows": rows.size}

@@ -1,6 +1,7 @@
 """One slice's passes through a user's model, and the gradient that they add up to."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 from paceline.arrays import Array, Ids
 from paceline.embedding.repeats import summed_by_id
 from paceline.errors import InputError
+from paceline.gpu.sums import DeviceSum
 from paceline.metrics.objectives import count_of
 from paceline.metrics.scores import NOT_FINITE
 from paceline.models.pytorch.exchanges import Exchange, TwoPassExchange
@@ -25,6 +27,11 @@ from paceline.ps.ledger import Slice
 from paceline.ps.peers import ALONE
 from paceline.ps.store import Store
 from paceline.trainer.gradient_sums import GradientSum
+
+_NOT_A_COUNT = (
+    "The loss came as a pair whose second value is below 1. A pair means (sum, count), so the loss is divided by that. "
+    "If it is a metric, return the loss alone, and pass the metric to paceline.log."
+)
 
 
 class Lookup(NamedTuple):
@@ -91,6 +98,8 @@ class SliceStep:
             self._writes.undo()
             return 0.0
         total, count = loss.totals(rows.size)
+        if 0 < count < 1 < rows.size:
+            warnings.warn(_NOT_A_COUNT, stacklevel=1)
         if not math.isfinite(total) and self._settings.skip_non_finite:
             self._is_finite, total, count = False, 0.0, 0.0
         self._loss, self._terms = self._loss + total, self._terms + count
@@ -151,7 +160,7 @@ class SliceStep:
         self._count = 0.0  # What the gradients that are pushed have yet to be divided by.
         self._pushed: set[str] = set()
         self._float_sums: dict[str, Tensor] = {}
-        self._exact_sums: dict[str, GradientSum] = {}
+        self._exact_sums: dict[str, GradientSum | DeviceSum] = {}
         self._extremes: dict[str, Array] = {}
         self._tables: dict[str, list[tuple[Ids, Array]]] = defaultdict(list)
         self._sightings: dict[str, list[tuple[Ids, Array]]] = defaultdict(list)
@@ -187,6 +196,10 @@ class SliceStep:
             exchange.boost = size / rows if loss.terms is None else exchange.parts
         # Sums must start in the same order on every worker, so none may come between the exchanges.
         self._may_push = self.is_last and not (self._settings.exact or exchange.uses or is_empty)
+        # Between passes the sum is held here, where no zero_grad reaches it. Autograd adds to it with no copy.
+        for name, parameter in self._learned.items() if self._float_sums else ():
+            if name in self._float_sums and parameter.grad is None and self._float_sums[name].dtype == parameter.dtype:
+                parameter.grad = self._float_sums.pop(name)
         try:
             weighed.backward()  # type: ignore[no-untyped-call]
         finally:
@@ -195,8 +208,7 @@ class SliceStep:
     def _keep_gradients(self) -> None:
         part, bits = self.rows.part, self._spec.fixed_point_bits
         for name, parameter in self._learned.items() if self._settings.is_split else ():
-            # In full precision, autograd adds up the micro-batches' gradients by itself.
-            if parameter.grad is not None and (bits or parameter.element_size() < 4):
+            if parameter.grad is not None:
                 self._keep(name, _pop_gradient(parameter))
         for name, change in self._writes.extract(part, len(part) / (1 if bits else part.size), self._extremes):
             self._keep(name, change)
@@ -211,7 +223,8 @@ class SliceStep:
         if (bits := self._spec.fixed_point_bits) is None:
             self._float_sums[name] = self._with_earlier(name, gradient)
         elif self._passes_check(gradient):
-            self._exact_sums.setdefault(name, GradientSum(name, bits, None)).add(to_array(gradient).reshape(-1))
+            total = self._exact_sums.setdefault(name, (GradientSum if gradient.is_cpu else DeviceSum)(name, bits, None))
+            total.add((to_array(gradient) if gradient.is_cpu else gradient).reshape(-1))  # type: ignore[arg-type]
 
     def _with_earlier(self, name: str, gradient: Tensor) -> Tensor:
         return self._float_sums.pop(name).add_(gradient) if name in self._float_sums else gradient

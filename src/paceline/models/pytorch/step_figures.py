@@ -11,7 +11,9 @@ from paceline.models.pytorch.tensors import widened
 
 
 def squared_norm(gradients: Iterable[Tensor]) -> float:
-    flats = (widened(each.reshape(-1)) for each in gradients)
+    flats = [widened(each.reshape(-1)) for each in gradients]
+    if flats and not flats[0].is_cpu:  # One launch for all.
+        return float(torch.stack(torch._foreach_norm(flats)).square().sum())
     squares = [flat.dot(flat) for flat in flats]
     return float(torch.stack(squares).sum()) if squares else 0.0
 

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from paceline.arrays import Array
 from paceline.errors import InputError
+from paceline.gpu.device import upload
 
 
 def to_array(tensor: Tensor) -> Array:
@@ -38,7 +39,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
-        return value.to(device, non_blocking=True)
+        return upload(value, device)
     if isinstance(value, PackedSequence):  # It is a tuple, but must keep its batch sizes on the CPU.
         return value.to(device)  # type: ignore[arg-type]
     if isinstance(value, MutableMapping):

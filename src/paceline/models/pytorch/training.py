@@ -42,8 +42,6 @@ class ModuleTraining:
         self._setup, self._device, self._has_made_optimiser = setup, device, False
         self._settings = setup.settings.as_type(ModuleSettings)
         self.spec = spec_of(setup.settings, setup.features)
-        if setup.settings.exact and device != "cpu":
-            torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
 
     @cached_property
     def _built(self) -> BuiltModel:

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline.arrays import Array, Floats, on_host
+from paceline.arrays import Floats, Indices, on_host
 from paceline.errors import InputError
+from paceline.gpu.device import upload
 from paceline.models.layers.dropout import Dropout
-from paceline.models.layers.modules import bind
+from paceline.models.layers.modules import bind, dropped, for_summing, in_precision
 from paceline.models.pytorch.user_code import user_code
 from paceline.ps.layout import Values
 from paceline.ps.ledger import Slice
@@ -47,7 +48,7 @@ class Inputs:
         """Apply --dropout to [rows, width]. Its draws depend on the row and the layer, and not on the cluster."""
         if self._dropout is None:
             return hidden
-        return hidden * torch.from_numpy(self._dropout.factors(layer, hidden.shape[1])).to(hidden.device)
+        return dropped(hidden, self._dropout.rows, self._dropout.key_of(layer), self._dropout.rate)
 
 
 class ModelDefinition:
@@ -69,32 +70,66 @@ class ModelDefinition:
         return AutogradNetwork(self, values, piece)
 
 
+class _RowTensors(NamedTuple):
+    """Some rows of a batch, on the device."""
+
+    places: Tensor
+    values: Tensor
+    rows: Tensor
+    fields: Tensor
+    numbers: Tensor
+    labels: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, batch: Any, rows: slice, device: str) -> "_RowTensors":
+        offsets = batch.offsets[rows.start : rows.stop + 1]
+        features, size = slice(offsets[0], offsets[-1]), len(offsets) - 1
+        owners = np.repeat(np.arange(size, dtype=np.int32), np.diff(offsets))
+        # The linear model's rows have no fields, and its numbers are features.
+        fields = batch.fields[features] if hasattr(batch, "fields") else np.zeros_like(owners)
+        numbers = batch.numbers[rows] if hasattr(batch, "numbers") else np.empty((size, 0), np.float32)
+        places, of_rows, of_fields = (upload(each, device).long() for each in (batch.places[features], owners, fields))
+        floats = batch.values[features], numbers, batch.labels[rows], batch.every_weight()[rows]
+        values, *of_each_row = (upload(each, device) for each in floats)
+        return cls(places, values, of_rows, of_fields, *of_each_row)
+
+
+def send_ahead(batch: Any, pieces: list[slice], device: str) -> None:
+    """Start copying a batch to the GPU, from the thread that has parsed it."""
+    batch.sent.update({rows.start: _RowTensors.of(batch, rows, device) for rows in pieces})
+
+
 class AutogradNetwork:
-    """The module, bound to one step's parameters. It is the `RowNetwork` of a model with no fast path."""
+    """The module, bound to one step's parameters. It is the `RowNetwork` of a GPU, and of a model with no fast path."""
 
     def __init__(self, definition: ModelDefinition, values: Values, piece: Slice | None) -> None:
         self._model, self._module, self._piece = definition.model, definition.module, piece
-        ((self._table, self._table_rows),) = values.rows.items()
+        ((self._table, table_rows),) = values.rows.items()
+        self._table_rows = upload(table_rows, self._model.device)
         self._parameters = bind(self._module, values.dense, self._model.device)
 
     def logits(self, batch: Any, rows: slice) -> Floats:
         with torch.no_grad():
-            return on_host(self._forward(self._inputs(batch, rows)))
+            tensors = _RowTensors.of(batch, rows, self._model.device)
+            return on_host(self._forward(self._inputs(tensors, batch.positions[rows])))
 
     def gradients(self, batch: Any, rows: slice, logits: Floats) -> Iterator[tuple[str, Gradient]]:
-        inputs, weights = self._inputs(batch, rows), self._tensor(batch.every_weight()[rows])
+        model = self._model
+        tensors = batch.sent.get(rows.start) or _RowTensors.of(batch, rows, model.device)
+        inputs, weights = self._inputs(tensors, batch.positions[rows]), tensors.weights
         with torch.enable_grad():
             inputs.embeddings.requires_grad_()
-            outputs = self._forward(inputs)
-            total, _ = self._model.objective.loss(outputs, self._tensor(batch.labels[rows]), weights)
-            if self._model.table_l2:  # It is a part of each row's loss, so that it is the same under any slicing.
-                total = total + self._model.table_l2 / 2 * weights[inputs.rows] @ inputs.embeddings.square().sum(1)
+            with in_precision(model.device, model.precision):
+                outputs = self._forward(inputs)
+            total, _ = model.objective.loss(outputs, tensors.labels, weights)
+            if model.table_l2:  # It is a part of each row's loss, so that it is the same under any slicing.
+                total = total + model.table_l2 / 2 * weights[inputs.rows] @ inputs.embeddings.square().sum(1)
         leaves = [inputs.embeddings, *self._parameters.values()]
         of_table, *dense = torch.autograd.grad(total, leaves, materialize_grads=True)
-        logits[rows] = on_host(outputs.detach())
-        yield self._table, RowGradients(batch.places[_features_of(batch, rows)], on_host(of_table.contiguous()))
-        for name, gradient in zip(self._parameters, dense, strict=True):
-            yield name, on_host(gradient.contiguous())
+        logits[rows] = on_host(outputs)
+        yield self._table, RowGradients(for_summing(tensors.places), for_summing(of_table))
+        yield from zip(self._parameters, map(for_summing, dense), strict=True)
 
     def _forward(self, inputs: Inputs) -> Tensor:
         with user_code():
@@ -106,24 +141,14 @@ class AutogradNetwork:
             )
         return logits
 
-    def _inputs(self, batch: Any, rows: slice) -> Inputs:
-        features, counts = _features_of(batch, rows), np.diff(batch.offsets[rows.start : rows.stop + 1])
-        owners = np.repeat(np.arange(len(counts)), counts)
-        # The linear model's rows have no fields, and its numbers are features.
-        fields = batch.fields[features].astype(np.int64) if hasattr(batch, "fields") else np.zeros_like(owners)
-        numbers = batch.numbers[rows] if hasattr(batch, "numbers") else np.empty((len(counts), 0), np.float32)
-        arrays = self._table_rows[batch.places[features]], batch.values[features], owners, fields, numbers
-        embeddings, values, of_rows, of_fields, scaled = map(self._tensor, arrays)
-        dropout = self._model.dropout_for(self._piece, batch.positions[rows])
-        return Inputs(len(counts), embeddings, values, of_rows, of_fields, scaled, dropout)
-
-    def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._model.device)
-
-
-def _features_of(batch: Any, rows: slice) -> slice:
-    offsets = batch.offsets[rows.start : rows.stop + 1]
-    return slice(offsets[0], offsets[-1])
+    def _inputs(self, tensors: _RowTensors, positions: Indices) -> Inputs:
+        embeddings, dropout = (
+            self._table_rows.index_select(0, tensors.places),
+            self._model.dropout_for(self._piece, positions),
+        )
+        return Inputs(
+            len(positions), embeddings, tensors.values, tensors.rows, tensors.fields, tensors.numbers, dropout
+        )
 
 
 def _check(module: nn.Module) -> None:

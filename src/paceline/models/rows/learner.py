@@ -17,7 +17,7 @@ from paceline.models.rows.model import FeatureBatch, RowModel, StepBlockModel
 from paceline.models.rows.settings import RowSettings
 from paceline.ps.layout import Layout, ModelSpec, Part
 from paceline.ps.ledger import Slice
-from paceline.ps.optimiser import RuleOptimiser
+from paceline.ps.optimiser import RuleOptimiser, rule_optimiser
 from paceline.ps.shard import Shard
 from paceline.ps.step_blocks import TakeStepBlock
 from paceline.ps.store import LocalStore, Store
@@ -53,7 +53,7 @@ class RowTraining:
         yield Part({(name, 0): array.reshape(1, -1) for name, array in self._model.initial_values().items()}, {})
 
     def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> RuleOptimiser:
-        return RuleOptimiser(layout, index)
+        return rule_optimiser(layout, index, self._model.device if in_worker else "cpu")
 
     def learner(self, alone: bool) -> "RowLearner":
         return RowLearner(self._setup, self._model, alone)
@@ -85,11 +85,11 @@ class RowLearner:
         self._grain = settings.grain if settings.exact else None
         self._skip_bad = settings.bad_rows == "skip"
         self._spec = _limited(model.spec, settings)
-        self._compute = ComputePool(model.spec, settings.threads, model.rows_per_thread)
+        self._compute = ComputePool(model.spec, settings.threads, model.rows_per_thread, model.device)
         self._block_model = model if isinstance(model, StepBlockModel) and alone else None
         self.step_block = max(1, _STEP_BLOCK_ROWS // settings.batch) if self._block_model else 1
-        # Steps in a step block follow each other on one thread, so the others parse.
-        self.parsers = min(settings.threads, _MOST_PARSERS) if self._block_model else 1
+        # One thread takes the steps of a step block, or feeds a GPU, so the others parse.
+        self.parsers = min(settings.threads, _MOST_PARSERS) if self._block_model or model.device != "cpu" else 1
 
     def close(self) -> None:
         self._compute.close()
@@ -111,7 +111,12 @@ class RowLearner:
         records, skip_bad = self._plan.dataset.records, skip_bad or self._skip_bad
         if self._block_model:
             return self._block_model.parse_steps(records, lines, self._plan.batch, skip_bad=skip_bad)
-        return self._model.parse(records, lines, need_labels=True, skip_bad=skip_bad)
+        batch = self._model.parse(records, lines, need_labels=True, skip_bad=skip_bad)
+        if self._model.device != "cpu":
+            from paceline.models.rows.autograd import send_ahead
+
+            send_ahead(batch, self._compute.pieces(batch.positions, self._grain), self._model.device)
+        return batch
 
     def inputs(self, batch: FeatureBatch) -> list[Array]:
         return [batch.positions, batch.labels, *batch.ids.values()]

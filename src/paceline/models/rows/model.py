@@ -1,7 +1,7 @@
 """A model of rows of sparse features: how it parses them, its PyTorch module, and its parameters."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
@@ -32,6 +32,7 @@ class FeatureBatch(Batch):
     offsets: Indices  # of each row's features
     places: Array  # of each feature's id, among the distinct ids
     values: Floats
+    sent: dict[int, Any] = field(default_factory=dict, kw_only=True)  # What a GPU has of each piece, by its first row.
 
     def sightings(self) -> dict[str, Array]:
         """Return how many of the rows hold each id. Only --min-count asks."""
@@ -52,6 +53,10 @@ class RowModel(ABC):
 
     def __init__(self, settings: RowSettings, device: str) -> None:
         self.settings, self.device = settings, device
+
+    @property
+    def precision(self) -> str:
+        return "fp32"
 
     @abstractmethod
     def module(self) -> "nn.Module":
