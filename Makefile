@@ -8,7 +8,7 @@ PYTEST := pytest -n 4 --dist worksteal
 # The tests start hundreds of processes. Without cached bytecode, each would compile paceline's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint quick test pytest test-slow test-lowest bench
+.PHONY: install demo lint quick test pytest test-slow test-clusters test-lowest bench
 
 install: .venv/installed-dev
 
@@ -22,15 +22,25 @@ lint: install
 
 # The tests that start no process, apart from the heavy ones.
 quick: lint
-	$(BIN)/pytest -n 2 --dist worksteal --quick -m "not slow and not heavy" -q -rfE
+	$(BIN)/pytest -n 2 --dist worksteal --quick -m "not slow and not heavy and not clusters" -q -rfE
 
 test: lint pytest
 
 pytest: install
-	$(BIN)/$(PYTEST) -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow and not clusters"
 
 test-slow: install
 	$(BIN)/$(PYTEST) -m slow
+
+# Real Slurm, Ray and Paddle launchers, and pods, in namespaces that end with each test. It needs root, and apt-get.
+test-clusters: install .peers/paddle/ready
+	tests/real_clusters/install_slurm.sh
+	$(BIN)/pytest -n 2 --dist worksteal -m clusters tests/real_clusters
+
+.peers/paddle/ready:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install -q --no-compile paddlepaddle==3.3.1
+	touch $@
 
 # The oldest versions that pyproject.toml allows, in an environment of their own. It takes about 7 GB.
 test-lowest:
@@ -38,7 +48,7 @@ test-lowest:
 	$(PYTHON) tests/lowest.py > $(LOWEST)/constraints.txt
 	$(LOWEST)/bin/python -m pip install -q -c $(LOWEST)/constraints.txt -e '.[dev]'
 	for job in ctr linear graph federated; do $(LOWEST)/bin/paceline demo $$job || exit; done
-	$(LOWEST)/bin/$(PYTEST) -m "not slow"
+	$(LOWEST)/bin/$(PYTEST) -m "not slow and not clusters"
 
 BENCHMARKS := cluster_speed cluster_cost scaling link_model model_memory large_table \
 	start_up click_speed click_footprint linear_speed table_speed source_speed \

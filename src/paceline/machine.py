@@ -29,6 +29,11 @@ def usable_cores() -> int:
     return cores
 
 
+def cores_of_worker(local_workers: int, allotted: int) -> int:
+    """Count a worker's share of this machine. A scheduler that has `allotted` it cores may have pinned it to them."""
+    return min(allotted, usable_cores()) or max(1, usable_cores() // local_workers)
+
+
 def child_environment() -> dict[str, str]:
     """Return the environment in which a child, started with `python -P`, imports exactly what this process did."""
     return os.environ | ONE_LIBRARY_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -1,11 +1,13 @@
 """`paceline train` and `paceline demo`."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
+from paceline.cli import options
 from paceline.cli.data import write_rows
 from paceline.cli.options import (
     LOCATION,
@@ -46,7 +48,11 @@ def train(
 ) -> None:
     """Train a built-in model on DATA (files, folders or globs), or your own from JOB.py."""
     given = requested(flags, assignments, config, needs_job=auto_resume or not resume)
-    _run(given, out, as_json, resume, auto_resume)
+    prints_result = _prints_result(given, as_json)
+    options.json_printed |= not prints_result  # Nor does its error add a second object.
+    _run(given, out, as_json, resume, auto_resume, prints_result)
+    if not prints_result:
+        return
     _name_report(out, as_json)
     built_in = given.get("job", USERS_OWN) != USERS_OWN and not given.get("model", "").endswith(".py")
     if built_in and not as_json and (isinstance(out, str) or (out / "summary.json").exists()):
@@ -85,12 +91,29 @@ def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> Non
         echo(f"These figures are on synthetic rows. For your own: paceline train {given['job']} DATA --out RUN")
 
 
+def _prints_result(given: Given, as_json: bool) -> bool:
+    """Of a launcher's commands, only the coordinator's prints the summary. JSON goes once to each standard output."""
+    if given.get("on") != "env":
+        return True
+    from paceline.launch.environment import parse_slot
+
+    slot = parse_slot(os.environ, given)
+    return not slot.shares_output if as_json else slot.hosts_coordinator
+
+
 def _name_report(out: Location, as_json: bool) -> None:
     if not as_json and (isinstance(out, str) or (out / "report.html").is_file()):
         echo(f"Report: {out}/report.html")
 
 
-def _run(given: Given, out: Location, as_json: bool, resume: bool = False, auto_resume: bool = False) -> None:
+def _run(
+    given: Given,
+    out: Location,
+    as_json: bool,
+    resume: bool = False,
+    auto_resume: bool = False,
+    prints_result: bool = True,
+) -> None:
     from paceline.cli.display import Display, summary_lines
     from paceline.runs.train import train
 
@@ -101,6 +124,8 @@ def _run(given: Given, out: Location, as_json: bool, resume: bool = False, auto_
         if auto_resume:  # The advice should name the flag that this user gives.
             error.args = (str(error).replace("--resume", "--auto-resume"),)
         raise
+    if not prints_result:
+        return
     if as_json:
         print_json(summary)
     else:

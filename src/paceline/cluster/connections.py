@@ -10,7 +10,7 @@ from typing import Any
 
 import zmq
 
-from paceline.cluster.admission import Admission, name_of
+from paceline.cluster.admission import Admission, is_colocated, name_of
 from paceline.cluster.launch_config import LaunchConfig
 from paceline.cluster.membership import Membership, Peer, named
 from paceline.errors import InputError, PacelineError
@@ -28,6 +28,7 @@ _PROCESS = ("pid", "host", "pid_namespace")
 _COMPILING = " A first run also compiles, for about a minute."
 _GOODBYE_SECONDS, _RETURN_SECONDS = 5.0, 3.0
 _LEAVE_SECONDS = 0.5  # A signal that is meant for the whole job may reach a member before it reaches the coordinator.
+_CHECK_SECONDS = 2.0
 _WAKING_SECONDS = 1.0  # After a pause of the whole job, heartbeat links need a moment to connect again.
 
 log = logging.getLogger(__name__)
@@ -57,13 +58,16 @@ class MemberConnections:
         self._closings = listener.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._told_at = self._checked_at = self._suspicious_until = self._lenient_until = 0.0
         self._heard_at, self._is_successor = time.monotonic(), launch_config.life > 0
-        self._is_spread = launch_config.spread
+        self._is_spread, self._fixed_ranks = launch_config.spread, launch_config.fixed_ranks
+        self._is_colocated = is_colocated(setup.settings, launch_config.typed)
+        self._failed_to_join: dict[str, PacelineError] = {}
 
     def gather(self) -> None:
         """Wait until every expected member is ready, and report now and then who is missing."""
         admission, timeout_s = self._admission, self._setup.settings.start_timeout
         progress, moved_at, said_at = 0, time.monotonic(), time.monotonic()
         while missing := self._missing():
+            self._raise_if_hopeless(missing)
             self.hear()
             if (now := sum(1 + bool(each.details) for each in self.membership.peers.values())) > progress:
                 progress, moved_at = now, time.monotonic()
@@ -179,6 +183,17 @@ class MemberConnections:
         ready = {(each.role, each.index) for each in self.membership.peers.values() if each.details}
         return [name_of(member) for member in self._admission.expected if member not in ready]
 
+    def _raise_if_hopeless(self, missing: list[str]) -> None:
+        """Under fixed ranks, end the job once all who can come are here, so that they all hear why it ends."""
+        ranks = {name for name in missing if not (self._is_colocated and name.startswith("server"))}
+        failures = [self._failed_to_join[name] for name in missing if name in self._failed_to_join]
+        if self._fixed_ranks and failures and ranks <= self._failed_to_join.keys():
+            raise failures[0]
+
+    def _note_failure_to_join(self, name: str, error: PacelineError) -> None:
+        if not self.membership.started and name in self._missing():
+            self._failed_to_join[name] = error
+
     def _keep_watch(self) -> None:
         now, self._heard_at, before = time.monotonic(), time.monotonic(), self._heard_at
         if now - before > self._setup.settings.heartbeat_timeout / 2:
@@ -186,7 +201,9 @@ class MemberConnections:
         if now - self._told_at > 1:  # Lets the launcher tell a slow coordinator from a stuck one.
             self._told_at = now
             self._tell("alive", {})
-        if now >= self._lenient_until and now - self._checked_at > (0.02 if now < self._suspicious_until else 2):
+        if now >= self._lenient_until and now - self._checked_at > (
+            0.02 if now < self._suspicious_until else _CHECK_SECONDS
+        ):
             self._check_heartbeat_links()
         for peer, since in list(self._leaving_since.items()):
             if now >= since + _LEAVE_SECONDS and not self._stopping():
@@ -218,10 +235,19 @@ class MemberConnections:
 
     def _fail(self, peer: Peer | None, report: Message) -> None:
         why, status = report.get("message", str), report.get("exit_status", int)
-        if peer is not None and peer.details and self.membership.started:
-            raise (InputError if status == InputError.exit_status else PacelineError)(f"{peer.name}: {why}")
-        if peer is not None:
-            self._lose(peer, why)
+        if peer is None:
+            return
+        error = (InputError if status == InputError.exit_status else PacelineError)(f"{peer.name}: {why}")
+        if peer.details and self.membership.started:
+            raise error
+        self._lose(peer, why)
+        self._note_failure_to_join(peer.name, error)
+
+    def _may_replace_the_lost(self, hello: dict[str, Any]) -> bool:
+        """A scheduler may start a rank again before the heartbeats have shown that its last process is gone."""
+        waited_s, patience_s = hello.get("waited"), self._setup.settings.heartbeat_timeout + 2 * _CHECK_SECONDS
+        is_taken = (hello.get("role"), hello.get("index")) in self._admission.assigned.values()
+        return is_taken and isinstance(waited_s, float) and waited_s < patience_s
 
     def _admitted(self, sender: bytes, hello: dict[str, Any]) -> Message:
         self._check_heartbeat_links()
@@ -242,8 +268,11 @@ class MemberConnections:
             if role not in ("worker", "standby", "server") or (role == "server" and not self._setup.settings.servers):
                 return refusal("the job has no servers, as its workers hold all of the model. Join as a worker.")
             admission.expected += [(role, hello["index"])] * membership.started
+        elif membership.started and self._may_replace_the_lost(hello):
+            return Message("wait")
         if reason := admission.admit(sender, hello):
             self.notice(f"Refused {reason}")
+            self._note_failure_to_join(reason.partition(": ")[0], InputError(reason))
             return refusal(reason.partition(": ")[2])
         role, index = admission.assigned[sender]
         membership.peers.setdefault(sender, Peer(sender, role, index))

@@ -1,5 +1,6 @@
 """How a member joins a job: it greets the coordinator, and adapts the job's setup to its own machine."""
 
+import logging
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +13,9 @@ from paceline.cluster.process import ProcessInfo
 from paceline.config.schema import Settings
 from paceline.config.sources import read_values
 from paceline.errors import InputError, PacelineError
-from paceline.machine import usable_cores
+from paceline.machine import cores_of_worker
 from paceline.trainer.devices import named_for, numbered
+from paceline.trainer.gradient_sums import MAX_EXACT_THREADS
 from paceline.trainer.items import UNCHECKED_DATA
 from paceline.trainer.job_type import step_job
 from paceline.trainer.setup import Setup
@@ -23,6 +25,8 @@ from paceline.transport.sockets import Link, PeerTimeout
 
 _AGAIN_SECONDS = 0.5
 
+log = logging.getLogger(__name__)
+
 
 def introduce(
     coordinator: Link, place: ProcessInfo, launch_config: LaunchConfig, tell: Observer
@@ -31,8 +35,9 @@ def introduce(
     hello = {"role": place.role, "index": place.number, "version": __version__, "typed": launch_config.typed}
     hello |= {"again": launch_config.life > 0, "guest": launch_config.guest}
     timeout_s = launch_config.typed.get("start_timeout", Settings.start_timeout)
-    deadline = time.monotonic() + timeout_s
+    deadline, answered_at = time.monotonic() + timeout_s, None
     while True:  # Its own launcher holds the deadline of a member that it started beside the coordinator.
+        hello["waited"] = time.monotonic() - (answered_at or time.monotonic())
         coordinator.offer(Message("hello", hello))  # Again after a silence, since the coordinator may be a new one.
         try:
             reply = coordinator.receive(min(NOTICE_SECONDS, timeout_s / 2))
@@ -47,8 +52,13 @@ def introduce(
         else:
             if reply.kind == "admitted":
                 setup = Setup.from_message(Message("setup", reply.get("setup", dict), reply.arrays))
-                tell("admitted", {"colocated": is_colocated(setup.settings, launch_config.typed)})
+                colocated = is_colocated(setup.settings, launch_config.typed)
+                tell("admitted", {"colocated": colocated, "heartbeat_timeout": setup.settings.heartbeat_timeout})
                 return setup, place._replace(role=reply.get("role", str), number=reply.get("index", int))
+            if reply.kind == "not started":
+                error = InputError if reply.get("exit_status", int) == InputError.exit_status else PacelineError
+                raise error(f"The coordinator has not started. {reply.get('message', str)}")
+            answered_at = answered_at or time.monotonic()
             time.sleep(_AGAIN_SECONDS)
         if launch_config.spread and time.monotonic() >= deadline:
             raise PeerTimeout(
@@ -56,6 +66,15 @@ def introduce(
                 "the first server or rank 0 is running, that the port is open, and that all have the same key "
                 "file; or allow more with --set start_timeout=SECONDS."
             )
+
+
+def default_threads(settings: Settings, local_workers: int, allotted: int) -> int:
+    """Return the threads of a worker that has a launcher of its own."""
+    return within_exact_limit(settings, cores_of_worker(local_workers, allotted))
+
+
+def within_exact_limit(settings: Settings, threads: int) -> int:
+    return min(threads, MAX_EXACT_THREADS // settings.workers) if settings.exact else threads
 
 
 def on_this_machine(setup: Setup, place: ProcessInfo, launch_config: LaunchConfig) -> tuple[Setup, str]:
@@ -73,9 +92,10 @@ def on_this_machine(setup: Setup, place: ProcessInfo, launch_config: LaunchConfi
         kernel = settings.kernel if settings.exact else typed.get("kernel", "auto")
         device = named_for(typed.get("device", "auto"), place.number)
         resolved = kind.on_machine(replace(settings, on="local", device=device, kernel=kernel), lambda _: None)
-        threads = typed.get("threads", max(1, usable_cores() // launch_config.local_workers))
+        threads = typed.get("threads", default_threads(settings, launch_config.local_workers, launch_config.cores))
         own = {"kernel": resolved.kernel, "threads": threads, "prefetch": typed.get("prefetch", settings.prefetch)}
         settings, device = replace(settings, **own), resolved.device
+        log.info("Local rank %d computes on %s, with %d threads", launch_config.local_rank, device, threads)
     if launch_config.spread or kind.runs_user_code:
         datasets = kind.reopen_datasets(replace(setup, settings=settings), Path(place.private))
         for split in sorted(datasets.keys() | setup.datasets.keys()) if not setup.checking else ():

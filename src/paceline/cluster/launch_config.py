@@ -28,8 +28,11 @@ class LaunchConfig:
     spread: bool = False  # Whether the job's processes have launchers of their own, and perhaps other files.
     local_rank: int = 0
     local_workers: int = 1
+    cores: int = 0  # Those that a scheduler has set aside for this process, if it has said.
+    fixed_ranks: bool = False  # Each rank is started once, so one that fails to join will never come.
     guest: bool = False  # It joins a running job, and takes the slot and the settings that it is given.
     life: int = 0  # The number of earlier processes in its slot.
+    replaces: str = ""  # The lost process of another launcher whose place it takes, as PID@HOST.
     restarts: int = 0  # for a coordinator: those that the job has used
     serialised_job: bytes = field(default=b"", repr=False)  # a job that is not in a file
     setup: Setup | None = None  # for the coordinator

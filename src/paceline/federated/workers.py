@@ -19,6 +19,7 @@ from paceline.federated.stopping import StopCheck
 from paceline.launch.on_ray import ray_launcher
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.process_pool import ChildSpec, ProcessPool, failure
+from paceline.launch.ray_resources import gpu_share
 from paceline.launch.rendezvous import COORDINATOR, Rendezvous
 from paceline.trainer.folder import RunFolder, this_process
 from paceline.trainer.trainer import Observer
@@ -43,6 +44,9 @@ class WorkerPool:
         self._local = resources.enter_context(closing(ProcessPool()))
         self._peers: dict[int, bytes] = {}
         self._processes: dict[int, dict[str, Any]] = {}
+        self._needs: dict[str, Any] = {"num_cpus": 0}
+        if self._ray is not None and setup.settings.device == "cuda":
+            self._needs["num_gpus"] = gpu_share(self._ray.nodes(), setup.settings.workers)
         self._start(range(setup.settings.workers))
 
     def collect(self, round: Round, check: StopCheck) -> None:
@@ -68,7 +72,7 @@ class WorkerPool:
     def _start(self, workers: Iterable[int]) -> None:
         if self._ray is not None:
             for index in workers:
-                self._ray.start(("worker", index), self._config, __name__, {"num_cpus": 0})
+                self._ray.start(("worker", index), self._config, __name__, self._needs)
             return
         processes = [ProcessInfo("worker", index, __name__, str(self._private.path)) for index in workers]
         config = self._config.to_message()

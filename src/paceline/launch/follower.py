@@ -12,12 +12,14 @@ from paceline.cluster.launch_config import PROGRAM, LaunchConfig
 from paceline.cluster.process import ProcessInfo
 from paceline.config.schema import Settings
 from paceline.errors import Left, Stopped
+from paceline.launch.coordinator_watch import CoordinatorWatch
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.process_pool import Child, ChildSpec, ProcessPool, after_a_loss, failure
 from paceline.launch.supervisor import LOOK_SECONDS
 from paceline.signals import StopRequest, asked_to_stop
 from paceline.trainer.folder import RunFolder
 from paceline.trainer.trainer import Observer
+from paceline.transport.addresses import Address, is_loopback
 
 _EXIT_SECONDS = 2.0
 
@@ -35,8 +37,11 @@ def follow(
     `server` is the config of the server with the same index. That is started only if the coordinator says that the job
     has a server beside each worker.
     """
-    with asked_to_stop(math.inf) as stopping, closing(ProcessPool()) as children:  # A handover has no time limit.
-        follower = _Follower(children, private, observe, stopping, server, program)
+    with (
+        asked_to_stop(math.inf) as stopping,  # A handover has no time limit.
+        closing(ProcessPool()) as children,
+        closing(_Follower(children, private, observe, stopping, server, program)) as follower,
+    ):
         follower.start(member, launch_config)
         return follower.watch()
 
@@ -55,6 +60,11 @@ class _Follower:
         self._unstarted_server, self._colocated, self._program = server, False, program
         self._running: dict[Child, tuple[Member, LaunchConfig]] = {}
         self._ready: set[Child] = set()
+        self._coordinator: CoordinatorWatch | None = None
+
+    def close(self) -> None:
+        if self._coordinator is not None:
+            self._coordinator.close()
 
     def start(self, member: Member, launch_config: LaunchConfig) -> None:
         # It must not write to the run's folder before it is admitted, so it logs to this process's stderr.
@@ -76,6 +86,8 @@ class _Follower:
                     self._handle_event(child, kind, details)
             if self._colocated and any(launch_config.secret for _, launch_config in self._running.values()):
                 self._private.check()  # It holds the socket by which the worker reaches the server beside it.
+            if self._coordinator is not None and self._running and ending is None:
+                self._coordinator.check(self._stopping())
             for child in self._running if self._stopping() else ():
                 self._children.signal(child, signal.SIGTERM)
         if ending is None:
@@ -90,6 +102,7 @@ class _Follower:
     def _handle_event(self, child: Child, kind: str, details: dict[str, Any]) -> None:
         if kind == "admitted":
             self._colocated = details["colocated"]
+            self._watch_coordinator(self._running[child][1], details["heartbeat_timeout"])
         elif kind == "ready":
             self._joined(child, details)
         elif kind == "released" or (kind == "loss" and self._stopping()):
@@ -98,6 +111,11 @@ class _Follower:
             self._restart_or_raise(child, kind, details)
         elif kind != "replaced":  # A replaced member exits next.
             self._observe(kind, details)
+
+    def _watch_coordinator(self, launch_config: LaunchConfig, heartbeat_timeout_s: float) -> None:
+        endpoint = launch_config.coordinator
+        if self._coordinator is None and endpoint.startswith("tcp:") and not is_loopback(Address.parse(endpoint).host):
+            self._coordinator = CoordinatorWatch(launch_config, heartbeat_timeout_s)
 
     def _joined(self, child: Child, details: dict[str, Any]) -> None:
         child.role, child.index = details["role"], details["index"]

@@ -13,6 +13,7 @@ from paceline.cluster.admission import Member
 from paceline.cluster.launch_config import PROGRAM, LaunchConfig
 from paceline.cluster.process import ProcessInfo
 from paceline.config.schema import Settings
+from paceline.errors import Left, Stopped
 from paceline.launch.colocation import leader_offsets, server_offset
 from paceline.launch.follower import follow
 from paceline.launch.private_folder import PrivateFolder
@@ -81,7 +82,12 @@ class Launcher:
         assert slot is not None
         member = slot.role, slot.index
         server = None if slot.servers else self.launch_config(("server", slot.index), server_offset(slot))
-        return follow(member, self.launch_config(member, slot.local_rank), self.private, self.observe, server)
+        try:
+            return follow(member, self.launch_config(member, slot.local_rank), self.private, self.observe, server)
+        except Left as left:
+            if slot.success_is_final:  # The rank must come back, or the job could never start again.
+                raise Stopped(str(left)) from None
+            raise
 
     def launch_config(self, member: Member, offset: int) -> LaunchConfig:
         launch_config = replace(
@@ -135,9 +141,10 @@ class _Spawner:
             self.children.signal(lost, signal.SIGKILL)
         self.start({member: replace(launch_config, life=life, restarts=restarts)})
 
-    def start_elsewhere(self, member: Member) -> None:
+    def start_elsewhere(self, member: Member, replaces: str = "") -> None:
         if self._elsewhere is not None:
-            launch_config = replace(self._launch.launch_config(member, next(self._offsets)), life=next(self._lives))
+            launch_config = self._launch.launch_config(member, next(self._offsets))
+            launch_config = replace(launch_config, life=next(self._lives), replaces=replaces)
             self._elsewhere.start_members({member: launch_config}, self._setup)
 
     def check(self, gathered: bool) -> None:

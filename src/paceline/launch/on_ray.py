@@ -4,82 +4,167 @@ import logging
 import os
 import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from paceline.cluster.admission import Member
-from paceline.cluster.launch_config import PROGRAM, LaunchConfig, secret_for
-from paceline.cluster.process import ProcessInfo
+from paceline.cluster.admission import Member, name_of
+from paceline.cluster.handshake import within_exact_limit
+from paceline.cluster.launch_config import PROGRAM, LaunchConfig
+from paceline.config.schema import Settings
 from paceline.errors import InputError, PacelineError
 from paceline.launch.private_folder import PrivateFolder
-from paceline.launch.process_pool import ChildSpec, ProcessPool, after_a_loss, failure
+from paceline.launch.process_pool import failure
+from paceline.launch.ray_member import Failure, RayMember
+from paceline.launch.ray_resources import RayNode, cpu_share, gpu_share
 from paceline.machine import cache_folder
-from paceline.trainer.folder import RunFolder
 from paceline.trainer.setup import Setup
 from paceline.transport import keys
 from paceline.transport.addresses import LOOPBACK, Address, facing, is_loopback
-from paceline.transport.sockets import IDLE_SECONDS
 
 _PRIVATE_STORE_BYTES = 200 << 20
 _SOCKET_BYTES = len("/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store")
 
 
+@dataclass(eq=False)
+class _Placed:
+    member: Member
+    launch_config: LaunchConfig
+    needs: dict[str, Any]
+    node: str | None  # The node that was asked for, if one was.
+    actor: Any
+    ready: Any  # Ray's future of its PID@HOST, once it has joined the job
+    ending: Any  # and that of how it has failed
+
+
 class RayLauncher:
     def __init__(self, ray: Any) -> None:
-        self._ray = ray
-        self._task = ray.remote(max_retries=0, scheduling_strategy="SPREAD")(_run_member)
-        self._tasks: dict[Any, Member] = {}
-        here = ray.util.get_node_ip_address()
-        self._others = [
-            node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] != here
+        self._ray, self._actor, self._placed = ray, ray.remote(RayMember), list[_Placed]()
+        self._retries_left = 0
+        self._needs: dict[str, Any] = {}  # of a worker
+        self._here, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        others = [node.address for node in self.nodes() if node.address != address]
+        self.host = facing(others[0]) if others else LOOPBACK  # This machine, as other nodes see it.
+
+    def nodes(self) -> list[RayNode]:
+        return [
+            RayNode(node["NodeID"], node["NodeManagerAddress"], has.get("CPU", 0), int(has.get("GPU", 0)))
+            for node in self._ray.nodes()
+            if node["Alive"] and (has := node["Resources"])
         ]
-        self.host = facing(self._others[0]) if self._others else LOOPBACK  # This machine, as other nodes see it.
+
+    def default_threads(self, settings: Settings, typed: dict[str, Any]) -> int:
+        """Share out the CPUs that are free on the nodes. This machine's own say nothing about those."""
+        if self.host == LOOPBACK or self._gpu_share(settings, typed):
+            return settings.threads
+        free = self._ray._private.state.available_resources_per_node()  # No public function tells them by node.
+        nodes = [node._replace(cpus=free.get(node.id, {}).get("CPU", 0)) for node in self.nodes()]
+        cpus = cpu_share(nodes, settings.workers, 0, int(max(node.cpus for node in nodes)))
+        return within_exact_limit(settings, max(1, int(cpus)))
 
     def start_members(self, launch_configs: dict[Member, LaunchConfig], setup: Setup) -> None:
-        settings, resources = setup.settings, self._ray.cluster_resources()
-        share = resources.get("CPU", 0) / settings.workers
-        cores = min(settings.threads, int(share)) if share >= 1 else int(share * 100) / 100
-        wants_gpu = settings.device == "cuda" or (
-            settings.device == "cpu" and "device" not in next(iter(launch_configs.values())).typed
-        )
-        gpus = int(wants_gpu and resources.get("GPU", 0) >= settings.workers + settings.standby)
+        settings = setup.settings
+        if not self._needs:  # Once, so that a replacement asks for the same after a node has been lost.
+            gpus = self._gpu_share(settings, next(iter(launch_configs.values())).typed)
+            cpus = cpu_share(self.nodes(), settings.workers, gpus, settings.threads)
+            self._needs, self._retries_left = {"num_cpus": cpus, "num_gpus": gpus}, settings.max_restarts
         for member, launch_config in launch_configs.items():
-            # A server reserves nothing, so a job fits wherever its workers do.
-            needs = {"num_cpus": cores, "num_gpus": gpus} if member[0] != "server" else {"num_cpus": 0}
-            if member[0] == "standby" or launch_config.life:  # A frozen member still holds its CPUs.
-                needs["num_cpus"] = 0
+            self._end_lost(launch_config.replaces)
             typed = {"threads": settings.threads} | launch_config.typed
-            self.start(member, replace(launch_config, local_rank=0 if gpus else member[1], typed=typed), PROGRAM, needs)
+            local_rank = 0 if self._needs["num_gpus"] else member[1]
+            launch_config = replace(launch_config, local_rank=local_rank, typed=typed)
+            self.start(member, launch_config, PROGRAM, self._needs_of(member, launch_config))
 
     def start(self, member: Member, launch_config: LaunchConfig, program: str, needs: dict[str, Any]) -> None:
         """Run the module `program` in a process on some node. `needs` are the Ray resources to reserve for it."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        node = self._node_for(member, launch_config, needs)
+        strategy = NodeAffinitySchedulingStrategy(node, soft=False) if node else "SPREAD"
+        actor = self._actor.options(scheduling_strategy=strategy, **needs).remote()
         # The secret stays off Ray's own connections: each node reads its copy of the key file.
         sent = replace(launch_config, secret=launch_config.secret and "", spread=True)
-        self._tasks[self._task.options(**needs).remote(member, sent, program, list(sys.path))] = member
+        ready, ending = actor.start.remote(member, sent, program, list(sys.path)), actor.watch.remote()
+        self._placed.append(_Placed(member, launch_config, needs, node, actor, ready, ending))
 
     def failures(self) -> Iterator[tuple[Member, str, dict[str, Any], str]]:
         """Yield each process that has ended badly since the last call: "error" or "loss", details and a remedy."""
-        for task in self._ray.wait(list(self._tasks), timeout=0)[0]:
-            role, index = member = self._tasks.pop(task)
-            try:
-                failed = self._ray.get(task)
-            except self._ray.exceptions.RayError as error:
-                failed = "loss", {"message": f"Ray lost {role} {index}: {error}"}, ""
-            if failed is not None:
-                yield member, failed[0], failed[1], failed[2]
+        for placed, failed in self._failures():
+            yield placed.member, *failed
 
     def check(self, gathered: bool) -> None:
-        for (role, index), kind, details, remedy in self.failures():
-            # Once the job has begun, the coordinator notices a loss, and asks for a replacement.
+        for placed, (kind, details, remedy) in self._failures():
             if kind == "error" or not gathered:
-                raise failure(f"{role} {index}", kind, details, remedy)
+                raise failure(name_of(placed.member), kind, details, remedy)
+            # The coordinator asks for the replacement of a member that has joined, and knows of no other.
+            # One may have been sent to a node that was dead before Ray had noticed.
+            if self._process_of(placed) is None and self._retries_left:
+                self._retries_left -= 1
+                self.start(placed.member, placed.launch_config, PROGRAM, placed.needs)
 
     def close(self) -> None:
-        for task in self._tasks:
-            self._ray.cancel(task, force=True)
+        for placed in list(self._placed):
+            self._end(placed)
+
+    def _gpu_share(self, settings: Settings, typed: dict[str, Any]) -> float:
+        nodes, workers = self.nodes(), settings.workers + settings.standby
+        # This machine may lack a GPU though the others have them. Then they are used if there is one for each.
+        is_automatic = settings.device == "cpu" and typed.get("device", "auto") == "auto"
+        if settings.device == "cuda" or (is_automatic and sum(node.gpus for node in nodes) >= workers):
+            return gpu_share(nodes, workers)
+        return 0
+
+    def _needs_of(self, member: Member, launch_config: LaunchConfig) -> dict[str, Any]:
+        if member[0] == "server":  # It reserves nothing, so a job fits wherever its workers do.
+            return {"num_cpus": 0}
+        # A replacement may wait for free CPUs, and so for a new node, only while another worker carries on.
+        others_go_on = launch_config.replaces and any(
+            each.member[0] != "server" and self._process_of(each) for each in self._placed
+        )
+        reserves_cpus = member[0] == "worker" and (not launch_config.life or others_go_on)
+        return self._needs if reserves_cpus else self._needs | {"num_cpus": 0}
+
+    def _node_for(self, member: Member, launch_config: LaunchConfig, needs: dict[str, Any]) -> str | None:
+        """Return the node for a member, or None to let Ray find one with room."""
+        if is_loopback(Address.parse(launch_config.coordinator).host):  # No other node could reach it.
+            return str(self._here)
+        if any(needs.values()):
+            return None
+        # Ray puts an actor that reserves nothing on any node, which can leave every copy of a shard on one.
+        same_role = Counter(each.node for each in self._placed if each.member[0] == member[0])
+        # A node with no CPUs, such as many a head, is not meant for work.
+        return min(self.nodes(), key=lambda node: (not node.cpus, same_role[node.id])).id
+
+    def _end_lost(self, process: str) -> None:
+        """Free what a lost member has reserved. One that is frozen would hold its GPU and its CPUs for good."""
+        matches = [each for each in self._placed if process and self._process_of(each) == process]
+        if len(matches) == 1:  # Containers may share a host name, and repeat process ids.
+            self._end(matches[0])
+
+    def _process_of(self, placed: _Placed) -> str | None:
+        with suppress(self._ray.exceptions.RayError):
+            if self._ray.wait([placed.ready], timeout=0)[0]:
+                return cast(str | None, self._ray.get(placed.ready))
+        return None
+
+    def _failures(self) -> Iterator[tuple[_Placed, Failure]]:
+        by_ending = {each.ending: each for each in self._placed}
+        for ending in self._ray.wait(list(by_ending), timeout=0)[0]:
+            self._end(placed := by_ending[ending])
+            try:
+                self._ray.get(placed.ready)  # It raises what went wrong at the start.
+                failed = self._ray.get(ending)
+            except self._ray.exceptions.RayError as error:
+                failed = "loss", {"message": f"Ray lost {name_of(placed.member)}: {error}"}, ""
+            if failed is not None:
+                yield placed, failed
+
+    def _end(self, placed: _Placed) -> None:
+        self._placed.remove(placed)
+        self._ray.kill(placed.actor)
 
 
 @contextmanager
@@ -111,34 +196,6 @@ def ray_launcher(scratch: Path) -> Iterator[RayLauncher]:
                 raise PacelineError(f"Cannot start or reach Ray: {error} Check RAY_ADDRESS.") from None
             held.callback(ray.shutdown)
         yield held.enter_context(closing(RayLauncher(ray)))
-
-
-def _run_member(
-    member: Member, launch_config: LaunchConfig, program: str, paths: list[str]
-) -> tuple[str, dict[str, Any], str] | None:
-    """The Ray task. It launches one process on its node, and returns how that process failed, if it did."""
-    sys.path.extend(path for path in paths if path not in sys.path and os.path.exists(path))
-    coordinator, log = Address.parse(launch_config.coordinator), RunFolder(launch_config.folder).log_file(*member)
-    try:
-        if not is_loopback(coordinator.host):
-            own = Address(facing(coordinator.host), Address.parse(launch_config.listen).port)
-            launch_config = replace(launch_config, listen=own.endpoint, advertise="")
-        if launch_config.secret is not None:
-            secret = secret_for([coordinator.host], launch_config.typed.get("keys"))
-            launch_config = replace(launch_config, secret=secret)
-            if secret is None:
-                raise InputError(f"This Ray node lacks the coordinator's key file. Copy it to {keys.default_path()}.")
-    except InputError as error:
-        return "error", {"message": str(error), "exit_status": error.exit_status}, ""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with PrivateFolder.create() as private, closing(ProcessPool()) as children:
-        children.start([ChildSpec(ProcessInfo(*member, program, str(private.path)), log, launch_config.to_message())])
-        while True:  # The member enforces the deadlines.
-            for _, kind, details in children.news(IDLE_SECONDS) or ():
-                if kind in ("error", "loss") and not details.get("relayed"):
-                    return kind, details, after_a_loss(log)
-                if kind in ("done", "error", "released", "replaced"):
-                    return None
 
 
 def _scratch_home_variables(home: Path) -> dict[str, str]:

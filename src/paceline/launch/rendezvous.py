@@ -74,7 +74,12 @@ class Rendezvous:
         if self.slot is None:
             return launch_config
         return replace(
-            launch_config, spread=True, local_rank=self.slot.local_rank, local_workers=self.slot.local_processes
+            launch_config,
+            spread=True,
+            local_rank=self.slot.local_rank,
+            local_workers=self.slot.local_processes,
+            cores=self.slot.cores,
+            fixed_ranks=self.slot.fixed_ranks,
         )
 
 

@@ -1,6 +1,7 @@
 """Watching the processes that the coordinator's launcher has started, and restarting those that die."""
 
 import signal
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,8 +27,8 @@ class Spawner(Protocol):
     def start_again(self, member: Member, lost: Child | None, restarts: int) -> None:
         """Start a process in this slot, at the address of the one that was lost."""
 
-    def start_elsewhere(self, member: Member) -> None:
-        """Replace a member that was not a child, if that falls to this launcher."""
+    def start_elsewhere(self, member: Member, replaces: str = "") -> None:
+        """Replace a member that was not a child, if that falls to this launcher. `replaces` is its PID@HOST."""
 
     def check(self, gathered: bool) -> None:
         """Raise if a member that is not a child has failed."""
@@ -103,18 +104,18 @@ class Supervisor:
             self._observe("notice", {"text": f"{details['role']} {details['index']} has handed over, and left."})
         elif kind == "member restart":
             self._restarts = max(self._restarts, details["restarts"])
-            self._replace((details["role"], details["index"]), details["replaces"], bool(details["remote_host"]))
+            self._replace((details["role"], details["index"]), details["replaces"], details["remote_host"])
         elif kind not in ("alive", "admitted"):
             self._observe(kind, details)
 
-    def _replace(self, member: Member, pid: int | None, is_remote: bool = False) -> None:
-        known = [] if is_remote else [*self._children.started, *(child for child, _ in self._dead.values())]
+    def _replace(self, member: Member, pid: int | None, remote_host: str | None = None) -> None:
+        known = [] if remote_host else [*self._children.started, *(child for child, _ in self._dead.values())]
         lost = next((each for each in known if pid is not None and each.pid == pid), None)
         if (self._asked and pid is None) or lost in self._replaced:  # No new member is needed during a stop.
             return
         self._replaced |= {lost} if lost else set()
         if lost is None and pid is not None:
-            self._spawner.start_elsewhere(member)
+            self._spawner.start_elsewhere(member, f"{pid}@{remote_host or socket.gethostname()}")
         elif lost is None or lost in self._ready:  # One that never got ready is replaced in `_handle_death`.
             self._spawner.start_again(member, lost, self._restarts)
 

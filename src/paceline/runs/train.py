@@ -10,13 +10,16 @@ from typing import Any
 
 from paceline import mirrors
 from paceline.cluster import running_job
+from paceline.cluster.handshake import default_threads
+from paceline.config.schema import Settings
 from paceline.config.sources import Given, build, read_config, write_config
 from paceline.errors import InputError, PacelineError
 from paceline.jobs import DEFAULT, job_type
-from paceline.launch.environment import read_slot
+from paceline.launch.environment import read_slot, with_current_address
+from paceline.launch.failed_start import failure_shared
 from paceline.launch.launcher import Launcher, RemoteLauncher
 from paceline.launch.private_folder import PrivateFolder
-from paceline.launch.rendezvous import Rendezvous
+from paceline.launch.rendezvous import COORDINATOR, Rendezvous
 from paceline.runs import resuming
 from paceline.runs.outline import outline
 from paceline.runs.prepare import prepare, with_collective
@@ -27,7 +30,7 @@ from paceline.trainer import checkpoints, health
 from paceline.trainer.devices import numbered
 from paceline.trainer.executor import LocalExecutor
 from paceline.trainer.folder import RunFolder, this_process
-from paceline.trainer.job_type import RoundJob, step_job
+from paceline.trainer.job_type import Notify, RoundJob, step_job
 from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer, trainer_type
 
@@ -86,8 +89,9 @@ def _train(
         if checking:
             raise InputError(f"check compares steps on one global batch, which a {name} job lacks. Use --compare.")
         return kind.run(given | {"job": name}, out, resume, observe)
-    slot = read_slot(os.environ, given) if given.get("on") == "env" else None
+    slot = read_slot(os.environ, given, notify) if given.get("on") == "env" else None
     if slot is not None:
+        slot = with_current_address(slot, given, notify)
         given = given | {"workers": slot.workers} | ({"servers": slot.servers} if slot.servers else {})
     elif "on" not in given and any(os.environ.get(name, "1") != "1" for name in _LAUNCHERS_SIZES):
         notify(
@@ -100,10 +104,13 @@ def _train(
         site = Rendezvous.of(typed, slot) if given.get("on") != "ray" else Rendezvous(typed)
         if slot is not None and not slot.hosts_coordinator:
             return Launcher(site, private, folder, observe, running_job.wrap(job) if job else b"").follow()
+        starting = held.enter_context(ExitStack())
+        if slot is not None and (others := slot.workers + slot.servers - 1):
+            starting.enter_context(failure_shared(site.launch_config(COORDINATOR, 0, private, ""), others, notify))
         if resume:
             if not folder.config.is_file():
                 raise InputError(f"{out} holds no run to resume. Check --out, or leave --resume out to start one.")
-            claim = held.enter_context(folder.claimed(_PREDECESSOR_SECONDS * auto_resume))
+            claim = _claim_again(folder, given, held, notify) if auto_resume else held.enter_context(folder.claimed())
             given, last = resuming.resumed(given, folder, notify)
             if folder.incoming.is_dir():
                 (private.path / folder.incoming.name).symlink_to(folder.incoming)
@@ -115,12 +122,16 @@ def _train(
         if job is not None:  # An object takes the place of the file that an earlier run named.
             given = {name: value for name, value in given.items() if name != "source"}
         setup = prepare(given, folder.path, private.path, origin, last is not None, notify)
+        if slot is not None and "threads" not in typed:  # Only this machine's workers share its cores.
+            setup = _with_threads(setup, default_threads(setup.settings, slot.local_processes, slot.cores))
         recording = Recording(setup.settings, folder, observe, step_job(setup.settings).observer(setup))
         if setup.settings.on == "ray":
             from paceline.launch.on_ray import ray_launcher
 
             placer = ray = held.enter_context(ray_launcher(private.path))
             site = Rendezvous.of(typed, host=ray.host)
+            if "threads" not in typed:
+                setup = _with_threads(setup, ray.default_threads(setup.settings, typed))
         setup = replace(with_collective(setup, site.is_open), checking=checking)
         serialised_job = running_job.wrap(job) if job and setup.settings.workers else b""
         if last is not None:
@@ -130,6 +141,7 @@ def _train(
                 for text in health.of_model(checkpoints.pick(folder.path).progress, summary.get("test")).warnings:
                     notify(f"Warning: {text}")
                 if slot is not None:  # The other ranks cannot know, and would wait.
+                    starting.close()
                     Launcher(site, private, folder, observe, serialised_job).lead(replace(setup, finished=True), claim)
                 return summary
             done = last.progress.step
@@ -150,6 +162,7 @@ def _train(
             held.enter_context(setup.stream.receiving(folder.path))
         for line in outline(setup):
             notify(line)
+        starting.close()
         if not setup.settings.workers:
             work = partial(_train_here, setup, recording.observe)
         else:
@@ -169,6 +182,20 @@ def check(given: Given, scratch: Path, *, observe: Observer, job: object = None)
     length = {} if "steps" in given else {"steps": _CHECK_STEPS}
     length |= {"max_restarts": 0, "tensorboard": False}
     return train(given | length, scratch, resume=False, observe=observe, job=job, checking=True)
+
+
+def _claim_again(folder: RunFolder, given: Given, held: ExitStack, notify: Notify) -> int:
+    """Claim the folder of a run that is started again. Shared storage keeps a lost machine's lock for minutes."""
+    with suppress(InputError):
+        return held.enter_context(folder.claimed())
+    is_local = given.get("on", "local") == "local"
+    patience_s = _PREDECESSOR_SECONDS if is_local else given.get("start_timeout", Settings.start_timeout)
+    notify(f"Waiting for the job before this one to let go of {folder.path}, for at most {patience_s:g} seconds.")
+    return held.enter_context(folder.claimed(patience_s))
+
+
+def _with_threads(setup: Setup, threads: int) -> Setup:
+    return replace(setup, settings=replace(setup.settings, threads=threads))
 
 
 def _train_here(setup: Setup, observe: Observer) -> dict[str, Any]:

@@ -44,6 +44,10 @@ def resolved(host: str) -> str:
         raise InputError(f"The host {host!r} has no IPv4 address. Check it, or give a number.") from None
 
 
+def is_number(host: str) -> bool:
+    return host.replace(".", "").isdecimal()
+
+
 def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(resolved(host)).is_loopback
 
