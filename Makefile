@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest
+CLUSTERS_AT_ONCE ?= 2
 
 # Many tests wait for other processes, so two of them to a core keep it busy.
 PYTEST := pytest -n 4 --dist worksteal
@@ -35,7 +36,7 @@ test-slow: install
 # Real Slurm, Ray and Paddle launchers, and pods, in namespaces that end with each test. It needs root, and apt-get.
 test-clusters: install .peers/paddle/ready
 	tests/real_clusters/install_slurm.sh
-	$(BIN)/pytest -n 2 --dist worksteal -m clusters tests/real_clusters
+	$(BIN)/pytest -n $(CLUSTERS_AT_ONCE) --dist worksteal -m clusters tests/real_clusters
 
 .peers/paddle/ready:
 	$(PYTHON) -m venv --clear $(@D)

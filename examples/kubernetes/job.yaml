@@ -31,6 +31,7 @@ spec:
       - action: Ignore # An eviction is no fault of the job's.
         onPodConditions:
           - type: DisruptionTarget
+            status: "True"
       - action: FailJob # A bad row or setting would be as bad the next time.
         onExitCodes:
           operator: In

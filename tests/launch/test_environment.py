@@ -5,10 +5,11 @@ import socket
 
 import pytest
 
-from paceline import __version__
+from paceline import __version__, machine
 from paceline.cluster.admission import Admission
 from paceline.config.sources import build
 from paceline.errors import InputError, PacelineError
+from paceline.launch import environment
 from paceline.launch.environment import read_slot
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.rendezvous import COORDINATOR, Rendezvous
@@ -61,6 +62,16 @@ MASTER = "WORLD_SIZE=5 MASTER_ADDR=a MASTER_PORT=6170"
         ),
         ("PADDLE_TRAINER_ID=1 PADDLE_TRAINERS=x,y,z PADDLE_PSERVER_ENDPOINTS=a:6170,a:6171", ("worker", 1), "a", False),
         (f"{MASTER} RANK=0", ("worker", 0), "a", True),
+        (f"{MASTER} JOB_COMPLETION_INDEX=0", ("worker", 0), "a", True),
+        (f"{MASTER} JOB_COMPLETION_INDEX=4", ("server", 1), "a", False),
+        (f"{MASTER} JOB_COMPLETION_INDEX=0 RANK=1", ("worker", 1), "a", False),  # torchrun in a pod
+        (
+            "PADDLE_TRAINERS_NUM=3 PADDLE_PSERVERS_IP_PORT_LIST=127.0.0.1:6170,127.0.0.1:6171 TRAINING_ROLE=PSERVER "
+            "POD_IP=192.0.2.7 PADDLE_PORT=6171",
+            ("server", 1),
+            "127.0.0.1",
+            False,
+        ),
         (f"{MASTER} RANK=4 LOCAL_WORLD_SIZE=5", ("server", 1), "127.0.0.1", False),
         ("SLURM_PROCID=3 SLURM_NTASKS=5 SLURM_NODELIST=n[03-05,9],gpu1 MASTER_PORT=6170", ("server", 0), "n03", False),
         ("SLURM_PROCID=2 SLURM_NTASKS=5 SLURM_NODELIST=self MASTER_PORT=6170", ("worker", 2), "127.0.0.1", False),
@@ -70,6 +81,59 @@ def test_each_launchers_variables_give_the_role(variables, member, host, hosts):
     found = slot(variables, servers=2)
     assert (found.role, found.index, found.workers, found.servers) == (*member, 3, 2)
     assert (found.coordinator, found.hosts_coordinator) == ((host, 7179), hosts)
+
+
+@pytest.mark.parametrize(
+    ("variables", "local"),
+    [
+        ("PADDLE_TRAINER_ID=0", (0, 1)),
+        ("PADDLE_TRAINER_ID=2", (1, 2)),
+        ("TRAINING_ROLE=PSERVER POD_IP=b PADDLE_PORT=6170", (2, 3)),
+    ],
+)
+def test_paddles_endpoints_give_the_local_rank(variables, local):
+    found = slot(f"{FLEET} PADDLE_TRAINER_ENDPOINTS=a:1,b:1,b:2 {variables}")
+    assert (found.local_rank, found.local_processes) == local
+
+
+@pytest.mark.parametrize(
+    ("variables", "usable", "threads"),
+    [
+        ("SLURM_CPUS_PER_TASK=8 SLURM_CPUS_ON_NODE=32", 8, 8),  # pinned
+        ("SLURM_CPUS_PER_TASK=8 SLURM_CPUS_ON_NODE=32", 128, 8),  # not even confined
+        ("SLURM_CPUS_ON_NODE=32", 8, 8),
+        ("SLURM_CPUS_ON_NODE=32", 32, 8),
+        ("SLURM_CPUS_ON_NODE=32 SLURM_NODEID=2", 32, 32),
+        ("", 32, 8),
+    ],
+)
+def test_a_slurm_task_uses_its_own_cores_and_no_more(monkeypatch, variables, usable, threads):
+    monkeypatch.setattr(machine, "usable_cores", lambda: usable)
+    found = slot(f"SLURM_PROCID=0 SLURM_NTASKS=9 SLURM_NODELIST=n[1-3] SLURM_STEP_TASKS_PER_NODE=4(x2),1 {variables}")
+    assert machine.cores_of_worker(found.local_processes, found.cores) == threads
+
+
+@pytest.mark.parametrize(
+    ("nodes", "last"), [("self,b", "b"), ("self,n[03-05,09-12]", "n12"), ("self,r[1-2]n[7]", "r2n7")]
+)
+def test_slurms_first_node_finds_its_address_when_its_name_is_loopback(monkeypatch, nodes, last):
+    monkeypatch.setattr(environment, "facing", {last: "192.0.2.1"}.get)
+    assert slot(f"SLURM_PROCID=0 SLURM_NTASKS=9 SLURM_NODELIST={nodes}").coordinator.host == "192.0.2.1"
+
+
+def test_a_name_is_waited_for_until_the_deadline(monkeypatch):
+    def lookup(_host):
+        if not notices:
+            raise socket.gaierror
+        return "192.0.2.9"
+
+    notices, variables = [], {"JOB_COMPLETION_INDEX": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "late"}
+    monkeypatch.setattr(socket, "gethostbyname", lookup)
+    with pytest.raises(PacelineError, match=r"Gave up on late .* no IPv4 address.*start_timeout") as raised:
+        read_slot(variables, {"start_timeout": 0.01})
+    assert raised.value.exit_status == 1  # Status 2 would tell the scheduler not to try again.
+    assert read_slot(variables, {}, notices.append).coordinator.host == "late"
+    assert notices == ["Waiting for late: the name has no IPv4 address."]
 
 
 def test_slurm_jobs_on_one_node_get_ports_of_their_own():
@@ -82,6 +146,8 @@ def test_slurm_jobs_on_one_node_get_ports_of_their_own():
     [
         ("", {}, "none is set"),
         ("RANK=0", {}, "WORLD_SIZE"),
+        ("JOB_COMPLETION_INDEX=0", {}, "set WORLD_SIZE .* MASTER_ADDR"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_NODELIST=n[1-2] ENVIRONMENT=BATCH", {}, "Put srun before"),
         (f"{MASTER} RANK=x", {}, "RANK is 'x'"),
         (f"{MASTER} RANK=5", {}, "only 5"),
         (f"{MASTER} RANK=0", {"servers": 5}, "leaves no worker"),

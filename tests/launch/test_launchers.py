@@ -86,7 +86,7 @@ def test_a_server_beside_each_worker(start, alone, tmp_path, options):
 def test_torchrun(start, alone, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 3, "--no-python"]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
-    ended(start("", "--on", "env", "--servers", 1, before=torchrun))
+    assert json.loads(ended(start("", "--on", "env", "--servers", 1, before=torchrun)))["rows"] == 1050  # Only once.
     assert_same_bits(state(tmp_path / "run"), alone)
     assert sorted(members(tmp_path / "run")) == [("coordinator", 0), ("server", 0), ("worker", 0), ("worker", 1)]
 
@@ -206,6 +206,13 @@ def test_strays_are_refused_by_name_and_the_job_goes_on(start, unseen_rows, alon
     for process in (start(rank(1, 3, port), *options), first, second):
         ended(process)
     assert_same_bits(state(tmp_path / "run"), alone)
+
+
+def test_a_rank_0_that_cannot_start_tells_the_others_why(start, tmp_path):
+    (port,) = free_ports(1)
+    commands = [start(rank(number, 2, port), "--on", "env", data=tmp_path / "missing") for number in range(2)]
+    first, second = (json.loads(ended(each, 2))["error"] for each in commands)
+    assert second == f"worker 1: The coordinator has not started. {first}"
 
 
 def test_both_sides_give_up_at_the_deadline_and_say_who_is_missing(start):

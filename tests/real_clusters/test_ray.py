@@ -73,16 +73,17 @@ def test_a_submitted_job_fits_its_workers_to_the_nodes(site, rows, run):
     run.assert_as_one_process()
 
 
-def test_a_job_on_loopback_keeps_off_a_node_that_is_added(site, start, run):
+@pytest.mark.parametrize("listens", [False, True])
+def test_a_job_that_starts_on_one_node_uses_another_only_if_it_listens_there(site, start, run, listens):
     ray = Ray(site, cpus=1)
-    job = start(ray, *ENDLESS, "--workers", 1, "--servers", 1, *slowed(1))
+    job = start(ray, *ENDLESS, "--workers", 1, "--servers", 2, *slowed(1), *["--listen", ray.head.address] * listens)
     run.goes_on()
     ray.add("node1", cpus=4)
     for role in ("worker", "server"):
         process_of(site, member := run.members()[role, 0]).kill()
         run.until(lambda role=role, old=member: run.members().get((role, 0), old) != old, "it is replaced")
         run.goes_on()
-    assert run.hosts("worker") == run.hosts("server") == ["head"]
+    assert run.hosts("server") == ["head", "node1" if listens else "head"]
     stop(job, run)
 
 

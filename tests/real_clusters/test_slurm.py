@@ -15,15 +15,21 @@ SRUN = ["srun", "--nodes", 2, "--ntasks", 2]
 
 
 @pytest.fixture(scope="module")
-def slurm(tmp_path_factory):
+def cluster(tmp_path_factory):
     with site_in(tmp_path_factory.mktemp("slurm")) as site:
         yield Slurm(site)
 
 
 @pytest.fixture
-def train(slurm, rows, run):
-    yield ["paceline", "train", "ctr", rows, *JOB, "--on", "env", "--out", run.path]
-    slurm.run("scancel", "--user", "root")  # A test that has failed must not hold the nodes.
+def slurm(cluster):
+    """For a script of your own: `slurm.run(*SRUN, "python", script)`. It returns the command, with its `output`."""
+    yield cluster
+    cluster.run("scancel", "--user", "root")  # A test that has failed must not hold the nodes.
+
+
+@pytest.fixture
+def train(rows, run):
+    return ["paceline", "train", "ctr", rows, *JOB, "--on", "env", "--out", run.path]
 
 
 def submit(slurm, run, *arguments):
@@ -81,7 +87,6 @@ def test_a_batch_script_that_forgets_srun_is_told(slurm, train, tmp_path):
     assert "Put srun before" in (tmp_path / "log").read_text()
 
 
-@pytest.mark.usefixtures("train")
 def test_the_example_finishes(slurm, rows, run):
     number, log = submit(slurm, run, rows, *JOB)
     job = slurm.ended(number)
@@ -89,7 +94,6 @@ def test_the_example_finishes(slurm, rows, run):
     run.assert_as_one_process()
 
 
-@pytest.mark.usefixtures("train")
 def test_the_example_survives_preemption_and_a_warning_and_obeys_scancel(slurm, rows, run):
     number, _ = submit(slurm, run, rows, *ENDLESS, *slowed(2))
     run.goes_on()
