@@ -9,7 +9,7 @@ PYTEST := pytest -n 4 --dist worksteal
 # The tests start hundreds of processes. Without cached bytecode, each would compile paceline's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint quick test pytest test-slow test-clusters test-lowest bench
+.PHONY: install demo lint quick test pytest test-slow test-clusters test-models test-lowest bench
 
 install: .venv/installed-dev
 
@@ -42,6 +42,10 @@ test-clusters: install .peers/paddle/ready
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install -q --no-compile paddlepaddle==3.3.1
 	touch $@
+
+# The PyTorch examples on pretrained models, which it downloads. It takes about 8 GB of memory.
+test-models: install
+	$(BIN)/pytest -m models -s tests/models/test_examples.py
 
 # The oldest versions that pyproject.toml allows, in an environment of their own. It takes about 7 GB.
 test-lowest:
