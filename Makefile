@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest
+CLUSTERS_AT_ONCE ?= 2
 
 # Many tests wait for other processes, so two of them to a core keep it busy.
 PYTEST := pytest -n 4 --dist worksteal
@@ -8,7 +9,7 @@ PYTEST := pytest -n 4 --dist worksteal
 # The tests start hundreds of processes. Without cached bytecode, each would compile paceline's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint quick test pytest test-slow test-models test-lowest gpu-check bench
+.PHONY: install demo lint quick test pytest test-slow test-clusters test-models test-lowest gpu-check bench
 
 install: .venv/installed-dev
 
@@ -22,15 +23,25 @@ lint: install
 
 # The tests that start no process, apart from the heavy ones.
 quick: lint
-	$(BIN)/pytest -n 2 --dist worksteal --quick -m "not slow and not heavy" -q -rfE
+	$(BIN)/pytest -n 2 --dist worksteal --quick -m "not slow and not heavy and not clusters" -q -rfE
 
 test: lint pytest
 
 pytest: install
-	$(BIN)/$(PYTEST) -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow and not clusters"
 
 test-slow: install
 	$(BIN)/$(PYTEST) -m slow
+
+# Real Slurm, Ray and Paddle launchers, and pods, in namespaces that end with each test. It needs root, and apt-get.
+test-clusters: install .peers/paddle/ready
+	tests/real_clusters/install_slurm.sh
+	$(BIN)/pytest -n $(CLUSTERS_AT_ONCE) --dist worksteal -m clusters tests/real_clusters
+
+.peers/paddle/ready:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install -q --no-compile paddlepaddle==3.3.1
+	touch $@
 
 # The PyTorch examples on pretrained models, which it downloads. It takes about 8 GB of memory.
 test-models: install
@@ -42,7 +53,7 @@ test-lowest:
 	$(PYTHON) tests/lowest.py > $(LOWEST)/constraints.txt
 	$(LOWEST)/bin/python -m pip install -q -c $(LOWEST)/constraints.txt -e '.[dev]'
 	for job in ctr linear graph federated; do $(LOWEST)/bin/paceline demo $$job || exit; done
-	$(LOWEST)/bin/$(PYTEST) -m "not slow"
+	$(LOWEST)/bin/$(PYTEST) -m "not slow and not clusters"
 
 # It installs nothing, since a machine with a GPU may have no network. With no .venv, PYTHON must have the dependencies.
 gpu-check:
