@@ -94,9 +94,9 @@ def by_hand(epochs):
             kept.update(
                 average=AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.7)), plateau=on_plateau(optimizer)
             )
+        callback(step, model)
         if step > 2:
             kept["average"].update_parameters(model)
-        callback(step, model)
         if step % PER_EPOCH == 0:
             losses.append(loss(kept["average"], data(33, 1).tensors).item())
             kept["plateau"].step(losses[-1])

@@ -5,8 +5,12 @@ import os
 import re
 
 import pytest
+import torch
 from hosts import example, site_in
+from loop_script import Training
+from plain import as_arrays
 from slurm_cluster import Slurm
+from support import ROOT, assert_close
 from watching import ENDLESS, JOB, slowed
 
 pytestmark = pytest.mark.clusters
@@ -55,6 +59,14 @@ def test_srun_prints_one_json_object(slurm, train, run):
     assert json.loads(slurm.run(*SRUN, *train, "--servers", 1, "--json").output)["rows"] == 1050
     assert (run.hosts("worker"), run.hosts("server")) == (["node1"], ["node2"])
     run.assert_as_one_process()
+
+
+def test_srun_runs_a_users_own_loop_on_two_nodes(slurm, tmp_path):
+    slurm.run(*SRUN, "python", ROOT / "tests" / "loop_script.py", "gan", tmp_path)
+    held = sorted(tmp_path.glob("rank-*.pt"))
+    assert [path.name[:6] for path in held] == ["rank-0", "rank-1"]
+    for path in held:
+        assert_close(as_arrays(torch.load(path)), as_arrays(Training("gan").plainly()), 2e-5)
 
 
 def test_tasks_that_slurm_has_pinned_use_all_of_their_cores(slurm, train, run):

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +120,7 @@ def _run(
     from paceline.runs.train import train
 
     try:
-        with Display() as display:
+        with Display() as display, redirect_stdout(sys.stderr if as_json else sys.stdout):  # A user's code may print.
             summary = train(given, out, resume=resume, auto_resume=auto_resume, observe=display.observe)
     except PacelineError as error:
         if auto_resume:  # The advice should name the flag that this user gives.

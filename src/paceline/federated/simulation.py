@@ -19,6 +19,7 @@ from paceline.federated.setup import FederatedSetup
 from paceline.federated.splits import split_rows
 from paceline.federated.stopping import StopCheck, never_stop
 from paceline.transport.message import Message
+from paceline.user_job import is_iterable
 
 ClientData = ClientRows | Examples
 
@@ -79,6 +80,8 @@ def _dataset_labels(settings: FederatedSettings) -> Any:
     from paceline.models.pytorch.user_code import load_job, user_code
 
     data = load_job(settings.model).data
+    if data is None or is_iterable(data):
+        raise InputError("Clients are given rows by their indices. Give the job a map-style data set, or name DATA.")
     if settings.split == "files" or settings.group:
         raise InputError("--split files and --group need DATA. The job's own data set has neither files nor columns.")
     with user_code():

@@ -29,6 +29,7 @@ from paceline.models.pytorch.item_reader import ItemReader
 from paceline.models.pytorch.tensors import to_array, to_device
 from paceline.models.pytorch.user_code import load_job, part_name, seed_all, user_code
 from paceline.trainer.devices import taken
+from paceline.user_job import whole_set_metrics
 
 _SCORED_ITEMS = 256
 
@@ -147,8 +148,13 @@ class FederatedModule:
                 "and its hooks never run. Whatever they maintain, such as an average of the weights, will be saved "
                 "with its initial values. Update it in the model's forward pass instead, or do not use it."
             )
-        if unused := [name for name in ("schedule", "clip_norm") if getattr(self._built.job, name) is not None]:
+        job = self._built.job
+        if unused := [name for name in ("schedule", "clip_norm") if getattr(job, name) is not None]:
             yield f"Warning: federated training does not use the job's {' or '.join(unused)}. See --lr and --clip."
+        unused = [name for name in ("sample_weights", "lengths", "average") if getattr(job, name) is not None]
+        unused += [name for name in ("drop_last", "callbacks", "loggers") if getattr(job, name)]
+        if unused := unused + ["metrics, which must be a function here"] * bool(whole_set_metrics(job)):
+            yield f"Warning: federated training does not use the job's {' or '.join(unused)}."
 
     def _parts_in_eval_mode(self) -> Iterator[str]:
         parts = {name: each for name, each in self.net.named_modules() if not each.training}

@@ -13,6 +13,7 @@ from paceline.transport.addresses import LOOPBACK, Address, facing, is_loopback,
 # The external launcher uses its own port, and often the next few, so the coordinator's is this far from it.
 _PORT_OFFSET = 1009
 _SLURM_PORTS = range(20000, 30000)
+_FIRST_EPHEMERAL_PORT, _QUIET_PORTS = 32768, range(12000, 19000)
 _KUBERNETES_PORT = 29500  # Each pod has an address of its own, so jobs cannot collide.
 
 
@@ -192,8 +193,12 @@ def _from_torchrun(variables: _Variables, given: Mapping[str, Any]) -> SlotInfo:
     alone = _means_loopback(master.host)
     local = variables.number("LOCAL_WORLD_SIZE", default=size if alone else 1)
     ranks = rank, size, variables.number("LOCAL_RANK", default=rank if alone else 0), local
-    slot = _rank_slot("RANK", ranks, _offset_port(master), given)
-    return replace(slot, shares_output=slot.local_rank > 0 and bool(variables.text("TORCHELASTIC_RUN_ID")))
+    coordinator, is_torchrun = _offset_port(master), bool(variables.text("TORCHELASTIC_RUN_ID"))
+    if is_torchrun and local >= size and coordinator.port >= _FIRST_EPHEMERAL_PORT:
+        # torchrun has drawn its port at random, and any outgoing connection may hold the one beside it.
+        coordinator = Address(master.host, _QUIET_PORTS[master.port % len(_QUIET_PORTS)])
+    slot = _rank_slot("RANK", ranks, coordinator, given)
+    return replace(slot, shares_output=slot.local_rank > 0 and is_torchrun)
 
 
 def _from_slurm(variables: _Variables, given: Mapping[str, Any]) -> SlotInfo:

@@ -22,11 +22,11 @@ from paceline.cluster.worker_process import WorkerProcess
 from paceline.config.schema import Settings
 from paceline.config.sources import Given
 from paceline.errors import Left, PacelineError
-from paceline.launch.environment import read_slot
+from paceline.launch.environment import read_slot, with_current_address
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.process_pool import EXIT_SECONDS, failure
 from paceline.launch.rendezvous import Rendezvous
-from paceline.machine import child_environment, usable_cores
+from paceline.machine import child_environment, cores_of_worker
 from paceline.models.loop.job import Description
 from paceline.models.loop.live import LiveLoop
 from paceline.models.loop.script_link import HOST_VARIABLE, ScriptLink
@@ -60,7 +60,8 @@ def link_to_command() -> ScriptLink | None:
 
 def launched_processes(environment: Mapping[str, str]) -> int:
     """Return how many copies of this script a launcher has started."""
-    sizes = [environment.get("WORLD_SIZE") if "RANK" in environment else None, environment.get("SLURM_STEP_NUM_TASKS")]
+    has_rank = "RANK" in environment or "JOB_COMPLETION_INDEX" in environment
+    sizes = [environment.get("WORLD_SIZE") if has_rank else None, environment.get("SLURM_STEP_NUM_TASKS")]
     if "SLURM_PROCID" in environment and environment.get("ENVIRONMENT") != "BATCH":  # A batch script itself runs once.
         sizes.append(environment.get("SLURM_NTASKS"))
     return next((int(size) for size in sizes if size and size.isdecimal()), 1)
@@ -88,8 +89,8 @@ class ScriptMember:
 
     def _take_part(self, private: PrivateFolder, held: ExitStack) -> JobEnded:
         if self._host is None:
-            slot = read_slot(os.environ, self._given)
-            self._given = {"threads": max(1, usable_cores() // slot.local_processes)} | self._given
+            slot = with_current_address(read_slot(os.environ, self._given, self._notify), self._given, self._notify)
+            self._given = {"threads": cores_of_worker(slot.local_processes, slot.cores)} | self._given
             self._given |= {"on": "env", "workers": slot.workers}
             if not slot.hosts_coordinator:
                 folder = private.path if isinstance(self._out, str) else self._out.absolute()
@@ -109,6 +110,9 @@ class ScriptMember:
                 return self._work(replace(config, typed=config.typed | own), details["index"], private)
             elif self._last_word is not None:
                 return self._last_word
+
+    def _notify(self, text: str) -> None:
+        self._observe("notice", {"text": text})
 
     def _hear(self, timeout_s: float) -> tuple[str, dict[str, Any]] | None:
         assert self._host is not None

@@ -80,7 +80,7 @@ def rank() -> int:
     """Return this worker's number, from 0. One worker always has rank 0, whichever others are lost."""
     if _context.rank is not None:
         return _context.rank
-    return int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+    return int(next(filter(None, map(os.environ.get, ("RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"))), 0))
 
 
 def keep_rank(rank: int) -> None:

@@ -24,7 +24,7 @@ from paceline.models.pytorch.in_step import within
 from paceline.models.pytorch.item_reader import Reading
 from paceline.models.pytorch.scoring import score
 from paceline.models.pytorch.settings import ModuleSettings
-from paceline.models.pytorch.slice_step import Lookup, SliceStep
+from paceline.models.pytorch.slice_step import SliceStep, TableRead
 from paceline.models.pytorch.step_figures import merged_figures
 from paceline.models.pytorch.sync_batch_norm import synchronising
 from paceline.models.pytorch.tensors import arrays_in, to_device, to_tensor
@@ -217,5 +217,5 @@ class ModuleLearner:
             self._store.look_up(name, ids) if len(ids) else np.zeros((0, self._spec.tables[name].dim), np.float32)
         )
         if learns and can_learn and torch.is_grad_enabled() and self._step is not None:
-            self._step.lookups.append(Lookup(name, ids, rows.requires_grad_(), places))
+            self._step.lookups.append(TableRead(name, ids, rows.requires_grad_(), places))
         return rows

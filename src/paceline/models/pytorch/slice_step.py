@@ -34,7 +34,7 @@ _NOT_A_COUNT = (
 )
 
 
-class Lookup(NamedTuple):
+class TableRead(NamedTuple):
     table: str
     ids: Ids  # distinct
     rows: Tensor
@@ -61,7 +61,7 @@ class SliceStep:
         self.good_rows = sum(each.size for each in rows) if piece else 0
         peers = ALONE if settings.slack is None else store.peers  # Under async, a slice is a whole batch.
         self.exchange = (TwoPassExchange if settings.is_split else Exchange)(peers, not piece, spec.lockstep)
-        self.lookups: list[Lookup] = []
+        self.lookups: list[TableRead] = []
         self.logged: dict[str, float] = {}  # by the current pass
         self.totals = {"rows": float(self.good_rows), "loss": 0.0, count_of("loss"): 0.0, NOT_FINITE: 0.0}
         self._logged_sums: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
