@@ -197,7 +197,7 @@ def job_file(runner, rows=640, width=64, noisy=True):
 
 def timings(runner):
     """Yield each job's name, its options, and its peers: a name, the arguments and the floor of the ratio."""
-    clicks, nodes, rows, width = (4_000_000, 500_000, 1_000_000, 2048) if GPUS else (20_000, 3000, 5000, 64)
+    clicks, nodes, rows, width = (4_000_000, 1_000_000, 1_000_000, 4096) if GPUS else (20_000, 3000, 5000, 64)
     click, graph = generate("ctr", runner.folder(), clicks), generate("graph", runner.folder(), nodes)
     keep_splits(graph, valid="train", test="train")
     sage = ["graph", graph, "--hidden", 128, "--fanouts", "25,10", "--batch", 1024, "--dropout", 0.2, "--epochs", 1]

@@ -33,6 +33,7 @@ NOT_RUN = {
     r"^(vw|tensorboard) ": "it is another product's command",
     r"^(torchrun|srun|sbatch|ssh|scp) |--on (env|ray)": "it needs a launcher or a cluster; see test_launchers.py",
     r"^paceline run ": "it starts a script for each worker; see test_loops.py and test_examples.py",
+    r"--device cuda": "it needs a GPU; see tests/gpu",
     r"paceline train fwfm": "it needs the example's package; see test_definitions.py",
     r"s3://": "it needs a bucket; see test_buckets.py",
     r"paceline data fetch": "it downloads; see test_fetching.py",

@@ -117,7 +117,6 @@ def graph_on_gpu(device, folder, batch):
 
 if __name__ == "__main__":
     work, device, data, batch = sys.argv[1:]
-    torch.ones(8, 8, device=device).mm(torch.ones(8, 8, device=device)).cpu()  # The GPU's start is not timed.
     steps = globals()[work](device, data, int(batch))
     rows, began = next(steps), time.time()
     for loss in steps:  # noqa: B007

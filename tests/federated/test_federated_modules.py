@@ -120,13 +120,14 @@ def hooked(parameters):
     (optimiser := torch.optim.SGD(parameters, 0.05)).register_step_post_hook(lambda *_: None)
     return optimiser
 
-job = paceline.Job(model=job.model, data=job.data, loss=loss, optimizer=hooked, clip_norm=1.0)
+job = paceline.Job(model=job.model, data=job.data, loss=loss, optimizer=hooked, clip_norm=1.0, average=0.9)
 """
     file.write_text(file.read_text() + hooked)
     federate(file, tmp_path / "run", clients=1, rounds=1)
     said = capsys.readouterr().err
     assert "the step of the job's SGD and its hooks never run" in said
     assert "does not use the job's clip_norm" in said
+    assert "does not use the job's average" in said
 
 
 def test_an_infinite_entry_becomes_the_mean_of_the_clients_that_gave_it_a_value():

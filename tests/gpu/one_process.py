@@ -18,15 +18,15 @@ import paceline
 from paceline.arrays import on_host
 from paceline.embedding.rules import SGD, Adagrad, Adam, Momentum
 from paceline.errors import PacelineError
-from paceline.gpu.device import upload
-from paceline.gpu.optimiser import DeviceOptimiser
-from paceline.gpu.sums import DeviceSum
+from paceline.gpu import upload
 from paceline.jobs import BUILT_IN, Entry
 from paceline.models.layers.dropout import drop
 from paceline.models.layers.modules import dropped
+from paceline.ps.device_optimiser import DeviceOptimiser
 from paceline.ps.layout import Layout, ModelSpec, Part
 from paceline.ps.optimiser import RuleOptimiser
 from paceline.trainer.batch import RowGradients
+from paceline.trainer.device_sums import DeviceSum
 from paceline.trainer.gradient_sums import GradientSum
 
 GPU, slow = f"{stand_in_gpu.NAME}:0", pytest.mark.slow

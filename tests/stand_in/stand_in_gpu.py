@@ -96,8 +96,12 @@ def _own_generator():
 
 
 def _run(op, *args, **kwargs):
-    if op._opname.startswith(("bitwise_", "__")):  # PyTorch unwraps their numbers, and does not take them back.
-        args = [torch.tensor(each) if isinstance(each, int) and "Tensor" in op._overloadname else each for each in args]
+    if not torch._C._should_allow_numbers_as_tensors(op._opname):  # PyTorch unwraps numbers that it will not take back.
+        kinds = (str(each.type) for each in op._schema.arguments)
+        args = [
+            torch.as_tensor(each) if kind == "Tensor" and isinstance(each, int | float) else each
+            for each, kind in zip(args, kinds, strict=False)
+        ]
     _check(op._opname, tree_leaves((args, kwargs)))
     given = {}
 

@@ -19,7 +19,7 @@ from paceline.federated.setup import FederatedSetup
 from paceline.federated.splits import split_rows
 from paceline.federated.stopping import StopCheck, never_stop
 from paceline.transport.message import Message
-from paceline.user_job import is_iterable
+from paceline.user_job import Job, is_iterable
 
 ClientData = ClientRows | Examples
 
@@ -74,14 +74,18 @@ class SimulatedClients:
             round.add_update(update.get("client", int), update)
 
 
+def indexed_data(job: Job) -> Any:
+    if job.data is None or is_iterable(job.data):
+        raise InputError("A client reads its rows by their indices. Give the job a map-style data set, or name DATA.")
+    return job.data
+
+
 def _dataset_labels(settings: FederatedSettings) -> Any:
     if not settings.model.endswith(".py"):
         raise InputError("No training data was given. Name it: paceline train federated DATA --out RUN.")
     from paceline.models.pytorch.user_code import load_job, user_code
 
-    data = load_job(settings.model).data
-    if data is None or is_iterable(data):
-        raise InputError("Clients are given rows by their indices. Give the job a map-style data set, or name DATA.")
+    data = indexed_data(load_job(settings.model))
     if settings.split == "files" or settings.group:
         raise InputError("--split files and --group need DATA. The job's own data set has neither files nor columns.")
     with user_code():

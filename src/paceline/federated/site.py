@@ -25,7 +25,7 @@ from paceline.federated.privacy.preflight import check_private_model
 from paceline.federated.rows import concat_rows, read_files
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup, on_machine, plan_text
-from paceline.federated.simulation import ClientData, describe, examples_of
+from paceline.federated.simulation import ClientData, describe, examples_of, indexed_data
 from paceline.federated.site_server import HOLD_SECONDS, PROTOCOL
 from paceline.federated.stopping import StopCheck, stop_at_once
 from paceline.federated.strategies import Tensors
@@ -151,7 +151,7 @@ class Site:
             raise InputError("The coordinator has a --group, and the job's own data has no columns. Give DATA.")
         from paceline.models.pytorch.user_code import load_job
 
-        return Examples(None, None, indices=np.arange(len(load_job(settings.model).data)))
+        return Examples(None, None, indices=np.arange(len(indexed_data(load_job(settings.model)))))
 
     def _open_ledger(self, setup: FederatedSetup) -> PrivacyLedger | None:
         """Open this site's ledger. The site recomputes the plan's cost instead of trusting the coordinator."""

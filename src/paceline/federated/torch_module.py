@@ -17,7 +17,7 @@ from paceline.federated.snapshot import ModuleSnapshot, overwrite
 from paceline.federated.stopping import StopCheck, never_stop
 from paceline.federated.strategies import Tensors
 from paceline.federated.updates import has_changed
-from paceline.gpu.device import seed_gpu, upload
+from paceline.gpu import seed_gpu, upload
 from paceline.metrics import evaluation
 from paceline.metrics.objectives import MULTICLASS
 from paceline.metrics.scores import Scores

@@ -60,7 +60,7 @@ class Optimiser(Protocol):
 def rule_optimiser(layout: Layout, server: int, device: str) -> "RuleOptimiser":
     """Return one that holds the dense tensors on the device, if that can step by their rule."""
     if device != "cpu" and layout.ranges[server]:
-        from paceline.gpu.optimiser import DESCENTS, DeviceOptimiser
+        from paceline.ps.device_optimiser import DESCENTS, DeviceOptimiser
 
         if type(layout.spec.rule) in DESCENTS:
             return DeviceOptimiser(layout, server, device)

@@ -27,7 +27,7 @@ class ComputePool:
         self._spec, self._threads, self._rows_per_thread = spec, threads, rows_per_thread
         self._new_sum: Callable[..., Any] = GradientSum
         if device != "cpu":  # One thread feeds a GPU, and in large pieces.
-            from paceline.gpu.sums import DeviceSum
+            from paceline.trainer.device_sums import DeviceSum
 
             self._threads, self._rows_per_thread, self._new_sum = 1, _GPU_ROWS, DeviceSum
         self._pool = ThreadPoolExecutor(max(1, self._threads - 1), "compute")

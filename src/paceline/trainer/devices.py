@@ -50,7 +50,7 @@ def taken(device: str, local_rank: int, exact: bool) -> str:
     """Make this process ready to compute on a device, and return PyTorch's name for it."""
     if device == "cpu":
         return device
-    from paceline.gpu.device import take
+    from paceline.gpu import take
 
     take(name := numbered(device, local_rank).replace("cuda", DEVICE_TYPE), exact)
     return name
@@ -60,7 +60,7 @@ def identify(device: str) -> tuple[str | None, str]:
     """Return a GPU's UUID, and the kind of processor."""
     if device == "cpu":
         return None, "a CPU"
-    from paceline.gpu.device import identity
+    from paceline.gpu import identity
 
     return identity(device)
 

@@ -18,7 +18,7 @@ import psutil
 import torch
 import torch.distributed as distributed
 
-from paceline.gpu.device import upload
+from paceline.gpu import upload
 from paceline.transport.codecs import ErrorFeedback
 from paceline.transport.sockets import LOOK_SECONDS, ConnectionLost, Network
 

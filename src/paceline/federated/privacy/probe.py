@@ -16,7 +16,7 @@ from paceline.arrays import Indices
 from paceline.errors import InputError, UserCodeError
 from paceline.federated.local_training import LocalTrainer
 from paceline.federated.snapshot import ModuleSnapshot
-from paceline.gpu.device import seed_gpu
+from paceline.gpu import seed_gpu
 from paceline.models.pytorch.user_code import seed_all, user_code
 
 _ROWS, _SAMPLES, _MOST_VALUES = 16, 32, 1 << 20

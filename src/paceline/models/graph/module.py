@@ -13,7 +13,7 @@ from torch.nn import functional
 from paceline.arrays import Array, Floats, on_host
 from paceline.data.graph.matrix import Matrix
 from paceline.data.graph.sampling import Block
-from paceline.gpu.device import upload
+from paceline.gpu import upload
 from paceline.models.graph.sage import LossGradient, Sample
 from paceline.models.layers.modules import bind, dropped, for_summing, in_precision
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from paceline.arrays import Indices
 from paceline.data.graph import matrix
 from paceline.data.graph.sampling import Block
-from paceline.gpu.device import free_bytes, upload
+from paceline.gpu import free_bytes, upload
 from paceline.models.graph.features import Features
 from paceline.models.graph.module import SparseRows
 from paceline.models.graph.sage import Sample

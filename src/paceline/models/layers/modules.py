@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.arrays import Floats, Indices
-from paceline.gpu.device import upload
+from paceline.gpu import upload
 from paceline.models.layers.dropout import FIRST_MIX, SECOND_MIX, UNIT_STEP, drop, row_keys
 
 

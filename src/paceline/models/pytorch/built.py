@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.arrays import Array
 from paceline.errors import InputError
-from paceline.gpu.device import seed_gpu
+from paceline.gpu import seed_gpu
 from paceline.metrics.objectives import count_of
 from paceline.models.pytorch.eager_optimisers import without_compile_guard
 from paceline.models.pytorch.embedding import _TableModule

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from paceline.arrays import Indices, digest
-from paceline.gpu.device import seed_gpu
+from paceline.gpu import seed_gpu
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.inspection import attribute_digests, slice_dependent_layers
 from paceline.models.pytorch.item_reader import Reader

@@ -15,7 +15,7 @@ from paceline.embedding.index import distinct
 from paceline.embedding.rules import RULES, Rule
 from paceline.embedding.table import HashTable, TableSpec
 from paceline.errors import InputError
-from paceline.gpu.device import upload
+from paceline.gpu import upload
 
 
 class _TableModule(torch.nn.Module):

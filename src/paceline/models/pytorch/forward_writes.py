@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.arrays import Array, on_host
 from paceline.errors import InputError
-from paceline.gpu.device import upload
+from paceline.gpu import upload
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import carrier_of, having
 from paceline.models.pytorch.inspection import reshaped_buffer_error

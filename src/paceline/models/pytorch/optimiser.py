@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.arrays import Array, Floats, Indices, digest
 from paceline.errors import InputError
-from paceline.gpu.device import upload
+from paceline.gpu import upload
 from paceline.models.pytorch.after_step import Callbacks, Scheduler, WeightAverage
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.eager_optimisers import eager_step

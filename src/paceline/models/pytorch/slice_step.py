@@ -12,7 +12,6 @@ from torch import Tensor
 from paceline.arrays import Array, Ids
 from paceline.embedding.repeats import summed_by_id
 from paceline.errors import InputError
-from paceline.gpu.sums import DeviceSum
 from paceline.metrics.objectives import count_of
 from paceline.metrics.scores import NOT_FINITE
 from paceline.models.pytorch.exchanges import Exchange, TwoPassExchange
@@ -26,6 +25,7 @@ from paceline.ps.layout import ModelSpec
 from paceline.ps.ledger import Slice
 from paceline.ps.peers import ALONE
 from paceline.ps.store import Store
+from paceline.trainer.device_sums import DeviceSum
 from paceline.trainer.gradient_sums import GradientSum
 
 _NOT_A_COUNT = (

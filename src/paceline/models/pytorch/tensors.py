@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from paceline.arrays import Array
 from paceline.errors import InputError
-from paceline.gpu.device import upload
+from paceline.gpu import upload
 
 
 def to_array(tensor: Tensor) -> Array:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from paceline.arrays import Floats, Indices, on_host
 from paceline.errors import InputError
-from paceline.gpu.device import upload
+from paceline.gpu import upload
 from paceline.models.layers.dropout import Dropout
 from paceline.models.layers.modules import bind, dropped, for_summing, in_precision
 from paceline.models.pytorch.user_code import user_code

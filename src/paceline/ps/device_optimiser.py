@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.arrays import Array, on_host
 from paceline.embedding.rules import NEGLIGIBLE, SGD, Adagrad, Adam, Momentum, Rule
-from paceline.gpu.device import upload
+from paceline.gpu import upload
 from paceline.ps.layout import Layout, Part
 from paceline.ps.optimiser import RuleOptimiser
 
