@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline import machine
 from paceline.arrays import Array
 
 
@@ -29,14 +30,16 @@ def free_bytes(device: str) -> int:
 
 
 def seed_gpu(device: torch.device, seed: int) -> None:
-    if device.type != "cpu":
+    if device.type == machine.GPU_TYPE:
         torch.get_device_module(device).manual_seed_all(seed)
 
 
 def upload(values: Array | Tensor, device: str | torch.device) -> Tensor:
     """Return the values on the device. They go through pinned memory, so the caller need not wait for the copy."""
     tensor = torch.from_numpy(np.require(values, requirements="W")) if isinstance(values, np.ndarray) else values
-    if not tensor.is_cpu or str(device) == "cpu" or tensor.layout != torch.strided or tensor.is_nested:
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    if not (is_plain and str(device).startswith(machine.GPU_TYPE)):
         return tensor.to(device)
+    tensor = tensor.contiguous() if 0 in tensor.stride() else tensor  # An expanded one cannot be pinned.
     with torch.get_device_module(device).device(device):  # Pinning uses the thread's current GPU.
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return tensor.pin_memory().to(device, non_blocking=True)

@@ -16,6 +16,9 @@ ONE_LIBRARY_THREAD = dict.fromkeys(
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
+# A machine with no GPU tests the GPU's code by putting a stand-in in place of these two.
+GPU_DRIVER, GPU_TYPE = "libcuda.so.1", "cuda"
+
 
 def usable_cores() -> int:
     """Count the cores that this process may use, within its container's quota."""

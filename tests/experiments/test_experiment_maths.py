@@ -92,6 +92,7 @@ def test_crowded_workers_are_paced_by_their_processor_time(monkeypatch, crowded,
 
     class Store:
         everyone_steps, takes_step_blocks, costs = False, False, Costs(float)
+        peers, lockstep = None, False
         request = commit = staticmethod(lambda *_: None)
 
         def receive(self):

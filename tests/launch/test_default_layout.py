@@ -30,26 +30,27 @@ def layout(given, **more):
         ({}, (3, 1, None)),
         ({"replicas": 2}, (3, 2, None)),
         ({"workers": 1, "replicas": 2}, (2, 2, None)),
-        ({"allreduce": True}, (3, 1, "ring")),
-        ({"collective": "auto"}, (3, 1, "ring")),
+        ({"allreduce": True}, (3, 1, "shared")),
+        ({"collective": "auto"}, (3, 1, "shared")),
+        ({"allreduce": True, "shared_memory": False}, (3, 1, "ring")),
         ({"collective": "torch"}, (3, 1, "torch")),
         ({"device": "cuda"}, (3, 1, "torch")),
         ({"device": "cpu,cuda:0,cpu"}, (3, 1, "torch")),
-        ({"on": "env"}, (3, 2, "ring")),
-        ({"on": "ray"}, (3, 2, "ring")),
-        ({"on": "env", "replicas": 1}, (3, 1, "ring")),
+        ({"on": "env"}, (3, 2, "shared")),
+        ({"on": "ray"}, (3, 2, "shared")),
+        ({"on": "env", "replicas": 1}, (3, 1, "shared")),
         ({"on": "env", "allreduce": False}, (3, 2, None)),
-        ({"on": "env", "workers": 1}, (1, 1, "ring")),
+        ({"on": "env", "workers": 1}, (1, 1, "shared")),
         ({"on": "env", "servers": 2}, (2, 1, None)),
         ({"sync": "async"}, (1, 1, None)),
         ({"sync": "ssp:0", "on": "env"}, (1, 1, None)),
         ({"job": "linear", "on": "env"}, (1, 1, None)),
         ({"job": "linear", "replicas": 2}, (2, 2, None)),
-        ({"job": "graph", "on": "env"}, (0, 1, "ring")),
+        ({"job": "graph", "on": "env"}, (0, 1, "shared")),
         ({"job": "graph", "device": "cuda"}, (0, 1, "torch")),
         ({"job": "graph", "allreduce": False}, (1, 1, None)),
-        ({"job": "module"}, (3, 1, "torch")),
-        ({"job": "module", "on": "ray"}, (3, 2, "torch")),
+        ({"job": "module"}, (3, 1, "shared")),
+        ({"job": "module", "on": "ray"}, (3, 2, "shared")),
         ({"job": "module", "allreduce": False}, (1, 1, None)),
     ],
     ids=str,
@@ -59,7 +60,7 @@ def test_the_layout_follows_the_job_the_launcher_and_the_devices(given, expected
 
 
 def test_a_model_without_tables_gets_no_server_and_no_replicas():
-    assert layout({"job": "module", "on": "env"}, has_tables=False) == (0, 1, "torch")
+    assert layout({"job": "module", "on": "env"}, has_tables=False) == (0, 1, "shared")
 
 
 def test_between_machines_gloo_needs_a_trusted_network():

@@ -222,7 +222,7 @@ def _keep_parameters_when_moved():
 
 
 def install():
-    from paceline.trainer import devices
+    from paceline import machine
 
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     every, named = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
@@ -248,4 +248,4 @@ def install():
     torch.Tensor.pin_memory = _pin
     torch.Tensor.is_pinned = lambda tensor: hasattr(tensor.untyped_storage(), "pinned")
     torch.distributed.ProcessGroupNCCL = _Nccl
-    devices.DRIVER, devices.DEVICE_TYPE = None, NAME
+    machine.GPU_DRIVER, machine.GPU_TYPE = None, NAME

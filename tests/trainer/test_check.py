@@ -21,7 +21,7 @@ from torch.nn import functional
 import paceline
 from paceline.cluster.running_job import running
 from paceline.config.sources import gather
-from paceline.models.pytorch import learner
+from paceline.models.pytorch import slice_step
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.diagnosis import diagnose
 from paceline.models.pytorch.forward_writes import ForwardWrites
@@ -144,7 +144,7 @@ def accumulating(parameter):
 @pytest.mark.parametrize(
     ("planted", "first_step", "cause"),
     [
-        ((learner, "_pop_gradient", accumulating), 2, "neither agrees with a plain PyTorch loop"),
+        ((slice_step, "_pop_gradient", accumulating), 2, "neither agrees with a plain PyTorch loop"),
         ((OptimiserState, "rest", lambda *_: {}), 2, "keep state that no checkpoint holds"),
         ((ForwardWrites, "apply", lambda *_: None), 1, "what is saved after the step does not"),
     ],

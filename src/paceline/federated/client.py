@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from paceline import machine
 from paceline.arrays import Indices
 from paceline.config import kinds
 from paceline.errors import InputError
 from paceline.federated.local_training import LocalTrainer, SingleRowBatch, default_loss
 from paceline.kernels.keyed import key_for, permutation
 from paceline.models.pytorch.tensors import to_device
-from paceline.trainer import devices
+from paceline.trainer.devices import count_gpus
 
 _OPTIONS: dict[str, tuple[Any, kinds.Kind]] = {
     "no_models": (1, kinds.whole(1)),
@@ -66,7 +67,7 @@ class Client:
             raise InputError(
                 f"id is {id!r}, but must be from 0 to no_models - 1, which is {self._options['no_models'] - 1}."
             )
-        self._device = torch.device(given.get("device") or (devices.DEVICE_TYPE if devices.count_gpus() else "cpu"))
+        self._device = torch.device(given.get("device") or (machine.GPU_TYPE if count_gpus() else "cpu"))
         self.id, self._model, self._dataset = int(id), copy.deepcopy(model).to(self._device), dataset
         # A submodule left in eval mode, such as a frozen backbone, stays so. A whole model is put in training mode.
         in_eval = [each for each in self._model.modules() if model.training and not each.training]

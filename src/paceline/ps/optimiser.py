@@ -57,16 +57,6 @@ class Optimiser(Protocol):
     def load(self, part: Part) -> None: ...
 
 
-def rule_optimiser(layout: Layout, server: int, device: str) -> "RuleOptimiser":
-    """Return one that holds the dense tensors on the device, if that can step by their rule."""
-    if device != "cpu" and layout.ranges[server]:
-        from paceline.ps.device_optimiser import DESCENTS, DeviceOptimiser
-
-        if type(layout.spec.rule) in DESCENTS:
-            return DeviceOptimiser(layout, server, device)
-    return RuleOptimiser(layout, server)
-
-
 class RuleOptimiser(Optimiser):
     """Steps everything by the model's one rule. A dense range is one long row."""
 

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices, on_host
-from paceline.ps.layout import ModelSpec
+from paceline.ps.layout import Layout, ModelSpec
+from paceline.ps.optimiser import RuleOptimiser
 from paceline.trainer.batch import Batch, Differentiable, Gradient, RowGradients, RowNetwork
 from paceline.trainer.gradient_sums import GradientSum
 
@@ -20,6 +21,16 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _GPU_ROWS = 1024
+
+
+def rule_optimiser(layout: Layout, server: int, device: str) -> RuleOptimiser:
+    """Return one that holds the dense tensors on the device, if that can step by their rule."""
+    if device != "cpu" and layout.ranges[server]:
+        from paceline.ps.device_optimiser import DESCENTS, DeviceOptimiser
+
+        if type(layout.spec.rule) in DESCENTS:
+            return DeviceOptimiser(layout, server, device)
+    return RuleOptimiser(layout, server)
 
 
 class ComputePool:

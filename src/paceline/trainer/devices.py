@@ -2,22 +2,19 @@
 
 import ctypes
 
+from paceline import machine
 from paceline.config.schema import Settings
 from paceline.errors import InputError
-
-# A machine with no GPU tests the GPU's code by putting a stand-in in place of these two.
-DRIVER = "libcuda.so.1"
-DEVICE_TYPE = "cuda"
 
 
 def count_gpus() -> int:
     try:
-        ctypes.CDLL(DRIVER)  # Without a driver, spare the seconds that importing PyTorch takes.
+        ctypes.CDLL(machine.GPU_DRIVER)  # Without a driver, spare the seconds that importing PyTorch takes.
     except OSError:
         return 0
     import torch
 
-    module = torch.get_device_module(DEVICE_TYPE)
+    module = torch.get_device_module(machine.GPU_TYPE)
     return module.device_count() if module.is_available() else 0
 
 
@@ -52,7 +49,7 @@ def taken(device: str, local_rank: int, exact: bool) -> str:
         return device
     from paceline.gpu import take
 
-    take(name := numbered(device, local_rank).replace("cuda", DEVICE_TYPE), exact)
+    take(name := numbered(device, local_rank).replace("cuda", machine.GPU_TYPE), exact)
     return name
 
 
@@ -67,4 +64,4 @@ def identify(device: str) -> tuple[str | None, str]:
 
 def setting_for(device: object) -> str:
     """Return the value of --device that means one of PyTorch's devices."""
-    return str(device).replace(DEVICE_TYPE, "cuda")
+    return str(device).replace(machine.GPU_TYPE, "cuda")

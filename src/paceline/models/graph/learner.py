@@ -28,12 +28,12 @@ from paceline.models.graph.settings import PARTITIONERS, GraphSettings
 from paceline.models.layers import mlp
 from paceline.ps.layout import Layout, Part
 from paceline.ps.ledger import Slice
-from paceline.ps.optimiser import RuleOptimiser, rule_optimiser
+from paceline.ps.optimiser import RuleOptimiser
 from paceline.ps.shard import Shard
 from paceline.ps.step_blocks import TakeStepBlock
 from paceline.ps.store import LocalStore, Store
 from paceline.trainer.batch import Batch
-from paceline.trainer.compute import ComputePool
+from paceline.trainer.compute import ComputePool, rule_optimiser
 from paceline.trainer.health import check_finite
 from paceline.trainer.items import IndexedDataset, IndexedPlan
 from paceline.trainer.setup import Setup

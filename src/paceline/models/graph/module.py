@@ -21,7 +21,7 @@ _MAX = 2  # PyTorch's number for that mode.
 
 
 @dataclass(frozen=True)
-class SparseRows:
+class SparseFeatures:
     """A sparse matrix on the device. `ends` is its offsets in main memory, by which its first rows are cut off."""
 
     columns: Tensor
@@ -30,13 +30,13 @@ class SparseRows:
     ends: Array
 
     @classmethod
-    def of(cls, rows: Any, device: str | torch.device) -> "SparseRows":
+    def of(cls, rows: Any, device: str | torch.device) -> "SparseFeatures":
         columns, starts = (upload(each, device).long() for each in (rows.indices, rows.indptr[:-1]))
         return cls(columns, starts, upload(rows.data, device), rows.indptr)
 
-    def __getitem__(self, first: slice) -> "SparseRows":
+    def __getitem__(self, first: slice) -> "SparseFeatures":
         end = self.ends[first.stop]
-        return SparseRows(self.columns[:end], self.starts[first], self.values[:end], self.ends)
+        return SparseFeatures(self.columns[:end], self.starts[first], self.values[:end], self.ends)
 
 
 class GraphSage(nn.Module):
@@ -77,8 +77,8 @@ class SageLayer(nn.Module):
         """`inputs` is a tensor, an array or a sparse matrix. With no block, they hold the neighbours' mean already."""
         if isinstance(inputs, np.ndarray):
             inputs = self._upload(inputs)
-        elif not isinstance(inputs, Tensor | SparseRows):
-            inputs = SparseRows.of(inputs, self.lin_l.weight.device)
+        elif not isinstance(inputs, Tensor | SparseFeatures):
+            inputs = SparseFeatures.of(inputs, self.lin_l.weight.device)
         left, right = self.lin_l.weight, self.lin_r.weight
         if block is None:
             outputs = functional.linear(inputs, torch.cat([left, right], 1))

@@ -14,7 +14,7 @@ from paceline.data.graph import matrix
 from paceline.data.graph.sampling import Block
 from paceline.gpu import free_bytes, upload
 from paceline.models.graph.features import Features
-from paceline.models.graph.module import SparseRows
+from paceline.models.graph.module import SparseFeatures
 from paceline.models.graph.sage import Sample
 
 _MOST_OF_FREE = 0.4  # The rest is for the steps, and for a second worker on the same GPU.
@@ -62,7 +62,7 @@ def copied_if_they_fit(features: Features, device: str) -> Features:
 def sent_ahead(sample: Sample, device: str, with_blocks: bool) -> Sample:
     """An LSTM plans its turns in main memory, so it takes no blocks."""
     inputs: Any = sample.inputs
-    inputs = upload(inputs, device) if isinstance(inputs, np.ndarray | Tensor) else SparseRows.of(inputs, device)
+    inputs = upload(inputs, device) if isinstance(inputs, np.ndarray | Tensor) else SparseFeatures.of(inputs, device)
     blocks: list[Any] = sample.blocks
     if with_blocks:
         blocks = [block and Block._make(upload(each, device) for each in block) for block in blocks]

@@ -221,7 +221,7 @@ def gradients_of(
         if not change.is_floating_point():
             change = change.double() * (scale * clipped)
         elif scale * clipped != 1:
-            change = change * (scale * clipped)
+            change.mul_(scale * clipped)
         gradients[tensor] = change.to(tensor.dtype).view(tensor.shape)
     return gradients
 

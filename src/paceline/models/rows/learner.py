@@ -17,11 +17,11 @@ from paceline.models.rows.model import FeatureBatch, RowModel, StepBlockModel
 from paceline.models.rows.settings import RowSettings
 from paceline.ps.layout import Layout, ModelSpec, Part
 from paceline.ps.ledger import Slice
-from paceline.ps.optimiser import RuleOptimiser, rule_optimiser
+from paceline.ps.optimiser import RuleOptimiser
 from paceline.ps.shard import Shard
 from paceline.ps.step_blocks import TakeStepBlock
 from paceline.ps.store import LocalStore, Store
-from paceline.trainer.compute import ComputePool
+from paceline.trainer.compute import ComputePool, rule_optimiser
 from paceline.trainer.health import check_finite
 from paceline.trainer.plan import BatchPlan, RowDataset
 from paceline.trainer.setup import Setup
