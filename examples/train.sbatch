@@ -3,7 +3,8 @@
 #
 #     sbatch --nodes 4 examples/train.sbatch ctr /shared/train --checkpoint-every 1000 --out /shared/run
 #
-# The arguments are those of `paceline train`. Every node must see --out, and have the key file.
+# The arguments are those of `paceline train`. Every node must see --out, have the key file, and have paceline on its
+# PATH. For GPUs, add --gpus-per-task=1 to sbatch. NCCL is not encrypted, so it needs --set trusted_network=true.
 
 #SBATCH --job-name=paceline
 #SBATCH --nodes=2

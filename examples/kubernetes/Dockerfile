@@ -3,6 +3,7 @@ FROM python:3.11-slim
 
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY src /source/src
+# For a job of your own, also copy its file and install what it imports. To serve, install "/source[serve]".
 RUN pip install --no-cache-dir -c /source/constraints.txt /source
 
 # A number, so that Kubernetes can tell that the user is not root. Compiled kernels are cached in this user's home.

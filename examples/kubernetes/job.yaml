@@ -1,9 +1,16 @@
-# One paceline job on three pods. It needs Kubernetes 1.31 or later, the image of the Dockerfile beside this file,
-# a volume claim "paceline" that all pods can write to (ReadWriteMany), and the keys:
+# One paceline job on three pods, for Kubernetes 1.31 or later.
 #
-#     paceline keys new keys
-#     kubectl create secret generic paceline-keys --from-file=keys
+# 1. Build the image of the Dockerfile beside this file, push it to your registry, and name it below.
+# 2. Make a volume claim "paceline" that all pods can write to (ReadWriteMany). Put the rows in its folder "train".
+# 3. Make the keys, and start the job. The run appears in the volume's folder "run".
+#
+#     paceline keys new ~/paceline-keys
+#     kubectl create secret generic paceline-keys --from-file=keys=$HOME/paceline-keys
 #     kubectl apply -f examples/kubernetes/job.yaml
+#
+# To rename the Job, also change the service's name and selector, the subdomain and MASTER_ADDR.
+# For GPUs, add the limit "nvidia.com/gpu: 1". NCCL is not encrypted, so it needs --set=trusted_network=true.
+# A new pod compiles for about a minute, unless NUMBA_CACHE_DIR names a folder of the volume.
 
 # This headless service gives pod N the name train-N.train.
 apiVersion: v1
@@ -59,6 +66,7 @@ spec:
             - --on=env
             - --auto-resume
             - --checkpoint-every=1000
+            - --set=keep_epochs=3
             - --out=/shared/run
           env: # Kubernetes adds JOB_COMPLETION_INDEX.
             - name: WORLD_SIZE

@@ -215,6 +215,7 @@ def test_deaths_between_two_servers_in_a_save_and_in_the_final_scoring(rows, uns
         assert_same_bits(state(tmp_path / "run", f"step:{step}"), state(tmp_path / "alone", f"step:{step}"))
 
 
+@pytest.mark.slow
 def test_a_row_that_crashes_every_worker_ends_the_job(rows, tmp_path):
     poisoned, run = partial(faults.abort_on_the_first_row_of_step, 4), tmp_path / "run"
     with faults.injected({("worker", 0): poisoned, ("worker", 1): poisoned}):
@@ -234,6 +235,7 @@ def test_a_step_of_five_heartbeat_timeouts_that_holds_the_gil_is_no_death(rows, 
     assert summary["workers"][0]["compute_seconds"] >= 10
 
 
+@pytest.mark.slow
 def test_a_large_tensor_through_a_throttled_proxy_is_no_death(rows, tmp_path):
     def forward(source, target):
         with suppress(OSError):
@@ -273,6 +275,7 @@ def test_without_exactness_every_row_still_counts_once(rows, tmp_path, settings)
     assert loss.get("residual_lost", False) == ("compress" in settings)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_stuck_but_alive_is_named(rows, tmp_path):
     options = ["--workers", 2, "--servers", 1, "--set", "timeout=2", "--out", tmp_path / "run"]
     with faults.injected({("worker", 1): faults.hang_in_commit}):

@@ -100,6 +100,7 @@ def keeping_old_posts(mailboxes):
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, said):
     monkeypatch.setattr(owner, name, bug)
     with pytest.raises((AssertionError, ValueError, BadMessage, PeerTimeout), match=said):

@@ -4,6 +4,7 @@ import copy
 import json
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,10 +13,14 @@ from support import arrays, assert_same_bits, json_lines, write
 from torch.utils.data import TensorDataset
 
 import paceline
+from paceline import gpu
 from paceline.cli.main import paceline as command_line
+from paceline.config.sources import build
 from paceline.errors import PacelineError, Stopped, UserCodeError
 from paceline.federated import Client, stopping, updates
+from paceline.federated.models import FederatedModel
 from paceline.federated.synthetic import write_sites
+from paceline.trainer import devices
 
 JOB = """
 import signal, torch, paceline
@@ -232,3 +237,12 @@ def test_a_traceback_from_the_users_loss_has_none_of_pacelines_frames(tmp_path):
     with pytest.raises(UserCodeError, match="ZeroDivisionError") as raised:
         federate(job_file(tmp_path, "nn.Linear(4, 2)", before="1 / 0"), tmp_path / "run", clients=2)
     assert str(Path(paceline.__file__).parent) not in str(raised.value)
+
+
+def test_each_worker_takes_the_next_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "count_gpus", lambda: 2)
+    monkeypatch.setattr(gpu, "take", Mock(side_effect=KeyError))
+    for worker in range(3):
+        with pytest.raises(KeyError):
+            _ = FederatedModel(build({"job": "federated", "model": "job.py", "device": "cuda"}), {}, worker).module
+    assert [call.args[0] for call in gpu.take.call_args_list] == ["cuda:0", "cuda:1", "cuda:0"]

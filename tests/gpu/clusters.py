@@ -7,6 +7,7 @@ from collections import Counter
 import graphs
 import own_jobs
 import pytest
+import torch
 from support import arrays, assert_close, assert_same_bits, json_lines, members, state, train
 
 import paceline
@@ -107,6 +108,18 @@ def test_a_graph_model_is_that_of_one_cpu(tmp_path, cluster):
 def test_a_users_model_is_a_plain_loops(tmp_path, cluster):
     paceline.train(own_jobs.elaborate(), out=tmp_path, steps=12, **OWN, **cluster)
     assert_close(own_jobs.comparable(arrays(tmp_path)), own_jobs.plain_loop(own_jobs.elaborate(), 12), 1e-5)
+
+
+def test_the_wider_limits_of_check_hide_no_class_weight():
+    def loss(model, batch):
+        weight = torch.tensor([1, 1.2], device=batch[0].device)
+        return torch.nn.functional.cross_entropy(model(*batch[:2]), batch[2], weight)
+
+    found = paceline.check(
+        own_jobs.job(own_jobs.Cnn, loss=loss), workers=2, device="cuda", batch=20, steps=2, quiet=True
+    )
+    assert not found["same"]
+    assert "not a mean" in found["causes"][0]
 
 
 @pytest.mark.usefixtures("a_gpu_each")

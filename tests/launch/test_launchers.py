@@ -78,6 +78,7 @@ def rank(number, size, port, host="127.0.0.1"):
     [[], ["--set", "collective=torch"], ["--set", "collective=ring", "--listen", "127.0.0.2"]],
     ids=["sharded", "gloo", "ring"],
 )
+@pytest.mark.slow
 def test_a_server_beside_each_worker(start, alone, tmp_path, options):
     assert len(json.loads(ended(start("", "--workers", 3, *options)))["servers"]) == 3
     assert_same_bits(state(tmp_path / "run"), alone)
@@ -91,6 +92,7 @@ def test_torchrun(start, alone, tmp_path):
     assert sorted(members(tmp_path / "run")) == [("coordinator", 0), ("server", 0), ("worker", 0), ("worker", 1)]
 
 
+@pytest.mark.slow
 def test_paddles_variables(start, alone, tmp_path):
     ports = free_ports(2)
     shared = f"PADDLE_TRAINERS=2 PADDLE_PSERVER_IP=127.0.0.1 PADDLE_PSERVER_PORTS={ports[0]},{ports[1]}"
@@ -179,6 +181,7 @@ def test_a_command_that_is_lost_with_its_worker_and_server_replays_no_step(rows,
     assert_same_bits(state(job.run), state(tmp_path / "alone"))
 
 
+@pytest.mark.slow
 def test_an_error_in_a_followers_server_ends_every_command_and_is_named(start, tmp_path):
     (port,) = free_ports(1)
     with faults.injected({("server", 1): faults.raise_on_any_request}):
@@ -206,6 +209,17 @@ def test_strays_are_refused_by_name_and_the_job_goes_on(start, unseen_rows, alon
     for process in (start(rank(1, 3, port), *options), first, second):
         ended(process)
     assert_same_bits(state(tmp_path / "run"), alone)
+
+
+@pytest.mark.slow
+def test_a_second_pod_with_one_index_does_not_exit_as_bad_input_does(start, tmp_path):
+    (port,) = free_ports(1)
+    pod = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    first, *_ = (start(pod | {"JOB_COMPLETION_INDEX": index}, "--on", "env") for index in "01")
+    wait_until((tmp_path / "run/logs/worker1.log").exists, "the first pod 1 is in")
+    assert "duplicate" in json.loads(ended(start(pod | {"JOB_COMPLETION_INDEX": "1"}, "--on", "env"), 1))["error"]
+    start(pod | {"JOB_COMPLETION_INDEX": "2"}, "--on", "env")
+    ended(first)
 
 
 def test_a_rank_0_that_cannot_start_tells_the_others_why(start, tmp_path):
@@ -240,6 +254,7 @@ def test_a_lost_launcher_ends_the_others_and_is_named(start, tmp_path, victim, n
     )
 
 
+@pytest.mark.slow
 def test_a_finished_run_tells_every_rank_and_is_left_as_it_is(start, rows, tmp_path):
     summary, (port,) = train(rows, tmp_path / "run", exact=True), free_ports(1)
     ranks = [start(rank(number, 2, port), "--on", "env", "--auto-resume") for number in range(2)]

@@ -216,6 +216,7 @@ def test_two_jobs_at_once_never_meet(start, rows, tmp_path):
 
 
 @pytest.mark.parametrize("jobs", [3, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_jobs_back_to_back_each_end_with_their_last_step_saved(rows, tmp_path, jobs):
     train(rows, tmp_path / "alone", steps=2)
     descriptors = psutil.Process().num_fds()

@@ -382,6 +382,7 @@ def separable(tmp_path_factory):
 @pytest.mark.parametrize(
     "options", [["--optimizer", "ftrl", "--rate", 0.5], ["--optimizer", "sgd", "--rate", 2]], ids=str
 )
+@pytest.mark.slow
 def test_the_example_learns(separable, options):
     output = example(separable, "--test", separable, "--keys", 4096, "--epochs", 4, *options).communicate(
         timeout=DEADLINE_S
@@ -396,6 +397,7 @@ def test_the_example_learns(separable, options):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, None], ids=["interrupted", "server killed"])
+@pytest.mark.slow
 def test_the_command_serves_clients_that_start_separately(separable, ending):
     arguments = [*COMMAND, "cluster", "start", "--servers", "2", "--json"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:

@@ -109,6 +109,7 @@ def test_an_error_in_a_jobs_module_is_shown_as_its_own(example_installed, rows, 
         paceline.train("fwfm", rows, out=tmp_path / "run", quiet=True)
 
 
+@pytest.mark.slow
 def test_check_points_at_a_module_that_mixes_rows(example_installed, rows, tmp_path):
     source = (EXAMPLE / "paceline_fwfm.py").read_text().replace("(joined, 0)", "(joined - joined.mean(0), 0)")
     write(tmp_path / "site/paceline_mixing.py", [source])

@@ -138,7 +138,7 @@ def test_a_gpu_is_used_where_there_is_one_and_refused_where_not(monkeypatch):
     assert placed("auto") == ("cuda", "torch")
     assert [devices.numbered("cuda", worker) for worker in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
     assert [devices.named_for(placed("cuda:1,cpu")[0], worker) for worker in range(2)] == ["cuda:1", "cpu"]
-    with pytest.raises(InputError, match="can use 2 here"):
+    with pytest.raises(InputError, match="The last is cuda:1"):
         placed("cpu,cuda:2")
     monkeypatch.setattr(devices, "count_gpus", lambda: 0)
     with pytest.raises(InputError, match=r"needs a CUDA GPU.*--device cpu"):

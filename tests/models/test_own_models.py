@@ -159,6 +159,7 @@ def test_buffers_are_averaged_by_rows_with_a_warning(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("mode", [pytest.param("ssp:2", marks=pytest.mark.slow), "async"])
+@pytest.mark.slow
 def test_stale_modes_use_every_row_and_learn(tmp_path, mode):
     summary = train(elaborate(TwoTowers), out=tmp_path, steps=None, epochs=6, sync=mode, workers=2, servers=2)
     assert [epoch["rows"] for epoch in summary["epochs"]] == [202] * 6

@@ -204,6 +204,7 @@ def test_a_wrong_key_bucket_or_name_is_named(bucket, rows, tmp_path, monkeypatch
         train(f"{bucket}/data/rows.csv", tmp_path, base=LINEAR)
 
 
+@pytest.mark.slow
 def test_the_commands_train_on_a_cluster_export_and_score_in_a_bucket(bucket, tmp_path):
     object_storage.upload(saved(pyarrow.parquet.write_table), data := f"{bucket}/rows.parquet")
     train(data, tmp_path / "one", base=LINEAR, ignore="note")

@@ -38,6 +38,7 @@ def test_one_evaluation_does_not_affect_the_next(trained, rows, unseen_rows):
     assert model.evaluate(unseen_rows) == paceline.load(trained).evaluate(unseen_rows)
 
 
+@pytest.mark.slow
 def test_ids_do_not_depend_on_pythons_hash_seed(rows, tmp_path):
     outputs = []
     for seed in "12":

@@ -227,6 +227,7 @@ class Projects(nn.Module):
         return hidden * self.scale
 
 
+@pytest.mark.slow
 def test_data_and_initial_values_that_differ_between_processes_are_named():
     found = check(job(partial(Cnn, Projects), data=Unseeded(*own_jobs.data().tensors)))
     assert (found["same"], found["first_step"]) == (False, 1)
@@ -254,6 +255,7 @@ def test_a_sound_job_passes_with_adam_and_its_idle_parameters_are_reported():
     ]
 
 
+@pytest.mark.slow
 def test_the_command_exits_with_1_where_runs_differ_and_exact_mends_them(tmp_path, monkeypatch):
     (tmp_path / "job.py").write_text(
         "import own_jobs, torch\njob = own_jobs.job(lambda: own_jobs.Cnn(lambda: torch.nn.BatchNorm2d(4)))"

@@ -31,7 +31,9 @@ def check(config: Path | None, assignments: list[str], as_json: bool, out: str |
     else:
         largest = "not finite" if found["max_difference"] is None else f"{found['max_difference']:.2g}"
         verdict = f"The cluster agrees with one process over {found['steps']} steps."
-        if not found["same"]:
+        if not found["same"] and found["first_step"] is None:
+            verdict = "The runs are within the limits of rounding so far, but will drift apart."
+        elif not found["same"]:
             verdict = f"The runs first differ at step {found['first_step']}, most of all in {found['parameter']}."
         echo("\n".join([f"{verdict} The largest difference is {largest}.", *(f"- {each}" for each in found["causes"])]))
     return 0 if found["same"] else 1

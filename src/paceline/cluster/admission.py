@@ -15,6 +15,8 @@ _PERSONAL = {"data", "valid", "test", "source", "from", "threads", "device", "ke
 _PERSONAL |= {"listen", "advertise", "coordinator", "timeout", "start_timeout", "stop_timeout", "partition", "prefetch"}
 _REMEMBERED = 8
 
+DUPLICATE = "its rank is a duplicate: another process has joined with it. Give each its own"
+
 
 class Admission:
     def __init__(self, settings: Settings, typed: Mapping[str, Any]) -> None:
@@ -30,7 +32,7 @@ class Admission:
         if reason is None and member is None:
             reason = f"its rank is not among the job's: {', '.join(map(name_of, self.expected[:20]))}"
         if reason is None and member in self.assigned.values() and self.assigned.get(peer) != member:
-            reason = "its rank is a duplicate: another process has joined with it. Give each its own"
+            reason = DUPLICATE
         if member is not None and reason is None:
             self.assigned[peer] = member
             return None

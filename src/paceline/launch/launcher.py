@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Protocol
 
-from paceline.cluster.admission import Member
+from paceline.cluster.admission import DUPLICATE, Member
 from paceline.cluster.launch_config import PROGRAM, LaunchConfig
 from paceline.cluster.process import ProcessInfo
 from paceline.config.schema import Settings
-from paceline.errors import Left, Stopped
+from paceline.errors import InputError, Left, PacelineError, Stopped
 from paceline.launch.colocation import leader_offsets, server_offset
 from paceline.launch.follower import follow
 from paceline.launch.private_folder import PrivateFolder
@@ -87,6 +87,11 @@ class Launcher:
         except Left as left:
             if slot.success_is_final:  # The rank must come back, or the job could never start again.
                 raise Stopped(str(left)) from None
+            raise
+        except InputError as refusal:
+            # Kubernetes now and then runs two pods for one index, and the status of bad input would fail the Job.
+            if slot.success_is_final and DUPLICATE in str(refusal):
+                raise PacelineError(str(refusal)) from None
             raise
 
     def launch_config(self, member: Member, offset: int) -> LaunchConfig:

@@ -85,7 +85,7 @@ class Checker:
         parts = [part.copy() for part in (origin.parts() if origin else self._training.initial_parts())]
         plain = self._training.reference(parts, age) if isinstance(self._training, Referenced) else None
         with closing(LocalExecutor(self._alone, self._training)) as local:
-            fault = None
+            fault, hidden = None, list[str]()
             while len(steps) < self._setup.last_step() and fault is None:
                 try:
                     step, ours, saved = self._compare(local, len(steps), age, parts)
@@ -101,7 +101,9 @@ class Checker:
                 self._observe("notice", {"text": said})
                 parts, fault = saved, self._first_fault(steps) or self._first_fault(plain_steps)
             if fault is None:
-                causes = self._remarks(len(steps))
+                if self._slack > 1 and isinstance(self._training, Referenced):  # The wider limits could hide these.
+                    hidden = self._training.faults_of_loss(self._setup.plan().whole(0))
+                causes = hidden or self._remarks(len(steps))
             elif self._first_fault(steps):
                 causes = self._causes(fault)
             else:
@@ -113,7 +115,7 @@ class Checker:
         )
         largest = max((step.largest for step in steps), default=0.0)
         return {
-            "same": fault is None,
+            "same": fault is None and not hidden,
             "max_difference": largest if math.isfinite(largest) else None,
             "first_step": fault and fault.number,
             "parameter": max(worst, key=worst.__getitem__, default=None),

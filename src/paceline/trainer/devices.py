@@ -26,8 +26,10 @@ def resolved_devices(settings: Settings) -> str:
     for device in devices.split(",") if settings.on == "local" else ():
         if device != "cpu" and int(device.partition(":")[2] or 0) >= (gpus := count_gpus()):
             raise InputError(
-                f"--device {device} needs a CUDA GPU, but PyTorch can use {gpus or 'none'} here. Check the "
-                "driver (nvidia-smi) and that PyTorch is a CUDA build, or pass --device cpu."
+                f"--device {device} names a GPU that is not here. The last is cuda:{gpus - 1}."
+                if gpus
+                else f"--device {device} needs a CUDA GPU, but PyTorch can use none here. Check the driver "
+                "(nvidia-smi) and that PyTorch is a CUDA build, or pass --device cpu."
             )
     return devices
 

@@ -126,6 +126,9 @@ class Referenced(Protocol):
     def reference(self, origin: list[Part], age: int) -> Reference:
         """`origin` is the state that the run starts from, after `age` earlier steps."""
 
+    def faults_of_loss(self, piece: Slice) -> list[str]:
+        """Return why the losses of this batch's slices do not add up to its own, if they do not."""
+
 
 @runtime_checkable
 class PartitionedTraining(Protocol):

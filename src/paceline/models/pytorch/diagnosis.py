@@ -63,5 +63,9 @@ def diagnose(built: BuiltModel, reader: Reader, indices: Indices) -> list[str]:
             f"Dropout or other randomness{where} draws anew for each worker's slice. The model is as good, but not "
             f"the same. Accept that, {_EXACT}."
         )
+    return causes + faults_of_loss(built, reader, indices)
+
+
+def faults_of_loss(built: BuiltModel, reader: Reader, indices: Indices) -> list[str]:
     form = classify_loss(built, [SlicedBatch.of(reader, indices)])
-    return [*causes, f"The loss {NOT_A_MEAN[form]}"] if form in NOT_A_MEAN else causes
+    return [f"The loss {NOT_A_MEAN[form]}"] if form in NOT_A_MEAN else []

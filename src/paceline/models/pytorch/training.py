@@ -86,6 +86,9 @@ class ModuleTraining:
     def diagnose(self, piece: Slice) -> list[str]:
         return diagnosis.diagnose(self._reference_model, *self._reference_feed.of_step(piece))
 
+    def faults_of_loss(self, piece: Slice) -> list[str]:
+        return diagnosis.faults_of_loss(self._reference_model, *self._reference_feed.of_step(piece))
+
     def measure(self, outputs: list[dict[str, Array]]) -> dict[str, float | None]:
         return measure(self._job, outputs)
 

@@ -134,6 +134,11 @@ def classify_loss(built: BuiltModel, samples: Sequence[SlicedBatch]) -> str:
     Return "unknown" if randomness prevents the comparison, and "not finite" if no sample has a finite loss.
     Gradients are compared too, since an untrained model gives all rows about the same loss, whatever their weights.
     """
+    cudnn = torch.backends.cudnn
+    was_enabled, cudnn.enabled = (
+        cudnn.enabled,
+        False,
+    )  # By default it rounds to 10 bits, which would hide a class weight.
     try:
         # Try training mode first, without dropout and batch statistics. If that is still random, try eval mode.
         for names in [*slice_dependent_layers(built).values(), batch_norms(built.module)]:
@@ -144,6 +149,7 @@ def classify_loss(built: BuiltModel, samples: Sequence[SlicedBatch]) -> str:
             form = _classify_samples(built, samples)
         return form
     finally:
+        cudnn.enabled = was_enabled
         built.set_training(True)
 
 
@@ -168,7 +174,8 @@ def _classify_samples(built: BuiltModel, samples: Sequence[SlicedBatch]) -> str:
 def _classify_sample(run: Run, sample: SlicedBatch, device: torch.device) -> str:
     with _OpWatcher() as watch:
         whole = run([(1.0, sample.whole)], 0)
-    limits = (_HALF, _HALF) if watch.is_half or device.type != "cpu" else (_LOSS, _GRADIENT)
+    may_be_tf32 = device.type != "cpu" and torch.get_float32_matmul_precision() != "highest"
+    limits = (_HALF, _HALF) if watch.is_half or may_be_tf32 else (_LOSS, _GRADIENT)
     if not (math.isfinite(whole.loss) and whole.gradient.isfinite().all()):
         return "not finite"
     if run([(1.0, sample.again)], 1).loss != whole.loss:
