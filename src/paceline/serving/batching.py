@@ -100,7 +100,7 @@ class _SmallLane(_Lane[tuple[PredictRequest, float]]):
 
     # The event loop stands still for a short batch. If it went on, the two threads would pass the GIL to and fro at
     # every compiled call, which takes longer than the batch.
-    _blocking_seconds = 0.005
+    _blocking_seconds = TURN_SECONDS
 
     async def _turn(self) -> None:
         batch, total = {}, 0.0

@@ -30,7 +30,7 @@ from paceline.trainer.gradient_sums import GradientSum
 
 _NOT_A_COUNT = (
     "The loss came as a pair whose second value is below 1. A pair means (sum, count), so the loss is divided by that. "
-    "If it is a metric, return the loss alone, and pass the metric to paceline.log."
+    "That is right for a sum of weights. If it is a metric, return the loss alone, and pass that to paceline.log."
 )
 
 
