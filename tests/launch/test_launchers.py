@@ -214,11 +214,11 @@ def test_strays_are_refused_by_name_and_the_job_goes_on(start, unseen_rows, alon
 @pytest.mark.slow
 def test_a_second_pod_with_one_index_does_not_exit_as_bad_input_does(start, tmp_path):
     (port,) = free_ports(1)
-    pod = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    first, *_ = (start(pod | {"JOB_COMPLETION_INDEX": index}, "--on", "env") for index in "01")
+    pod = f"WORLD_SIZE=3 MASTER_ADDR=127.0.0.1 MASTER_PORT={port} JOB_COMPLETION_INDEX="
+    first, *_ = (start(pod + index, "--on", "env") for index in "01")
     wait_until((tmp_path / "run/logs/worker1.log").exists, "the first pod 1 is in")
-    assert "duplicate" in json.loads(ended(start(pod | {"JOB_COMPLETION_INDEX": "1"}, "--on", "env"), 1))["error"]
-    start(pod | {"JOB_COMPLETION_INDEX": "2"}, "--on", "env")
+    assert "duplicate" in json.loads(ended(start(pod + "1", "--on", "env"), 1))["error"]
+    start(pod + "2", "--on", "env")
     ended(first)
 
 
