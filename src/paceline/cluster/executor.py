@@ -214,9 +214,8 @@ class ClusterExecutor:
     def _shared_memory(self, workers: list[Peer]) -> list[str] | None:
         """Return the address of memory that all workers have mapped. With None, they use the ring."""
         dispatcher, size = self._dispatcher, len(workers)
-        address: list[str] | None = dispatcher.ask_all(workers[:1], dispatcher.order("share", size=size))[0].fields[
-            "at"
-        ]
+        (sharing,) = dispatcher.ask_all(workers[:1], dispatcher.order("share", size=size))
+        address: list[str] | None = sharing.fields["at"]
         orders = [
             (each, dispatcher.order("map", at=address, rank=rank, size=size)) for rank, each in enumerate(workers)
         ]

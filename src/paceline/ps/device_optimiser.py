@@ -64,9 +64,11 @@ class DeviceOptimiser(RuleOptimiser):
         self._all = torch.zeros((1 + self._states, size), device=device)
         self._host_sums: Array = np.zeros(size, layout.spec.gradient_dtype)
         self._sums = upload(self._host_sums, device)
-        self._decay = torch.zeros(size, device=device) if any(self._decays.values()) else None
-        for name, place in self._places.items() if self._decay is not None else ():
-            self._decay[place].fill_(self._decays.get(name, 0))  # type: ignore[index]
+        self._decay: Tensor | None = None
+        if any(self._decays.values()):
+            self._decay = torch.zeros(size, device=device)
+            for name, place in self._places.items():
+                self._decay[place].fill_(self._decays.get(name, 0))
         self._values: dict[str, Any] = {name: self._all[0, place] for name, place in self._places.items()}
         self._sums_of = [self._sums[place] for place in self._places.values()]
         self.blocks = {}

@@ -209,8 +209,8 @@ def _class_weights(given: str | tuple[float, ...], counts: Any, classes: list[st
 
 
 def _cuts_graph(settings: GraphSettings, graph: Graph) -> bool:
-    has_saved_parts = settings.partition == "capacity" and graph.about["parts"] == settings.workers
-    return settings.workers > 1 and settings.partition in PARTITIONERS and not has_saved_parts
+    is_its_own = settings.uses_own_parts(graph.about["parts"])
+    return settings.workers > 1 and settings.partition in PARTITIONERS and not is_its_own
 
 
 def _check_partition(settings: GraphSettings, graph: Graph) -> None:

@@ -97,7 +97,7 @@ class GraphTraining:
     def partition(self, measure: Callable[[], Sequence[float]]) -> tuple[Message, dict[str, Any]]:
         settings, graph = self.settings, self.graph
         sizes, given = graph.row_bytes(settings.half_features), settings.shares or settings.speeds
-        is_its_own = settings.partition == "capacity" and graph.about["parts"] == settings.workers > 1
+        is_its_own = settings.uses_own_parts(graph.about["parts"])
         if is_its_own or settings.partition not in PARTITIONERS:
             self.owners, report = saved.read_owners(
                 Path(graph.about["source"] if is_its_own else settings.partition), graph

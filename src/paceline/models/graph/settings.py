@@ -77,6 +77,10 @@ class GraphSettings(GraphOptions, Settings):
         )
         return int(min(room, self.memory[part % len(self.memory)] - own_bytes) if self.memory else room)
 
+    def uses_own_parts(self, parts: int) -> bool:
+        """Return whether a graph that is stored in so many parts gives one to each worker, as it is."""
+        return self.partition == "capacity" and parts == self.workers > 1
+
     def best_metric(self) -> str:
         return self.best_by
 

@@ -142,10 +142,8 @@ class AutogradNetwork:
         return logits
 
     def _inputs(self, tensors: _RowTensors, positions: Indices) -> Inputs:
-        embeddings, dropout = (
-            self._table_rows.index_select(0, tensors.places),
-            self._model.dropout_for(self._piece, positions),
-        )
+        embeddings = self._table_rows.index_select(0, tensors.places)
+        dropout = self._model.dropout_for(self._piece, positions)
         return Inputs(
             len(positions), embeddings, tensors.values, tensors.rows, tensors.fields, tensors.numbers, dropout
         )
