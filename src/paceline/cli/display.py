@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _PLAIN_LINE_SECONDS = 5.0
+_FIGURE_NAMES = {"accuracy": "accuracy", "f1": "F1", "auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE"}
 
 
 def progress_bar() -> "Progress | None":
@@ -104,9 +105,10 @@ def figures_text(figures: dict[str, Any]) -> str:
         means = ", ".join(f"{name} {shown(mean)}" for name, mean in figures.items() if name != "rows")
         return f"{means} ({figures['rows']:,} rows)"
     skipped = f", {figures['skipped_rows']:,} skipped" if figures["skipped_rows"] else ""
-    accuracy = f"accuracy {shown(figures['accuracy'])}, " if "accuracy" in figures else ""
-    rows = f"({figures['rows']:,} rows{skipped})"
-    return f"{accuracy}AUC {shown(figures['auc'])}, log loss {shown(figures['logloss'])} {rows}"
+    names = _FIGURE_NAMES | ({} if figures.keys() & {"rmse", "logloss"} else {"loss": "loss"})
+    said = [f"{label} {shown(figures[name])}" for name, label in names.items() if name in figures]
+    said += [f"{name.replace('_at_', '@')} {shown(figures[name])}" for name in figures if "_at_" in name]
+    return f"{', '.join(said)} ({figures['rows']:,} rows{skipped})"
 
 
 def figures_lines(figures: dict[str, Any], heading: str = "") -> list[str]:
@@ -119,6 +121,8 @@ def figures_lines(figures: dict[str, Any], heading: str = "") -> list[str]:
             "  Calibration: predicted rate {predicted_rate:.4g}, observed {observed_rate:.4g}, "
             "ratio {calibration_ratio:.3f}, binned error {calibration_error:.2g}".format(**figures)
         )
+    for label, own in figures.get("labels", {}).items():
+        lines += [f"  {line}" for line in figures_lines(own, f"{label}: ")]
     return lines
 
 

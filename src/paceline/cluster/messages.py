@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paceline.metrics.objectives import OBJECTIVES
+from paceline.metrics.registry import objective_from
 from paceline.metrics.scores import Scores, pooled
 from paceline.ps.ledger import Slice
 from paceline.trainer.slicing import Schedule
@@ -22,14 +22,14 @@ def read_schedule(order: Message) -> Schedule:
 def scores_message(scores: Scores) -> Message:
     arrays = {name: array for name, array in vars(scores).items() if isinstance(array, np.ndarray)}
     arrays |= {_OUTPUT + name: array for name, array in (scores.outputs or {}).items()}
-    fields = {"objective": scores.objective.name, "skipped": scores.skipped, "totals": scores.totals}
+    fields = {"objective": scores.objective.described(), "skipped": scores.skipped, "totals": scores.totals}
     return Message("scores", fields, arrays)
 
 
 def read_scores(message: Message) -> Scores:
-    objective = OBJECTIVES[message.get("objective", str)]
+    objective = objective_from(message.get("objective", dict))
     logits = message.array("logits", np.float32, *[None] * objective.output_axes)
-    labels = message.array("labels", np.float32, len(logits))
+    labels = message.array("labels", np.float32, len(logits), *[None] * (objective.label_axes - 1))
     weights = message.array("weights", np.float32, len(logits)) if "weights" in message.arrays else None
     groups = message.array("groups", np.uint64, len(logits)) if "groups" in message.arrays else None
     outputs = {name.removeprefix(_OUTPUT): each for name, each in message.arrays.items() if name.startswith(_OUTPUT)}

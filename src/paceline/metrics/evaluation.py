@@ -24,11 +24,15 @@ class Evaluation:
 
     def __init__(self, parts: Iterable[Scores], negative_rate: float = 1.0) -> None:
         weighed = (part.with_negatives_restored(negative_rate) for part in parts)
-        ranked = [(part.loss(), replace(part, logits=part.objective.predictions(part.logits))) for part in weighed]
+        ranked = [
+            (part.objective.summed_losses(part), replace(part, logits=part.objective.predictions(part.logits)))
+            for part in weighed
+        ]
         ranked.sort(key=lambda pair: pair[0])  # So that the order of arrival does not show in the last digit.
         self.outputs = [part.outputs for _, part in ranked if part.outputs]
         self._predicted = pooled([part for _, part in ranked] or [Scores(BINARY, NOTHING, NOTHING)])
-        self.figures = self._predicted.objective.figures(self._predicted, sum(loss for loss, _ in ranked))
+        losses = tuple(map(sum, zip(*(terms for terms, _ in ranked), strict=True)))
+        self.figures = self._predicted.objective.measure(self._predicted, losses)
 
     def curves(self) -> dict[str, Any] | None:
         return self._predicted.objective.curves(self._predicted)
@@ -69,6 +73,7 @@ class Meter:
 
 def running_text(figures: dict[str, Any]) -> str:
     names = {"loss": "loss", "auc": "AUC", "batch_auc": "batch AUC", "accuracy": "accuracy", "epsilon": "epsilon"}
+    names |= {"rmse": "RMSE", "f1": "F1"}
     return " ".join(f"{label} {shown(figures[name])}" for name, label in names.items() if name in figures)
 
 

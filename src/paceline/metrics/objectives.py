@@ -6,6 +6,7 @@ never imports PyTorch, and tests hold them to the definition.
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
 class Objective(ABC):
     name: str
     output_axes: int  # of the outputs for some rows: 1 for one value each, and 2 for several
+    label_axes = 1  # of their labels, likewise
+
+    def described(self) -> dict[str, Any]:
+        """Return what `registry.objective_from` makes it of, as JSON can hold it."""
+        return {"name": self.name}
 
     @abstractmethod
     def summed_loss(self, scores: "Scores") -> float: ...
@@ -30,6 +36,14 @@ class Objective(ABC):
     @abstractmethod
     def figures(self, predicted: "Scores", loss: float) -> dict[str, Any]:
         """Measure a whole set. `predicted` holds predictions in place of logits, and `loss` is their summed loss."""
+
+    def summed_losses(self, scores: "Scores") -> tuple[float, ...]:
+        """Return the summed loss, or its terms if the figures tell them apart."""
+        return (self.summed_loss(scores),)
+
+    def measure(self, predicted: "Scores", losses: tuple[float, ...]) -> dict[str, Any]:
+        """Return the figures, given the totals of `summed_losses`."""
+        return self.figures(predicted, sum(losses))
 
     def predictions(self, logits: Floats) -> Floats:
         return logits
@@ -71,8 +85,7 @@ class _Classification(Supervised):
     def _quality(self, predicted: "Scores") -> dict[str, float | None]: ...
 
     def summed_loss(self, scores: "Scores") -> float:
-        losses = self._row_losses(scores.logits, scores.labels)
-        return float((losses if scores.weights is None else losses * scores.weights).sum())
+        return scores.weighted_sum(self._row_losses(scores.logits, scores.labels))
 
     def figures(self, predicted: "Scores", loss: float) -> dict[str, Any]:
         weight = predicted.weight()
@@ -103,7 +116,7 @@ class _Classification(Supervised):
 
 
 class Binary(_Classification):
-    """One logit for each row, and a label of 0 or 1."""
+    """One logit for each row, and a label of 0 or 1. A soft label, between them, is the chance of a 1."""
 
     name, output_axes = "binary", 1
 
@@ -121,16 +134,21 @@ class Binary(_Classification):
         chances: Floats = (np.where(wide >= 0, 1, tail) / (1 + tail)).astype(np.float32)
         return chances
 
+    def figures(self, predicted: "Scores", loss: float) -> dict[str, Any]:
+        return super().figures(with_hard_labels(predicted), loss) | {"rows": predicted.count()}
+
+    def curves(self, predicted: "Scores") -> dict[str, Any] | None:
+        return super().curves(with_hard_labels(predicted))
+
     def running_figures(self, window: "Scores", batch: "Scores") -> dict[str, float | None]:
-        return self._quality(window) | {"batch_auc": self._quality(batch)["auc"]}
+        return self._quality(with_hard_labels(window)) | {"batch_auc": self._quality(with_hard_labels(batch))["auc"]}
 
     def label_weights(self, scores: "Scores") -> Array:
-        return np.bincount(scores.labels.astype(np.int64), scores.weights, 2)
+        positive = (scores.labels if scores.weights is None else scores.labels * scores.weights).sum(dtype=np.float64)
+        return np.array([scores.weight() - positive, positive])
 
     def _row_losses(self, logits: Floats, labels: Floats) -> Array:
-        against = np.where(labels > 0, -logits, logits).astype(np.float64)
-        losses: Array = np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))
-        return losses
+        return _logistic_losses(logits, labels)
 
     def _one_against_rest(self, predicted: "Scores") -> list[tuple[Floats, Array]]:
         return [(predicted.logits, predicted.labels)]
@@ -180,6 +198,92 @@ class Multiclass(_Classification):
         return {"accuracy": _accuracy(predicted), "auc": sum(defined) / len(defined) if defined else None}
 
 
+class Multilabel(Supervised):
+    """A logit and a label of 0 or 1 for each row and class. A row's loss is the mean over the classes."""
+
+    name, output_axes, label_axes = "multilabel", 2, 2
+
+    def loss(self, logits: "Tensor", labels: "Tensor", weights: "Tensor") -> tuple["Tensor", int]:
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
+        return binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(1) @ weights, len(labels)
+
+    def gradient(self, logits: Floats, labels: Floats, weights: Floats) -> Floats:
+        shares = np.repeat(weights / np.float32(logits.shape[1]), logits.shape[1])
+        return logit_gradients(logits.ravel(), labels.ravel(), shares).reshape(logits.shape)
+
+    def predictions(self, logits: Floats) -> Floats:
+        return BINARY.predictions(logits)
+
+    def summed_loss(self, scores: "Scores") -> float:
+        return scores.weighted_sum(_logistic_losses(scores.logits, scores.labels).mean(axis=1))
+
+    def figures(self, predicted: "Scores", loss: float) -> dict[str, Any]:
+        weight, classes = predicted.weight(), zip(predicted.logits.T, predicted.labels.T, strict=True)
+        defined = [area for each in classes if (area := auc(*each, predicted.weights)) is not None]
+        return {
+            "rows": predicted.count(),
+            "f1": _micro_f1(predicted, 0.5),
+            "auc": sum(defined) / len(defined) if defined else None,
+            "logloss": loss / weight if weight else None,
+            "skipped_rows": predicted.skipped,
+        }
+
+    def running_figures(self, window: "Scores", batch: "Scores") -> dict[str, float | None]:
+        return {"f1": _micro_f1(batch, 0.0)}
+
+
+@dataclass(frozen=True)
+class Regression(Supervised):
+    """One output for each row, and a number as the label. The prediction is `centre + spread * output`.
+
+    The loss is half the squared error in units of `spread`, so the same rates suit labels of any size.
+    """
+
+    centre: float = 0.0
+    spread: float = 1.0
+    name, output_axes = "regression", 1
+
+    @classmethod
+    def fit(cls, labels: Array) -> "Regression":
+        """Centre and scale by some training labels."""
+        wide = labels.astype(np.float64)
+        return cls(float(wide.mean()), float(wide.std()) or 1.0) if len(wide) else cls()
+
+    def described(self) -> dict[str, Any]:
+        return {"name": self.name, "centre": self.centre, "spread": self.spread}
+
+    def standardised(self, labels: Floats) -> Floats:
+        return (labels - np.float32(self.centre)) / np.float32(self.spread)
+
+    def loss(self, logits: "Tensor", labels: "Tensor", weights: "Tensor") -> tuple["Tensor", int]:
+        return (logits - (labels - self.centre) / self.spread).square() @ weights / 2, len(labels)
+
+    def gradient(self, logits: Floats, labels: Floats, weights: Floats) -> Floats:
+        with np.errstate(all="ignore"):  # The step loop reports divergence, in better words.
+            return (logits - self.standardised(labels)) * weights
+
+    def predictions(self, logits: Floats) -> Floats:
+        return (self.centre + self.spread * logits.astype(np.float64)).astype(np.float32)
+
+    def summed_loss(self, scores: "Scores") -> float:
+        return scores.weighted_sum(np.square(scores.logits - self.standardised(scores.labels), dtype=np.float64)) / 2
+
+    def figures(self, predicted: "Scores", loss: float) -> dict[str, Any]:
+        weight, errors = predicted.weight(), predicted.logits.astype(np.float64) - predicted.labels
+        return {
+            "rows": predicted.count(),
+            "rmse": math.sqrt(predicted.weighted_sum(errors**2) / weight) if weight else None,
+            "mae": predicted.weighted_sum(np.abs(errors)) / weight if weight else None,
+            "loss": loss / weight if weight else None,
+            "skipped_rows": predicted.skipped,
+        }
+
+    def running_figures(self, window: "Scores", batch: "Scores") -> dict[str, float | None]:
+        weight = window.weight()
+        return {"rmse": self.spread * math.sqrt(2 * window.loss() / weight) if weight else None}
+
+
 class OwnLoss(Objective):
     """The user's code computes the loss and the metrics, and paceline adds up their totals."""
 
@@ -200,8 +304,31 @@ def count_of(name: str) -> str:
     return f"{name}/count"
 
 
-BINARY, MULTICLASS, OWN_LOSS = Binary(), Multiclass(), OwnLoss()
-OBJECTIVES = {each.name: each for each in (BINARY, MULTICLASS, OWN_LOSS)}
+BINARY, MULTICLASS, MULTILABEL, OWN_LOSS = Binary(), Multiclass(), Multilabel(), OwnLoss()
+
+
+def with_hard_labels(scores: "Scores") -> "Scores":
+    """A row with a soft label counts as a positive of that weight, and as a negative of the rest."""
+    labels = scores.labels
+    if not ((labels > 0) & (labels < 1)).any():
+        return scores
+    weights = np.concatenate([labels, 1 - labels]) * (1 if scores.weights is None else np.tile(scores.weights, 2))
+    groups = None if scores.groups is None else np.tile(scores.groups, 2)
+    hard = np.array([1, 0], np.float32).repeat(len(labels))
+    return replace(scores, logits=np.tile(scores.logits, 2), labels=hard, weights=weights, groups=groups)
+
+
+def _logistic_losses(logits: Floats, labels: Floats) -> Array:
+    wide = logits.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # The step loop reports divergence, in better words.
+        losses: Array = np.maximum(wide, 0) - wide * labels + np.log1p(np.exp(-np.abs(wide)))
+    return losses
+
+
+def _micro_f1(scores: "Scores", threshold: float) -> float | None:
+    said, are = scores.logits > threshold, scores.labels > 0
+    both = scores.weighted_sum(said.sum(axis=1) + are.sum(axis=1))
+    return 2 * scores.weighted_sum((said & are).sum(axis=1)) / both if both else None
 
 
 def _log_softmax(logits: Floats) -> Array:

@@ -40,6 +40,10 @@ class Scores:
             return self.totals.get(count_of("loss"), self.totals["rows"])
         return self.count() if self.weights is None else float(self.weights.sum(dtype=np.float64))
 
+    def weighted_sum(self, values: Array) -> float:
+        """Add up one value for each row."""
+        return float((values if self.weights is None else values * self.weights).sum())
+
     def loss(self) -> float:
         """Return the weighted sum of the rows' losses."""
         return self.objective.summed_loss(self)
@@ -47,6 +51,12 @@ class Scores:
     def rows(self, span: slice, skipped: int = 0) -> "Scores":
         weights = None if self.weights is None else self.weights[span]
         return Scores(self.objective, self.logits[span], self.labels[span], skipped, weights)
+
+    def where(self, kept: Array) -> "Scores":
+        """Return the rows that a mask or some places pick."""
+        weights = None if self.weights is None else self.weights[kept]
+        groups = None if self.groups is None else self.groups[kept]
+        return Scores(self.objective, self.logits[kept], self.labels[kept], 0, weights, groups=groups)
 
     def with_negatives_restored(self, negative_rate: float) -> "Scores":
         """Where the files kept only this share of their negative rows, each stands for those that were dropped."""
@@ -68,7 +78,7 @@ def pooled(parts: Iterable[Scores]) -> Scores:
     weights = None
     if any(part.weights is not None for part in every):
         weights = np.concatenate(
-            [np.ones_like(part.labels) if part.weights is None else part.weights for part in every]
+            [np.ones(len(part.labels), np.float32) if part.weights is None else part.weights for part in every]
         )
     groups = [part.groups for part in every if part.groups is not None]
     is_grouped = groups and all(part.groups is not None or not part.count() for part in every)
