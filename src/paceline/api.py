@@ -68,6 +68,9 @@ def _given(job: AnyJob, data: Any, config: PathLike | None, settings: dict[str, 
         named["shuffle"] = not named.pop("no_shuffle")
     kind = {"job": USERS_OWN} if _object(job) else job_settings(str(job))
     with table_names() as tables:
+        if data is not None:
+            implied = job_type(kind["job"]).from_memory(data, tables.folder)
+            named = implied | named | {"data": implied.get("data", data)}
         named |= {name: tables.of(named[name], name) for name in ("data", "valid", "test") if name in named}
         given = gather(named | kind, (), None if config is None else local_path(config))
         if given.get("on", "local") != "local" or isinstance(job_type(given["job"]), RoundJob):

@@ -77,6 +77,8 @@ def evaluate(
 @_scoring_options
 @click.option("-o", "--output", type=PATH, metavar="FILE", help="Write here instead of to standard output.")
 @click.option("--embeddings", is_flag=True, help="For a graph, add each node's embedding.")
+@click.option("--pairs", type=PATH, metavar="FILE", help="For a graph's links, score each source and target in it.")
+@click.option("--top", type=click.IntRange(1), metavar="K", help="For a graph, list each node's K nearest others.")
 def predict(
     run: Location,
     data: list[str],
@@ -87,6 +89,8 @@ def predict(
     as_json: bool,
     output: Path | None,
     embeddings: bool,
+    pairs: Path | None,
+    top: int | None,
 ) -> None:
     """Write the probability of a click for each row of DATA, one a line, in order.
 
@@ -97,12 +101,18 @@ def predict(
     if output == Path("-"):
         output = None
     if output is not None:
-        _check_output(output, run, data)
+        _check_output(output, run, [*data, str(pairs)] if pairs else data)
+    if embeddings + bool(pairs) + bool(top) > 1:
+        raise InputError("--embeddings, --pairs and --top each write a table of their own. Give one at a time.")
     model = _load(run, checkpoint, base, job)
-    if model._scorer.predicts_nodes or embeddings:
-        _predict_nodes(model.predict_nodes(data, embeddings=embeddings), output, as_json)
+    if pairs:
+        batches = model._scorer.pair_batches(data, pairs, bad_rows or "error")
+    elif model._scorer.predicts_nodes or embeddings or top:
+        found = model.nearest_nodes(data, top) if top else model.predict_nodes(data, embeddings=embeddings)
+        _predict_nodes(found, output, as_json)
         return
-    batches = model.predict_batches(_as_given(model, data), bad_rows=bad_rows or "error")
+    else:
+        batches = model.predict_batches(_as_given(model, data), bad_rows=bad_rows or "error")
     rows, skipped, predictions = 0, 0, list[Any]()
     with _opened(output) as file:
         for batch in batches:

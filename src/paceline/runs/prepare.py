@@ -25,7 +25,7 @@ _GPU_THREADS = 4  # They read ahead.
 def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, resumed: bool, notify: Notify) -> Setup:
     settings = _place_on_machine(build(given), given, notify)
     job = step_job(settings)
-    datasets = job.open_datasets(settings, spool, notify)
+    datasets = job.open_datasets_for(origin.features if origin else None, settings, spool, notify)
     if origin and resumed:  # First, since a file that was cut would otherwise be refused for its last row.
         check_same_rows(datasets, origin, folder)
     train = datasets["train"]

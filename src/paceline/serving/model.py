@@ -59,9 +59,18 @@ class Model:
     def predict_nodes(self, data: Data, *, embeddings: bool = False) -> dict[str, Array]:
         """Return a graph's `node` ids, with each one's `prediction`, `probability` and perhaps `embedding`.
 
-        The probability is that of the prediction or, with two classes, that of the positive one.
+        The probability is that of the prediction or, with two classes, that of the positive one. A model of links
+        gives only the embeddings, and a typed graph also each node's `type`.
         """
         return self._scorer.predict_nodes(data, embeddings)
+
+    def predict_pairs(self, data: Data, pairs: Data, *, bad_rows: str = "error") -> Array:
+        """Return a score for each `source` and `target` in the table `pairs`. A higher one is a likelier link."""
+        return np.concatenate([np.empty(0, np.float32), *self._scorer.pair_batches(data, pairs, bad_rows)])
+
+    def nearest_nodes(self, data: Data, top: int = 10) -> dict[str, Array]:
+        """Return each of a graph's nodes with its `top` nearest others, as `node`, `rank`, `nearest` and `score`."""
+        return self._scorer.nearest_nodes(data, top)
 
     def predict_batches(self, data: Data, *, bad_rows: str = "error") -> Iterator[Array]:
         """Yield the values of `predict` a few thousand at a time, for files of any size."""

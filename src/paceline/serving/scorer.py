@@ -51,6 +51,12 @@ class Scorer:
     def predict_nodes(self, data: Data, embeddings: bool) -> dict[str, Array]:
         raise InputError(f"This is a {self.settings.job} model, and only a graph's has nodes and their embeddings.")
 
+    def pair_batches(self, data: Data, pairs: Data, bad_rows: str) -> Iterator[Array]:
+        raise InputError(f"This is a {self.settings.job} model, and only one of a graph's links scores pairs.")
+
+    def nearest_nodes(self, data: Data, top: int) -> dict[str, Array]:
+        raise InputError(f"This is a {self.settings.job} model, and only a graph's has nodes.")
+
     def arrays(self) -> dict[str, Array]:
         return {name: each.copy() for name, each in sorted(self._tensors.items())}
 

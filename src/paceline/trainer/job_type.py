@@ -40,6 +40,10 @@ class JobType(ABC, Generic[JobSettings]):
     def write_synthetic(self, out: Path, rows: int, seed: int, files: int | None, format: str | None) -> list[Path]:
         raise InputError("This job has no synthetic data. Give it files of your own.")
 
+    def from_memory(self, data: Any, folder: Path) -> dict[str, Any]:
+        """Return the settings that stand for a Python caller's `data`, if only this job can read such an object."""
+        return {}
+
     @abstractmethod
     def scorer(self, stored: "StoredModel") -> "Scorer":
         """Return what serves `eval`, `predict` and `paceline.load`."""
@@ -81,9 +85,15 @@ class StepJob(JobType[JobSettings]):
     def open_datasets(self, settings: JobSettings, spool: Path, notify: Notify) -> dict[str, Any]:
         """Return the splits train, valid and test, as far as there are any. `spool` is a scratch folder."""
 
+    def open_datasets_for(
+        self, stored: Features | None, settings: JobSettings, spool: Path, notify: Notify
+    ) -> dict[str, Any]:
+        """Return `open_datasets`. A job overrides this if the features of a model to go on with shape them."""
+        return self.open_datasets(settings, spool, notify)
+
     def reopen_datasets(self, setup: Setup, spool: Path) -> dict[str, Any]:
         """Return `open_datasets` as a worker that cannot use the coordinator's copies opens them."""
-        return self.open_datasets(setup.settings.as_type(self.settings), spool, lambda _: None)
+        return self.open_datasets_for(setup.features, setup.settings.as_type(self.settings), spool, lambda _: None)
 
     def describe(
         self, settings: JobSettings, train: Any, stored: Features | None, notify: Notify
