@@ -23,11 +23,14 @@ from paceline.data.normalising import ITEM_MARK
 from paceline.data.number_format import NUMBER
 from paceline.data.numbers import BLANKS
 from paceline.data.options import ReadOptions
-from paceline.data.packing import plain_strings
+from paceline.data.packing import is_list, is_map, plain_strings
+from paceline.data.samples import Declared
 from paceline.data.text_files import DataFile, FileLayout, Sniffer, open_text, tidied
 from paceline.decoding import cleaned
 from paceline.errors import InputError, warn_of_data
 from paceline.storage import as_url
+
+RAGGED = "\0"  # In every cell of a row that has too few or too many, where such rows are allowed.
 
 _HEAD_LINES = 1000
 _NUMBER = f"^{NUMBER.pattern}$"
@@ -82,7 +85,7 @@ def read_table(
     return _read(file, settings, spool, text, in_natural_order(floats))
 
 
-def read_text(path: Path, spool: Path, settings: ReadOptions) -> LoadedTable:
+def read_text(path: Path, spool: Path, settings: ReadOptions, skip_ragged: bool = False) -> LoadedTable:
     """Read every column that has a name as text."""
 
     def sniff(name: str, head: list[bytes]) -> FileLayout:
@@ -93,7 +96,31 @@ def read_text(path: Path, spool: Path, settings: ReadOptions) -> LoadedTable:
         raise InputError(
             f"{path} has no header with two columns or more. Name the label and the features on a first line."
         )
-    return _read(file, settings, spool, [column_key(name) for name in _dialect(file).names if not is_unnamed(name)], [])
+    names = [column_key(name) for name in _dialect(file).names if not is_unnamed(name)]
+    return _read(file, settings, spool, names, [], skip_ragged)
+
+
+def declared_types(table: LoadedTable, spool: Path) -> dict[str, Declared]:
+    """Return what the file declares each of the table's columns to be. Text files declare nothing."""
+    if not table.file.is_arrow:
+        return {}
+    with open_source(table.file.name, files.located(table.file.path, spool)) as source:
+        columns = zip(map(column_key, _dialect(table.file).names), source.columns(), strict=True)
+        return {name: _declared(each.type) for name, each in columns if name in table.text}
+
+
+def _declared(kind: Any) -> Declared:
+    if pa.types.is_dictionary(kind):
+        return _declared(kind.value_type)
+    if is_map(kind):
+        return Declared.MAP
+    if is_list(kind):
+        return Declared.VECTOR if pa.types.is_floating(kind.value_type) else Declared.LIST
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind):
+        return Declared.TIME
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
+        return Declared.STRING
+    return Declared.FLOAT if pa.types.is_floating(kind) or pa.types.is_decimal(kind) else Declared.NOTHING
 
 
 def read_numbers(path: Path, spool: Path, whole: bool = False) -> LoadedTable:
@@ -162,16 +189,19 @@ def _open(path: Path, sniff: Sniffer, settings: ReadOptions, spool: Path) -> Dat
     return file if file.layout.dialect else None
 
 
-def _read(file: DataFile, settings: ReadOptions, spool: Path, text: list[str], floats: list[str]) -> LoadedTable:
+def _read(
+    file: DataFile, settings: ReadOptions, spool: Path, text: list[str], floats: list[str], skip_ragged: bool = False
+) -> LoadedTable:
     with suppress(pa.ArrowInvalid):
         found = _of_arrow(file, spool, text, floats) if file.is_arrow else _parsed(file, text, floats)
         return _without_empty_rows(file, found, text, floats)
     file, faults = file if file.is_tidy else tidied(file, settings.encoding, spool), []
+    verdict = "skip" if skip_ragged else "error"
     try:
         table = (
             _of_arrow(file, spool, text + floats, [])
             if file.is_arrow
-            else _parsed(file, text + floats, [], lambda row: faults.append(row) or "error")  # type: ignore[func-returns-value]
+            else _parsed(file, text + floats, [], lambda row: faults.append(row) or verdict)  # type: ignore[func-returns-value]
         )
     except pa.ArrowInvalid as error:
         if not faults:
@@ -180,6 +210,10 @@ def _read(file: DataFile, settings: ReadOptions, spool: Path, text: list[str], f
             f"{file.name_line(_dialect(file).skipped + faults[0].number)}: {faults[0].expected_columns} columns are "
             f"expected, but the row has {faults[0].actual_columns}. Mend it."
         ) from None
+    if faults:  # The ragged rows keep their places, so that later rows keep their numbers.
+        is_ragged = np.isin(np.arange(len(table) + len(faults)), [each.number - 1 for each in faults])
+        table = table.take(pa.array(np.cumsum(~is_ragged) - 1, mask=is_ragged))
+        table = pa.table({name: table[name].fill_null(RAGGED) for name in table.column_names})
     columns = _without_empty_rows(file, table, text + floats, [])
     for name in floats:
         numbers, row = as_numbers(cells := columns.text.pop(name))
