@@ -21,7 +21,7 @@ def awkward(folder, count=120, *, is_sparse=False, seed=0):
     )
     write(folder / "edges.csv", ["source,target", *(f"n{source},n{target}" for source, target in edges)])
     if is_sparse:
-        features *= random.random(features.shape) < 0.4
+        features *= random.random(features.shape) < 0.2
         sparse.save_npz(folder / "features.npz", sparse.coo_matrix(features))
     else:
         np.save(folder / "features.npy", features)
@@ -30,3 +30,23 @@ def awkward(folder, count=120, *, is_sparse=False, seed=0):
 
 def train(data, out, **settings):
     return train_job(data, out, base=SMALL, **settings)
+
+
+def shop(folder, seed=0):
+    """Users with no features, and items whose ids are users' too. Each mostly buys and views within one of 3 tastes.
+
+    Returns the edges as (source's type, source, name, target's type, target, weight).
+    """
+    random, edges = np.random.default_rng(seed), {}
+    for name, kind, count in (("buys", "item", 330), ("views", "item", 90), ("follows", "user", 50)):
+        for source, other in random.integers(30, size=(count, 2)).tolist():
+            target = other // 3 * 3 + (source if random.random() < 0.95 else other) % 3
+            edges["user", source, name, kind, target] = int(random.integers(1, 4))
+    users = [f"{node},user,{'abc'[node % 3]},," for node in range(30)]
+    items = [f"{node},item,,{random.normal() + node % 3:.2f},{'xy'[node % 2]}" for node in range(30)]
+    write(folder / "nodes.csv", ["node,type,label,price,brand", *users, *items])
+    edges = [(*edge, weight) for edge, weight in edges.items()]
+    write(
+        folder / "edges.csv", ["source_type,source,type,target_type,target,w", *(",".join(map(str, e)) for e in edges)]
+    )
+    return edges

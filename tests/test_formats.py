@@ -52,6 +52,13 @@ def test_a_partition_holds_its_graph(old):
     np.testing.assert_allclose(stored.scores(paceline.load("runs/graph"), "partition"), old["graph"], atol=1e-6)
 
 
+@pytest.mark.parametrize("data", ["graph", "partition"])
+def test_a_graph_run_resumes_and_leads_to_a_new_one_with_its_features_unscaled(old, data):
+    paceline.train("graph", data, out="later", from_="runs/graph", steps=0, quiet=True, threads=1)
+    np.testing.assert_allclose(stored.scores(paceline.load("later"), "graph"), old["graph"], atol=1e-6)
+    assert paceline.train("graph", data, out="runs/graph", resume=True, epochs=2, quiet=True, threads=1)["steps"] == 4
+
+
 def test_a_privacy_ledger_verifies(old, tmp_path):
     found = ledger.verify(tmp_path / "old/runs/private")
     assert (found["verified"], found["rounds_spent"]) == (True, 2)

@@ -18,8 +18,8 @@ from support import dataset, synthetic_lines
 
 from paceline.cli.fetch import fetch
 from paceline.data.datasets.catalogue import DATA_SETS
-from paceline.data.graph.layouts import read_graph
-from paceline.data.options import GraphOptions
+from paceline.data.graph.importing import open_graph
+from paceline.data.graph.options import GraphOptions
 from paceline.errors import InputError, PacelineError
 from paceline.federated.rows import has_test_images
 
@@ -123,8 +123,9 @@ def test_the_graphs_arrive_in_layouts_that_train_reads(publisher, tmp_path):
     publisher.publish("reddit", zipped({"reddit_data.npz": nodes, "reddit_graph.npz": edges}))
     for name in ("ogbn-arxiv", "reddit"):
         publisher.run(name)
-        graph = read_graph((tmp_path / "out").rename(tmp_path / name), tmp_path, GraphOptions())
-        assert (graph.sources.tolist(), graph.targets.tolist(), graph.splits.tolist()) == ([0, 1], [1, 2], [0, 1, 2])
+        graph = open_graph([(tmp_path / "out").rename(tmp_path / name)], tmp_path, GraphOptions(), print)
+        assert (graph.neighbours.tolist(), graph.offsets.tolist()) == ([0, 1], [0, 0, 1, 2])
+        assert graph.splits.tolist() == [0, 1, 2]
 
 
 def test_fashion_mnist_arrives_from_a_mirror_with_its_own_test_set(publisher, tmp_path):

@@ -168,6 +168,34 @@ def test_a_graph_model_is_the_cpus(tmp_path, is_sparse, settings):
     assert found[0]["test"]["logloss"] == pytest.approx(found[1]["test"]["logloss"], abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task": "link", "edge_weight": "w", "symmetric": False},
+        pytest.param({"task": "link", "model": "gat", "exact": True, "grain": 20}, marks=slow),
+        pytest.param({"model": "sage", "edge_weight": "w", "input_dropout": 0.2, "symmetric": True}, marks=slow),
+        pytest.param({"task": "link", "model": "layers.py"}, marks=slow),
+    ],
+    ids=str,
+)
+def test_a_typed_graphs_model_is_the_cpus(tmp_path, monkeypatch, settings):
+    graphs.shop(tmp_path / "graph")
+    monkeypatch.chdir(tmp_path)
+    layers = "[GCNConv(shape.inputs, 8), SAGEConv(8, shape.outputs)]"
+    (tmp_path / "layers.py").write_text(f"from torch_geometric.nn.conv import *\nmodel = lambda shape: {layers}\n")
+    settings = settings | {
+        "typed": True,
+        "embedding_dim": 6,
+        "optimizer": "sgd",
+        "lr": 0.05,
+        "steps": 2,
+        "holdout": 0.2,
+    }
+    found = [graphs.train(tmp_path / "graph", tmp_path / each, device=each, **settings) for each in ("cpu", "cuda")]
+    assert_close(state(tmp_path / "cuda"), state(tmp_path / "cpu"), 1e-5)
+    assert found[0]["valid"] == pytest.approx(found[1]["valid"], abs=1e-4)
+
+
 @pytest.mark.parametrize("fits", [True, pytest.param(False, marks=slow)])
 def test_a_graph_step_moves_numbers_of_nodes_if_the_features_fit_and_else_their_rows(tmp_path, monkeypatch, fits):
     graphs.awkward(folder := tmp_path / "graph", 400)

@@ -14,8 +14,8 @@ from torch_geometric.nn import GraphSAGE
 
 import paceline
 from paceline.data.graph.importing import open_graph
+from paceline.data.graph.options import GraphOptions
 from paceline.data.graph.sampling import Block, neighbours_of
-from paceline.data.options import GraphOptions
 from paceline.kernels.keyed import key_for
 from paceline.models.graph import inference, kernels
 from paceline.models.layers.dropout import drop
@@ -194,7 +194,7 @@ def test_the_command_scores_nodes_that_training_never_saw_under_their_own_ids(tm
     assert [row[1] for row in rows] == known["prediction"][-4:].tolist()
     np.testing.assert_array_equal(np.array([row[3:] for row in rows], np.float32), known["embedding"][-4:])
     np.save(tmp_path / "new/features.npy", features[-4:, :5])
-    with pytest.raises(paceline.InputError, match=r"5 dense features, but the model was trained on 9"):
+    with pytest.raises(paceline.InputError, match=r"5 features in a file, but the model was trained on 9"):
         paceline.load(tmp_path / "run").predict(tmp_path / "new")
 
 

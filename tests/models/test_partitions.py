@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from graphs import SMALL, awkward, train
+from graphs import SMALL, awkward, shop, train
 from support import (
     COMMAND,
     DEADLINE_S,
@@ -27,9 +27,9 @@ import paceline
 from paceline.cli.partition import partition as partition_command
 from paceline.config.sources import build, read_values
 from paceline.data.graph.importing import open_graph
+from paceline.data.graph.options import GraphOptions
 from paceline.data.graph.partition import partition
 from paceline.data.graph.synthetic import write_graph
-from paceline.data.options import GraphOptions
 from paceline.models.graph.job import GraphJob
 
 SGD = {"optimizer": "sgd", "lr": 0.1, "input_dropout": 0.0}
@@ -146,6 +146,33 @@ def test_exact_gives_the_same_bits_and_embeddings_on_any_partition(alone, tmp_pa
     )
     assert found["node"].tolist() == [f"n{node}" for node in range(120)]
     np.testing.assert_array_equal(found["embedding"], expected["embedding"])
+
+
+@pytest.mark.parametrize(
+    "cluster",
+    [
+        {"workers": 2, "speeds": (3, 1), "cache": 0},
+        pytest.param({"shape": (3, 2), "exact": True, "grain": 10}, marks=pytest.mark.slow),
+        pytest.param(
+            {"shape": (2, 1), "threads": 2, "shared_memory": False, "validation": "sampled"}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=str,
+)
+def test_links_types_weights_and_sharded_embeddings_give_the_model_of_one_process(tmp_path, cluster):
+    shop(tmp_path / "graph")
+    common = SGD | {"task": "link", "typed": True, "edge_weight": "w", "embedding_dim": 4, "negatives": 8, "steps": 4}
+    common |= {name: cluster[name] for name in ("exact", "grain", "validation") if name in cluster}
+    expected = train(tmp_path / "graph", tmp_path / "alone", **common)
+    summary = train(tmp_path / "graph", tmp_path / "run", **common | cluster)
+    assert_close(
+        arrays(tmp_path / "run", "last"), arrays(tmp_path / "alone", "last"), 0 if "exact" in cluster else 1e-5
+    )
+    assert [summary[split] for split in ("valid", "test")] == [
+        pytest.approx(expected[each], abs=1e-4) for each in ("valid", "test")
+    ]
+    assert all(server["ids"] for server in summary["servers"])
+    assert sum(server["ids"] for server in summary["servers"]) == 60
 
 
 def test_no_neighbour_is_lost_across_four_parts_that_each_hold_under_half(tmp_path):

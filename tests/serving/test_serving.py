@@ -404,7 +404,9 @@ def test_serve_refuses_to_start_with_the_reason(clicks, tmp_path, monkeypatch):
 
     awkward(tmp_path / "graph")
     paceline.train("graph", tmp_path / "graph", out=tmp_path / "run", steps=0, quiet=True, threads=1)
-    assert "serve does not take a graph model" in refusal(tmp_path / "run")
+    exporting.export(exports.read(tmp_path / "run"), tmp_path / "export")
+    assert "Name that with --graph DATA" in refusal(tmp_path / "export")
+    assert "absent does not exist" in refusal(tmp_path / "export", "--graph", tmp_path / "absent")
     assert "needs a token" in refusal(tmp_path / "absent", "--host", "0.0.0.0")
     assert "16 to 1,024" in refusal(tmp_path / "absent", PACELINE_TOKEN="short")
     monkeypatch.setattr(serve_command, "find_spec", lambda name: None)

@@ -37,7 +37,7 @@ _BATCH_ROWS, _LISTED_FAULTS, _KEPT_HASHES, _ALL_KEPT_HASHES = 16_384, 10, 1 << 1
 # With the defaults: an id's values, their optimiser's state, the id and its place in the index; and all else.
 _BYTES_FOR_ID, _OTHER_BYTES = {"ctr": 3 * 10 * 4 + 16, "linear": 3 * 4 + 16}, 300 << 20
 _WINDOW_ROWS, _ARROW_BYTES = 32_768, 100 << 20
-_GRAPH_FILES = ("nodes.", "edge.csv", "reddit_data")
+_GRAPH_FILES = ("nodes.", "edges.", "edge.csv", "reddit_data")
 
 
 def inspect(given: Given, typed: list[str], notify: Notify) -> dict[str, Any]:
@@ -56,7 +56,8 @@ def inspect(given: Given, typed: list[str], notify: Notify) -> dict[str, Any]:
 
 
 def _graph(settings: GraphSettings, spool: Path, notify: Notify) -> dict[str, Any]:
-    from paceline.data.graph.importing import describe, open_graph
+    from paceline.data.graph.describing import describe
+    from paceline.data.graph.importing import open_graph
 
     graph = open_graph(settings.data, spool, settings, notify)
     held = 4 * graph.about["values"] * (1 + graph.about["sparse"]) + graph.neighbours.nbytes + graph.offsets.nbytes

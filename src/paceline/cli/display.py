@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _PLAIN_LINE_SECONDS = 5.0
 _FIGURE_NAMES = {"accuracy": "accuracy", "f1": "F1", "auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE"}
+_FIGURE_NAMES |= {"mrr": "MRR"}
 
 
 def progress_bar() -> "Progress | None":

@@ -2,9 +2,9 @@
 
 import io
 import re
+from itertools import groupby
 from typing import IO
 
-import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
@@ -14,20 +14,32 @@ from paceline.data.graph.matrix import chunks
 
 
 def write_csv(found: dict[str, Array], file: IO[bytes]) -> None:
-    count = len(found["node"])
-    embeddings = found.get("embedding", np.empty((count, 0), np.float32))
-    names = ["node", "prediction", "probability", *(f"embedding_{number}" for number in range(embeddings.shape[1]))]
-    file.write(",".join(names).encode() + b"\n")
+    """An `embedding` becomes a column for each of its dimensions."""
+    columns = {name: each for name, each in found.items() if each.ndim == 1}
+    if "embedding" in found:
+        columns |= {f"embedding_{number}": each for number, each in enumerate(found["embedding"].T)}
+    file.write(encoded_for(file, ",".join(map(_cell, columns)) + "\n"))
     guarded = 0
-    for span in chunks(count, len(names)):
-        numbers, text = [found["probability"][span], *embeddings[span].T], io.BytesIO()
-        csv.write_csv(pa.table(numbers, names[2:]), text, csv.WriteOptions(include_header=False))
-        nodes, labels = found["node"][span].tolist(), found["prediction"][span].astype(str).tolist()
-        guarded += sum(as_text(each) != each for each in nodes + labels)
-        rows = zip(map(_cell, nodes), map(_cell, labels), text.getvalue().decode().splitlines(), strict=True)
-        file.write(encoded_for(file, "".join(",".join(row) + "\n" for row in rows)))
+    for span in chunks(len(found["node"]), len(columns)):
+        cells = []
+        for is_float, group in groupby((each[span] for each in columns.values()), lambda each: each.dtype.kind == "f"):
+            if is_float:
+                cells.append(_lines_of([*group]))
+                continue
+            for texts in ([*map(str, each.tolist())] for each in group):
+                written = {text: _cell(text) for text in set(texts)}
+                formulas = {text for text in written if as_text(text) != text}
+                guarded += sum(text in formulas for text in texts) if formulas else 0
+                cells.append([written[text] for text in texts])
+        file.write(encoded_for(file, "".join(",".join(row) + "\n" for row in zip(*cells, strict=True))))
     if guarded:
         echo(f"Warning: {guarded:,} ids or labels look like formulas, and have a ' before them.", err=True)
+
+
+def _lines_of(numbers: list[Array]) -> list[str]:
+    text, names = io.BytesIO(), [*map(str, range(len(numbers)))]
+    csv.write_csv(pa.table(numbers, names), text, csv.WriteOptions(include_header=False))
+    return text.getvalue().decode().splitlines()
 
 
 def _cell(text: str) -> str:

@@ -8,7 +8,8 @@ import click
 
 from paceline.cli.data import empty_folder
 from paceline.cli.options import PATH, echo, given_flags, json_option, print_json, setting_flags
-from paceline.config.sources import read_values
+from paceline.config.sources import build_as, read_values
+from paceline.data.graph.options import OF_CONVERSION, OF_TEXT
 from paceline.errors import InputError
 from paceline.models.graph.settings import PARTITIONERS, GraphSettings
 from paceline.temporary import scratch_folder
@@ -19,7 +20,7 @@ from paceline.temporary import scratch_folder
 @click.option("--speeds", required=True, metavar="A,B,...", help="The workers' relative speeds: one for each part.")
 @click.option("--out", type=PATH, required=True, metavar="DIR", help="A folder that is new or empty.")
 @click.option("--method", type=click.Choice(PARTITIONERS), default="capacity", show_default=True)
-@setting_flags(["ignore", "memory", "half_features", "seed"])
+@setting_flags(["memory", "half_features", "seed", "task", *OF_CONVERSION, *OF_TEXT])
 @json_option
 def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -> None:
     """Cut the graph DATA into parts in proportion to the speeds.
@@ -29,15 +30,16 @@ def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -
     """
     from paceline.cli.display import partition_lines
     from paceline.data.graph import saved
-    from paceline.data.graph.importing import describe, open_graph
+    from paceline.data.graph.describing import describe
+    from paceline.data.graph.importing import open_graph
     from paceline.data.graph.partition import missing_metis
     from paceline.data.graph.partition import partition as cut
 
-    given, notify = read_values(given_flags(flags)), partial(echo, err=True)
+    given, notify = read_values({"job": "graph"} | given_flags(flags)), partial(echo, err=True)
     speeds, limits = given["speeds"] if method == "capacity" else [1.0] * len(given["speeds"]), given.get("memory", ())
     if len(limits) not in (0, 1, len(speeds)) or len(speeds) > 1024:
         raise InputError(f"Give at most 1024 --speeds, and one --memory for all {len(speeds)} parts or one for each.")
-    settings = GraphSettings(**given, workers=len(speeds))
+    settings = build_as(GraphSettings, given | {"workers": len(speeds)})
     with scratch_folder() as spool:
         graph = open_graph([str(data)], spool, settings, notify)
         notify("\n".join(describe(graph)))

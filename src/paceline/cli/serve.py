@@ -10,6 +10,7 @@ import click
 
 from paceline.cli.options import LOCATION, PATH, echo, json_option, print_json
 from paceline.cli.score import model_options
+from paceline.config import kinds
 from paceline.errors import InputError, describe_os_error
 from paceline.storage import Location
 
@@ -24,6 +25,8 @@ from paceline.storage import Location
 @click.option(
     "--workers", type=click.IntRange(1, 256), default=1, show_default=True, help="Processes that share the tables."
 )
+@click.option("--graph", type=LOCATION, metavar="DATA", help="For a graph model, its graph.  [default: a run's own]")
+@click.option("--job", type=PATH, metavar="MODEL.py", help="For a graph model, the file of its own layers.")
 @model_options
 @json_option
 def serve(
@@ -34,6 +37,8 @@ def serve(
     tls_cert: Path | None,
     tls_key: Path | None,
     workers: int,
+    graph: Location | None,
+    job: Path | None,
     checkpoint: str | None,
     base: tuple[Location, ...],
     as_json: bool,
@@ -58,8 +63,9 @@ def serve(
             echo(f"Serving the {served.job} model after step {served.step:,} at {address}/predict")
 
     access = Access(_token(token_file), *(None if file is None else str(file) for file in (tls_cert, tls_key)))
+    given = {name: kinds.location(each) for name, each in (("graph", graph), ("job", job)) if each}
     with bound(host, port, access.token is not None) as listener:
-        running.serve(listener, access, (path, checkpoint, base), workers, announce)
+        running.serve(listener, access, (path, checkpoint, base), workers, announce, given)
 
 
 def _token(file: Path | None) -> str | None:

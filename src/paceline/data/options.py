@@ -79,10 +79,3 @@ class ReadOptions(Options):
         if name == "bucket_values" and self.format in ("table", "criteo"):
             return "applies to sparse rows, and a table's numbers always get buckets"
         return super().why_inapplicable(name)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GraphOptions(ReadOptions):
-    unused = frozenset(ReadOptions.declared()) - {"data", "ignore", "separator", "decimal", "encoding"}
-
-    symmetric: bool = setting(False, switch, MODEL, "Let every edge run both ways.", flag="")

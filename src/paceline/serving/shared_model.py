@@ -8,6 +8,7 @@ import json
 import mmap
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import IO
 
 import numpy as np
@@ -23,6 +24,7 @@ from paceline.serving.stored import StoredModel
 def write(stored: StoredModel, model: str | None) -> IO[bytes]:
     about = {"settings": stored.settings.stored(), "features": stored.features, "step": stored.step, "model": model}
     about |= {"shapes": {name: each.shape for name, each in stored.tensors.items()}, "tables": list(stored.tables)}
+    about["given"] = stored.given
     arrays: dict[str, Sequence[Array]] = {"about": [np.frombuffer(json.dumps(about).encode(), np.uint8)]}
     arrays |= {f"tensors/{name}": [each.reshape(-1)] for name, each in stored.tensors.items()}
     for name, table in stored.tables.items():
@@ -45,4 +47,4 @@ def mapped(descriptor: int) -> ServedModel:
     rows = {name: TableRows(arrays[f"ids/{name}"], arrays[f"rows/{name}"]) for name in about["tables"]}
     tables = {name: SortedTable(each.values.shape[1], [each]) for name, each in rows.items()}
     stored = StoredModel(build_stored(about["settings"], ""), about["features"], about["step"], tensors, tables)
-    return ServedModel.of(stored, about["model"])
+    return ServedModel.of(replace(stored, given=about["given"]), about["model"])

@@ -3,7 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class StoredModel:
     tables: dict[str, SortedTable]
     failure: str | None = None  # Why the run's model is of no use, if it is not.
     warnings: Sequence[str] = ()  # Why it is in doubt.
+    given: dict[str, str] = field(default_factory=dict)  # The paths that `serve` was given: a `graph`, and a `job`.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, open_file: Opener = MappedFile) -> "StoredModel":

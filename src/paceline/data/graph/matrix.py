@@ -71,3 +71,24 @@ def from_arrays(arrays: Mapping[str, Array], width: int) -> Matrix:
     rows = sparse.csr_array((arrays["values"], arrays["columns"], offsets), (len(offsets) - 1, width))
     rows.check_format()
     return rows
+
+
+def canonical(rows: Matrix) -> Matrix:
+    """Return float32. Sparse rows have their columns in order, each once, and no zeros."""
+    with np.errstate(over="ignore"):
+        rows = rows.astype(np.float32, copy=is_sparse(rows))
+    if is_sparse(rows):
+        rows.sum_duplicates()
+        rows.eliminate_zeros()
+    return rows
+
+
+def side_by_side(pieces: Sequence[Matrix], as_sparse: bool) -> Matrix:
+    if as_sparse:
+        return canonical(sparse.hstack([*map(sparse.csr_array, pieces)], "csr"))
+    dense = [each.toarray() if is_sparse(each) else each for each in pieces]
+    return canonical(dense[0] if len(dense) == 1 else np.hstack(dense))
+
+
+def nonzeros(rows: Matrix) -> int:
+    return int(np.count_nonzero(values_of(rows)))

@@ -34,17 +34,17 @@ def partition(
 ) -> tuple[Array, dict[str, Any]]:
     """Return each node's part, and a report. `sizes` are the nodes' bytes, and `limits` the most for each part."""
     most = np.resize(np.array(limits or np.inf, np.float64), len(speeds))
-    targets, training = _capped(speeds, most, sizes), graph.splits == 0
+    targets, rows = _capped(speeds, most, sizes), graph.training_rows()
     links = _undirected(graph, seed)
     if missing_metis(method, len(speeds)):
         method = "random"  # The report says so too, so that no comparison takes these parts for METIS's.
     if method == "random" or len(speeds) == 1 or not links.nnz or graph.count * targets.min() < _FEWEST_FOR_METIS:
         owners = _drawn_owners(graph.count, targets, seed)
     else:
-        owners = _metis(links, training, targets, seed)
-    # METIS balances one weight, and may miss even that, so training nodes and bytes are each evened out here.
-    _even_out(links, owners, training, training.astype(np.int64), targets * training.sum(), most * np.inf)
-    _even_out(links, owners, ~training, sizes, targets * sizes.sum(), most)
+        owners = _metis(links, rows, targets, seed)
+    # METIS balances one weight, and may miss even that, so training rows and bytes are each evened out here.
+    _even_out(links, owners, rows > 0, rows, targets * rows.sum(), most * np.inf)
+    _even_out(links, owners, rows == 0, sizes, targets * sizes.sum(), most)
     if (np.bincount(owners, sizes, len(speeds)) > most).any():
         _even_out(links, owners, np.ones(graph.count, bool), sizes, targets * sizes.sum(), most)
     check_limits(owners, sizes, limits)
@@ -101,11 +101,14 @@ def _drawn_owners(count: int, targets: Array, seed: int) -> Array:
     return targets.cumsum()[:-1].searchsorted(places).astype(np.int16)
 
 
-def _metis(links: Any, training: Array, targets: Array, seed: int) -> Array:
+def _metis(links: Any, rows: Indices, targets: Array, seed: int) -> Array:
     import pymetis
 
     index = pymetis.zero_copy_dtype()
-    weights = 1 + training * min(1000, len(training) // max(1, training.sum()))
+    # Rows weigh about as much as the nodes do, or up to eight times that.
+    weights = 1 + rows * min(1000, len(rows) // max(1, rows.sum()))
+    if rows.sum() > len(rows):
+        weights += rows // -(-rows.sum() // (8 * len(rows)))
     found = pymetis.part_graph(
         len(targets),
         pymetis.CSRAdjacency(links.indptr.astype(index), links.indices.astype(index)),
@@ -137,7 +140,7 @@ def _even_out(links: Any, owners: Array, movable: Array, weights: Array, wanted:
 
 
 def _report(graph: Graph, owners: Array, targets: Array, sizes: Indices) -> dict[str, Any]:
-    parts, training = len(targets), graph.splits == 0
+    parts, training = len(targets), graph.training_rows()
     nodes, trained, held = (np.bincount(owners, each, parts) for each in (None, training, sizes))
     cut = int(np.count_nonzero(np.repeat(owners, np.diff(graph.offsets)) != owners[graph.neighbours]))
     achieved = trained / trained.sum() if training.any() else nodes / graph.count

@@ -9,14 +9,18 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.data.graph.store import Graph, mapped, save_part
+from paceline.data.graph.array_files import mapped
+from paceline.data.graph.store import Graph, save_part
 from paceline.errors import InputError
 from paceline.storage import check_format, json_checksum, write_json
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "partition.json"
 
 _COMMON = ("ids.json", "offsets.npy", "neighbours.npy", "labels.npy", "splits.npy")
+_OPTIONAL = tuple(
+    f"{name}.npy" for name in ("keys", "weights", "relations", "edge_splits", "types", "featureless", "label_values")
+)
 
 
 def is_partition(folder: Path) -> bool:
@@ -25,7 +29,8 @@ def is_partition(folder: Path) -> bool:
 
 def save(graph: Graph, owners: Array, report: dict[str, Any], out: Path) -> None:
     """Fill an empty folder. The manifest comes last, so a folder with one is whole."""
-    for name in _COMMON:
+    graph = graph.listed
+    for name in (*_COMMON, *(name for name in _OPTIONAL if (graph.folder / name).exists())):
         shutil.copyfile(graph.folder / name, out / name)
     np.save(out / "owners.npy", owners)
     for part in range(parts := len(report["speeds"])):
@@ -40,9 +45,10 @@ def link(partition: Path, folder: Path) -> dict[str, Any]:
     """Check the files that are there, link them into a scratch folder, and return what `Graph.about` holds."""
     manifest = _read_manifest(partition)
     parts = [part for number in range(manifest["graph"]["parts"]) if (partition / (part := f"part-{number}")).is_dir()]
-    for name in (*_COMMON, "owners.npy", *(name for name in manifest["files"] if name.partition("/")[0] in parts)):
+    common = (*_COMMON, "owners.npy", *(name for name in _OPTIONAL if name in manifest["files"]))
+    for name in (*common, *(name for name in manifest["files"] if name.partition("/")[0] in parts)):
         _check(partition, name, manifest)
-    for name in (*_COMMON, "owners.npy", *parts):
+    for name in (*common, *parts):
         (folder / name).symlink_to((partition / name).absolute())
     offsets, neighbours = mapped(folder / "offsets.npy"), mapped(folder / "neighbours.npy")
     count = manifest["graph"]["nodes"]
@@ -50,6 +56,9 @@ def link(partition: Path, folder: Path) -> dict[str, Any]:
     in_order = len(offsets) == count + 1 and offsets[0] == 0 and (np.diff(offsets) >= 0).all()
     if not (in_order and offsets[-1] == len(neighbours) and ((neighbours >= 0) & (neighbours < count)).all()):
         raise _damaged(partition / "neighbours.npy", "does not fit the nodes")
+    for name in ("weights.npy", "relations.npy", "edge_splits.npy"):
+        if name in common and mapped(folder / name).shape != neighbours.shape:
+            raise _damaged(partition / name, "does not fit the edges")
     return dict(manifest["graph"])
 
 

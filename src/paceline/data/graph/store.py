@@ -1,15 +1,20 @@
 """A graph as memory-mapped arrays in a folder. Nodes keep the numbers of their input order.
 
-graph.json                       counts, classes and digests
-ids.json                         the user's own ids
+graph.json                       counts, classes, types and digests
+ids.json, keys.npy               the user's own ids, and their hashes
 offsets.npy, neighbours.npy      for each node, the sources of the edges that end at it
-labels.npy, splits.npy           each node's class and split, or -1
+weights, relations, edge_splits  of each edge, if the graph has them
+types, featureless               of each node, likewise
+labels.npy, splits.npy           each node's label and split, or -1
+label_values.npy                 what each label stands for, unless it is a class
 owners.npy                       each node's part
 part-K/*.npy                     the features of that part's nodes, in their order
+arranged/                        the edges as a model sees them, where that differs, and the links to predict
 """
 
 import json
 import os
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,23 +23,44 @@ import numpy as np
 
 from paceline.arrays import Array, Indices
 from paceline.data.graph import matrix
+from paceline.data.graph.array_files import mapped
 from paceline.data.graph.matrix import Matrix
+from paceline.data.graph.node_index import NodeIndex
+from paceline.data.graph.topology import Topology
 from paceline.data.text_files import changed
 from paceline.errors import InputError
 
 SPLITS = ("train", "valid", "test")
-ABOUT = "graph.json"
+ABOUT, ARRANGED = "graph.json", "arranged"
 
 
-class Graph:
-    def __init__(self, folder: Path) -> None:
+class Graph(Topology):
+    def __init__(self, folder: Path, as_listed: bool = False) -> None:
         self.folder = folder
-        self.about: dict[str, Any] = json.loads((folder / ABOUT).read_bytes())
-        self.count: int = self.about["nodes"]
+        self._folders = [folder] if as_listed or not (folder / ARRANGED).exists() else [folder / ARRANGED, folder]
+        self.about: dict[str, Any] = {}
+        for each in reversed(self._folders):
+            self.about |= json.loads((each / ABOUT).read_bytes())
         self.width: int = self.about["width"]
-        self.offsets, self.neighbours, self.labels, self.splits, self.owners = (
-            mapped(folder / f"{name}.npy") for name in ("offsets", "neighbours", "labels", "splits", "owners")
+        self.labels, self.splits, self.owners = (
+            mapped(folder / f"{name}.npy") for name in ("labels", "splits", "owners")
         )
+        super().__init__(**{each.name: self.array(each.name) for each in fields(Topology)})
+
+    def array(self, name: str) -> Any:
+        """Return None if the graph has no such array."""
+        return next((mapped(file) for each in self._folders if (file := each / f"{name}.npy").exists()), None)
+
+    @cached_property
+    def listed(self) -> "Graph":
+        """The graph with the edges that its files list: none mirrored, and none held out."""
+        return Graph(self.folder, as_listed=True)
+
+    @cached_property
+    def index(self) -> NodeIndex:
+        assert self.keys is not None
+        (index := NodeIndex(self.about.get("node_types", ()))).add(self.keys)
+        return index
 
     @cached_property
     def ids(self) -> list[str]:
@@ -54,6 +80,17 @@ class Graph:
 
     def nodes_in(self, split: str) -> Indices:
         return np.flatnonzero(self.splits == SPLITS.index(split))
+
+    def links_in(self, split: str) -> Array:
+        """Return [links, 3]: each one's source, target and relation."""
+        links: Array = self.array(f"links-{split}")
+        return links
+
+    def training_rows(self) -> Indices:
+        """Return how many of the training rows each node stands for. A link belongs to its source."""
+        if "predicted" in self.about:
+            return np.bincount(self.links_in("train")[:, 0], minlength=self.count)
+        return np.asarray(self.splits == 0, np.int64)
 
     def has_part(self, part: int) -> bool:
         return (self.folder / f"part-{part}").is_dir()
@@ -109,10 +146,6 @@ def _stamp(file: str) -> str:
     except OSError:
         return ""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
-
-
-def mapped(file: Path) -> Array:
-    return np.asarray(np.load(file, mmap_mode="r"))
 
 
 def save_part(folder: Path, part: int, rows: Matrix) -> None:

@@ -1,1 +1,1 @@
-"""Graphs: reading, storing, sampling and partitioning them, and GraphSAGE."""
+"""The graph job: its tasks, layers, and scoring. Reading, storing and sampling graphs are in `data.graph`."""

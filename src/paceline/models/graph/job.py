@@ -1,20 +1,21 @@
-"""The graph job: GraphSAGE for node classification. Its rows are the training nodes."""
+"""The graph job. Its rows are the training nodes, or the training links."""
 
 import math
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
-
-from paceline.data.graph import saved
-from paceline.data.graph.importing import describe, open_graph
-from paceline.data.graph.partition import missing_metis
+from paceline.config.sources import read_values
+from paceline.data.graph.describing import describe
+from paceline.data.graph.importing import open_graph
 from paceline.data.graph.store import SPLITS, Graph
 from paceline.errors import InputError
+from paceline.models.graph.checks import check_graph, check_settings
+from paceline.models.graph.defaults import defaults_for
+from paceline.models.graph.label_features import label_features
 from paceline.models.graph.learner import GraphTraining, graph_of
-from paceline.models.graph.model import GraphModel, check_same_features
-from paceline.models.graph.settings import PARTITIONERS, GraphSettings
+from paceline.models.graph.model import GraphModel
+from paceline.models.graph.settings import FIGURES, GraphSettings
 from paceline.trainer.devices import resolved_devices
 from paceline.trainer.items import IndexedDataset
 from paceline.trainer.job_type import Features, Notify, Outline, StepJob
@@ -22,148 +23,124 @@ from paceline.trainer.plan import cut_for_holdout
 from paceline.trainer.setup import Setup
 
 if TYPE_CHECKING:
+    from paceline.serving.predictor import Predictor
     from paceline.serving.scorer import Scorer
     from paceline.serving.stored import StoredModel
 
-_RATES = {"adagrad": 5.0, "sgd": 20.0}  # times Adam's
-_FEW_LABELS, _MANY_LABELS, _LARGE_BATCH_LABELS = 2000, 50_000, 150_000
-_RARE = 0.1  # Beside the commonest class, all others are so few that accuracy says little.
-_EXACT_VALIDATION_EDGES = 2_000_000
-_UNSCALED, _LISTED_CLASSES = 100, 10
+# What a model remembers of its graph's `about`, as far as the graph has it.
+_REMEMBERED = ["classes", "labels", "width", "sparse", "feature_names", "encoding", "node_types", "relations"]
+_REMEMBERED += ["predicted", "link_split"]
 
 
 class GraphJob(StepJob[GraphSettings]):
     settings = GraphSettings
-    goal_metric, metrics = "accuracy", ("auc", "logloss", "accuracy")
+    goal_metric, metrics = "accuracy", tuple(dict.fromkeys(name for names in FIGURES.values() for name in names))
     reading, validation_source = "sampling", "the graph a valid split"
     fetches_features = True
 
+    def from_memory(self, data: Any, folder: Path) -> dict[str, Any]:
+        from paceline.data.graph.in_memory import written
+
+        return written(data, folder)
+
     def on_machine(self, settings: GraphSettings, notify: Notify) -> GraphSettings:
         device = "cpu" if (settings.device, settings.kernel) == ("auto", "native") else resolved_devices(settings)
-        needs_torch = settings.aggregator != "mean" or settings.precision == "bf16" or "cpu" not in device
+        needs_torch = not settings.is_plain_sage or settings.precision == "bf16" or "cpu" not in device
         if needs_torch and settings.kernel == "native":
-            raise InputError("kernel=native computes only the mean aggregator, in fp32 on the CPU. Leave it out.")
-        return replace(
-            settings, device=device, kernel="torch" if needs_torch or settings.kernel == "torch" else "native"
-        )
+            raise InputError(
+                "kernel=native computes only GraphSAGE's mean, with no types, weights or embeddings, in fp32 on the "
+                "CPU. Leave it out."
+            )
+        kernel = "torch" if needs_torch or settings.kernel == "torch" else "native"
+        return replace(settings, device=device, kernel=kernel, symmetric=settings.both_ways)
 
     def open_datasets(self, settings: GraphSettings, spool: Path, notify: Notify) -> dict[str, IndexedDataset]:
+        return self.open_datasets_for(None, settings, spool, notify)
+
+    def open_datasets_for(
+        self, stored: Features | None, settings: GraphSettings, spool: Path, notify: Notify
+    ) -> dict[str, IndexedDataset]:
         if not settings.data:
             raise InputError("No graph was given. Name its folder: paceline train graph DATA --out RUN.")
-        graph = open_graph(settings.data, spool, settings, notify)
+        graph = open_graph(settings.data, spool, settings, notify, stored)
         for line in describe(graph):
             notify(line)
-        fingerprint = graph.about["digest"] + graph.about["feature_digest"]
-        sizes = {split: len(graph.nodes_in(split)) for split in SPLITS}
+        about, is_link = graph.about, settings.task == "link"
+        # Embeddings and held-out links follow the ids. The first release had neither, nor an encoding.
+        fingerprint = about["digest"] + about["feature_digest"] + about["ids_digest"] * (is_link or "encoding" in about)
+        sizes = {split: len(graph.links_in(split) if is_link else graph.nodes_in(split)) for split in SPLITS}
         datasets = {
             split: IndexedDataset(str(graph.folder / split), 0, size, fingerprint)
             for split, size in sizes.items()
             if size
         }
         if "train" not in datasets:
-            raise InputError(f"{settings.data[0]} has no node with both a label and the split train. Mark some.")
-        if settings.holdout and "valid" in datasets:
-            raise InputError(
-                "The graph's valid split and --holdout both choose the validation nodes. Leave --holdout out."
-            )
-        if settings.holdout:
+            raise _nothing_to_learn(graph, is_link)
+        if settings.holdout and not is_link:
+            if "valid" in datasets:
+                raise InputError(
+                    "The graph's valid split and --holdout both choose the validation nodes. Leave --holdout out."
+                )
             cut, train = cut_for_holdout(sizes["train"], settings.holdout), datasets["train"]
             datasets |= {"train": replace(train, stop=cut), "valid": replace(train, first=cut)}
         return datasets
 
+    def describe(
+        self, settings: GraphSettings, train: IndexedDataset, stored: Features | None, notify: Notify
+    ) -> tuple[GraphSettings, Features | None]:
+        """A saved partition brings the options that read it, with which the model will read other graphs."""
+        if stored is None:
+            settings = replace(
+                settings, **read_values({"job": settings.job} | graph_of(train).about.get("options", {}))
+            )
+            settings.check()
+        return settings, stored
+
     def defaults(
         self, settings: GraphSettings, train: IndexedDataset, rows: int, features: Features | None
     ) -> dict[str, Any]:
-        """Few labels need many passes and much regularisation, most of all of what lets a node be learned by heart."""
-        graph, counts = graph_of(train), _class_counts(train)
-        if rows < _FEW_LABELS:
-            found = {"hidden": (64,), "batch": 64, "epochs": 30, "lr": 0.007, "dropout": 0.5, "weight_decay": 5e-3}
-        elif rows < _MANY_LABELS:
-            found = {"hidden": (128,), "batch": 512, "epochs": 10, "lr": 0.01, "dropout": 0.5, "weight_decay": 1e-5}
-        else:
-            batch = 1024 if rows < _LARGE_BATCH_LABELS else 2048
-            found = {"hidden": (128,), "batch": batch, "epochs": 5, "lr": 0.003, "dropout": 0.2, "weight_decay": 0.0}
-        rare = 1 - counts.max() / counts.sum() <= _RARE or settings.class_weights != "none"
-        return found | {
-            "lr": found["lr"] * _RATES.get(settings.optimizer, 1.0),  # type: ignore[operator]
-            "input_dropout": 0.5 if graph.about["sparse"] and rows < _MANY_LABELS else 0.0,
-            "self_decay": 10.0 if rows < _FEW_LABELS else 1.0,
-            "best_by": "auc" if rare else "accuracy",
-            "validation": "sampled" if len(graph.neighbours) > _EXACT_VALIDATION_EDGES else "exact",
-        }
+        found = defaults_for(settings, graph_of(train), train.stop, rows, features)
+        is_plain = settings.is_plain_sage and not found["embedding_dim"]
+        return found | ({} if is_plain else {"kernel": "torch"})
 
     def validate(
         self, settings: GraphSettings, datasets: dict[str, IndexedDataset], stored: Features | None, notify: Notify
     ) -> dict[str, Any]:
-        graph, layers = graph_of(datasets["train"]), len(settings.fanouts)
-        about, computing = graph.about, max(1, settings.workers)
-        if len(settings.memory) not in (0, 1, computing):
-            raise InputError(f"--memory has {len(settings.memory)} values for {computing} workers. Give one for each.")
-        if settings.memory and not settings.workers:
-            raise InputError("--memory applies only to a cluster. Add --workers, or leave it out.")
-        if len(settings.hidden) not in (1, layers - 1):
-            raise InputError(
-                f"--hidden has {len(settings.hidden)} widths, but {layers} fanouts make {layers - 1} hidden layers. "
-                "Give one width for all, or one for each."
-            )
-        if stored is None and len(about["classes"]) < 2:
-            raise InputError(
-                f"Every label in {settings.data[0]} is {about['classes'][0]!r}. It takes two classes to learn."
-            )
-        features = stored or {name: about[name] for name in ("classes", "width", "sparse", "feature_names")} | {
-            name: about[name] if settings.normalize else [] for name in ("mean", "spread")
-        }
-        if stored is None and settings.aggregator == "lstm":
-            features["neighbours_by_id"] = True
-        check_same_features(graph, features, need_labels=True)
-        _check_partition(settings, graph)
-        if _cuts_graph(settings, graph) and (warning := missing_metis(settings.partition, settings.workers)):
-            notify(warning)
-        if not settings.symmetric and _is_one_way(graph):
-            notify(
-                "Edges are listed one way, and a node hears only their sources. If they are mutual, add --symmetric."
-            )
-        if (
-            not settings.normalize
-            and (largest := max(map(abs, about["mean"] + about["spread"]), default=0)) > _UNSCALED
-        ):
-            notify(
-                f"Warning: a feature is typically about {largest:,.0f}, which a network learns badly from. "
-                "Add --normalize."
-            )
-        classes, counts = features["classes"], np.zeros(len(features["classes"]), np.int64)
-        counts[[classes.index(name) for name in about["classes"]]] = _class_counts(datasets["train"])
-        features = {"positive": _positive(classes, counts)} | features
-        weights = _class_weights(settings.class_weights, counts, classes)
-        listed = [
-            f"{name:.30} ({counts[number]:,}" + (f", weight {weights[number]:.3g})" if weights else ")")
-            for number, name in enumerate(classes[:_LISTED_CLASSES])
-        ]
-        scored = f"; probabilities are of {classes[features['positive']]}" if len(classes) == 2 else ""
-        notify(f"Classes in training: {', '.join(listed)}{', ...' * (len(classes) > len(listed))}{scored}")
-        return features | {"class_weights": weights}
+        graph = graph_of(datasets["train"])
+        check_settings(settings, graph, stored)
+        check_graph(settings, graph, notify)
+        features = dict(stored or _inputs_of(graph, settings))
+        if settings.task != "link":
+            features = label_features(settings, graph, datasets["train"].stop, features, stored is None, notify)
+        model = GraphModel(settings, features)
+        if settings.has_own_layers or (stored is None and not model.is_sage):
+            features |= {"shapes": model.shapes_of(model.module), "with_degrees": model.module.with_degrees}
+        return features
+
+    def has_tables(self, features: Features) -> bool:
+        return bool(features.get("has_embeddings"))
 
     def row_seconds(self, setup: Setup) -> float:
-        """A seed costs about as much as the nodes that are drawn for it."""
-        graph = graph_of(cast(IndexedDataset, setup.datasets["train"]))
+        """A seed costs about as much as the nodes that are drawn for it. A link has two."""
+        graph, settings = graph_of(cast(IndexedDataset, setup.datasets["train"])), setup.settings.as_type(GraphSettings)
         degree = max(1.0, len(graph.neighbours) / graph.count)
-        drawn = math.prod(
-            degree if fanout < 0 else min(fanout, degree) for fanout in setup.settings.as_type(GraphSettings).fanouts
-        )
-        return (
-            2e-7 * min(drawn, graph.count) * (1 if setup.settings.as_type(GraphSettings).aggregator == "mean" else 20)
-            + 5e-6
-        )
+        drawn = math.prod(degree if fanout < 0 else min(fanout, degree) for fanout in settings.fanouts)
+        slowness = 1 if settings.is_plain_sage else 4 if settings.aggregator == "mean" else 20
+        return (2e-7 * min(drawn, graph.count) * slowness + 5e-6) * (1 + (settings.task == "link"))
 
     def may_balance(self, settings: GraphSettings) -> bool:
         return settings.partition not in ("equal", "random")
 
     def outline(self, setup: Setup) -> Outline:
         given = setup.settings.as_type(GraphSettings)
-        remarks = [f"{given.aggregator} aggregator", f"best epoch by {given.best_by}"]
+        applying, remarks = given.stored(), [f"{given.aggregator} aggregator"] * (given.model == "sage")
+        remarks += [f"best epoch by {given.best_by}"]
         remarks += [name for name in ("normalize", "half_features") if getattr(given, name)]
         remarks += [f"{name} {','.join(map(str, getattr(given, name)))}" for name in ("hidden", "fanouts")]
-        return Outline(remarks=remarks, running=[f"{given.kernel} kernel"])
+        remarks += [f"{name} {applying[name]:g}" for name in ("heads", "negatives", "temperature") if name in applying]
+        remarks += [f"embeddings of {given.embedding_dim} for {given.embed} nodes"] * bool(given.embedding_dim)
+        kernel = "native" if GraphModel(given, setup.features).is_native(training=True) else "torch"
+        return Outline([Path(given.model).name], remarks, [f"{kernel} kernel"])
 
     def training(self, setup: Setup, device: str) -> GraphTraining:
         return GraphTraining(setup, device)
@@ -172,6 +149,11 @@ class GraphJob(StepJob[GraphSettings]):
         from paceline.models.graph.scorer import GraphScorer
 
         return GraphScorer(stored)
+
+    def predictor(self, stored: "StoredModel") -> "Predictor":
+        from paceline.models.graph.predictor import GraphPredictor
+
+        return GraphPredictor(stored)
 
     def dense_shapes(self, settings: GraphSettings, features: Features) -> dict[str, tuple[int, ...]]:
         return dict(GraphModel(settings, features).spec.dense)
@@ -184,54 +166,22 @@ class GraphJob(StepJob[GraphSettings]):
         return write_graph(out, rows, seed)
 
 
-def _positive(classes: list[str], counts: Any) -> int:
-    """Of two classes, the one whose probability is written: the larger number, yes or true, or else the rarer."""
-    is_ordered = classes[-1].lower() in ("yes", "true") or classes[-1].replace(".", "").lstrip("+-").isdecimal()
-    return int(is_ordered or counts[-1] <= counts[0])
+def _inputs_of(graph: Graph, settings: GraphSettings) -> Features:
+    about = graph.about
+    features = {name: about[name] for name in _REMEMBERED if name in about}
+    features |= {name: about[name] if settings.normalize else [] for name in ("mean", "spread")}
+    features |= {"weighted": graph.weights is not None, "has_features": about.get("featureless") != graph.count}
+    features |= {"has_embeddings": bool(settings.embedding_dim), "layers_seed": settings.seed}
+    return features | ({"neighbours_by_id": True} if settings.aggregator == "lstm" else {})
 
 
-def _class_counts(train: IndexedDataset) -> Any:
-    graph = graph_of(train)
-    return np.bincount(graph.labels[graph.nodes_in("train")[: train.stop]], minlength=len(graph.about["classes"]))
-
-
-def _class_weights(given: str | tuple[float, ...], counts: Any, classes: list[str]) -> list[float] | None:
-    """The training nodes weigh 1 on average, so that the learning rate keeps its meaning."""
-    if given == "none":
-        return None
-    weights = 1 / np.maximum(counts, 1) if given == "balanced" else np.array(given)
-    if len(weights) != len(classes):
-        raise InputError(
-            f"--class-weights has {len(weights)} values for {len(classes)} classes. Give one for each, in this "
-            f"order: {', '.join(classes[:20])}."
-        )
-    return list(map(float, weights * counts.sum() / (weights @ counts)))
-
-
-def _cuts_graph(settings: GraphSettings, graph: Graph) -> bool:
-    is_its_own = settings.uses_own_parts(graph.about["parts"])
-    return settings.workers > 1 and settings.partition in PARTITIONERS and not is_its_own
-
-
-def _check_partition(settings: GraphSettings, graph: Graph) -> None:
-    if settings.speeds and settings.partition in ("equal", "random"):
-        raise InputError(f"--speeds does not apply to --partition {settings.partition}, whose parts are equal.")
-    if settings.partition not in PARTITIONERS:
-        parts = len(saved.read_owners(Path(settings.partition), graph)[1]["parts"])
-        if settings.workers and parts != settings.workers:
-            raise InputError(
-                f"{settings.partition} has {parts} parts for {settings.workers} workers. Give --workers {parts}, or "
-                "leave --partition out."
-            )
-
-
-def _is_one_way(graph: Graph) -> bool:
-    """Judge by some edges spread over the graph."""
-    edges = np.unique(np.linspace(0, len(graph.neighbours) - 1, min(200, len(graph.neighbours))).astype(np.int64))
-    pairs = zip(
-        graph.neighbours[edges].tolist(), (graph.offsets.searchsorted(edges, "right") - 1).tolist(), strict=True
+def _nothing_to_learn(graph: Graph, is_link: bool) -> InputError:
+    source = graph.about["source"]
+    if is_link:
+        return InputError(f"{source} has no link between two nodes to train on. Add some, or hold fewer out.")
+    if (graph.labels >= 0).any():
+        return InputError(f"{source} has no node with both a label and the split train. Mark some.")
+    return InputError(
+        f"{source} has no node with both a label and the split train. Name the labels' column with --label, or add "
+        "--task link, which needs none."
     )
-    back = [
-        end in graph.neighbours[graph.offsets[start] : graph.offsets[start + 1]] for start, end in pairs if start != end
-    ]
-    return bool(back) and not any(back)

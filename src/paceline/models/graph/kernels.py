@@ -4,6 +4,7 @@ import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
 from paceline.data.graph.sampling import Block
+from paceline.data.graph.topology import read_only
 from paceline.kernels.jit import borrowing
 from paceline.kernels.memory import prefetch, widen
 
@@ -13,7 +14,7 @@ _AHEAD = 12  # Rows lie all over memory, so this many are kept in flight.
 def joined(rows: tuple[Array, Array], own: Indices, block: Block) -> Floats:
     """Return each target's mean of its neighbours, then its own row. Places run through `rows[0]` into `rows[1]`."""
     out = np.empty((len(own), 2, rows[0].shape[1]), np.float32)
-    _join(_read_only(rows[0]), _read_only(rows[1]), own, block.offsets, block.places, out)
+    _join(read_only(rows[0]), read_only(rows[1]), own, block.offsets, block.places, out)
     return out.reshape(len(own), 2 * rows[0].shape[1])
 
 
@@ -26,13 +27,6 @@ def spread(grads: Floats, block: Block, sources: int) -> Floats:
     out = np.zeros((sources, grads.shape[1] // 2), np.float32)
     _spread(grads.reshape(len(grads), 2, out.shape[1]), block.offsets, block.places, out)
     return out
-
-
-def _read_only(rows: Array) -> Array:
-    """Mapped files are so, and one compiled version should serve."""
-    view = rows.view()
-    view.flags.writeable = False
-    return view
 
 
 @borrowing

@@ -3,36 +3,36 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.arrays import Array, Floats, Indices
+from paceline.arrays import Array, Floats, Ids, Indices
 from paceline.data.graph import matrix, saved
 from paceline.data.graph.partition import check_limits, most_read, partition
 from paceline.data.graph.sampling import expected_reads
 from paceline.data.graph.store import Graph
+from paceline.embedding.index import distinct
 from paceline.embedding.rules import Adam
-from paceline.metrics.objectives import MULTICLASS
-from paceline.metrics.scores import Scores
-from paceline.models.graph import sage
+from paceline.metrics.scores import NOTHING, Scores
 from paceline.models.graph.exchange import FeatureExchange
 from paceline.models.graph.features import Features
-from paceline.models.graph.inference import infer, sampled_logits
+from paceline.models.graph.link_task import LinkTask, link_figures
 from paceline.models.graph.model import GraphModel
-from paceline.models.graph.sage import Sample, StepRandomness
+from paceline.models.graph.node_task import NodeTask
+from paceline.models.graph.sample import TABLE, Sample, StepRandomness
 from paceline.models.graph.settings import PARTITIONERS, GraphSettings
-from paceline.models.layers import mlp
-from paceline.ps.layout import Layout, Part
+from paceline.models.graph.task import GraphTask
+from paceline.ps.layout import Layout, Part, Values
 from paceline.ps.ledger import Slice
 from paceline.ps.optimiser import RuleOptimiser
 from paceline.ps.shard import Shard
 from paceline.ps.step_blocks import TakeStepBlock
 from paceline.ps.store import LocalStore, Store
-from paceline.trainer.batch import Batch
+from paceline.trainer.batch import Batch, Gradient, RowGradients
 from paceline.trainer.compute import ComputePool, rule_optimiser
 from paceline.trainer.health import check_finite
 from paceline.trainer.items import IndexedDataset, IndexedPlan
@@ -42,11 +42,15 @@ from paceline.transport.sockets import Listener
 
 _NODES_PER_THREAD, _MOST_SAMPLERS = 64, 4
 _STAND_IN_BYTES = 8 << 20
-_VALIDATION_NODES = 1024
+_VALIDATION_ROWS = 4096
 
 
 def graph_of(items: IndexedDataset) -> Graph:
     return Graph(Path(items.source).parent)
+
+
+def task_on(graph: Graph, model: GraphModel) -> GraphTask:
+    return LinkTask(graph, model) if model.is_link else NodeTask(graph, model.features)
 
 
 def _maps_all_features(settings: GraphSettings, graph: Graph) -> bool:
@@ -58,7 +62,7 @@ def _maps_all_features(settings: GraphSettings, graph: Graph) -> bool:
 
 
 class GraphTraining:
-    """A `Training`, and `PartitionedTraining`. Servers never open the graph."""
+    """A `Training`, `PartitionedTraining` and `Measuring`. Servers never open the graph."""
 
     counts_nonzero = False
     take_step_block: TakeStepBlock | None = None
@@ -79,8 +83,7 @@ class GraphTraining:
         return items
 
     def initial_parts(self) -> Iterator[Part]:
-        values = mlp.initial_values(self.setup.settings.seed, self.spec.dense, divisor=3)  # within 1 / sqrt(inputs)
-        yield Part({(name, 0): array.reshape(1, -1) for name, array in values.items()}, {})
+        yield Part({(name, 0): array.reshape(1, -1) for name, array in self.model.initial_values().items()}, {})
 
     def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> RuleOptimiser:
         return rule_optimiser(layout, index, self.model.device if in_worker else "cpu")
@@ -90,6 +93,9 @@ class GraphTraining:
 
     def digests(self) -> dict[str, str]:
         return {}
+
+    def measure(self, outputs: list[dict[str, Array]]) -> dict[str, float | None]:
+        return link_figures(outputs)
 
     def diagnose(self, piece: Slice) -> list[str]:
         return []
@@ -112,9 +118,22 @@ class GraphTraining:
         return Message("occupy", arrays={"owners": self.owners}), report | {"emulated": bool(settings.slowdown)}
 
 
+class _BatchRows(NamedTuple):
+    step: int
+    own: Indices  # the slice's rows, among the training ones
+    whole: Indices  # those of the global batch
+
+
+class _Piece(NamedTuple):
+    sample: Sample
+    of_task: Any  # what the task's loss needs beside the seeds' outputs
+    places: Indices | None = None  # of the sample's embeddings, among the batch's ids
+
+
 @dataclass(frozen=True)
 class GraphBatch(Batch):
-    samples: dict[int, Sample]  # for each thread's or grain's rows, by the first
+    rows: Indices
+    pieces: dict[int, _Piece]  # for each thread's or grain's rows, by the first
     counts: Counter[str]
 
 
@@ -127,9 +146,7 @@ class GraphLearner:
         self._training, self._settings = training, training.settings
         self._graph, self._model, plan = training.graph, training.model, training.setup.plan()
         assert isinstance(plan, IndexedPlan)
-        self._plan, self._nodes, self._labels = plan, self._graph.nodes_in("train"), self._model.labels_of(self._graph)
-        weights = training.setup.features["class_weights"]
-        self._weights = None if weights is None else np.array(weights, np.float32)
+        self._plan, self._task = plan, task_on(self._graph, self._model)
         self._grain = self._settings.grain if self._settings.exact else None
         self._compute = ComputePool(self._model.spec, self._settings.threads, _NODES_PER_THREAD, self._model.device)
         self.parsers = min(self._settings.threads, _MOST_SAMPLERS)
@@ -164,7 +181,8 @@ class GraphLearner:
         if _maps_all_features(settings, graph):
             return
         room = settings.cache_room(worker, self._own_bytes, int(sizes.sum()))
-        seeds = self._nodes[owners[self._nodes] == worker] if self._own_bytes else self._nodes
+        rows = graph.training_rows()
+        seeds = np.flatnonzero(rows * (owners == worker) if self._own_bytes else rows)
         cached = others[most_read(expected_reads(graph, seeds, settings.fanouts)[others], sizes[others], room)]
         self._exchange = FeatureExchange(graph, self._model.form, owners, worker, cached, listener)
 
@@ -176,81 +194,85 @@ class GraphLearner:
             self._features = self._exchange.filled()
         return {"feature_bytes": self._own_bytes, "cache_bytes": matrix.nbytes(self._features.held) - self._own_bytes}
 
-    def read(self, piece: Slice) -> tuple[int, Indices]:
+    def read(self, piece: Slice) -> _BatchRows:
         """A batch is lined up by owner, so that slices by speed are mostly the workers' own nodes."""
-        owners, nodes = self._training.owners, self._nodes[self._plan.indices(self._plan.whole(piece.step))]
-        if owners is not None and not self._settings.exact:  # A grain must be the same nodes on every cluster.
-            nodes = nodes[owners[nodes].argsort(kind="stable")]
-        return piece.step, nodes[piece.start : piece.stop]
+        owners, rows = self._training.owners, self._plan.indices(self._plan.whole(piece.step))
+        if owners is not None and not self._settings.exact:  # A grain must be the same rows on every cluster.
+            rows = rows[owners[self._task.anchors("train", rows)].argsort(kind="stable")]
+        return _BatchRows(piece.step, rows[piece.start : piece.stop], rows)
 
-    def parse(self, read: tuple[int, Indices], features: Features | None = None) -> GraphBatch:
-        (step, seeds), settings, counts = read, self._settings, Counter[str]()
-        noise, positions = (
-            StepRandomness(settings.seed, step, settings.dropout, settings.input_dropout),
-            np.arange(len(seeds)),
-        )
-        samples = {
-            rows.start: self._for_training(features, seeds[rows], noise, counts)
-            for rows in self._compute.pieces(positions, self._grain)
-        }
-        labels = self._labels[seeds]
-        weights = None if self._weights is None else self._weights[labels]
-        return GraphBatch(positions, labels.astype(np.float32), {}, samples, counts, weights=weights)
+    def parse(self, read: _BatchRows, features: Features | None = None) -> GraphBatch:
+        settings, counts, positions = self._settings, Counter[str](), np.arange(len(read.own))
+        noise = StepRandomness(settings.seed, read.step, settings.dropout, settings.input_dropout)
+        hidden, pieces, ids = self._task.hidden(read.whole), dict[int, _Piece](), {}
+        for rows in self._compute.pieces(positions, self._grain):
+            seeds, of_task = self._task.seeds(read.step, read.own[rows])
+            pieces[rows.start] = _Piece(self._for_training(features, seeds, noise, counts, hidden), of_task)
+        if self._model.spec.tables:
+            wanted = [each.sample.inputs.ids for each in pieces.values()]
+            ids[TABLE], places = distinct(np.concatenate(wanted))
+            own = np.split(places, np.cumsum([*map(len, wanted)])[:-1])
+            pieces = {first: pieces[first]._replace(places=each) for first, each in zip(pieces, own, strict=True)}
+        return GraphBatch(positions, NOTHING, ids, read.own, pieces, counts)
 
     def inputs(self, batch: GraphBatch) -> list[Array]:
-        pieces = self._compute.pieces(batch.positions, self._grain)
-        return [
-            batch.labels,
-            np.concatenate([batch.samples[rows.start].nodes[: rows.stop - rows.start] for rows in pieces]),
-        ]
+        return [batch.rows, self._task.anchors("train", batch.rows)]
 
     def learn(self, store: Store, piece: Slice, batch: GraphBatch) -> Scores:
-        network = _Classifier(self._model.network(store.receive().dense, training=True))
-        logits = np.empty((len(batch), len(self._model.classes)), np.float32)
-        for name, sums in self._compute.gradients(network, batch, self._grain, logits):
+        network = _UnderLoss(self._model, self._task, store.receive())
+        results = np.empty((len(batch), self._task.results), np.float32)
+        for name, sums in self._compute.gradients(network, batch, self._grain, results):
             store.push(name, sums)
-        check_finite(logits, piece.step)
+            if name == TABLE:
+                store.commit_tables(len(batch))
+        check_finite(results, piece.step)
         store.commit(len(batch))
         for name, count in batch.counts.items():
             store.costs[name] += count
-        return Scores(MULTICLASS, logits, batch.labels, 0, batch.weights)
+        return self._task.training_scores(batch.rows, results)
 
     def evaluate(self, store: Store, split: str, step: int, worker: int, workers: int) -> Iterator[Scores]:
-        items, owners = self._training.items(split), self._training.owners
-        nodes = self._graph.nodes_in(Path(items.source).name)[items.first : items.stop]
-        nodes = nodes if owners is None else nodes[owners[nodes] % workers == worker]
-        store.request(Slice(step, 0, 0, 0), {})
-        network = self._model.network(store.receive().dense, training=False)
+        items, owners, asking = self._training.items(split), self._training.owners, Lock()
+        source, rows = Path(items.source).name, np.arange(items.first, items.stop)
+        rows = rows if owners is None else rows[owners[self._task.anchors(source, rows)] % workers == worker]
+
+        def pull(ids: Ids) -> Values:
+            with asking:
+                store.request(Slice(step, 0, 0, 0), dict.fromkeys(self._model.spec.tables, ids))
+                return store.receive()
+
+        values = pull(np.empty(0, np.uint64)).dense
+        if self._model.spec.tables and self._model.device == "cpu":  # The next pull may take these arrays' memory.
+            values = {name: each.copy() for name, each in values.items()}
+        inference = self._model.inference(values, lambda ids: pull(ids).rows[TABLE].copy())
+        graph, features, noise = self._graph, self._features, StepRandomness(self._settings.seed, split)
         sampled = split == "valid" and self._settings.validation == "sampled"
-        size = _VALIDATION_NODES if sampled else max(1, len(nodes))
-        features, noise = self._features, StepRandomness(self._settings.seed, split)
 
-        def score(seeds: Indices) -> Scores:
+        def outputs_of(nodes: Indices) -> Floats:
             if sampled:
-                logits = sampled_logits(network, self._draw(features, seeds, noise, Counter()))
+                outputs = inference.sampled(graph, features, nodes, self._settings.fanouts, noise)
             else:
-                logits = infer(self._graph, features, network, seeds)[0]
-            check_finite(logits, step)
-            return self._model.scores(logits, self._labels[seeds])
+                outputs = inference.exact(graph, features, nodes)[0]
+            check_finite(outputs, step)
+            return outputs
 
-        yield from self._compute.map(score, [nodes[start : start + size] for start in range(0, len(nodes), size)])
+        size = _VALIDATION_ROWS if sampled else max(1, len(rows))
+        parts = [rows[start : start + size] for start in range(0, len(rows), size)]
+        yield from self._compute.map(partial(self._task.scores, values, outputs_of, source), parts)
 
     def _for_training(
-        self, features: Features | None, seeds: Indices, noise: StepRandomness, counts: Counter[str]
+        self, features: Features | None, seeds: Indices, noise: StepRandomness, counts: Counter[str], hidden: Indices
     ) -> Sample:
-        if (device := self._model.device) == "cpu":
-            return self._draw(features or self._features, seeds, noise, counts)
+        model, drawing = self._model, (seeds, self._settings.fanouts, noise, counts, hidden)
+        if model.device == "cpu":
+            return model.sampler.draw(self._graph, features or self._features, *drawing)
         from paceline.models.graph.on_gpu import copied_if_they_fit, sent_ahead
 
         with self._copying:
             if features is None and self._on_gpu is None and not noise.input_dropout:  # That acts in main memory.
-                self._on_gpu = copied_if_they_fit(self._features, device)
-        sample = self._draw(features or self._on_gpu or self._features, seeds, noise, counts)
-        return sent_ahead(sample, device, self._settings.aggregator != "lstm")
-
-    def _draw(self, features: Features, seeds: Indices, noise: StepRandomness, counts: Counter[str]) -> Sample:
-        may_join = self._settings.aggregator == "mean"
-        return Sample.draw(self._graph, features, seeds, self._settings.fanouts, noise, may_join, counts)
+                self._on_gpu = copied_if_they_fit(self._features, model.device)
+        sample = model.sampler.draw(self._graph, features or self._on_gpu or self._features, *drawing)
+        return sent_ahead(sample, model.device, model.is_sage and self._settings.aggregator != "lstm")
 
     @cached_property
     def _stand_ins(self) -> tuple[Features, LocalStore]:
@@ -266,21 +288,36 @@ class GraphLearner:
     def _throwaway_step(self, rows: int, store_around: Callable[[Store], Store]) -> None:
         features, local = self._stand_ins
         piece, store = Slice(self._rehearsals, 0, rows, rows), store_around(local)
-        seeds = self._nodes.take(np.arange(rows) + rows * piece.step, mode="wrap")
-        store.request(piece, {})
-        self.learn(store, piece, self.parse((piece.step, seeds), features))
+        taken = (np.arange(rows) + rows * piece.step) % len(self._training.items("train"))
+        batch = self.parse(_BatchRows(piece.step, taken, taken), features)
+        store.request(piece, batch.ids)
+        self.learn(store, piece, batch)
         self._rehearsals += 1
 
 
-class _Classifier:
-    """A `Differentiable`: the network under a weighted cross-entropy."""
+class _UnderLoss:
+    """A `Differentiable`: the network under its task's loss."""
 
-    def __init__(self, network: sage.Sage) -> None:
-        self._network = network
+    def __init__(self, model: GraphModel, task: GraphTask, values: Values) -> None:
+        self._network, self._task, self._values = model.network(values.dense, training=True), task, values
+        self._device = model.device
 
-    def gradients(self, batch: GraphBatch, rows: slice, logits: Floats) -> Iterator[tuple[str, Floats]]:
-        def loss_gradient(found: Floats) -> Floats:
-            logits[rows] = found
-            return MULTICLASS.gradient(found, batch.labels[rows], batch.every_weight()[rows])
+    def gradients(self, batch: GraphBatch, rows: slice, results: Floats) -> Iterator[tuple[str, Gradient]]:
+        (sample, of_task, places), own = batch.pieces[rows.start], dict[str, Floats]()
 
-        yield from self._network.gradients(batch.samples[rows.start], loss_gradient)
+        def loss_gradient(outputs: Floats) -> Floats:
+            results[rows], grads, of_own = self._task.gradient(self._values.dense, outputs, of_task)
+            own.update(of_own)
+            return grads
+
+        sample = sample if places is None else sample.with_rows(self._values.rows[TABLE].take(places, axis=0))
+        for name, gradient in self._network.gradients(sample, loss_gradient):
+            yield name, RowGradients(self._for_summing(places), gradient) if name == TABLE else gradient
+        yield from ((name, self._for_summing(gradient)) for name, gradient in own.items())
+
+    def _for_summing(self, array: Any) -> Any:
+        if self._device == "cpu":
+            return array
+        from paceline.gpu import upload
+
+        return upload(array, self._device)

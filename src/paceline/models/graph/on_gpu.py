@@ -14,8 +14,8 @@ from paceline.data.graph import matrix
 from paceline.data.graph.sampling import Block
 from paceline.gpu import free_bytes, upload
 from paceline.models.graph.features import Features
-from paceline.models.graph.module import SparseFeatures
-from paceline.models.graph.sage import Sample
+from paceline.models.graph.layers import on_device
+from paceline.models.graph.sample import NodeInputs, Sample
 
 _MOST_OF_FREE = 0.4  # The rest is for the steps, and for a second worker on the same GPU.
 
@@ -60,10 +60,11 @@ def copied_if_they_fit(features: Features, device: str) -> Features:
 
 
 def sent_ahead(sample: Sample, device: str, with_blocks: bool) -> Sample:
-    """An LSTM plans its turns in main memory, so it takes no blocks."""
-    inputs: Any = sample.inputs
-    inputs = upload(inputs, device) if isinstance(inputs, np.ndarray | Tensor) else SparseFeatures.of(inputs, device)
+    """Only plain GraphSAGE takes its blocks on the GPU. Other layers first work on them in main memory."""
     blocks: list[Any] = sample.blocks
     if with_blocks:
-        blocks = [block and Block._make(upload(each, device) for each in block) for block in blocks]
-    return replace(sample, inputs=inputs, blocks=blocks)
+        blocks = [
+            block and Block._make(each if each is None else upload(each, device) for each in block) for block in blocks
+        ]
+    is_ready = isinstance(sample.inputs, np.ndarray) or (with_blocks and not isinstance(sample.inputs, NodeInputs))
+    return replace(sample, inputs=on_device(sample.inputs, device) if is_ready else sample.inputs, blocks=blocks)

@@ -1,30 +1,25 @@
-"""GraphSAGE (Hamilton et al., 2017): its parameters, a sample for it, and the mean aggregator without PyTorch.
+"""GraphSAGE (Hamilton et al., 2017): its parameters, and the mean aggregator without PyTorch.
 
 A layer is lin_l(aggregate of the neighbours) + lin_r(the node itself), with a ReLU and dropout after all
 but the last. Parameters have the names and shapes of PyTorch Geometric's GraphSAGE.
 """
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Floats, Indices
+from paceline.arrays import Floats
 from paceline.data.graph import matrix
 from paceline.data.graph.matrix import Matrix
-from paceline.data.graph.sampling import Block, block_of, neighbours_of
-from paceline.data.graph.store import Graph
-from paceline.kernels.keyed import key_for
+from paceline.data.graph.sampling import Block
 from paceline.models.graph import kernels
-from paceline.models.graph.features import Features
+from paceline.models.graph.network import LossGradient
+from paceline.models.graph.sample import Sample
 from paceline.models.graph.sparse_layer import SparseLayer
-from paceline.models.layers.dropout import drop, drop_sparse
+from paceline.models.layers.dropout import drop
 from paceline.models.layers.native import NativeKernel
-
-LossGradient = Callable[[Floats], Floats]  # the loss's derivative at these logits
 
 
 def shapes(widths: Sequence[int], aggregator: str, pool_width: int) -> dict[str, tuple[int, ...]]:
@@ -42,78 +37,8 @@ def shapes(widths: Sequence[int], aggregator: str, pool_width: int) -> dict[str,
     return found
 
 
-@dataclass(frozen=True)
-class StepRandomness:
-    """What is random in one step."""
-
-    seed: int
-    step: int | str
-    dropout: float = 0.0
-    input_dropout: float = 0.0
-
-    def key(self, purpose: str, layer: int) -> np.uint64:
-        return key_for(self.seed, purpose, self.step, layer)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """All that some seeds' outputs depend on. Each layer's targets are the first of `nodes`."""
-
-    nodes: Indices
-    inputs: Matrix
-    blocks: list[Block | None]  # First layer first. None: the inputs are `kernels.joined` already.
-    noise: StepRandomness
-
-    @classmethod
-    def draw(
-        cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: StepRandomness,
-        may_join: bool, counts: Counter[str],
-    ) -> "Sample":  # fmt: skip
-        graph.check_unchanged()  # Reading from a file that was cut would kill the process.
-        sample = cls._gathered(graph, features, seeds, fanouts, noise, may_join, counts)
-        graph.check_unchanged()
-        return sample
-
-    @classmethod
-    def _gathered(
-        cls, graph: Graph, features: Features, seeds: Indices, fanouts: Sequence[int], noise: StepRandomness,
-        may_join: bool, counts: Counter[str],
-    ) -> "Sample":  # fmt: skip
-        nodes, blocks = seeds, list[Block | None]()
-        for layer, fanout in zip(reversed(range(len(fanouts))), fanouts, strict=True):
-            drawn = neighbours_of(graph, nodes, fanout, noise.key("neighbours", layer))
-            # The outermost hop is most of the work, and its mean needs no parameter.
-            if layer == 0 and may_join and not noise.input_dropout and not matrix.is_sparse(features.held):
-                return cls(nodes, features.joined(nodes, *drawn, counts), [None, *blocks], noise)
-            nodes, block = block_of(nodes, *drawn)
-            blocks.insert(0, block)
-        inputs = features.rows(nodes, counts)
-        if noise.input_dropout:
-            dropping = nodes, noise.key("dropout", -1), noise.input_dropout
-            if matrix.is_sparse(inputs):
-                drop_sparse(inputs.data, inputs.indices, inputs.indptr, *dropping)
-            else:
-                drop(inputs, *dropping)
-        return cls(nodes, inputs, blocks, noise)
-
-
-class Sage(Protocol):
-    """The network at one step's values. Several threads may use it at once."""
-
-    depth: int
-    takes_joined: bool
-
-    def layer(self, number: int, inputs: Matrix, block: Block | None) -> Floats:
-        """Return a layer's outputs, after its ReLU if it has one."""
-
-    def gradients(self, sample: Sample, loss_gradient: LossGradient) -> Iterator[tuple[str, Floats]]:
-        """Yield the gradients in the order of `shapes`."""
-
-
 class MeanSage:
-    """A `Sage`."""
-
-    takes_joined = True
+    """A `GraphNetwork`."""
 
     def __init__(self, values: Mapping[str, Floats], depth: int, sparse: bool) -> None:
         self.depth, self._kernel = depth, NativeKernel()
@@ -131,7 +56,7 @@ class MeanSage:
         return self._forward(number, inputs, block)[0]
 
     def gradients(self, sample: Sample, loss_gradient: LossGradient) -> Iterator[tuple[str, Floats]]:
-        noise, values, seen = sample.noise, [sample.inputs], []
+        noise, values, seen = sample.noise, list[Any]([sample.inputs]), []
         for number, block in enumerate(sample.blocks):
             outputs, joined = self._forward(number, values[-1], block)
             if noise.dropout and number < self.depth - 1:

@@ -6,14 +6,26 @@ from paceline.config import kinds
 from paceline.config.kinds import list_of, number, one_of, switch, whole
 from paceline.config.options import LAUNCH, MODEL, RUN, setting
 from paceline.config.schema import Settings
-from paceline.data.options import GraphOptions
+from paceline.data.graph.options import GraphOptions
+from paceline.errors import InputError
 
 PARTITIONERS = ("capacity", "equal", "random")
+LAYERS = ("sage", "gcn", "gat")
+# What each task reports. The first chooses the best epoch by default.
+FIGURES = {
+    "multiclass": ("accuracy", "auc", "logloss"),
+    "multilabel": ("auc", "f1", "logloss"),
+    "regression": ("rmse", "mae", "loss"),
+    "link": ("mrr", "auc", "hits_at_1", "hits_at_10", "hits_at_50", "loss"),
+}
 
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class GraphSettings(GraphOptions, Settings):
+    model: str = setting(
+        "sage", kinds.model(*LAYERS), MODEL, "The layers: sage, gcn, gat, or those of a MODEL.py.", flag="NAME",
+        automatic=True)
     optimizer: str = setting(
         "adam", one_of("adam", "adagrad", "sgd"), MODEL, "The optimiser: adam, adagrad or sgd.", flag="NAME")
     lr: float = setting(
@@ -23,13 +35,28 @@ class GraphSettings(GraphOptions, Settings):
         flag="N,N,...", automatic=True, derived_from=("model",))
     aggregator: str = setting(
         "mean", one_of("mean", "meanpool", "maxpool", "lstm"), MODEL, "How a node's neighbours are combined.",
-        flag="mean|meanpool|maxpool|lstm")
+        flag="mean|meanpool|maxpool|lstm", derived_from=("model",))
     pool_width: int = setting(
         256, whole(1, 16384), MODEL, "The most values that a pooling or LSTM aggregator gives.",
-        derived_from=("aggregator",))
+        derived_from=("aggregator", "model"))
+    heads: int = setting(
+        4, whole(1, 64), MODEL, "The attention heads of --model gat.", flag="N", derived_from=("model",))
+    embedding_dim: int = setting(
+        0, whole(0, 4096), MODEL, "Width of the nodes' embeddings. They are on if many nodes have no features.",
+        flag="N", automatic=True)
+    embed: str = setting(
+        "all", one_of("all", "featureless"), MODEL, "Which nodes have an embedding: all, or the featureless.",
+        automatic=True, derived_from=("embedding_dim", "task"))
+    negatives: int = setting(
+        256, whole(1, 65536), RUN, "The nodes of each type that a step's links are told apart from.", flag="N",
+        derived_from=("task",), inherited=True)
+    temperature: float = setting(
+        0.1, number("a number from 0.01 to 100", lambda value: 0.01 <= value <= 100), MODEL,
+        "A link's score is the cosine of its ends over this.", flag="X", derived_from=("task",))
     fanouts: tuple[int, ...] = setting(
         (25, 10), list_of(kinds.fanout), MODEL,
-        "Neighbours drawn at each hop, nearest first: one for each layer. -1: all.", flag="N,N,...")
+        "Neighbours drawn at each hop, nearest first: one for each layer. -1: all.", flag="N,N,...",
+        automatic=True)
     normalize: bool = setting(
         False, switch, MODEL, "Standardise dense features, or scale sparse rows to length 1.", flag="")
     dropout: float = setting(
@@ -45,10 +72,11 @@ class GraphSettings(GraphOptions, Settings):
         inherited=True)
     class_weights: str | tuple[float, ...] = setting(
         "none", kinds.word_or(("none", "balanced"), list_of(kinds.positive)), RUN,
-        "Weigh each class's nodes in the loss.", flag="none|balanced|X,X,...", inherited=True)
+        "Weigh each class's nodes in the loss.", flag="none|balanced|X,X,...", inherited=True,
+        derived_from=("task",))
     best_by: str = setting(
-        "accuracy", one_of("accuracy", "auc", "logloss"), RUN, "The validation figure that chooses the best epoch.",
-        flag="METRIC", automatic=True)
+        "accuracy", one_of(*dict.fromkeys(name for names in FIGURES.values() for name in names)), RUN,
+        "The validation figure that chooses the best epoch.", flag="METRIC", automatic=True, derived_from=("task",))
     validation: str = setting(
         "exact", one_of("exact", "sampled"), RUN, "Validate on all neighbours, or on one fixed draw of them.",
         automatic=True)
@@ -67,8 +95,18 @@ class GraphSettings(GraphOptions, Settings):
     kernel: str = setting(
         "auto", one_of("auto", "native", "torch"), LAUNCH,
         "What computes the model: auto, native, or torch for its PyTorch module.",
-        derived_from=("device", "precision", "aggregator"))
+        derived_from=("device", "precision", "aggregator", "model", "typed", "edge_weight", "embedding_dim"))
 # fmt: on
+
+    @property
+    def is_plain_sage(self) -> bool:
+        """Whether the compiled kernels can compute it."""
+        is_extended = self.typed or self.edge_weight or self.embedding_dim
+        return (self.model, self.aggregator) == ("sage", "mean") and not is_extended
+
+    @property
+    def has_own_layers(self) -> bool:
+        return self.model not in LAYERS
 
     def cache_room(self, part: int, own_bytes: int, all_bytes: int) -> int:
         """Return the bytes that a part's worker may fill with copies of the others' nodes."""
@@ -82,9 +120,28 @@ class GraphSettings(GraphOptions, Settings):
         return self.partition == "capacity" and parts == self.workers > 1
 
     def best_metric(self) -> str:
-        return self.best_by
+        if self.task != "link" and self.best_by in FIGURES["multiclass"]:
+            return self.best_by
+        return f"{'min' if self.best_by in FIGURES['regression'] else 'max'}:{self.best_by}"
+
+    def check(self) -> None:
+        super().check()
+        if self.link_split and (len(self.link_split) != 2 or sum(self.link_split) >= 1):
+            raise InputError("--link-split takes two shares that add up to less than 1, such as 0.05,0.1.")
+        if self.link_split and self.holdout:
+            raise InputError("--link-split and --holdout both choose the validation links. Give only one.")
+        if self.edge_weight and self.aggregator in ("maxpool", "lstm"):
+            raise InputError(f"--aggregator {self.aggregator} cannot weigh edges. Use mean or meanpool.")
+        if self.aggregator == "lstm" and (self.typed or self.task == "link"):
+            raise InputError("--aggregator lstm applies only to the nodes of a graph with no types. Use another.")
 
     def why_inapplicable(self, name: str) -> str | None:
+        if self.model != (own := {"aggregator": "sage", "pool_width": "sage", "heads": "gat"}.get(name, self.model)):
+            return f"applies only with --model {own}"
+        if name in ("negatives", "temperature") and self.task != "link":
+            return "applies only with --task link"
+        if name == "class_weights" and self.task not in ("node", "multiclass"):
+            return f"does not apply to --task {self.task}"
         if name == "pool_width" and self.aggregator == "mean":
             return "does not apply to --aggregator mean"
         return None if name == "speeds" else super().why_inapplicable(name)  # Speeds also size the partitions.

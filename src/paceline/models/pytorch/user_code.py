@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -96,23 +97,32 @@ def _made(job: Job | Callable[..., Any], arguments: Mapping[str, Any]) -> Job:
     return made
 
 
-def _import_job(path: Path, wants_function: bool) -> Job | Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location(_MODULE_NAME, path)
+def import_file(path: Path, name: str = _MODULE_NAME) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{path} is not a Python file. Check the path.")
-    module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))  # As for a script, files beside it can be imported.
     seed_all(0)  # Random draws at import are then the same in every process, under any --seed.
-    arguments, sys.argv, given = sys.argv, [str(path)], GIVEN.get()
+    arguments, sys.argv = sys.argv, [str(path)]
     try:
-        given.importing = True
         with user_code():
             spec.loader.exec_module(module)
     except SystemExit as stop:
         raise InputError(f"{path} exited with {stop.code!r} as it was imported. It must only define the job.") from None
     finally:
-        sys.argv, given.importing = arguments, False
+        sys.argv = arguments
+    return module
+
+
+def _import_job(path: Path, wants_function: bool) -> Job | Callable[..., Any]:
+    given = GIVEN.get()
+    try:
+        given.importing = True
+        module = import_file(path)
+    finally:
+        given.importing = False
     jobs = list({id(value): value for value in vars(module).values() if isinstance(value, Job)}.values())
     if isinstance(named := getattr(module, "job", None), Job):
         return named
