@@ -185,6 +185,7 @@ class Reader:
             self._granted.remove(given["out"])
             shutil.rmtree(given["out"])
         named = [given.get(key) for key in ("job", "file", "config", "data", "valid", "test")]
+        named += [given["model"]] if str(given.get("model")).endswith(".py") else []
         for path in (Path(each) for some in named if some for each in (some if isinstance(some, tuple) else [some])):
             if path.exists():
                 continue

@@ -343,7 +343,7 @@ def test_a_column_that_cannot_be_read_is_named(tmp_path):
     with pytest.raises(InputError, match=r"2 in memory>: the column user is struct.*the first file has no such fields"):
         paceline.train("linear", [pyarrow.table(nulls), pyarrow.table(nested)], out=tmp_path / "no", quiet=True)
     with pytest.raises(InputError, match="vec holds vectors"):
-        paceline.train("federated", mixed_table(), out=tmp_path / "no", quiet=True)
+        paceline.train("federated", mixed_table(), out=tmp_path / "no", quiet=True, category_inputs=32)
 
 
 def test_a_padded_partition_is_read_as_arrow_reads_it(tmp_path):

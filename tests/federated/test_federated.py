@@ -10,11 +10,13 @@ import struct
 import numpy as np
 import pytest
 import torch
+from federating import simulate
 from support import SHARED, arrays, assert_close, assert_same_bits, command, json_lines, write
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import paceline
+from paceline.cli.main import paceline as command_line
 from paceline.config.sources import gather
 from paceline.federated import Client, fused
 from paceline.federated.clipping import ClipBound, clipped
@@ -38,10 +40,6 @@ def points(rows=103):
 def sites(tmp_path_factory):
     write_sites(folder := tmp_path_factory.mktemp("sites"), 600, 0, 3)
     return folder
-
-
-def simulate(data, out, **settings):
-    return paceline.train("federated", data, out=out, **{"quiet": True, "rounds": 3, "threads": 1} | settings)
 
 
 def test_a_clients_threshold_is_numpys_percentile_of_all_its_norms_across_rounds_and_restarts():
@@ -213,6 +211,7 @@ def test_one_full_batch_round_equals_pooled_training_with_pooled_scaling(sites, 
     assert np.abs(arrays(tmp_path / "pooled")["layers.0.bias"]).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_workers_and_a_stop_give_the_same_bits_with_norms_residuals_and_adams_state(sites, tmp_path):
     common = {"clip": "percentile:50", "compress": "topk:0.3", "strategy": "fedadam", "per_round": 2, "exact": True}
     summary = simulate(sites, tmp_path / "alone", rounds=5, **common)
@@ -221,6 +220,14 @@ def test_workers_and_a_stop_give_the_same_bits_with_norms_residuals_and_adams_st
     assert_same_bits(arrays(tmp_path / "many"), arrays(tmp_path / "alone"))
     assert "epsilon" not in summary
     assert '"threshold": 0.' in (tmp_path / "alone/logs/coordinator0.log").read_text()
+
+
+def test_a_stop_changes_no_bit_with_norms_residuals_and_adams_state(sites, tmp_path):
+    common = {"clip": "percentile:50", "compress": "topk:0.3", "strategy": "fedadam", "per_round": 2, "batch": 100}
+    simulate(sites, tmp_path / "whole", rounds=4, ignore="patient", **common)
+    simulate(sites, tmp_path / "stopped", rounds=2, ignore="patient", **common)
+    simulate(None, tmp_path / "stopped", resume=True, rounds=4, compress="topk:0.3")
+    assert_same_bits(arrays(tmp_path / "stopped"), arrays(tmp_path / "whole"))
 
 
 def test_a_worker_that_is_killed_is_restarted_and_changes_no_bit(sites, tmp_path):
@@ -234,7 +241,7 @@ def test_a_worker_that_is_killed_is_restarted_and_changes_no_bit(sites, tmp_path
     assert_same_bits(arrays(tmp_path / "many"), arrays(tmp_path / "alone"))
 
 
-def test_images_train_score_and_predict_classes(tmp_path):
+def test_images_train_score_and_predict_classes(tmp_path, capsys):
     (folder := tmp_path / "images").mkdir()
     for name, count in (("train", 240), ("t10k", 30)):
         labels = (np.arange(count) % 3).astype(np.uint8)
@@ -248,7 +255,8 @@ def test_images_train_score_and_predict_classes(tmp_path):
         assert summary["test"] == paceline.load(tmp_path / model).evaluate(folder)
         assert paceline.load(tmp_path / model).predict(folder).tolist() == labels.tolist()
     assert [(line["round"], line["accuracy"]) for line in json_lines(tmp_path / "mlp/metrics.jsonl")][-1] == (4, 1.0)
-    assert command("predict", tmp_path / "mlp", folder).stdout.split()[:3] == ["0", "1", "2"]
+    command_line.main(["predict", str(tmp_path / "mlp"), str(folder)], standalone_mode=False)
+    assert capsys.readouterr().out.split()[:3] == ["0", "1", "2"]
 
 
 def test_a_client_warns_of_a_misspelt_key_and_of_taking_no_step(caplog):
@@ -271,7 +279,12 @@ def test_new_rows_are_scaled_as_in_training_whatever_else_their_file_has(tmp_pat
     ("lines", "said"),
     [
         (["age,label", "1,0"], "has the column 'cholesterol', and .* does not"),
-        (["patient,age,pressure,cholesterol,glucose,pulse,label", "p,old,1,1,1,1,0"], "'age' holds text in"),
+        (["patient,age,pressure,cholesterol,glucose,pulse,died", "p,1,1,1,1,1,0"], "The label is 'label' in .*'died'"),
+        (["patient,age,pressure,chol,glucose,pulse,label", "p,1,1,1,1,1,0"], "'chol'.*--rename"),
+        (
+            ["patient,age,pressure,cholesterol,glucose,pulse,label", "p,old,1,1,1,1,0"],
+            "'age' holds numbers in site-000, and text in other",
+        ),
         (
             ["patient,age,pressure,cholesterol,glucose,pulse,label", "p,1,1,1,1,1,"],
             "line 2: the label 'label' is missing",
@@ -292,6 +305,13 @@ def test_the_fedavg_papers_setting_learns_real_images(tmp_path):
     summary = json.loads(command("train", "federated", SHARED / "fashion-mnist", *options).stdout)
     assert summary["rounds"] == 50
     assert summary["test"]["accuracy"] >= 0.83
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (SHARED / "heart").is_dir(), reason="../shared/data is absent")
+def test_four_real_hospitals_learn_under_privacy_with_no_scaling_given(tmp_path):
+    budget = {"epsilon": 8, "delta": 1e-5, "privacy_unit": "row", "rounds": 50}
+    assert simulate(SHARED / "heart/train", tmp_path, test=SHARED / "heart/test.csv", **budget)["test"]["auc"] >= 0.8
 
 
 @pytest.mark.skipif(not (SHARED / "heart").is_dir(), reason="../shared/data is absent")

@@ -118,6 +118,23 @@ def test_the_state_loads_strictly_and_what_training_does_not_touch_keeps_its_bit
     assert_same_bits(arrays(tmp_path / "resumed"), arrays(tmp_path / "run"))
 
 
+def test_a_secure_sum_treats_every_kind_of_buffer_as_a_plain_round_does(tmp_path):
+    plain, secure = (
+        federate(job_file(tmp_path), tmp_path / str(on), clients=3, secure_aggregation=on) for on in (False, True)
+    )
+    torch.testing.assert_close(secure, plain, rtol=0, atol=1e-6, equal_nan=True)
+
+
+def test_the_jobs_own_optimiser_takes_the_steps_of_train(tmp_path, capsys):
+    file = job_file(tmp_path, "nn.Linear(4, 2)")
+    file.write_text(file.read_text().replace("optim.SGD", "optim.AdamW"))
+    paceline.train(file, out=tmp_path / "train", epochs=3, batch=24, threads=1)
+    found = federate(file, tmp_path / "own", clients=1, rounds=1, local_epochs=3, optimizer="job")
+    torch.testing.assert_close(found, paceline.load(tmp_path / "train").state_dict(), rtol=0, atol=1e-6)
+    federate(file, tmp_path / "sgd", clients=1, rounds=1)
+    assert capsys.readouterr().err.count("not those of the job's AdamW. To use it, add --optimizer job") == 1
+
+
 def test_parts_of_the_job_that_clients_never_run_are_warned_of(tmp_path, capsys):
     file = job_file(tmp_path, "nn.Linear(4, 2)")
     hooked = """

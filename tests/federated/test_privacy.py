@@ -10,18 +10,23 @@ import pytest
 import torch
 from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy.stats import norm
-from support import arrays, command, json_lines, write
+from support import arrays, json_lines, write
 
 import paceline
+from paceline.cli.main import paceline as command_line
 from paceline.errors import InputError
 from paceline.federated.clipping import ClipBound
+from paceline.federated.examples import Examples
 from paceline.federated.local_training import LocalTrainer, default_loss
-from paceline.federated.privacy import accounting, ledger, noise
+from paceline.federated.models import FederatedModel
+from paceline.federated.policy import Policy
+from paceline.federated.privacy import accounting, ledger, noise, questions, ranges
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.rounds import GlobalModel
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
-from paceline.federated.site import Site, keeps_budget
+from paceline.federated.shared_figures import FigureSums
+from paceline.federated.site import keeps_budget
 from paceline.federated.synthetic import write_sites
 from paceline.transport.message import Message
 
@@ -40,7 +45,10 @@ def plan_with(multiplier, rate=1.0, count_noise=0.0, unit="client"):
 
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("epsilon", "rate", "steps"), [(3, 1, 1), (3, 0.1, 1), (0.5, 0.02, 5), (1000, 1, 1)])
+@pytest.mark.parametrize(
+    ("epsilon", "rate", "steps"),
+    [(3, 1, 1), pytest.param(3, 0.1, 1, marks=pytest.mark.slow), (0.5, 0.02, 5), (1000, 1, 1)],
+)
 def test_opacus_finds_the_same_epsilon(epsilon, rate, steps):
     plan = accounting.plan("client", (epsilon, 1e-6), 100, steps, rate, (5, None))
     for rounds in (30, 100):
@@ -99,10 +107,10 @@ def test_each_unit_is_clipped_by_itself_and_the_sum_is_noised(size, vectorised):
     assert np.std(stepped(2) - expected) == pytest.approx(2 * 0.5, rel=0.05)
 
 
-@pytest.mark.heavy
-def test_a_restart_refunds_nothing_and_the_seed_repeats_no_noise(sites, tmp_path, monkeypatch):
-    monkeypatch.setattr(accounting, "plan", cache(accounting.plan))  # Both runs have one plan, which takes seconds.
-    whole, again = (paceline.train("federated", sites, out=tmp_path / name, per_round=2, **PRIVATE) for name in "ab")
+@pytest.mark.parametrize("settings", [{}, pytest.param({"per_round": 2}, marks=pytest.mark.slow)], ids=str)
+def test_a_restart_refunds_nothing_and_the_seed_repeats_no_noise(sites, tmp_path, monkeypatch, capsys, settings):
+    monkeypatch.setattr(accounting, "plan", cache(accounting.plan))  # With a sample, planning takes seconds.
+    whole, again = (paceline.train("federated", sites, out=tmp_path / name, **PRIVATE | settings) for name in "ab")
     assert whole["epsilon"] == again["epsilon"] == pytest.approx(4, rel=0.01)
     assert not np.isin(arrays(tmp_path / "a")["layers.0.weight"], arrays(tmp_path / "b")["layers.0.weight"]).any()
     lines = json_lines(tmp_path / "a/metrics.jsonl")
@@ -112,7 +120,8 @@ def test_a_restart_refunds_nothing_and_the_seed_repeats_no_noise(sites, tmp_path
         shutil.rmtree(tmp_path / f"b/checkpoints/step-00000000{step}")
     resumed = paceline.train("federated", out=tmp_path / "b", resume=True, rounds=50, quiet=True)
     assert (resumed["rounds"], resumed["epsilon"]) == (4, whole["epsilon"])
-    assert json.loads(command("privacy", "verify", tmp_path / "b", "--json").stdout)["verified"]
+    command_line.main(["privacy", "verify", str(tmp_path / "b"), "--json"], standalone_mode=False)
+    assert json.loads(capsys.readouterr().out)["verified"]
     account = ledger.PrivacyLedger.open(tmp_path / "a")
     ledger.PrivacyLedger(tmp_path / "a", account.plan, 3).write()
     assert ledger.verify(tmp_path / "a")["problems"] == ["A checkpoint is of round 6, which is not paid for."]
@@ -168,10 +177,10 @@ def test_a_site_refuses_a_plan_that_does_not_cover_what_it_sends(of_settings, of
     assert not keeps_budget(FederatedSetup(replace(settings, **of_settings), {}, replace(plan, **of_plan)), 1.0)
 
 
-def test_a_site_refuses_a_larger_delta_than_its_own(tmp_path):
+def test_a_site_refuses_a_larger_delta_than_its_own():
     offered = FederatedSettings(epsilon=1.0, delta=0.01, privacy_unit="row")
     with pytest.raises(InputError, match=r"offers delta 0\.01, and this site asks for 1e-05"):
-        Site("", None, None, {"epsilon": 1.0}, tmp_path, tmp_path, print)._local_settings(offered)
+        Policy().with_flags({"epsilon": 1.0}).applied_to(offered)
 
 
 def test_a_round_tells_the_mean_of_the_sites_own_bounds():
@@ -181,3 +190,48 @@ def test_a_round_tells_the_mean_of_the_sites_own_bounds():
     for client, figures in enumerate([{"bound": 1.0, "clipped_share": 0.0}, {"bound": 3.0, "clipped_share": 1.0}]):
         taken.add_update(client, Message("update", {"attempt": 1} | figures, {"w": np.ones(1, np.float32)}))
     assert state.finish(taken) == {"applied": True, "bound": 2.5, "clipped_share": 0.75}
+
+
+@pytest.mark.parametrize("classes", [[], ["0", "1"], ["a", "b", "c"]], ids=str)
+def test_no_row_adds_more_than_a_norm_of_one_to_any_answer(classes):
+    rng, features = np.random.default_rng(0), {"classes": classes, "rows": [10], "label": "y", "scaling": {}}
+    figures, norms = FigureSums(FederatedModel(FederatedSettings(), features), is_private=True), []
+    for _ in range(100):
+        row = rng.choice([0, 1e-30, -3, 7, 1e30, np.nan, -1e30], (1, 3))
+        limits, one = rng.choice([0, 1, -5, np.nan, np.inf], (3, 2)), np.ones(1)
+        logits, labels = (row[:, : len(classes)], rng.integers(len(classes), size=1)) if classes else (row[:, 0], one)
+        with np.errstate(all="ignore"):
+            terms = ranges.octave_terms(row, one), ranges.moment_terms(row, one, limits)
+            norms.append([*map(np.linalg.norm, (*terms, figures.terms(logits, Examples(row, labels), one)))])
+    np.testing.assert_allclose(np.max(norms, axis=0), 1, rtol=1e-9)
+
+
+def test_an_answer_is_that_of_its_rounds_steps_and_a_group_counts_once():
+    plan = replace(plan_with(2.0, 0.25, unit="group"), steps_per_round=4, question_rounds={"octaves": 3})
+    groups, seen = np.arange(8000) // 4, []
+    noised = questions.private_terms(
+        plan, "octaves", lambda weights: seen.append(weights) or np.zeros(50_000), 8000, groups
+    )
+    draws = np.bincount(groups, seen[0]) * 12 * 0.25  # Twelve steps, each of which draws a group with chance 0.25.
+    np.testing.assert_allclose(draws, draws.round(), atol=1e-9)
+    assert (draws.mean(), draws.var()) == (pytest.approx(3, abs=0.2), pytest.approx(2.25, abs=0.45))
+    assert (noised * 12 * 0.25).std() == pytest.approx(2 * 12**0.5, rel=0.02)
+
+
+def test_noised_ranges_find_each_columns_scale_or_say_that_they_cannot():
+    rng, weights = np.random.default_rng(0), np.ones(2000)
+    columns = [
+        rng.normal(250, 50, 2000),
+        rng.normal(-0.003, 0.002, 2000),
+        rng.integers(2, size=2000),
+        rng.normal(4e6, 1e6, 2000),
+    ]
+    numbers = np.column_stack([*columns, np.where(np.arange(2000) < 5, 9.0, np.nan)])
+    limits = ranges.ranges_of(rng.normal(ranges.octave_terms(numbers, weights), 4), 4)
+    *found, hidden = ranges.scales_of(rng.normal(ranges.moment_terms(numbers, weights, limits), 4), 4, limits)
+    assert hidden is None
+    for (mean, deviation), column in zip(found, columns, strict=True):
+        assert (mean, deviation) == (
+            pytest.approx(column.mean(), abs=column.std() / 5),
+            pytest.approx(column.std(), rel=0.2),
+        )

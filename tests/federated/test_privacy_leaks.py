@@ -4,34 +4,32 @@ import json
 import os
 import shutil
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 import stored
 import torch
-from support import DEADLINE_S, arrays, assert_close, free_ports, json_lines, write
+from federating import threaded_sites
+from support import DEADLINE_S, arrays, assert_close, json_lines, write
 
 import paceline
 from paceline.cluster.running_job import running
 from paceline.config.sources import build, gather
 from paceline.errors import InputError, PacelineError, Stopped
 from paceline.federated import stopping
-from paceline.federated.keyring import Keyring
+from paceline.federated.examples import describe
 from paceline.federated.participant import Participant
 from paceline.federated.privacy import ledger, noise
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.privacy.preflight import check_private_model
 from paceline.federated.rounds import GlobalModel
-from paceline.federated.run import federate, run_site
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
-from paceline.federated.simulation import describe, partition
+from paceline.federated.simulation import partition
 from paceline.federated.site_server import SiteServer
 from paceline.storage import json_checksum, write_json
 from paceline.transport.message import Message
-from paceline.transport.sockets import Listener
 
 PRIVATE = {"epsilon": 100, "delta": 1e-5, "privacy_unit": "row", "rounds": 2, "threads": 1}  # RDP plans this at once.
 JOB = """
@@ -148,7 +146,7 @@ def test_class_weights_which_cancel_in_one_row_are_warned_of(tmp_path, capsys, o
 
 def told(folder, lines, **given):
     settings = build(gather({"job": "federated", "data": write(folder / "a.csv", lines), "split": "files"} | given))
-    return describe(partition(settings, folder)["a"], settings)
+    return describe(partition(settings, folder)["a"].train, settings)
 
 
 PEOPLE = [f"Person {number},{30 + number}.5,{('no', 'yes')[number % 2]}" for number in range(20)]
@@ -186,34 +184,10 @@ def test_what_a_private_site_tells_does_not_show_which_classes_it_has(tmp_path, 
     assert told(tmp_path, lines, group="ward", **PRIVATE | given) == expected | {"classes": classes.split(",")}
 
 
-class Sites:
-    """`wire` has every message that the coordinator gets or sends."""
-
-    def __init__(self, folder, threads, monkeypatch):
-        self.folder, self._threads, self.wire = folder, threads, []
-        self._address, self._keyring = f"127.0.0.1:{free_ports(1)[0]}", Keyring(folder / "keys")
-        receive, offer = Listener.receive, Listener.offer
-        monkeypatch.setattr(Listener, "receive", lambda *given: self._noted(receive(*given)))
-        monkeypatch.setattr(Listener, "offer", lambda own, *sent: offer(own, *self._noted(sent)))
-
-    def _noted(self, passed):
-        self.wire += [passed[1]] if passed else []
-        return passed
-
-    def start(self, name, lines, **own):
-        self._keyring.add(name, key := self.folder / f"{name}.key")
-        given = gather({"data": write(self.folder / f"{name}.csv", lines), "threads": 1, "start_timeout": 60} | own)
-        return self._threads.submit(run_site, self._address, key, given, None, lambda _: None)
-
-    def coordinate(self, observe=lambda *_: None, **settings):
-        given = gather({"job": "federated", "listen": self._address, "keys": self.folder / "keys"} | settings)
-        return federate(given, self.folder / "run", resume=False, observe=observe, with_sites=True)
-
-
 @pytest.fixture
 def sites(tmp_path, monkeypatch):
-    with ThreadPoolExecutor() as threads:
-        yield Sites(tmp_path, threads, monkeypatch)
+    with threaded_sites(tmp_path, monkeypatch) as sites:
+        yield sites
 
 
 def test_every_real_site_gets_every_round_and_no_cell_is_on_the_wire_or_in_the_run(sites):
@@ -223,7 +197,7 @@ def test_every_real_site_gets_every_round_and_no_cell_is_on_the_wire_or_in_the_r
     assert [each.result(DEADLINE_S)["epsilon"] for each in started] == [summary["epsilon"]] * 3
     updates = [each.fields for each in sites.wire if each.kind == "update"]
     assert sorted(each["site"] for each in updates) == sorted("abc" * 4)
-    assert {name for each in updates for name in each} == {"attempt", "client", "site", "proof"}
+    assert {name for each in updates for name in each} == {"attempt", "site", "proof", "study"}
     kept = [each.read_bytes() for each in (sites.folder / "run").rglob("*") if each.is_file()]
     assert b"person" not in b"".join([*kept, *(json.dumps(each.fields).encode() for each in sites.wire)]).lower()
     assert ledger.verify(sites.folder / "run")["warnings"] == ledger.verify(sites.folder / "run")["problems"] == []
@@ -251,10 +225,10 @@ def test_a_private_coordinators_error_is_not_passed_on(sites):
         site.result(DEADLINE_S)
 
 
-def test_a_private_run_admits_no_site_of_the_first_release():
+def test_a_private_run_admits_no_site_of_an_earlier_release():
     site_server = SiteServer(None, None, FederatedSettings(**PRIVATE), None, None, print)
     with pytest.raises(InputError, match="its paceline is of another release"):
-        site_server._admit("a", {"rows": 2, "units": 2})
+        site_server._handle("a", Message("hello"))
 
 
 def test_a_coordinator_refuses_a_coupled_loss_on_rows_that_it_makes_up(tmp_path):

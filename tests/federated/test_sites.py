@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import safetensors.numpy
 from support import (
     COMMAND,
     DEADLINE_S,
+    ROOT,
     arrays,
     assert_same_bits,
     free_ports,
@@ -23,7 +25,7 @@ from support import (
 import paceline
 from paceline.config.sources import gather
 from paceline.federated import site_server
-from paceline.federated.keyring import Keyring
+from paceline.federated.keyring import Keyring, make_site_key
 from paceline.federated.privacy import ledger
 from paceline.federated.rounds import Round
 from paceline.federated.run import federate
@@ -34,7 +36,7 @@ class Study:
     def __init__(self, folder):
         self.folder, self.address, self.started = folder, f"127.0.0.1:{free_ports(1)[0]}", []
         (folder / "rows").mkdir()
-        self.files, self.keyring = write_sites(folder / "rows", 300, 0, 2), Keyring(folder / "keys")
+        self.files, self.keyring = write_sites(folder / "rows", 300, 0, 2), Keyring(str(folder / "keys"))
         for file in self.files:
             self.keyring.add(file.stem, folder / f"{file.stem}.key")
 
@@ -73,6 +75,7 @@ def said(process, status=0):
     return output
 
 
+@pytest.mark.slow
 def test_sites_give_the_simulations_bits_through_restarts_and_then_one_is_revoked(study, tmp_path):
     options = ["--exact", "--ignore", "patient", "--strategy", "fedadam", "--compress", "int8", "--rounds", 10**6]
     options = ["--test", study.files[0], *options]
@@ -124,6 +127,8 @@ def test_a_private_run_outlives_an_absent_site_and_each_site_keeps_its_own_ledge
     monkeypatch.setattr(Round, "add_update", add_update_and_pass_the_deadline)
     given = {"job": "federated", "listen": study.address, "keys": tmp_path / "keys", "threads": 1, "rounds": 4}
     given |= {"epsilon": 5, "delta": 1e-5, "privacy_unit": "group", "group": "patient", "clip": "adaptive:0.5"}
+    usual = (f"{name},100,50" for name in ("age", "pressure", "cholesterol", "glucose", "pulse"))
+    given["scaling"] = write(tmp_path / "usual.csv", ["column,mean,deviation", *usual])
     given |= {"deadline": DEADLINE_S, "start_timeout": DEADLINE_S}
     with ThreadPoolExecutor(1) as thread:
         starting = thread.submit(start_sites)
@@ -150,3 +155,61 @@ def test_a_simulation_on_ray_gives_the_same_bits(study, tmp_path):
     said(study.start("train", "federated", tmp_path / "rows", "--rounds", 3, *cluster, before=isolated))
     paceline.train("federated", tmp_path / "rows", out=tmp_path / "alone", rounds=3, quiet=True)
     assert_same_bits(arrays(tmp_path / "run"), arrays(tmp_path / "alone"))
+
+
+@pytest.mark.slow
+@needs_namespaces
+def test_four_sites_on_their_own_networks_outlive_a_slow_link_and_a_partition(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from namespaces import bridged
+
+    files, keyring, started = write_sites(tmp_path, 400, 0, 4), Keyring(str(tmp_path / "keys")), []
+    for file in files:
+        keyring.add_public(make_site_key(file.stem, file.with_suffix(".key")))
+    keyring.write_roster(tmp_path / "roster.json")
+
+    def start(machine, *words):
+        command = [*machine.enter, sys.executable, "-m", "paceline", "federate", *words, "--threads", 1, "--json"]
+        started.append(subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE))
+        return started[-1]
+
+    def rounds_of(sites):
+        def counts():
+            path = tmp_path / "run/metrics.jsonl"
+            return [line["participants"] for line in json_lines(path)] if path.exists() else []
+
+        before = len(counts())
+        wait_until(lambda: counts()[before:].count(sites) > 1, f"rounds have {sites} sites")
+
+    with bridged(5) as (hub, *machines):
+        try:
+            machines[0].run("tc qdisc add dev wire root tbf rate 256kbit burst 4096 latency 400ms")
+            options = ["--listen", hub.host, "--keys", tmp_path / "keys", "--out", tmp_path / "run", "--deadline", 10]
+            options += ["--secure-aggregation", "--ignore", "patient"]
+            coordinator = start(hub, "coordinator", *options, "--rounds", 10**6)
+            own = ["--roster", tmp_path / "roster.json", "--share-figures", "--test"]
+            sites = [
+                start(machine, "site", hub.host, file, "--keys", file.with_suffix(".key"), *own, file)
+                for machine, file in zip(machines, files, strict=True)
+            ]
+            rounds_of(4)
+            for machine in machines:  # A site only calls out.
+                assert not subprocess.check_output(
+                    [*machine.enter, "ss", "--no-header", "--listening", "--tcp", "--udp"]
+                )
+            hub.run("ip link set port4 nomaster")  # Its packets vanish, and no connection is closed.
+            rounds_of(3)
+            hub.run("ip link set port4 master wire")
+            rounds_of(4)
+            coordinator.terminate()
+            said(coordinator, 130)
+            last = paceline.load(tmp_path / "run").step + 3
+            summary = said(start(hub, "coordinator", *options, "--rounds", last, "--resume"))
+            assert [said(site)["rounds"] for site in sites] == [last] * 4
+        finally:
+            for process in started:
+                process.kill()
+                process.wait()
+    assert (summary["test"]["sites"], summary["test"]["auc"] > 0.75) == (4, True)
+    for file in files:
+        assert_same_bits(arrays(tmp_path / f"{file.stem}-site"), arrays(tmp_path / "run"))

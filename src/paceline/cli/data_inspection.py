@@ -72,7 +72,7 @@ def _graph(settings: GraphSettings, spool: Path, notify: Notify) -> dict[str, An
 def _images(settings: FederatedSettings, spool: Path) -> dict[str, Any]:
     from paceline.federated.rows import concat_rows, read_files
 
-    images = concat_rows(read_files(settings.data, settings, spool)).inputs
+    images = concat_rows(read_files(settings.data, settings, spool)).images
     about = [f"Images of {' by '.join(map(str, images.shape[1:]))}"]
     return {
         "format": "idx",

@@ -152,6 +152,24 @@ def _round_lines(summary: dict[str, Any]) -> list[str]:
                 **summary
             )
         )
+    if summary["skipped_rows"]:
+        lines.append(f"Bad rows skipped: {summary['skipped_rows']:,}.")
+    for split, figures in summary.get("shared", {}).items():
+        if figures:
+            whose, is_shown = f"{figures['sites']:,} sites' own {split} rows", summary[split] == figures
+            line = f"The {split} figures are on {whose}." if is_shown else f"On {whose}: {figures_text(figures)}."
+            noise = [
+                f"{_FIGURE_NAMES[name]} ±{each:.2g}"
+                for name, each in figures.get("noise", {}).items()
+                if name in _FIGURE_NAMES
+            ]
+            lines.append(line + f" They have noise: {', '.join(noise)}." * bool(noise))
+    for tuned in summary.get("fine_tuned", ()):
+        gains = ", ".join(
+            f"{_FIGURE_NAMES[name]} {shown(tuned['before'][name])} to {shown(tuned['after'][name])}"
+            for name in tuned["gain"]
+        )
+        lines.append(f"Fine-tuning at {tuned['name']}, on its {tuned['on']} rows: {gains}")
     if compared := summary.get("compare"):
         rows = [("Federated", compared["federated"]), ("Pooled", compared["pooled"])]
         rows += [

@@ -1,5 +1,7 @@
 """`paceline federate` and `paceline privacy`."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +14,19 @@ from paceline.config.sources import build_as, gather
 from paceline.errors import InputError
 from paceline.federated.settings import FederatedSettings
 
-_SIMULATED = ("workers", "on", "compare", "split")
+_SIMULATED = ("workers", "on", "compare", "split", "holdout", "fine_tune")
+_OF_A_SITE = [
+    "rename",
+    "ignore",
+    "lacks",
+    "bad_rows",
+    "missing",
+    "separator",
+    "header",
+    "decimal",
+    "encoding",
+    "columns",
+]
 _say = partial(echo, err=True)
 
 
@@ -52,21 +66,39 @@ def coordinator(
 @click.option(
     "--keys", "key", required=True, type=PATH, envvar="PACELINE_KEYS", metavar="FILE", help="This site's key."
 )
-@click.option("--out", type=PATH, metavar="DIR", help="For its log, ledger, memory and results.  [default: NAME-site]")
+@click.option("--roster", type=PATH, metavar="FILE", help="The public keys of the coordinator and the other sites.")
+@click.option("--policy", type=PATH, metavar="POLICY.toml", help="The most that a study may ask of this site.")
+@click.option("--out", type=PATH, metavar="DIR", help="For its logs, ledger, state and model.  [default: NAME-site]")
 @click.option("--model", metavar="JOB.py", help="The run's model, if it is not a built-in one.")
 @click.option("--epsilon", metavar="X", help="Take part only if each row or group is protected at least so well.")
 @click.option("--delta", metavar="X", help="With --epsilon, the most delta.  [default: 1e-5]")
 @click.option("--test", multiple=True, metavar="DATA", help="Rows that score the final model here. Nothing is sent.")
+@click.option("--valid", multiple=True, metavar="DATA", help="With --share-figures, rows that choose the best round.")
+@click.option("--share-figures", is_flag=True, help="Add the figures on those rows to the other sites'.")
 @click.option(
     "--patience", "start_timeout", metavar="SECONDS", help="How long to wait for the coordinator.  [default: 300]"
 )
-@setting_flags(["classes", "threads", "device"])
+@setting_flags(["fine_tune", "classes", *_OF_A_SITE, "threads", "device"], "federated")
 @json_option
-def site(address: str, key: Path, out: Path | None, as_json: bool, **flags: Any) -> None:
+def site(
+    address: str,
+    key: Path,
+    roster: Path | None,
+    policy: Path | None,
+    out: Path | None,
+    share_figures: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
     """Connect to the coordinator, and train on DATA until the run ends. After a stop, run the same command again."""
-    from paceline.federated.run import run_site
+    from paceline.federated.site import run_site
 
-    _show(run_site(address, key, gather(given_flags(flags)), out, _say), as_json)
+    options = gather(given_flags(flags) | {"job": "federated"})
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # A user's code may print.
+        summary = run_site(
+            address, key, options, out, _say, policy_file=policy, roster_file=roster, shares_figures=share_figures
+        )
+    _show(summary, as_json)
 
 
 @click.group()
@@ -79,9 +111,13 @@ def privacy() -> None:
 @click.option(
     "--units", "--rows", type=click.FloatRange(1), metavar="N", help="The mean count of rows or groups at a site."
 )
+@click.option("--ranges", is_flag=True, help="Also pay for the columns' ranges, as a run without --scaling does.")
+@click.option("--share-figures", is_flag=True, help="Also pay for the figures that sites share.")
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Such as count_noise.")
 @json_option
-def plan(units: float | None, assignments: list[str], as_json: bool, **flags: Any) -> None:
+def plan(
+    units: float | None, ranges: bool, share_figures: bool, assignments: list[str], as_json: bool, **flags: Any
+) -> None:
     """Show the noise for a budget, and what the guarantee assumes."""
     from paceline.federated import setup
     from paceline.federated.privacy import ledger
@@ -99,7 +135,7 @@ def plan(units: float | None, assignments: list[str], as_json: bool, **flags: An
         settings, clip=given.get("clip", setup.private_clip(settings)), batch=settings.batch or setup.TABLE_BATCH
     )
     settings = replace(settings, per_round=min(settings.per_round or settings.clients, settings.clients))
-    found = setup.plan_privacy(settings, units or 0, _say)
+    found = setup.plan_privacy(settings, units or 0, _say, ranges, share_figures)
     assumptions = ledger.ASSUMPTIONS[found.unit]
     if as_json:
         print_json(asdict(found) | {"update_noise_multiplier": found.update_multiplier, "assumptions": assumptions})

@@ -15,7 +15,7 @@ def keys() -> None:
 @keys.command()
 @click.argument("file", type=PATH, required=False)
 @click.option("--out", type=PATH, hidden=True)
-@click.option("--site", metavar="NAME", help="Write a federated site's own key instead, by default to NAME.key.")
+@click.option("--site", metavar="NAME", help="Write a key for a federated site instead, by default to NAME.key.")
 @click.option(
     "--keys", "keyring", metavar="FILE", help="With --site: the coordinator's key file, which is made if need be."
 )
@@ -33,6 +33,38 @@ def new(file: Path | None, out: Path | None, site: str | None, keyring: str | No
         print_json({"keys": str(path)})
     else:
         echo(f"Wrote {path}. Copy it to {'that site' if site else 'every machine of the job'}, and to nobody else.")
+
+
+@keys.command(short_help="At a federated site, make its own key.")
+@click.argument("name")
+@click.option("--out", type=PATH, metavar="FILE", help="The private key.  [default: NAME.key]")
+@json_option
+def site(name: str, out: Path | None, as_json: bool) -> None:
+    """Write the private key of the site NAME, and beside it the public half, for the coordinator."""
+    from paceline.federated.keyring import make_site_key
+
+    public = make_site_key(name, path := out or Path(f"{name}.key"))
+    if as_json:
+        print_json({"keys": str(path), "public": str(public)})
+    else:
+        echo(f"Wrote {path}, which must never leave this site. Send {public} to the coordinator.")
+
+
+@keys.command(short_help="At the coordinator, admit sites by their public keys.")
+@click.argument("files", type=PATH, nargs=-1, metavar="NAME.pub...")
+@click.option("--keys", "keyring", metavar="FILE", help="The coordinator's key file, which is made if need be.")
+@click.option("--roster", type=PATH, default="roster.json", show_default=True, metavar="FILE", help="For the sites.")
+@json_option
+def add(files: tuple[Path, ...], keyring: str | None, roster: Path, as_json: bool) -> None:
+    """Admit the sites whose public keys these are, and write the roster of all public keys, which every site needs."""
+    from paceline.federated.keyring import Keyring
+
+    added = [Keyring(keyring).add_public(file) for file in files]
+    fingerprint = Keyring(keyring).write_roster(roster)
+    if as_json:
+        print_json({"added": added, "roster": str(roster), "fingerprint": fingerprint})
+    else:
+        echo(f"Wrote {roster}, which holds no secret. Send it to every site. Its fingerprint is {fingerprint}.")
 
 
 @keys.command()

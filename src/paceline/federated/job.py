@@ -19,7 +19,7 @@ _SITES = 6
 
 class FederatedJob(RoundJob[FederatedSettings]):
     settings = FederatedSettings
-    goal_metric, metrics = "accuracy", ("auc", "logloss", "accuracy")
+    goal_metric, metrics = "accuracy", ("auc", "logloss", "accuracy", "rmse", "mae")
 
     def imports(self) -> list[str]:
         return [__name__, "paceline.federated.run"]
@@ -42,7 +42,7 @@ class FederatedJob(RoundJob[FederatedSettings]):
     def predictor(self, stored: "StoredModel") -> "Predictor":
         from paceline.federated.predictor import FederatedPredictor
 
-        is_own = stored.settings.as_type(FederatedSettings).model.endswith(".py")
+        is_own = stored.settings.as_type(FederatedSettings).has_own_model
         if is_own or not stored.features.get("columns"):
             raise InputError(
                 "serve takes only built-in federated models of tables. "

@@ -3,9 +3,9 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from paceline.federated.privacy import noise
 from paceline.federated.privacy.accounting import PrivacyPlan
 from paceline.federated.snapshot import ModuleSnapshot
 from paceline.federated.stopping import StopCheck, never_stop
+from paceline.models.pytorch.eager_optimisers import eager_step
 from paceline.models.pytorch.inspection import batch_norms
 
 Loss = Callable[[torch.nn.Module, Any], Tensor]
@@ -47,6 +48,8 @@ class LocalTrainer:
     proximal: float = 0.0
     mixes_rows: bool = False  # Whether one row can affect another in `read`, as with padding or mixup.
     check: StopCheck = never_stop
+    own_optimiser: Callable[[], torch.optim.Optimizer] | None = None  # It makes one that takes the place of SGD.
+    correction: Mapping[str, Tensor] = field(default_factory=dict)  # It is added to every gradient, by name.
 
     def epochs(self, orders: list[Indices], percentile: float | None, history: list[float]) -> list[dict[str, Any]]:
         """Return each epoch's mean loss, mean norm and last threshold. Append each step's norm to `history`."""
@@ -133,21 +136,35 @@ class LocalTrainer:
         return [each for each in self.module.parameters() if each.requires_grad]
 
     def _optimiser(self, parameters: list[Tensor]) -> Callable[[], None]:
-        """Return an SGD step with fresh momentum. torch.optim is avoided, since it takes seconds to import."""
+        """Return a step with fresh state. For SGD, torch.optim is avoided, since it takes seconds to import."""
         anchors = [each.detach().clone() if self.proximal else each for each in parameters]
+        named = dict(self.module.named_parameters())
+        corrections = {id(named[name]): each for name, each in self.correction.items()}
+        own_step = self.own_optimiser and eager_step(self.own_optimiser())
         velocities: dict[int, Tensor] = {}
 
         def step() -> None:
             for number, (parameter, anchor) in enumerate(zip(parameters, anchors, strict=True)):
-                if (change := parameter.grad) is not None:
-                    change = change.to_dense() + self.proximal * (parameter.data - anchor) if self.proximal else change
-                    if self.momentum:
-                        last = velocities.get(number)
-                        change = change.clone() if last is None else last.mul_(self.momentum).add_(change)
-                        velocities[number] = change
-                    parameter.data.add_(change, alpha=-self.lr)
+                if (correction := corrections.get(id(parameter))) is not None:
+                    parameter.data.add_(correction, alpha=-self.lr)
+                if (change := parameter.grad) is None:
+                    continue
+                change = change.to_dense() + self.proximal * (parameter.data - anchor) if self.proximal else change
+                if own_step:
+                    parameter.grad = change
+                    continue
+                if self.momentum:
+                    last = velocities.get(number)
+                    change = change.clone() if last is None else last.mul_(self.momentum).add_(change)
+                    velocities[number] = change
+                parameter.data.add_(change, alpha=-self.lr)
+            if own_step:
+                own_step()
 
         return step
+
+    def steps_in(self, order: Indices) -> int:
+        return len(self._batches(order))
 
     def _batches(self, order: Indices) -> list[Indices]:
         """Cut the order into batches. Under batch normalisation, a last batch of one row joins the one before."""

@@ -9,12 +9,12 @@ import numpy as np
 
 from paceline.arrays import Floats
 from paceline.errors import InputError
+from paceline.federated.encoding import ModelInputs, is_regression, outputs_of, width_of
 from paceline.federated.examples import Examples
-from paceline.federated.rows import width_of
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.strategies import Tensors
 from paceline.metrics import evaluation
-from paceline.metrics.objectives import MULTICLASS
+from paceline.metrics.objectives import MULTICLASS, Regression, Supervised
 from paceline.metrics.scores import Scores
 from paceline.models.layers import mlp
 from paceline.models.layers.native import NativeKernel
@@ -37,17 +37,26 @@ class FederatedModel:
         """The PyTorch module. It is built on first use, since plain SGD on fully connected layers needs none."""
         from paceline.federated.torch_module import FederatedModule
 
-        return FederatedModule(self.settings, self.features, self.shapes if self.is_dense else None, self._worker)
+        shapes = self.shapes if self.is_dense else None
+        return FederatedModule(self.settings, self.features, shapes, self.objective, self._worker)
+
+    @property
+    def objective(self) -> Supervised:
+        """A built-in model learns a standardised target, and a user's model the label as it is."""
+        if not is_regression(self.features):
+            return MULTICLASS
+        scale = None if self.settings.has_own_model else self.features["scaling"].get(self.features["label"])
+        return Regression(scale[0], scale[1] or 1.0) if scale else Regression()
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         hidden = self.settings.hidden if self.settings.model == "mlp" else ()
-        return mlp.shapes(width_of(self.features), hidden, len(self.features["classes"]))
+        return mlp.shapes(width_of(self.features), hidden, outputs_of(self.features))
 
     @property
     def scored_classes(self) -> int:
-        """The number of classes if the loss is a log loss, or 0 for a user's own loss."""
-        return 0 if self.settings.model.endswith(".py") else len(self.features["classes"])
+        """The number of classes if the loss is a log loss, or 0 for any other loss."""
+        return 0 if self.settings.has_own_model else len(self.features["classes"])
 
     @property
     def buffers(self) -> list[str]:
@@ -63,7 +72,8 @@ class FederatedModel:
         values = mlp.initial_values(self.settings.seed, self.shapes)
         return {name: each * np.float32(self.settings.model == "mlp") for name, each in values.items()}
 
-    def logits(self, values: Tensors, inputs: Floats) -> Floats:
+    def logits(self, values: Tensors, inputs: ModelInputs) -> Floats:
+        """Return a logit for each row and class or, for regression, one output for each row."""
         forward: Callable[[Floats], Floats]
         if self.is_dense:
             layers = mlp.Mlp(NativeKernel(), values, len(values) // 2 - 1)
@@ -71,7 +81,8 @@ class FederatedModel:
         else:
             forward = self.module.scorer(values)
         pieces = [forward(inputs[start : start + _SCORED_ROWS]) for start in range(0, len(inputs), _SCORED_ROWS)]
-        return np.concatenate(pieces) if pieces else np.empty((0, len(self.features["classes"])), np.float32)
+        found = np.concatenate(pieces) if pieces else np.empty((0, outputs_of(self.features)), np.float32)
+        return found[:, -1] if is_regression(self.features) else found
 
     def evaluate(self, values: Tensors, examples: Examples) -> dict[str, Any]:
         return self.evaluation(values, examples).figures
@@ -82,12 +93,27 @@ class FederatedModel:
         with np.errstate(invalid="ignore", over="ignore"):  # The health check reports a model that has diverged.
             logits = self.logits(values, examples.inputs)
             found = evaluation.Evaluation(
-                [Scores(MULTICLASS, logits, examples.labels.astype(np.float32), 0, examples.weights)]
+                [Scores(self.objective, logits, examples.labels.astype(np.float32), examples.skipped, examples.weights)]
             )
         found.figures = {
             name: each if each is None or math.isfinite(each) else None for name, each in found.figures.items()
         }
         return found
+
+
+def shapes_of(settings: FederatedSettings) -> dict[str, Any] | None:
+    """Return the shapes of a user's model, if they do not depend on the columns."""
+    if not settings.has_own_model or takes_size(settings):
+        return None
+    return {name: list(each.shape) for name, each in FederatedModel(settings, {}).initial_values().items()}
+
+
+def takes_size(settings: FederatedSettings) -> bool:
+    """Whether the job's model asks for the counts of its inputs and outputs."""
+    from paceline.models.pytorch.built import needs_an_argument
+    from paceline.models.pytorch.user_code import load_job
+
+    return needs_an_argument(load_job(settings.model).model)
 
 
 def state_of(values: Tensors, features: dict[str, Any]) -> Tensors:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import secrets
 import sys
 from collections.abc import Callable
@@ -13,14 +14,16 @@ import numpy as np
 import safetensors.numpy
 
 from paceline.errors import InputError, UserCodeError
-from paceline.federated import fused, updates
+from paceline.federated import fused, scaffold, updates
 from paceline.federated.clipping import ClipBound
 from paceline.federated.examples import Examples
 from paceline.federated.models import FederatedModel
 from paceline.federated.privacy.accounting import PrivacyPlan
+from paceline.federated.requests import withheld
 from paceline.federated.stopping import StopCheck, never_stop
-from paceline.federated.strategies import Tensors
+from paceline.federated.strategies import CONTROL, Tensors
 from paceline.kernels.keyed import key_for, permutation
+from paceline.metrics.objectives import Regression
 from paceline.storage import replacing
 from paceline.transport.codecs import Codec, ErrorFeedback, codec_named
 from paceline.transport.message import Message
@@ -30,8 +33,12 @@ _SINGLE_ROW = "it has one row, which is too few for batch normalisation"
 log = logging.getLogger(__name__)
 
 
+class _TooFewRows(Exception):
+    """The client cannot train at all, though others can."""
+
+
 class Participant:
-    """`folder` keeps its state between rounds: norms, local buffers, compression residuals and an adaptive bound."""
+    """`folder` keeps its state between rounds: norms, local buffers, residuals, control variates and a bound."""
 
     def __init__(
         self,
@@ -53,29 +60,58 @@ class Participant:
 
     def train_round(self, task: Message, check: StopCheck = never_stop) -> Message:
         check()
-        settings, number, values = self._settings, task.get("round", int), dict(task.arrays)
+        settings, number = self._settings, task.get("round", int)
+        values = {name: each for name, each in task.arrays.items() if not name.startswith(CONTROL)}
         examples, before = self._examples(), self._load_state(number)
+        state, correction = dict(before), None
+        if settings.strategy == "scaffold":
+            correction = scaffold.correction(task, self._index, settings.control_weight, state)
+        try:
+            trained, figures = self._train(values, examples, number, state, check, correction)
+        except _TooFewRows:
+            return withheld(task, _SINGLE_ROW)
+        if correction is not None:
+            trained |= scaffold.new_controls(task, trained, correction, figures.pop("steps") * settings.lr, state)
+        update = self._update(trained, dict(task.arrays), codec_named(task.get("compress", str)), state)
+        self._save_state(number, before, state)
+        return Message(
+            "update", {"attempt": task.get("attempt", int)} | self._metrics_to_send(figures, examples), update
+        )
+
+    def train_alone(self, values: Tensors, check: StopCheck = never_stop) -> Tensors:
+        """Return the weights after the local epochs. Nothing is sent or saved."""
+        try:
+            trained = self._train(values, self._examples(), 0, {}, check, None)[0]
+        except _TooFewRows:
+            return values
+        return {name: np.ascontiguousarray(trained[name]).reshape(each.shape) for name, each in values.items()}
+
+    def _train(
+        self, values: Tensors, examples: Examples, number: int, state: Tensors, check: StopCheck,
+        correction: Tensors | None,
+    ) -> tuple[Tensors, dict[str, float]]:  # fmt: skip
+        """Return the trained weights, and figures of the training. With a `correction`, those include its `steps`."""
+        settings, objective = self._settings, self._model.objective
         keys = (key_for(settings.seed, "local", self._index, number, n) for n in range(settings.local_epochs))
-        state, orders = dict(before), [permutation(key, len(examples)) for key in keys]
-        header = {"attempt": task.get("attempt", int), "client": self._index}
+        orders = [permutation(key, len(examples)) for key in keys]
         if self.is_fused(self._model, self._plan):
             assert examples.inputs is not None and examples.labels is not None  # noqa: PT018
-            rows = examples.inputs, examples.labels
-            trained, loss = fused.train(values, *rows, orders, settings.batch, settings.lr, check)
-            figures = {"loss": loss}
-        else:
-            from paceline.federated.local_training import SingleRowBatch
+            labels = objective.standardised(examples.labels) if isinstance(objective, Regression) else examples.labels
+            how = settings.batch, settings.lr, check, correction
+            trained, loss = fused.train(values, examples.inputs, labels, orders, *how)
+            steps = len(orders) * math.ceil(len(examples) / settings.batch)
+            figures = {"loss": loss} | ({} if correction is None else {"steps": steps})
+            if isinstance(objective, Regression):  # Its health is judged against always predicting the pooled mean.
+                figures["first_loss"] = float(np.square(labels, dtype=np.float64).mean() / 2)
+            return trained, figures
+        from paceline.federated.local_training import SingleRowBatch
 
-            try:
-                trained, figures = self._train_with_torch(values, examples, orders, number, state, check)
-            except (InputError, UserCodeError) as error:
-                if isinstance(error, SingleRowBatch) and len(examples) == 1:
-                    return Message("withheld", header | {"reason": _SINGLE_ROW})
-                name = self._model.features["names"][self._index]
-                raise type(error)(f"{name}, round {number}: {error}") from error
-        update = self._update(trained, values, codec_named(task.get("compress", str)), state)
-        self._save_state(number, before, state)
-        return Message("update", header | self._metrics_to_send(figures, examples), update)
+        try:
+            return self._train_with_torch(values, examples, orders, number, state, check, correction)
+        except (InputError, UserCodeError) as error:
+            if isinstance(error, SingleRowBatch) and len(examples) == 1:
+                raise _TooFewRows from None
+            raise type(error)(f"{self._model.features['names'][self._index]}, round {number}: {error}") from error
 
     def with_local_buffers(self, values: Tensors) -> Tensors:
         return values | self._local_buffers(self._load_state(sys.maxsize))
@@ -118,8 +154,9 @@ class Participant:
         return {name.removeprefix("buffer."): state[name] for name in names}
 
     def _train_with_torch(
-        self, values: Tensors, examples: Examples, orders: list[Any], number: int, state: Tensors, check: StopCheck
-    ) -> tuple[Tensors, dict[str, float]]:
+        self, values: Tensors, examples: Examples, orders: list[Any], number: int, state: Tensors, check: StopCheck,
+        correction: Tensors | None,
+    ) -> tuple[Tensors, dict[str, float]]:  # fmt: skip
         from paceline.models.pytorch.user_code import seed_for, user_code
 
         settings, module, plan = self._settings, self._model.module, self._plan
@@ -127,7 +164,9 @@ class Participant:
         # Random draws depend on a row's position. With a known seed, adding one row would affect all later ones.
         secret = secrets.randbits(62) if self._adds_noise else None
         module.seed(seed_for(settings.seed, "local", self._index, number) if secret is None else secret)
-        local = module.trainer(examples, number if secret is None else secret, check)
+        local = module.trainer(examples, number if secret is None else secret, check, correction)
+        steps = plan.steps_per_round if plan and self._adds_noise else sum(map(local.steps_in, orders))
+        counted: dict[str, float] = {} if correction is None else {"steps": steps}
         with user_code():
             if plan is not None and self._adds_noise:
                 bound = ClipBound.parse(settings.clip, settings.first_bound, plan.count_noise)
@@ -137,7 +176,8 @@ class Participant:
                 share = local.private_steps(plan, bound, units)
                 state["bound"] = np.array(bound.value)
                 log.info("client %d, round %d: bound %.6g", self._index, number, bound.value)
-                return module.values(), {} if share is None else {"bound": start_bound, "clipped_share": share}
+                clipping = {} if share is None else {"bound": start_bound, "clipped_share": share}
+                return module.values(), counted | clipping
             kind, _, percentile = settings.clip.partition(":")
             history = state.get("norms", np.empty(0)).tolist()
             epochs = local.epochs(orders, float(percentile) if kind == "percentile" else None, history)
@@ -146,8 +186,9 @@ class Participant:
             log.info("client %d, round %d, local epoch %d: %s", self._index, number, epoch, json.dumps(record))
         if epochs[-1]["mean_norm"] is None:  # No step was finite. Send NaN, since zeros would look like an update.
             learned = values.keys() - set(module.buffers)
-            return values | {name: np.full(values[name].shape, np.nan) for name in learned}, {}
+            return values | {name: np.full(values[name].shape, np.nan) for name in learned}, counted
         figures = {"loss": epochs[-1]["loss"], "skipped_steps": float(sum(each["skipped_steps"] for each in epochs))}
+        figures |= counted
         return module.values(), figures | ({} if (first := epochs[0]["first_loss"]) is None else {"first_loss": first})
 
     def _load_state(self, number: int) -> Tensors:

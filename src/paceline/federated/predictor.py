@@ -12,7 +12,7 @@ import numpy as np
 from paceline.arrays import Array
 from paceline.data.dialect import SEPARATORS
 from paceline.data.files import is_packed
-from paceline.errors import InputError
+from paceline.errors import BadRow, InputError
 from paceline.federated.scorer import FederatedScorer
 from paceline.serving.predictor import PredictRequest, TooLarge, attempt, piece_rows, renumbered
 from paceline.serving.work import Cost
@@ -72,7 +72,8 @@ class FederatedPredictor:
             try:
                 yield from self._scorer.predict_in_pieces(file, size)
             except InputError as error:
-                message = re.sub(rf"{re.escape(str(file))}, line (\d+)", lambda at: f"row {int(at[1]) - 1}", str(error))
+                fault = error.fault if isinstance(error, BadRow) else str(error)
+                message = re.sub(rf"{re.escape(str(file))}, line (\d+)", lambda at: f"row {int(at[1]) - 1}", fault)
                 raise InputError(message.replace(str(file), "the request")) from None
 
 

@@ -11,13 +11,20 @@ from paceline.errors import InputError
 
 # Rounds have no global batch, so most settings of steps and clusters do not apply.
 _CORE_SETTINGS = {"job", "batch", "seed", "workers", "threads", "device", "on", "listen", "keys", "compress", "exact"}
-_CORE_SETTINGS |= {"start_timeout", "stop_timeout", "keep_checkpoints", "tensorboard"}
+_CORE_SETTINGS |= {"start_timeout", "stop_timeout", "keep_checkpoints", "tensorboard", "patience", "holdout", "from"}
+_OF_OTHER_READERS = {"format", "positive"} | (OF_ROW_JOBS - {"weighted", "times", "missing"})
+
+
+def _renaming(value: object) -> str:
+    if not isinstance(value, str) or len(names := value.split("=")) != 2 or not all(map(str.strip, names)):
+        raise ValueError("written as OLD=NEW")
+    return value.strip()
 
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class FederatedSettings(ReadOptions, Settings):
-    unused = frozenset(Settings.declared()) - _CORE_SETTINGS | {"format", "positive"} | OF_ROW_JOBS
+    unused = frozenset(Settings.declared()) - _CORE_SETTINGS | _OF_OTHER_READERS
 
     model: str = setting(
         "mlp", kinds.model("linear", "mlp", "cnn"), MODEL, "The model: linear, mlp, cnn or a JOB.py.", flag="NAME",
@@ -25,6 +32,11 @@ class FederatedSettings(ReadOptions, Settings):
     hidden: tuple[int, ...] = setting(
         (400, 400, 400), list_of(whole(1, 16384)), MODEL, "Widths of the ReLU layers of --model mlp.", flag="N,N,...",
         automatic=True, derived_from=("model",))
+    task: str = setting(
+        "auto", one_of("auto", "binary", "multiclass", "regression"), MODEL,
+        "What is predicted: classes, however many the sites have, or with regression a number.", flag="NAME")
+    optimizer: str = setting(
+        "sgd", one_of("sgd", "job"), RUN, "What steps a client's model: sgd, or the optimiser of the job.", flag="NAME")
     lr: float = setting(
         1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
     classes: tuple[str, ...] = setting(
@@ -33,6 +45,18 @@ class FederatedSettings(ReadOptions, Settings):
         flag="A,B,...")
     scaling: str | None = setting(
         None, kinds.path, FREE, "A table of each column's mean and deviation, from public knowledge.", flag="FILE")
+    category_inputs: int = setting(
+        0, whole(0, 65_536), MODEL,
+        "Hash each category into so many inputs. 0 keeps values apart. It is 32 for a JOB.py.", automatic=True,
+        derived_from=("model",), earlier=32)
+    rename: tuple[str, ...] = setting(
+        (), list_of(_renaming), FREE, "Columns that the study knows by other names.", flag="OLD=NEW,...",
+        inherited=True)
+    lacks: tuple[str, ...] = setting(
+        (), list_of(kinds.text), FREE, "Columns that a file may lack. Their cells count as blank.", flag="A,B,...",
+        inherited=True)
+    bad_rows: str = setting(
+        "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip")
     clients: int = setting(
         10, whole(1, 1_000_000), RUN, "How many clients or sites.", flag="N", automatic=True,
         derived_from=("split", "data"))
@@ -46,13 +70,22 @@ class FederatedSettings(ReadOptions, Settings):
         "How a simulation shares the rows out.", flag="iid|shards|dirichlet:A|files", automatic=True)
     rounds: int = setting(50, whole(1, 1_000_000), FREE, "Rounds to run.", flag="N")
     local_epochs: int = setting(1, whole(1, 100_000), RUN, "A client's passes over its rows in a round.", flag="N")
-    momentum: float = setting(0.0, kinds.below_one, RUN, "Of a client's SGD.", flag="X")
+    momentum: float = setting(0.0, kinds.below_one, RUN, "Of a client's SGD.", flag="X", derived_from=("optimizer",))
     strategy: str = setting(
-        "fedavg", one_of("fedavg", "fedprox", "fedadam", "median"), RUN, "How updates are combined.",
-        flag="fedavg|fedprox|fedadam|median")
+        "fedavg", one_of("fedavg", "fedprox", "fedadam", "scaffold", "median"), RUN, "How updates are combined.",
+        flag="fedavg|fedprox|fedadam|scaffold|median")
     proximal: float = setting(
         0.01, kinds.strength, RUN, "FedProx's pull towards the global weights.", derived_from=("strategy",))
     server_lr: float = setting(0.01, kinds.rate, RUN, "FedAdam's learning rate.", derived_from=("strategy",))
+    server_momentum: float = setting(
+        0.0, kinds.below_one, RUN, "Momentum on the rounds' updates. It is 0.5 for scaffold.", automatic=True,
+        derived_from=("strategy",))
+    control_weight: float = setting(
+        1.0, kinds.share, RUN, "How far SCAFFOLD's variates are trusted: 1, or 0.8 if not all clients are in a round.",
+        automatic=True, derived_from=("strategy", "per_round", "clients"))
+    average_weights: bool = setting(
+        False, switch, RUN, "Score and keep a running average of the rounds' weights. On for scaffold.",
+        automatic=True, derived_from=("strategy",))
     buffers: str = setting(
         "average", one_of("average", "local"), RUN, "Average a model's buffers by rows, or keep each client's own.",
         automatic=True, derived_from=("epsilon",))
@@ -64,6 +97,15 @@ class FederatedSettings(ReadOptions, Settings):
     deadline: float = setting(
         600.0, kinds.seconds, FREE, "How long a round waits for its sites or workers.", flag="SECONDS")
     compare: bool = setting(False, switch, LAUNCH, "Also train on the pooled rows, and on each site's alone.", flag="")
+    fine_tune: int = setting(
+        0, whole(0, 100_000), LAUNCH, "Train the final model for so many epochs at each site, and report the gain.",
+        flag="EPOCHS")
+    compare_code: bool = setting(True, switch, FREE, "Refuse a site whose JOB.py is not the coordinator's.")
+    secure_aggregation: bool = setting(
+        False, switch, RUN, "Let the coordinator learn only sums over several sites.", flag="")
+    threshold: int = setting(
+        2, whole(2), RUN, "The fewest sites in a secure sum. By default just over half of a round's.", flag="N",
+        automatic=True, derived_from=("clients", "per_round", "data", "secure_aggregation"))
     epsilon: float | None = setting(
         None, number("a number from 0.01 to 1000", lambda value: 0.01 <= value <= 1000), RUN,
         "The privacy budget of the whole run.", flag="X")
@@ -80,6 +122,10 @@ class FederatedSettings(ReadOptions, Settings):
         "auto", one_of("auto", "cpu", "cuda"), LAUNCH, "auto, cpu or cuda.", flag="NAME", derived_from=("kernel",))
 # fmt: on
 
+    @property
+    def has_own_model(self) -> bool:
+        return self.model.endswith(".py")
+
     def check(self) -> None:
         """Allow --exact with --compress: each client compresses its own update, so workers change no bit."""
         if self.precision == "bf16" and self.privacy_unit in ("row", "group"):
@@ -93,6 +139,12 @@ class FederatedSettings(ReadOptions, Settings):
             "hidden": ("--model mlp", self.model == "mlp"),
             "proximal": ("--strategy fedprox", self.strategy == "fedprox"),
             "server_lr": ("--strategy fedadam", self.strategy == "fedadam"),
+            "control_weight": ("--strategy scaffold", self.strategy == "scaffold"),
+            "server_momentum": ("another strategy than fedadam", self.strategy != "fedadam"),
+            "threshold": ("--secure-aggregation", self.secure_aggregation),
+            "compare_code": ("--model JOB.py", self.has_own_model),
+            "classes": ("a label that has classes", self.task != "regression"),
+            **dict.fromkeys(("lr", "momentum"), ("--optimizer sgd", self.optimizer == "sgd")),
             **dict.fromkeys(("delta", "privacy_unit", "count_noise"), ("--epsilon", self.epsilon is not None)),
         }
         if name in needs and not needs[name][1]:

@@ -1,228 +1,331 @@
-"""A site. It connects to the coordinator, trains on its local rows, and keeps its own privacy ledger."""
+"""A site. It holds a study against its own policy, trains on its local rows, and keeps its own privacy ledger."""
 
-import json
-import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
-import zmq
-from zmq.utils.monitor import recv_monitor_message
 
+from paceline.cluster import running_job
 from paceline.config.sources import Given, build_as, read_values
-from paceline.data.files import expand
+from paceline.data.dialect import column_key
+from paceline.data.headers import listed
 from paceline.errors import InputError, PacelineError
-from paceline.federated.examples import Examples
+from paceline.federated import column_checks
+from paceline.federated.code_digest import code_digest
+from paceline.federated.column_statistics import LocalStatistics
+from paceline.federated.encoding import check_has_columns
+from paceline.federated.examples import ClientData, Examples, LocalData, describe
 from paceline.federated.keyring import SiteKey
-from paceline.federated.models import FederatedModel, state_of
-from paceline.federated.participant import Participant
+from paceline.federated.models import FederatedModel, shapes_of
+from paceline.federated.policy import Policy
 from paceline.federated.privacy import ledger
+from paceline.federated.privacy.budget import SiteBudget
 from paceline.federated.privacy.ledger import PrivacyLedger
 from paceline.federated.privacy.preflight import check_private_model
-from paceline.federated.rows import concat_rows, read_files
+from paceline.federated.responder import REQUESTS, Responder
+from paceline.federated.rows import ClientRows, concat_rows, read_files
+from paceline.federated.secure.client import Identity
+from paceline.federated.sent_log import SentLog
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup, on_machine, plan_text
-from paceline.federated.simulation import ClientData, describe, examples_of, indexed_data
-from paceline.federated.site_server import HOLD_SECONDS, PROTOCOL
-from paceline.federated.stopping import StopCheck, stop_at_once
-from paceline.federated.strategies import Tensors
-from paceline.storage import replacing, write_json
+from paceline.federated.simulation import indexed_data
+from paceline.federated.site_link import SiteLink
+from paceline.federated.site_results import keep_model
+from paceline.federated.site_server import PORT, PROTOCOL, for_sites, study_digest
+from paceline.federated.table_columns import renamings
+from paceline.storage import write_json
+from paceline.temporary import scratch_folder
+from paceline.trainer.folder import RunFolder
 from paceline.trainer.job_type import Notify
+from paceline.transport.addresses import LOOPBACK, Address
 from paceline.transport.message import Message
-from paceline.transport.sockets import Link, Network, PeerTimeout
 
-_NOTICE_SECONDS = 10.0
-_MOST_DELTA = 1e-5  # The limit for a site that gives only --epsilon.
+_OF_FILES = ("columns", "header", "separator")  # By these a coordinator could give one column another's name.
+_OWN_OPTIONS = ("data", "model", "rename", "bad_rows", "fine_tune", "decimal", "encoding", "missing", *_OF_FILES)
+# What decides how the rows are read and described. If the study has other values than the offer, they are read again.
+_OF_READING = ("privacy_unit", "epsilon", "secure_aggregation", "group", "weight", "task", "category_inputs")
+
+
+def run_site(
+    address: str,
+    key_file: Path,
+    options: Given,
+    out: Path | None,
+    notify: Notify,
+    *,
+    policy_file: Path | None = None,
+    roster_file: Path | None = None,
+    shares_figures: bool = False,
+) -> dict[str, Any]:
+    """Run a site until training ends. `out` keeps its ledger and its client state across restarts."""
+    policy = (Policy.read(policy_file) if policy_file else Policy(share_figures=shares_figures)).with_flags(options)
+    if shares_figures and not policy.share_figures:
+        raise InputError(f"{policy_file} does not allow --share-figures. Leave it out, or set share_figures = true.")
+    for option in ["--share-figures"] * shares_figures + ["--fine-tune"] * bool(options.get("fine_tune")):
+        if not options.keys() & {"test", "valid"}:
+            raise InputError(f"{option} needs rows to measure the model on. Add --test DATA.")
+    key, endpoint = SiteKey.read(key_file, roster_file), Address.parse(address).over(Address(LOOPBACK, PORT)).endpoint
+    folder = RunFolder((out or key_file.with_name(f"{key.name}-site")).absolute())
+    with (
+        running_job.running(None),
+        scratch_folder() as spool,
+        folder.claimed(),
+        folder.logging_as("site", 0),
+        key.network(FederatedSettings.timeout) as network,
+    ):
+        patience_s, log = options.get("start_timeout", FederatedSettings.start_timeout), SentLog(folder.path, address)
+        link = SiteLink(endpoint, key, network, patience_s, log, notify)
+        return Site(link, key, policy, options, folder.path, spool, notify).run()
+
+
+@dataclass(frozen=True)
+class _JoinedStudy:
+    setup: FederatedSetup
+    responder: Responder
+    held_out: dict[str, Examples]
+    ledger: PrivacyLedger | None
 
 
 class Site:
-    """`options` holds the site's command-line options: data, and perhaps a model, test rows, a device and a budget."""
+    """`options` holds the site's command-line options: its data, how to read it, and perhaps a model and test rows."""
 
     def __init__(
-        self, address: str, key: SiteKey, network: Network, options: Given, folder: Path, spool: Path, notify: Notify
+        self, link: SiteLink, key: SiteKey, policy: Policy, options: Given, folder: Path, spool: Path, notify: Notify
     ) -> None:
-        self._address, self._key, self._network, self._options = address, key, network, options
+        self._link, self._key, self._policy, self._options = link, key, policy, options
         self._folder, self._spool, self._notify = folder, spool, notify
-        self._link: Link | None = None
-        self._figures: dict[str, Any] | None = None  # The final model's figures on this site's test rows.
+        self._budget = (
+            SiteBudget(Path(policy.budget_file), policy.max_epsilon, folder)
+            if policy.budget_file and policy.max_epsilon
+            else None
+        )
+        self._results: dict[str, Any] = {"site_test": None}
+        self._said: set[str] = set()
 
     def run(self) -> dict[str, Any]:
         """Take part until the run ends, and return its summary."""
-        while (reply := self._join_and_train()).kind == "again":
+        while (reply := self._take_part()).kind == "again":
             self._notify("The coordinator has restarted.")
         if reply.kind != "done":
             raise PacelineError(f"The coordinator has stopped: {reply.fields.get('message')!s:.1000}")
-        write_json(self._folder / "summary.json", summary := {**reply.fields, "site_test": self._figures})
+        write_json(self._folder / "summary.json", summary := {**reply.fields, **self._results})
         return summary
 
-    def _join_and_train(self) -> Message:
-        stored = self._request(Message("hello")).get("settings", dict)
-        settings = self._local_settings(build_as(FederatedSettings, read_values(stored)))
+    def _take_part(self) -> Message:
+        self._link.study, study = "", None
+        offer = self._link.request(Message("hello", {"protocol": PROTOCOL}))
+        settings = self._local_settings(offer.get("settings", dict))
+        self._check_offer(settings, offer.get("columns", list))
         data = self._read_data(settings)
-        tests = expand(self._options["test"]) if "test" in self._options else []
-        description = describe(data, settings) | {"shapes": shapes_of(settings), "protocol": PROTOCOL}
-        if (reply := self._request(Message("describe", {"told": description}))).kind != "study":
-            return reply
-        setup = FederatedSetup.from_description(dict(reply.fields))
-        setup = replace(setup, settings=self._local_settings(setup.settings))
-        if (setup.settings.privacy_unit, setup.settings.group) != (settings.privacy_unit, settings.group):
-            return Message("again")  # The coordinator restarted with other settings, so read the rows again.
-        account, examples = self._open_ledger(setup), examples_of(data, setup.features)
-        model, test = FederatedModel(setup.settings, setup.features), self._test_examples(tests, setup)
-        check_private_model(setup, data, self._notify)
-        participant = Participant(model, reply.get("index", int), lambda: examples, setup.plan, self._folder)
-        groups = "" if examples.groups is None else f" in {len(set(examples.groups)):,} groups by {settings.group!r}"
-        self._notify(f"Joined as {self._key.name}, with {len(examples):,} rows{groups}.")
-        update = Message("next")
-        while (task := self._request(update)).kind == "task":
-            if account is not None and (not account.has_room() or task.get("attempt", int) == account.last_attempt):
-                reason = "it has answered this round already" if account.has_room() else "its privacy budget is spent"
-                update = Message("withheld", {"attempt": task.get("attempt", int), "reason": reason})
-                continue
-            if account is not None:
-                account.spend(task.get("attempt", int))
-            update = participant.train_round(task)
-            if update.kind == "withheld":
-                self._notify(f"Warning: this site sends no update, as {update.fields['reason']}.")
-            self._notify(
-                f"Round {task.get('round', int)} is done" + (f"; epsilon {account.epsilon:.3f}." if account else ".")
-            )
-        if task.kind != "model":
-            return task
-        ending = self._request(Message("farewell"))
-        self._save_model(model, participant.with_local_buffers(dict(task.arrays)), test)
+        request = self._link.request(Message("describe", {"told": self._description(data, settings)}))
+        while request.kind == "study" or (study is not None and request.kind in REQUESTS):
+            if study is None or request.kind == "study":
+                if (study := self._open_study(request, data, settings)) is None:
+                    return Message("again")
+                request = self._link.request(Message("next"))
+            else:
+                request = self._link.request(self._reply(study, request))
+        if study is None or request.kind != "model":
+            return request
+        ending = self._link.request(Message("farewell"))
+        self._results = keep_model(study.setup, study.responder, request, study.held_out, self._folder, self._notify)
         return ending
 
-    def _save_model(self, model: FederatedModel, values: Tensors, test: Examples | None) -> None:
-        with replacing(path := self._folder / "model.safetensors") as file:
-            about = {"format": "1", "features": json.dumps(model.features)}
-            file.write(safetensors.numpy.save(state_of(values, model.features), about))
-        self._notify(f"The final model is in {path}.")
-        self._figures = model.evaluate(values, test) if test else None
+    def _reply(self, study: _JoinedStudy, request: Message) -> Message:
+        reply = study.responder.reply(request)
+        if reply.kind == "withheld":
+            self._notify(f"Warning: this site does not answer, as {reply.fields['reason']}.")
+        elif request.kind == "task":
+            spent = f"; epsilon {study.ledger.epsilon:.3f}" if study.ledger and study.ledger.spent else ""
+            self._notify(f"Round {request.get('round', int)} is done{spent}.")
+        return reply
 
-    def _test_examples(self, files: list[str], setup: FederatedSetup) -> Examples | None:
-        if not files:
-            return None
-        if "columns" not in setup.features:
-            raise InputError("--test needs DATA, and this run uses the job's own data. Leave it out.")
-        rows = concat_rows(read_files(files, setup.settings, self._spool, test=True, known=setup.features))
-        return Examples.of(rows, setup.features)
+    def _local_settings(self, offered: dict[str, Any]) -> FederatedSettings:
+        """Check the coordinator's settings and add this site's. A site opens only files that its command names."""
+        options, unused = self._options, _OF_FILES if self._policy.path else ()
+        kept = {name: each for name, each in for_sites(offered).items() if name not in unused}
+        settings = build_as(FederatedSettings, read_values(kept))
+        if settings.has_own_model != ("model" in options):
+            has = "a model of its own. Give its file with --model JOB.py"
+            raise InputError(
+                f"The coordinator's run has {'a built-in model. Leave --model out' if 'model' in options else has}."
+            )
+        own = {name: options[name] for name in _OWN_OPTIONS if name in options}
+        own |= {name: (*getattr(settings, name), *options.get(name, ())) for name in ("ignore", "lacks")}
+        if settings.task != "regression":
+            own["classes"] = settings.classes or options.get("classes", ())
+        settings = self._policy.applied_to(replace(settings, **own))
+        return on_machine(replace(settings, device=options.get("device", "auto"), workers=0), options)
 
-    def _local_settings(self, settings: FederatedSettings) -> FederatedSettings:
-        """Check the coordinator's settings and add this site's. A site runs only code that its command names."""
-        if settings.model.endswith(".py") != ("model" in self._options):
-            has = (
-                "a model of its own. Give its file with --model JOB.py"
-                if "model" not in self._options
-                else "a built-in model. Leave --model out"
-            )
-            raise InputError(f"The coordinator's run has {has}.")
-        most = self._options.get("epsilon")
-        if most is not None and (settings.privacy_unit not in ("row", "group") or (settings.epsilon or np.inf) > most):
-            offered = (
-                f"epsilon {settings.epsilon:g} for each {settings.privacy_unit}" if settings.epsilon else "no privacy"
-            )
-            raise InputError(
-                f"The coordinator offers {offered}, and this site asks for {most:g} for each row or group. "
-                "Nothing was sent."
-            )
-        if most is not None and (settings.delta or 0) > (most_delta := self._options.get("delta", _MOST_DELTA)):
-            raise InputError(
-                f"The coordinator offers delta {settings.delta:g}, and this site asks for {most_delta:g}. "
-                "Nothing was sent. To accept it, give it with --delta."
-            )
-        if most is None and "delta" in self._options:
-            raise InputError("--delta limits nothing without --epsilon. Give both.")
-        options = {name: self._options[name] for name in ("data", "model") if name in self._options}
-        settings = replace(settings, classes=settings.classes or self._options.get("classes", ()))
-        return on_machine(
-            replace(settings, device=self._options.get("device", "auto"), workers=0, **options), self._options
-        )
+    def _check_offer(self, settings: FederatedSettings, columns: list[Any]) -> None:
+        waived = {*map(column_key, (*self._options.get("ignore", ()), *self._options.get("lacks", ())))}
+        self._policy.check_columns([name for name in map(str, columns) if name not in waived])
+        if self._budget is not None and settings.epsilon is not None:
+            self._budget.check(settings.epsilon)
 
     def _read_data(self, settings: FederatedSettings) -> ClientData:
-        if settings.data:
-            return concat_rows(read_files(settings.data, settings, self._spool))
-        if "model" not in self._options:
-            raise InputError("No data was given. Name it: paceline federate site ADDRESS DATA.")
-        if settings.group:
-            raise InputError("The coordinator has a --group, and the job's own data has no columns. Give DATA.")
-        from paceline.models.pytorch.user_code import load_job
+        if not settings.data:
+            if "model" not in self._options:
+                raise InputError("No data was given. Name it: paceline federate site ADDRESS DATA.")
+            if settings.group:
+                raise InputError("The coordinator has a --group, and the job's own data has no columns. Give DATA.")
+            from paceline.models.pytorch.user_code import load_job
 
-        return Examples(None, None, indices=np.arange(len(indexed_data(load_job(settings.model)))))
+            rows: ClientData = Examples(None, None, indices=np.arange(len(indexed_data(load_job(settings.model)))))
+        else:
+            rows = concat_rows(read_files(settings.data, settings, self._spool, allowed=self._policy.columns))
+        if self._policy.label and not (isinstance(rows, ClientRows) and rows.columns):
+            raise InputError(f"{self._policy.path} names columns, and this data has none. Take those rules out.")
+        if isinstance(rows, ClientRows):
+            self._check_own_names(rows, settings)
+            if rows.skipped:
+                self._say_once(f"Bad rows skipped: {rows.skipped:,}.")
+        return rows
+
+    def _check_own_names(self, rows: ClientRows, settings: FederatedSettings) -> None:
+        """A slip in --ignore would let a column into the study."""
+        renamed = renamings(settings)
+        names = {*rows.header, *renamed.values()}
+        for option, typed in (("rename", renamed), ("ignore", self._options.get("ignore", ()))):
+            for name in [name for name in typed if column_key(name) not in names and not name.isdecimal()][:1]:
+                raise InputError(
+                    f"{rows.source} has no column {name!r} for --{option}. Its columns are {listed(rows.header, 40)}."
+                )
+
+    def _description(self, data: ClientData, settings: FederatedSettings) -> dict[str, Any]:
+        told = describe(data, settings)
+        self._policy.check_rows(told["units"], "group" if settings.privacy_unit == "group" else "row")
+        if settings.has_own_model:
+            told |= {"shapes": shapes_of(settings), "code": code_digest(settings.model)}
+        return told | {"shares": self._shared_splits(), "protocol": PROTOCOL}
+
+    def _shared_splits(self) -> list[str]:
+        return [split for split in ("valid", "test") if split in self._options and self._policy.share_figures]
+
+    def _open_study(self, message: Message, data: ClientData, read_with: FederatedSettings) -> _JoinedStudy | None:
+        """Check the study again, since the coordinator need not keep to its offer. Return None to start over."""
+        settings = self._local_settings(message.get("settings", dict))
+        if any(getattr(settings, name) != getattr(read_with, name) for name in _OF_READING):
+            return None
+        setup = FederatedSetup.from_description({**message.fields, "settings": {"job": "federated"}})
+        features, index = setup.features, message.get("index", int)
+        self._policy.check_classes(features.get("classes", ()))
+        if features["names"][index] != self._key.name or len(features["names"]) != settings.clients:
+            raise InputError("The coordinator's list of sites does not fit its settings. Nothing more was sent.")
+        if isinstance(data, ClientRows):
+            settings = self._with_lacking_columns(settings, data, features)
+        setup = replace(setup, settings=settings, digest=study_digest(message.fields))
+        held_out, identity = self._held_out(setup), self._identity(setup, index)
+        examples = {split: Examples.of(rows, features, settings) for split, rows in held_out.items()}
+        shared = LocalData(data, self._shared(held_out, setup, index))
+        if not self._link.study:
+            check_private_model(setup, data, self._say_once)
+        account, model = self._open_ledger(setup), FederatedModel(settings, features)
+        responder = Responder(setup, model, shared, identity, self._folder, self._warn, account)
+        groups = responder.examples().groups  # This also finds a label that the study does not have.
+        grouped = "" if groups is None else f" in {len(set(groups)):,} groups by {settings.group!r}"
+        self._say_once(f"Joined as {self._key.name}, with {len(data):,} rows{grouped}.")
+        if isinstance(data, ClientRows):
+            self._warn_of_columns(data, held_out, setup)
+        self._link.study, self._link.log.is_noised = setup.digest, settings.privacy_unit in ("row", "group")
+        return _JoinedStudy(setup, responder, examples, account)
+
+    def _with_lacking_columns(
+        self, settings: FederatedSettings, rows: ClientRows, features: dict[str, Any]
+    ) -> FederatedSettings:
+        """Let this site's later files lack what its training rows do. A column that the policy forbids stays unread."""
+        lacking, allowed = [name for name in features["columns"] if name not in rows.columns], self._policy.columns
+        if lacking:
+            self._warn(f"the study has {listed(lacking)}, which this site does not give. Its rows are blank there.")
+        forbidden = [name for name in lacking if allowed is not None and name not in allowed]
+        return replace(settings, lacks=(*settings.lacks, *lacking), ignore=(*settings.ignore, *forbidden))
+
+    def _held_out(self, setup: FederatedSetup) -> dict[str, ClientRows]:
+        found: dict[str, ClientRows] = {}
+        for split in (each for each in ("valid", "test") if each in self._options):
+            if "columns" not in setup.features:
+                raise InputError(f"--{split} needs DATA, and this run uses the job's own data. Leave it out.")
+            files = read_files(
+                self._options[split], setup.settings, self._spool, True, setup.features, self._policy.columns
+            )
+            check_has_columns(rows := concat_rows(files), setup.features)
+            if not len(rows):
+                raise InputError(f"{rows.source} has no rows. Leave --{split} out.")
+            found[split] = rows
+        return found
+
+    def _shared(self, held_out: dict[str, ClientRows], setup: FederatedSetup, index: int) -> dict[str, ClientRows]:
+        shared, is_by_group = (
+            {split: held_out[split] for split in self._shared_splits()},
+            setup.settings.privacy_unit == "group",
+        )
+        for split, rows in shared.items():
+            if is_by_group and rows.groups is None:
+                raise InputError(f"{rows.source} needs the column {setup.settings.group!r} to share figures. Add it.")
+            units = rows.describe(setup.settings)["units"]
+            self._policy.check_rows(units, "group" if is_by_group else "row", f"in --{split} to share figures of")
+            if setup.plan is None and index not in setup.features.get("sharing", {}).get(split, ()):
+                self._warn(f"the study began without the figures of this site's --{split}, and will not ask for them.")
+        return shared
+
+    def _identity(self, setup: FederatedSetup, index: int) -> Identity:
+        names, known = setup.features["names"], self._key.roster
+        if setup.settings.secure_aggregation and known is None:
+            self._warn(
+                "with no --roster, this site takes the coordinator's word for the other sites' keys. A coordinator "
+                "that posed as those sites could unmask it."
+            )
+        elif setup.settings.secure_aggregation and known is not None:
+            if strangers := [name for name in names if name not in known]:
+                raise InputError(
+                    f"The study has the sites {listed(strangers)}, which this site's roster lacks. Nothing more was "
+                    "sent. Get the latest roster, and compare its fingerprint with the other sites."
+                )
+            self._say_once(f"The roster's fingerprint is {self._key.fingerprint}. It must be the same at every site.")
+        peers = None if known is None else {number: known[name] for number, name in enumerate(names) if name in known}
+        return Identity(index, len(names), self._key.signing_key, peers)
 
     def _open_ledger(self, setup: FederatedSetup) -> PrivacyLedger | None:
         """Open this site's ledger. The site recomputes the plan's cost instead of trusting the coordinator."""
-        plan, most = setup.plan, self._options.get("epsilon")
-        if plan is None or plan.unit == "client":
-            if most is not None:
-                raise InputError("The coordinator's privacy plan adds no noise at this site. Nothing more was sent.")
+        if (plan := setup.plan) is None and setup.settings.epsilon is None:
             return None
-        if not keeps_budget(setup, most or np.inf):
+        if plan is None or not keeps_budget(setup, self._policy.most_epsilon):
             raise InputError("The coordinator's noise is too little for its budget. Nothing more was sent.")
+        if plan.unit == "client" and self._budget is None:
+            return None
         exists = (self._folder / ledger.NAME).exists()
         account = PrivacyLedger.open(self._folder) if exists else PrivacyLedger(self._folder, plan)
         if account.plan != plan:
             raise InputError(
                 f"{self._folder} holds the ledger of another run. Name a new --out; the two budgets add up."
             )
-        self._notify(plan_text(plan))
+        self._say_once(plan_text(plan))
+        if self._budget is not None:
+            total = self._budget.charge(plan.epsilon_budget, plan.delta, plan.unit)
+            account.write()
+            self._say_once(f"With this study, epsilon {total:g} of this site's {self._policy.max_epsilon:g} is taken.")
         for text in chain(*account.leaks()):
-            self._notify(f"Warning: {text}")
+            self._warn(text)
         return account
 
-    def _request(self, request: Message) -> Message:
-        with stop_at_once("The same command goes on.") as check:
-            return self._request_with_retries(request, check)
+    def _warn_of_columns(self, rows: ClientRows, held_out: dict[str, ClientRows], setup: FederatedSetup) -> None:
+        features, settings = setup.features, setup.settings
+        found = [*column_checks.collisions(rows, features, settings)]
+        if setup.plan is not None and rows.columns:
+            found += column_checks.far_from_scaling(LocalStatistics(rows, features, settings), features)
+        for text in chain(found, *(column_checks.changes(each, features, settings) for each in held_out.values())):
+            self._warn(text)
 
-    def _request_with_retries(self, request: Message, check: StopCheck) -> Message:
-        """Send the request until it gets a reply, through any restart or broken connection."""
-        patience_s, noticed_at = self._options.get("start_timeout", FederatedSettings.start_timeout), time.monotonic()
-        deadline = time.monotonic() + patience_s
-        connected = self._link is not None
-        while True:
-            check()
-            self._link = link = self._link or Link(self._network, self._address, "the coordinator", watched=True)
-            fields = {**request.fields, "site": self._key.name, "proof": self._key.secret}
-            link.send(Message(request.kind, fields, request.arrays))
-            while (
-                not (ready := zmq.select([link.socket, link.events], [], [], HOLD_SECONDS)[0])
-                or link.socket not in ready
-            ):
-                check()
-                if ready and not (
-                    connected := recv_monitor_message(link.events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
-                ):
-                    break
-                # Time counts only while disconnected, so a slow link never causes a timeout.
-                deadline = time.monotonic() + patience_s if connected else deadline
-                noticed_at = self._check_patience(deadline, patience_s, noticed_at) if not connected else noticed_at
-            else:
-                try:
-                    reply = link.receive(0)
-                except PacelineError as refusal:
-                    raise InputError(f"{self._key.name}: {refusal}") from None
-                if reply.kind != "wait":
-                    return reply
-                connected, request = True, request if request.kind == "describe" else Message("next")
-                continue
-            link.events.close()
-            link.close()
-            self._link, noticed_at = None, self._check_patience(deadline, patience_s, noticed_at)
-            time.sleep(0.2)
+    def _warn(self, text: str) -> None:
+        self._say_once(f"Warning: {text}")
 
-    def _check_patience(self, deadline: float, patience_s: float, noticed_at: float) -> float:
-        if time.monotonic() > deadline:
-            raise PeerTimeout(
-                f"No answer from the coordinator at {self._address} for {patience_s:g} seconds. Check that it is "
-                "running, that the port is open, and that this key is from it; or allow more with --patience SECONDS."
-            )
-        if time.monotonic() - noticed_at < _NOTICE_SECONDS:
-            return noticed_at
-        self._notify(f"Waiting for the coordinator at {self._address}.")
-        return time.monotonic()
+    def _say_once(self, text: str) -> None:
+        """The study arrives anew once its columns are known, and after a restart of the coordinator."""
+        if text not in self._said:
+            self._said.add(text)
+            self._notify(text)
 
 
 def keeps_budget(setup: FederatedSetup, most_epsilon: float) -> bool:
@@ -232,11 +335,6 @@ def keeps_budget(setup: FederatedSetup, most_epsilon: float) -> bool:
     return (
         (plan.unit, plan.delta, settings.buffers) == (settings.privacy_unit, settings.delta, "local")
         and (2 * plan.count_noise > plan.noise_multiplier or settings.clip.startswith("fixed"))
-        and plan.epsilon_after(plan.rounds) <= 1.001 * min(plan.epsilon_budget, most_epsilon)
+        and plan.epsilon_budget <= most_epsilon
+        and plan.epsilon_after(plan.rounds) <= 1.001 * plan.epsilon_budget
     )
-
-
-def shapes_of(settings: FederatedSettings) -> dict[str, Any] | None:
-    if not settings.model.endswith(".py"):
-        return None
-    return {name: list(each.shape) for name, each in FederatedModel(settings, {}).initial_values().items()}

@@ -1,60 +1,78 @@
 """The server that sites connect to. It only replies, so either side can restart, and sites need no open port.
 
-A site sends "hello" and gets the settings. It sends "describe" and gets the setup, in a "study" message. It then gets
-tasks and sends updates. At the end it gets the final model, and sends "farewell" to get the summary. That last request
-shows that the model has arrived. The reply "again" tells a site to start over.
+A site sends "hello" and gets the settings. It sends "describe" and gets the setup, in a "study" message, which comes
+again once the columns' statistics are known. It then gets requests and sends replies. At the end it gets the final
+model, and sends "farewell" to get the summary. That last request shows that the model has arrived. The reply "again"
+tells a site to start over.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from paceline.errors import InputError
+from paceline.federated.code_digest import code_digest
+from paceline.federated.column_types import TYPE, check_same_study
+from paceline.federated.features import as_reference
 from paceline.federated.keyring import Keyring
-from paceline.federated.rounds import Round
-from paceline.federated.rows import class_mismatch, merged_columns
+from paceline.federated.models import shapes_of
+from paceline.federated.requests import Request
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
 from paceline.federated.stopping import StopCheck, never_stop, stop_at_once
+from paceline.storage import json_checksum
 from paceline.trainer.folder import RunFolder
 from paceline.transport.message import BadMessage, Message
 from paceline.transport.sockets import Listener, PeerTimeout, refusal
 
-PROTOCOL = 2  # Sites of the first release send no version.
+PORT = 7745
+PROTOCOL = 3
 HOLD_SECONDS = 2.0  # The longest that a request is held. Then the site is told to ask again.
 
 _POLL_SECONDS, _NOTICE_SECONDS, _FAREWELL_SECONDS = 0.1, 10.0, 5.0
 _HANDOVER_SECONDS = 60.0
+_OF_ONE_MACHINE = ("data", "valid", "test", "keys", "scaling", "listen", "from", "rename", "fine_tune", "holdout")
 
 
 class SiteServer:
-    """A `ClientPool` of real sites. `shapes` are the tensor shapes of the user's model, which each site must match."""
+    """A `ClientPool` of real sites.
+
+    The `reference` names and describes the table that sites must match: a trained model's, or the coordinator's own
+    rows. Without one, they are compared with each other.
+    """
 
     def __init__(
         self,
         listener: Listener,
         keyring: Keyring,
         settings: FederatedSettings,
-        shapes: dict[str, Any] | None,
+        reference: tuple[str, dict[str, Any]] | None,
         folder: RunFolder,
         notify: Callable[[str], None],
     ) -> None:
-        self._listener, self._keyring, self._settings, self._shapes = listener, keyring, settings, shapes
-        self._folder, self._notify = folder, notify
-        self.setup: FederatedSetup | None = None
+        self._listener, self._keyring, self._settings, self._reference = listener, keyring, settings, reference
+        self._folder, self._notify, self._shapes = folder, notify, shapes_of(settings) or {}
+        self._code = code_digest(settings.model) if settings.has_own_model and settings.compare_code else None
+        self._setup: FederatedSetup | None = None
+        self._study: dict[str, Any] = {}
         self._described: dict[str, dict[str, Any]] = {}
-        self._reference: list[tuple[str, dict[str, Any]]] = []
         self._waiting: dict[str, tuple[bytes, Message, float]] = {}
-        self._absent: set[str] = set()  # Sites that missed a round, and have been silent since.
-        self._round: Round | None = None
+        self._absent: set[str] = set()  # Sites that missed a request, and have been silent since.
+        self._request: Request | None = None
         self._ending: Message | None = None
+        self._final: Message | None = None
 
-    def wait_for_sites(self, count: int, held_out: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
-        """Wait for `count` sites, and return their descriptions in order of name.
+    def publish(self, setup: FederatedSetup) -> FederatedSetup:
+        """Make this the study that sites get. Return it with the digest that they will work out."""
+        self._study = setup.described() | {"settings": for_sites(setup.settings.stored())}
+        self._setup = replace(setup, digest=study_digest(self._study))
+        if "columns" in setup.features:
+            self._reference = "the run", as_reference(setup.features)
+        return self._setup
 
-        `held_out` describes the coordinator's own rows. Without it, the first site sets the columns.
-        """
-        self._reference = [("the coordinator", held_out)] if held_out else []
+    def wait_for_sites(self, count: int) -> dict[str, dict[str, Any]]:
+        """Wait for `count` sites, and return their descriptions in order of name."""
         joined_at = noticed_at = time.monotonic()
         with stop_at_once("No round has begun. The same command starts again.") as check:
             while (known := len(self._described)) < count:
@@ -73,22 +91,24 @@ class SiteServer:
                     self._notify(f"Waiting at {self._listener.address} for {missing}.")
         return dict(sorted(self._described.items()))
 
-    def collect(self, round: Round, check: StopCheck) -> None:
-        assert self.setup is not None
-        self._round, names, deadline = round, self.setup.features["names"], time.monotonic() + self._settings.deadline
+    def collect(self, request: Request, check: StopCheck) -> None:
+        assert self._setup is not None
+        names, deadline = self._setup.features["names"], time.monotonic() + self._settings.deadline
+        self._request = request
         while time.monotonic() < deadline:
-            pending = {names[each] for each in round.clients if each not in round.answered} & {*self._keyring.names()}
-            if not pending or (pending <= self._absent and len(round.updates) >= self._settings.quorum):
+            pending = {names[each] for each in request.clients if each not in request.answered}
+            pending &= {*self._keyring.names()}
+            if not pending or (pending <= self._absent and (request.has_enough() or request.is_optional)):
                 break
             check()
             self._serve()
-        self._absent |= {names[each] for each in round.clients if each not in round.answered}
-        self._round = None
+        self._absent |= {names[each] for each in request.clients if each not in request.answered}
+        self._request = None
 
-    def finish(self, ending: Message, check: StopCheck = never_stop) -> None:
-        """Send every site the last message. Its arrays, if it has any, are the final model."""
-        handover_s = min(self._settings.deadline, _HANDOVER_SECONDS) if ending.arrays else 0
-        self._ending, deadline = ending, time.monotonic() + _FAREWELL_SECONDS + handover_s
+    def finish(self, ending: Message, final: Message | None = None, check: StopCheck = never_stop) -> None:
+        """Send every site the `final` model, if there is one, and then the last message."""
+        handover_s = min(self._settings.deadline, _HANDOVER_SECONDS) if final else 0
+        self._ending, self._final, deadline = ending, final, time.monotonic() + _FAREWELL_SECONDS + handover_s
         while self._described.keys() - self._absent and time.monotonic() < deadline:
             check()
             self._serve()
@@ -115,86 +135,96 @@ class SiteServer:
 
     def _handle(self, name: str, request: Message) -> Message | None:
         if request.kind == "hello":
-            return Message("settings", {"settings": _for_sites(self._settings.stored())})
+            if request.fields.get("protocol") != PROTOCOL:
+                raise InputError("its paceline is of another release, and a study needs the same. Upgrade the older.")
+            return Message("settings", self._offer())
         if request.kind == "describe":
             self._admit(name, request.get("told", dict))
         elif name not in self._described:
             return Message("again")  # This coordinator has restarted.
-        elif request.kind in ("update", "withheld") and self._round is not None and self.setup is not None:
-            self._round.add_update(self.setup.features["names"].index(name), request)
+        elif "attempt" in request.fields and self._request is not None and self._setup is not None:
+            self._request.add_reply(self._setup.features["names"].index(name), request)
         return None
+
+    def _offer(self) -> dict[str, Any]:
+        """Return all that is known of the study, so that a site can refuse it before it tells anything."""
+        settings, table = for_sites(self._settings.stored()), self._reference[1] if self._reference else {}
+        columns = [name for name, each in table.get("columns", {}).items() if each != "ignored"]
+        return {"settings": settings | ({"label": table["label"]} if columns else {}), "columns": columns}
 
     def _reply(self, name: str, request: Message) -> Message | None:
+        if self._setup is not None and (self._ending is None or self._final is not None):
+            index, asked = self._setup.features["names"].index(name), self._request
+            if request.fields.get("study") != self._setup.digest:
+                return Message("study", self._study | {"index": index})
+            if asked is not None and index in asked.clients and index not in asked.answered:
+                return asked.task_for(index)
+        if self._final is not None and request.kind != "farewell":
+            return self._final
         if self._ending is not None:
-            if self._ending.arrays and request.kind not in ("describe", "farewell"):
-                return Message("model", {}, self._ending.arrays)
             self._absent.add(name)
-            return Message(self._ending.kind, self._ending.fields)
-        if self.setup is None:
-            return None
-        index, described = self.setup.features["names"].index(name), self.setup.described()
-        if request.kind == "describe":
-            return Message("study", described | {"settings": _for_sites(described["settings"]), "index": index})
-        if self._round is not None and index in self._round.clients and index not in self._round.answered:
-            return self._round.task
-        return None
+        return self._ending
 
     def _admit(self, name: str, info: dict[str, Any]) -> None:
-        if self._settings.epsilon is not None and info.get("protocol") != PROTOCOL:
-            raise InputError("its paceline is of another release, and privacy needs the same. Upgrade the older.")
         _check_description(info)
-        for tensor in sorted((self._shapes or {}).keys() | (theirs := info.get("shapes") or {}).keys()):
-            if (ours := (self._shapes or {}).get(tensor, "absent")) != theirs.get(tensor, "absent"):
-                raise InputError(
-                    f"its model's {tensor} is {theirs.get(tensor, 'absent')}, and the coordinator's {ours}. Give "
-                    "all the same."
-                )
-        others = self._reference + [(other, each) for other, each in self._described.items() if other != name]
-        if self.setup is not None:
-            features = self.setup.features
+        self._check_model(info)
+        others = {other: each for other, each in self._described.items() if other != name}
+        has_tables = {"columns" in each for each in others.values()} | ({True} if self._reference else set())
+        if self._setup is not None:
+            features, others = self._setup.features, {}
+            has_tables = {"columns" in features}
             if name not in features["names"]:
                 raise InputError("the run has begun without it. It can join the next.")
             if info["rows"] != (had := features["rows"][features["names"].index(name)]):
                 raise InputError(
                     f"it has {info['rows']:,} rows, and had {had:,} when the run began. Give it the same ones."
                 )
-            others = [("the run", features)]
-        if any(("columns" in each) != ("columns" in info) for _, each in others):
+        if has_tables - {"columns" in info}:
             raise InputError("some sites give DATA and others their job's own data. Give all the same.")
         if "columns" in info:
-            merged_columns([(other, each["columns"], each["shape"]) for other, each in [*others, (name, info)]])
-            class_mismatch(dict([*others, (name, info)]))
+            check_same_study(others | {name: info}, self._reference)
         if name not in self._described:
             self._folder.record_event("join", role="site", name=name, rows=info["rows"])
-        if name not in self._described or self.setup is not None:
+        if name not in self._described or self._setup is not None:
             self._notify(f"{name} has joined, with {info['rows']:,} rows.")
         self._described[name] = info
 
+    def _check_model(self, info: dict[str, Any]) -> None:
+        for tensor in sorted(self._shapes.keys() | (theirs := info.get("shapes") or {}).keys()):
+            if (ours := self._shapes.get(tensor, "absent")) != theirs.get(tensor, "absent"):
+                raise InputError(
+                    f"its model's {tensor} is {theirs.get(tensor, 'absent')}, and the coordinator's {ours}. Give "
+                    "all the same."
+                )
+        if self._code is not None and info.get("code") != self._code:
+            raise InputError(
+                f"its job's code has the digest {info.get('code')!s:.16}, and the coordinator's {self._code}. Give all "
+                "the same files. If they differ only in loading rows, give the coordinator --set compare_code=off."
+            )
 
-def _for_sites(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings without local paths, and without those that are resolved only after sites join."""
+
+def for_sites(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings without those of one machine's files, and without those that are not resolved yet."""
     kept = {
         name: value
         for name, value in settings.items()
-        if name not in ("data", "valid", "test", "keys", "scaling", "listen")
-        and (value or name not in ("batch", "clients", "per_round"))
+        if name in FederatedSettings.declared() and name not in _OF_ONE_MACHINE and (value or name != "batch")
     }
-    return kept | ({"model": "JOB.py"} if kept["model"].endswith(".py") else {})
+    return kept | {"job": "federated"} | ({"model": "JOB.py"} if str(kept.get("model")).endswith(".py") else {})
+
+
+def study_digest(study: Mapping[str, Any]) -> str:
+    return json_checksum({name: each for name, each in study.items() if name != "index"})[:32]
 
 
 def _check_description(info: dict[str, Any]) -> None:
     try:
         valid = all(type(info[name]) is int and 0 <= info[name] < 2**53 for name in ("rows", "units"))
-        valid &= isinstance(info.get("shapes") or {}, dict)
+        valid &= isinstance(info.get("shapes") or {}, dict) and type(info["shares"]) is list
         if "columns" in info:
-            valid &= set(info["columns"].values()) <= {"number", "category", "empty"} and type(info["label"]) is str
-            valid &= all(type(each) is str for each in info["classes"]) and all(
-                type(each) is int for each in info["shape"]
-            )
-            valid &= all(
-                len(each) == 3 and all(abs(figure) < 1e100 for figure in each)
-                for each in info.get("moments", {}).values()
-            )
+            valid &= all(map(TYPE.fullmatch, info["columns"].values())) and type(info["label"]) is str
+            valid &= all(type(each) is str for each in [*info["classes"], *info.get("verbatim", ())])
+            valid &= all(type(each) is int for each in info["shape"])
     except (KeyError, TypeError, AttributeError):
         valid = False
     if not valid:

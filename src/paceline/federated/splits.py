@@ -23,3 +23,10 @@ def split_rows(how: str, labels: Array, clients: int, seed: int, groups: Array |
         own, shares = order[labels[order] == label], draws.dirichlet([float(how.partition(":")[2])] * clients)
         pieces.append(np.split(own, np.rint(shares.cumsum()[:-1] * len(own)).astype(np.int64)))
     return [np.sort(np.concatenate(own)) for own in zip(*pieces, strict=True)]
+
+
+def held_back(share: float, rows: int, groups: Array | None, seed: int, client: str) -> Array:
+    """Return which of a client's rows are held out: a seeded share of them, or of its groups."""
+    units = np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
+    count = len(np.unique(units))
+    return np.asarray((permutation(key_for(seed, "holdout", client), count) < int(share * count))[units])

@@ -9,6 +9,8 @@ from paceline.federated.settings import FederatedSettings
 
 Tensors = dict[str, Array]
 
+CONTROL = "control/"  # Starts the name of SCAFFOLD's control variate for a tensor.
+
 _BETAS, _TAU = (0.9, 0.99), 1e-3
 
 
@@ -22,7 +24,11 @@ class FedAvg:
         return weighted_mean(updates, weights)
 
     def change(self, combined: Tensors) -> Tensors:
-        return combined
+        if not (momentum := self._settings.server_momentum):
+            return combined
+        for name, mean in combined.items():
+            self.state[f"m.{name}"] = np.asarray(momentum * self.state.get(f"m.{name}", 0.0) + mean)
+        return {name: self.state[f"m.{name}"] for name in combined}
 
 
 class Median(FedAvg):
@@ -43,7 +49,29 @@ class FedAdam(FedAvg):
         return {name: rate * self.state[f"m.{name}"] / (np.sqrt(self.state[f"v.{name}"]) + _TAU) for name in combined}
 
 
-STRATEGIES = {"fedavg": FedAvg, "fedprox": FedAvg, "fedadam": FedAdam, "median": Median}
+class Scaffold(FedAvg):
+    """Karimireddy et al., 2020. The global control variate is the mean of all clients' own, weighted by rows.
+
+    A client adopts its new variate only once it hears that its update was applied, so the two never drift apart.
+    """
+
+    def controls(self, learned: Tensors) -> Tensors:
+        zeros = {CONTROL + name: np.zeros(each.shape, np.float32) for name, each in learned.items()}
+        return {name: self.state.get(name, each) for name, each in zeros.items()}
+
+    def last_applied(self) -> list[int]:
+        """Return the last round in which each client's update was applied."""
+        return list(self.state.get("last_applied", np.zeros(self._settings.clients, np.int64)).tolist())
+
+    def absorb(self, changes: Tensors, share: float, clients: list[int], number: int) -> None:
+        """`changes` are the mean over the `clients`, who hold this `share` of all rows."""
+        for name, mean in changes.items():
+            self.state[name] = np.asarray(self.state.get(name, 0) + share * mean, np.float32)
+        self.state["last_applied"] = last = np.array(self.last_applied())
+        last[clients] = number
+
+
+STRATEGIES = {"fedavg": FedAvg, "fedprox": FedAvg, "fedadam": FedAdam, "scaffold": Scaffold, "median": Median}
 
 
 def weighted_mean(updates: Sequence[Mapping[str, Array]], weights: Sequence[float]) -> Tensors:

@@ -1,111 +1,202 @@
-"""Reading a site's table as numbers. Each site reads alone, so no rule here may depend on another site's values."""
+"""Reading a site's table. Each site reads alone, so no rule here may depend on another site's values."""
 
-from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from paceline.arrays import Array
-from paceline.data.cells import USUAL
-from paceline.data.column_kinds import LIST_MARKS, holds_vectors, is_id
 from paceline.data.columns import named_kinds
-from paceline.data.headers import resolved_name
+from paceline.data.dialect import column_key
+from paceline.data.headers import listed, resolved_name
 from paceline.data.labels import label_key, named_like_label
+from paceline.data.samples import Declared
 from paceline.data.sparse import LARGEST_WEIGHT
-from paceline.data.tables import LoadedTable, as_numbers, is_blank, read_text
-from paceline.data.typed_cells import add_text_items
-from paceline.errors import InputError
+from paceline.data.tables import RAGGED, LoadedTable, as_numbers, declared_types, is_blank, read_text
+from paceline.errors import BadRow, InputError
+from paceline.federated import cells
+from paceline.federated.column_types import TEXT_KINDS, kind_of
 from paceline.federated.privacy import public_columns
 from paceline.federated.settings import FederatedSettings
 
-BUCKETS = 32  # Categories are hashed into buckets, so that no site has to list its values.
-
-_SEED = 4  # The first seed that has no collision among digits, first letters, the sexes, or yes and no.
-_LARGEST, _GLANCE_CELLS = 1e30, 200
-_KINDS = {"numbers": "number", "categories": "category", "lists": "category"}
+_TYPES = {"numbers": "number", "categories": "category", "times": "time", "ignore": "ignored"}
+_KIND_OPTIONS = ("numbers", "categories", "lists", "weighted", "times")
 
 
-def read_columns(path: Path, settings: FederatedSettings, spool: Path, known: dict[str, Any] | None) -> dict[str, Any]:
-    """Return the fields of `ClientRows`. With `known`, a trained model's features, only its inputs are required."""
-    table = read_text(path, spool, settings)
-    names = list(table.text)
-    optional = (
-        ("ignore",) if known is None else ("ignore", "numbers", "categories", "lists", "label", "weight", "group")
-    )
-    chosen = named_kinds(settings, names, str(path), optional)
-    label = known["label"] if known else next((name for name in chosen if chosen[name] == "label"), None)
-    label = label or named_like_label(names) or names[-1]
-    columns, inputs = {}, []
-    for name in names:
-        if name != label and (name in known["columns"] if known else chosen.get(name) in (None, *_KINDS)):
-            kind = known["columns"][name] if known else _KINDS.get(chosen.get(name, ""))
-            separators = settings.list_separator or (LIST_MARKS.strip() if chosen.get(name) == "lists" else "|")
-            columns[name], cells = _column(table, name, kind, separators)
-            inputs.append(cells)
-    if not columns:
-        raise InputError(f"{path} has no column beside its label. Add features.")
-    found = {"inputs": np.stack(inputs, axis=1), "columns": columns, "source": str(path), "label": label}
-    if (group := resolved_name(settings.group or "", names)) in names:
-        found["groups"] = np.array(table.text[group].to_pylist(), str)
-    if (weight := resolved_name(settings.weight or "", names)) in names:
-        found["weights"] = _weights(table, weight)
-    if (labels := _labels(table, label, needed=known is None)) is not None and known is None:
-        if settings.epsilon is not None:
-            public_columns.check_header(table, columns, label, labels, settings)
-        public_columns.check_labels(table, label, labels, settings)
-    return found | {"labels": labels}
+class ClientTableReader:
+    """With `known`, a trained model's features, only its inputs are required, and they keep their types.
 
-
-def _weights(table: LoadedTable, name: str) -> Array:
-    weights = as_numbers(table.text[name])[0]
-    for row in np.flatnonzero(~((weights >= 0) & (weights <= LARGEST_WEIGHT)))[:1].tolist():
-        cell = table.text[name][row].as_py()
-        raise InputError(f"{table.place(row)}: {name} is {cell!r:.60}, but a weight is from 0 to {LARGEST_WEIGHT:g}.")
-    return weights.astype(np.float32)
-
-
-def _labels(table: LoadedTable, label: str, needed: bool) -> Array | None:
-    if label not in table.text:
-        return None
-    if len(blank := np.flatnonzero(np.asarray(is_blank(table.text[label])))):
-        if needed:
-            raise InputError(f"{table.place(blank[0])}: the label {label!r} is missing. Fill it in, or remove the row.")
-        return None
-    return np.array([*map(label_key, table.text[label].to_pylist())], str)
-
-
-def _column(table: LoadedTable, name: str, kind: str | None, separators: str) -> tuple[str, Array]:
-    cells = table.text[name]
-    (numbers, wrong), filled = as_numbers(cells), ~np.asarray(is_blank(cells))
-    if kind is None and filled.any():
-        if holds_vectors(Counter(cells.filter(filled)[:_GLANCE_CELLS].to_pylist())):
-            raise InputError(
-                f"{table.file.name}: {name} holds vectors, which a federated job cannot read. Give each of their "
-                f"numbers a column, or add --ignore {name}."
-            )
-        is_text = 2 * np.count_nonzero(~np.isnan(numbers)) < filled.sum()
-        kind = "category" if is_text or is_id(name, cells.filter(filled).unique().to_pylist()) else "number"
-    if kind == "category":
-        masks = {cell: _buckets(cell, separators) for cell in cells.unique().to_pylist()}
-        return kind, np.where(filled, [*map(masks.__getitem__, cells.to_pylist())], np.nan)
-    for row in [wrong] if wrong is not None else np.flatnonzero(np.abs(numbers) > _LARGEST)[:1].tolist():
-        raise InputError(
-            f"{table.place(row)}: {name} is {cells[row].as_py()!r:.60}, among numbers. Mend it, or leave it blank."
-        )
-    return kind or "empty", numbers
-
-
-def _buckets(cell: str, separators: str) -> int:
-    """Return the cell's buckets as a bit mask.
-
-    The list separator is found per cell. One inferred from a column could differ between sites, or leak a row.
+    With `allowed`, no other column is read as an input.
     """
-    text, separator = (
-        np.frombuffer(bytearray(cell.encode()), np.uint8),
-        next((each for each in separators if each in cell), "|"),
-    )
-    ids = np.empty(len(text) + 1, np.uint64)
-    terms = ids, np.empty(len(ids), np.float32), np.empty(len(ids), np.int32)
-    count = add_text_items(text, 0, len(text), ord(separator), (_SEED, USUAL, 0.0), terms, 0)
-    return sum({1 << each % BUCKETS for each in ids[:count].tolist()})
+
+    def __init__(
+        self,
+        path: Path,
+        settings: FederatedSettings,
+        spool: Path,
+        known: dict[str, Any] | None,
+        allowed: Collection[str] | None = None,
+    ) -> None:
+        table = read_text(path, spool, settings, skip_ragged=settings.bad_rows == "skip")
+        self._header, self._path, self._settings, self._known = tuple(table.text), path, settings, known
+        new_names = _new_names(table, settings)
+        self._declared = {new_names[name]: each for name, each in declared_types(table, spool).items()}
+        self._is_bad = np.asarray(pc.equal(next(iter(table.text.values())), RAGGED))
+        text = {new_names[name]: self._with_blanks(each) for name, each in table.text.items()}
+        text |= {name: _as_dict(text[name]) for name, each in self._declared.items() if each is Declared.MAP}
+        self._table, self._allowed = replace(table, text=text), allowed
+        self._old_names = {new: old for old, new in new_names.items()}
+
+    def read(self, needs_labels: bool) -> dict[str, Any]:
+        """Return the fields of `ClientRows`."""
+        settings, known, names = self._settings, self._known, list(self._table.text)
+        lacking = [name for name in map(column_key, settings.lacks) if name not in names]
+        optional = ("ignore",) if known is None else ("ignore", *_KIND_OPTIONS, "label", "weight", "group")
+        if known is None and settings.label and resolved_name(settings.label, names) not in names:
+            raise InputError(
+                f"{self._path} has no column {settings.label!r} for --label. Its columns are {listed(names, 40)}. "
+                f"If one of them means the same, add --rename ITS_NAME={settings.label}."
+            )
+        chosen = named_kinds(settings, names + lacking, str(self._path), optional)
+        label = known["label"] if known else next((name for name in chosen if chosen[name] == "label"), None)
+        candidates = [name for name in names if chosen.get(name) not in ("ignore", "group", "weight")] or names
+        label = label or named_like_label(candidates) or candidates[-1]
+        read = [
+            name
+            for name in names
+            if name != label
+            and (name in known["columns"] if known else chosen.get(name) in (None, *_KIND_OPTIONS))
+            and chosen.get(name) != "ignore"
+            and (self._allowed is None or name in self._allowed)
+        ]
+        columns = {name: known["columns"][name] if known else self._type(name, chosen.get(name)) for name in read}
+        absent = (name for name in map(column_key, settings.lacks) if name not in (*read, label))
+        columns |= {name: "empty" for name in absent if known is None or name in known["columns"]}
+        if not columns:
+            raise InputError(f"{self._path} has no column beside its label. Add features.")
+        filled = {name: self._cells(name, columns[name]) for name in read if columns[name] != "ignored"}
+        if known:  # Even a column that was empty in training is read, as numbers.
+            columns |= dict.fromkeys([name for name in filled if columns[name] == "empty"], "number")
+        by_row = {"labels": self._labels(label, columns) if needs_labels else None}
+        if (group := resolved_name(settings.group or "", names)) in names:
+            by_row["groups"] = np.array(self._table.text[group].to_pylist(), str)
+        if needs_labels and (weight := resolved_name(settings.weight or "", names)) in names:
+            by_row["weights"] = self._weights(weight)
+        good = ~self._is_bad
+        return {name: None if each is None else each[good] for name, each in by_row.items()} | {
+            "images": np.empty((np.count_nonzero(good), 0), np.uint8),
+            "cells": {name: each[good] for name, each in filled.items() if columns[name] != "empty"},
+            "columns": columns,
+            "source": str(self._path),
+            "label": label,
+            "verbatim": tuple(name for name in filled if self._is_verbatim(name, columns[name])),
+            "header": self._header,
+            "is_skipped": self._is_bad,
+        }
+
+    def _with_blanks(self, column: Any) -> Any:
+        """Empty the cells of ragged rows, and those that --missing names."""
+        if not (missing := self._settings.missing) and not self._is_bad.any():
+            return column
+        is_same_number = np.isin(as_numbers(column)[0], as_numbers(cells.as_column(missing))[0])
+        is_missing = np.asarray(pc.is_in(column, pa.array(missing, column.type))) | is_same_number
+        return pc.if_else(is_missing | self._is_bad, "", column)
+
+    def _is_verbatim(self, name: str, column_type: str) -> bool:
+        is_declared = self._declared.get(name) is Declared.STRING and not self._settings.category_inputs
+        return kind_of(column_type) in TEXT_KINDS and (is_declared or bool(self._settings.missing))
+
+    def _type(self, name: str, option: str | None) -> str:
+        column, is_hashed = self._table.text[name], bool(self._settings.category_inputs)
+        declared = self._declared.get(name, Declared.NOTHING)
+        is_verbatim = declared is Declared.STRING and option is None and not is_hashed
+        filled = column.filter(pc.not_equal(column, "") if is_verbatim else pc.invert(is_blank(column)))
+        if not len(filled):
+            return "category" if option in ("categories", "lists") else "empty"
+        if is_hashed:  # A user's model has a fixed count of inputs, so no further type is inferred.
+            kind = {"lists": "categories"}.get(option or "", option) or cells.plain_kind(name, filled)
+            if kind == "vectors":
+                raise InputError(
+                    f"{self._path}: {name} holds vectors, for which this model has no inputs. Give each of their "
+                    f"numbers a column, add --ignore {name}, or let the job's model take the count of its inputs."
+                )
+        else:
+            kind = option or cells.inferred_kind(name, column, filled, declared)
+        if kind in ("lists", "weighted"):
+            return f"{kind.removesuffix('s')}:{self._settings.list_separator or cells.separator_of(filled)}"
+        length = cells.length_of_vectors(filled) if kind == "vectors" or option == "numbers" else 1
+        return f"vector:{max(1, length)}" if kind == "vectors" or length > 1 else _TYPES[kind]
+
+    def _cells(self, name: str, column_type: str) -> Array:
+        column, (kind, _, detail) = self._table.text[name], column_type.partition(":")
+        if kind in TEXT_KINDS:
+            return np.asarray(column.to_numpy(zero_copy_only=False), object)
+        if kind == "vector":
+            (values, is_bad), among = cells.read_vectors(column, int(detail)), f"vectors of {detail} numbers"
+        elif kind == "time":
+            (values, is_bad), among = cells.read_times(column), "times such as 2024-01-31 13:45"
+        else:
+            (values, is_bad), among = cells.read_numbers(column), "numbers"
+        self._reject(is_bad, f"{name} is {{cell}}, among {among}.", column)
+        return values
+
+    def _weights(self, name: str) -> Array:
+        weights = as_numbers(column := self._table.text[name])[0]
+        is_bad = ~((weights >= 0) & (weights <= LARGEST_WEIGHT))
+        self._reject(is_bad, f"{name} is {{cell}}, but a weight is from 0 to {LARGEST_WEIGHT:g}.", column)
+        return np.where(is_bad, 0, weights).astype(np.float32)
+
+    def _labels(self, label: str, columns: dict[str, str]) -> Array | None:
+        if (column := self._table.text.get(label)) is None:
+            return None
+        settings, is_missing = self._settings, np.asarray(is_blank(column))
+        if self._known and is_missing.all() and len(column):
+            return None
+        self._reject(is_missing, f"the label {label!r} is missing.", column)
+        labels = np.array([*map(label_key, column.to_pylist())], str)
+        if not self._known and settings.epsilon is not None:
+            kinds = {self._old_names[name]: each for name, each in columns.items() if name in self._old_names}
+            public_columns.check_header(self._table, kinds, self._old_names[label], labels, settings)
+        if settings.task == "regression":
+            numbers, is_bad = cells.read_numbers(column)
+            self._reject(is_bad, f"the label {label!r} is not a number, which --task regression needs.", column)
+            return numbers
+        if self._known and settings.bad_rows == "skip":
+            self._is_bad = self._is_bad | ~np.isin(labels, self._known["classes"])
+        elif not self._known and (rule := public_columns.label_rule(settings)):
+            is_bad, fault = ~np.isin(labels, rule[0]), f"the label in the column {label!r} {rule[1]}."
+            if not settings.classes:  # Skipping would hide that this is the wrong column.
+                for row in np.flatnonzero(is_bad & ~self._is_bad)[:1].tolist():
+                    raise InputError(f"{self._table.place(row)}: {fault}")
+            self._reject(is_bad, fault, column)
+        return labels
+
+    def _reject(self, is_bad: Array, fault: str, column: Any) -> None:
+        for row in np.flatnonzero(is_bad)[:1].tolist() if self._settings.bad_rows == "error" else ():
+            raise BadRow(f"{self._table.place(row)}: {fault.replace('{cell}', f'{column[row].as_py()!r:.60}')}")
+        self._is_bad = self._is_bad | is_bad
+
+
+def renamings(settings: FederatedSettings) -> dict[str, str]:
+    return {column_key(old): column_key(new) for old, _, new in (each.partition("=") for each in settings.rename)}
+
+
+def _as_dict(maps: Any) -> Any:
+    """Rewrite printed lists of pairs as printed dicts, which the parser of weighted items reads."""
+    pairs = pc.replace_substring_regex(maps, r"\((.*?), ([^,()]*)\)", r"\1: \2")
+    return pc.replace_substring_regex(pairs, r"^\[(.*)\]$", r"{\1}")
+
+
+def _new_names(table: LoadedTable, settings: FederatedSettings) -> dict[str, str]:
+    renamed = renamings(settings)
+    names = {name: renamed.get(name, name) for name in table.text}
+    for old in [name for name in names if name in renamed and [*names.values()].count(names[name]) > 1][:1]:
+        raise InputError(
+            f"--rename gives {old!r} the name {names[old]!r}, which another column of {table.file.name} has. "
+            "Rename that one too."
+        )
+    return names

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from paceline.arrays import Array, Floats, Indices, on_host
 from paceline.errors import InputError, PacelineError
+from paceline.federated.encoding import is_regression, outputs_of, width_of
 from paceline.federated.examples import Examples
 from paceline.federated.local_training import LocalTrainer, Loss, Read, default_loss
 from paceline.federated.settings import FederatedSettings
@@ -19,7 +21,7 @@ from paceline.federated.strategies import Tensors
 from paceline.federated.updates import has_changed
 from paceline.gpu import seed_gpu, upload
 from paceline.metrics import evaluation
-from paceline.metrics.objectives import MULTICLASS
+from paceline.metrics.objectives import Supervised
 from paceline.metrics.scores import Scores
 from paceline.models.layers.modules import MLP, in_precision
 from paceline.models.pytorch.built import BuiltModel
@@ -32,6 +34,14 @@ from paceline.trainer.devices import taken
 from paceline.user_job import whole_set_metrics
 
 _SCORED_ITEMS = 256
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """The argument of a job's `model`, if it takes one."""
+
+    inputs: int
+    outputs: int
 
 
 class _Layers(nn.Module):
@@ -56,10 +66,14 @@ def _cnn(shape: list[int], classes: int) -> nn.Module:
     )
 
 
-def _weighted_loss(module: nn.Module, batch: list[Tensor]) -> Tensor:
-    inputs, labels, weights = batch
-    total, count = MULTICLASS.loss(module(inputs), labels, weights)
-    return total / count
+def _loss_of(objective: Supervised) -> Loss:
+    def loss(module: nn.Module, batch: list[Tensor]) -> Tensor:
+        inputs, labels, *weights = batch
+        outputs = module(inputs) if objective.output_axes == 2 else module(inputs)[:, 0]
+        total, count = objective.loss(outputs.float(), labels, weights[0] if weights else torch.ones_like(labels))
+        return total / count
+
+    return loss
 
 
 def _freeze_unoptimised(module: nn.Module, optimiser: torch.optim.Optimizer) -> None:
@@ -68,6 +82,14 @@ def _freeze_unoptimised(module: nn.Module, optimiser: torch.optim.Optimizer) -> 
     if any(id(each) in stepped for each in module.parameters()):
         for each in module.parameters():
             each.requires_grad = each.requires_grad and id(each) in stepped
+
+
+def _is_sgd(optimiser: torch.optim.Optimizer, settings: FederatedSettings) -> bool:
+    """Whether it takes the very steps that the settings ask for."""
+    wanted = {"lr": settings.lr, "momentum": settings.momentum, "weight_decay": 0, "nesterov": False}
+    return type(optimiser) is torch.optim.SGD and all(
+        group[name] == value for group in optimiser.param_groups for name, value in wanted.items()
+    )
 
 
 def _flags_of(module: nn.Module) -> dict[str, Any]:
@@ -85,20 +107,23 @@ class FederatedModule:
         settings: FederatedSettings,
         features: dict[str, Any],
         shapes: dict[str, tuple[int, ...]] | None,
+        objective: Supervised,
         worker: int = 0,
     ) -> None:
         torch.set_num_threads(1 if settings.exact else settings.threads)
-        self._settings, self._built = settings, None
+        self._settings, self._built, self._objective = settings, None, objective
+        self._is_regression = is_regression(features)
         self._device = torch.device(taken(settings.device, worker, settings.exact))
         self._image = None if features.get("columns", True) else (1, *features["shape"])
         self._optimiser: torch.optim.Optimizer | None = None
         seed_all(settings.seed)
-        if settings.model.endswith(".py"):
-            self._built = BuiltModel(load_job(settings.model), settings.seed, str(self._device))
+        if settings.has_own_model:
+            size = ModelSize(width_of(features), outputs_of(features)) if "columns" in features else None
+            self._built = BuiltModel(load_job(settings.model), settings.seed, str(self._device), size)
             if self._built.tables:
                 raise InputError("A federated model cannot have paceline's tables. Use torch.nn.Embedding.")
             self.net = self._built.module
-            with suppress(PacelineError):  # The optimiser is never stepped, so the job does not need a working one.
+            with suppress(*[PacelineError] * (settings.optimizer == "sgd")):  # Under SGD it is never stepped.
                 self._optimiser = self._built.make_optimiser(0)[0]
                 _freeze_unoptimised(self.net, self._optimiser)
         else:
@@ -142,11 +167,17 @@ class FederatedModule:
 
     def _unused_parts_of_job(self) -> Iterator[str]:
         assert self._built is not None
-        if self._optimiser is not None and not is_standard(self._optimiser):
+        optimiser, settings = self._optimiser if self._settings.optimizer == "sgd" else None, self._settings
+        if optimiser is not None and not is_standard(optimiser):
             yield (
-                f"Warning: clients take plain SGD steps, so the step of the job's {type(self._optimiser).__name__} "
+                f"Warning: clients take plain SGD steps, so the step of the job's {type(optimiser).__name__} "
                 "and its hooks never run. Whatever they maintain, such as an average of the weights, will be saved "
-                "with its initial values. Update it in the model's forward pass instead, or do not use it."
+                "with its initial values. To use it, add --optimizer job."
+            )
+        elif optimiser is not None and not _is_sgd(optimiser, settings):
+            yield (
+                f"Clients take SGD steps at --lr {settings.lr:g}, and not those of the job's "
+                f"{type(optimiser).__name__}. To use it, add --optimizer job."
             )
         job = self._built.job
         if unused := [name for name in ("schedule", "clip_norm") if getattr(job, name) is not None]:
@@ -187,14 +218,23 @@ class FederatedModule:
             value = torch.from_numpy(np.array(array)).to(each.dtype)
             overwrite(each, value if each.layout == torch.strided else value.to_sparse(layout=each.layout))
 
-    def trainer(self, examples: Examples, epoch: int, check: StopCheck = never_stop) -> LocalTrainer:
+    def trainer(
+        self, examples: Examples, epoch: int, check: StopCheck = never_stop, correction: Tensors | None = None
+    ) -> LocalTrainer:
         settings, built = self._settings, self._built
         self.net.train() if built is None else built.set_training(True)
-        own: Loss = default_loss if built is None else lambda _, batch: built.loss(batch)
+        is_plain = examples.weights is None and not self._is_regression
+        own: Loss = default_loss if is_plain else _loss_of(self._objective)
 
         def loss(module: nn.Module, batch: Any) -> Tensor:
             with in_precision(self._device, settings.precision):
-                return (own if examples.weights is None else _weighted_loss)(module, batch)
+                return own(module, batch) if built is None else built.loss(batch)
+
+        def own_optimiser() -> torch.optim.Optimizer:
+            assert built is not None
+            optimiser = built.make_optimiser(0)[0]
+            _freeze_unoptimised(self.net, optimiser)
+            return optimiser
 
         return LocalTrainer(
             self.net,
@@ -206,6 +246,8 @@ class FederatedModule:
             settings.proximal if settings.strategy == "fedprox" else 0.0,
             mixes_rows=built is not None and examples.inputs is None and built.job.collate is not None,
             check=check,
+            own_optimiser=own_optimiser if settings.optimizer == "job" else None,
+            correction={name: upload(each, self._device) for name, each in (correction or {}).items()},
         )
 
     def scorer(self, values: Tensors) -> Callable[[Floats], Floats]:
@@ -215,7 +257,8 @@ class FederatedModule:
         def logits(inputs: Floats) -> Floats:
             with torch.no_grad(), user_code():
                 found = self.net(self._shaped(inputs)).reshape(len(inputs), -1).float()
-            return on_host(found if found.shape[1] > 1 else torch.cat([torch.zeros_like(found), found], 1))
+            is_whole = found.shape[1] > 1 or self._is_regression
+            return on_host(found if is_whole else torch.cat([torch.zeros_like(found), found], 1))
 
         return logits
 

@@ -20,9 +20,8 @@ def note_round(fit: TrainingStats, round: Round, rows: list[int], has_diverged: 
         fit.first_loss = round.mean_of("first_loss", rows)
     if loss is not None:
         fit.recent_loss, fit.recent_weight = loss, 1.0
-    if round.labels:
-        recent = np.sum([round.labels[each] for each in sorted(round.labels)], axis=0)
-        fit.recent_labels, fit.labels = recent.tolist(), (recent + (fit.labels or 0)).tolist()
+    if recent := round.label_weights():
+        fit.recent_labels, fit.labels = recent, np.add(recent, fit.labels or 0).tolist()
 
 
 def of_held_out(examples: Examples, figures: dict[str, Any], classes: int) -> TrainingStats:

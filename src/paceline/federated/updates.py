@@ -39,12 +39,24 @@ def averaged(value: Array, updates: Sequence[Array | None], weights: Sequence[fl
 
     An entry that was not finite becomes the mean over the clients that have given it a value.
     """
-    was_finite, total, shares = np.isfinite(value), np.zeros(value.shape), np.zeros(value.shape)
+    total, shares = np.zeros(value.shape), np.zeros(value.shape)
     for update, weight in zip(updates, weights, strict=True):
-        counts, share = was_finite if update is None else np.isfinite(update), np.float64(weight / sum(weights))
-        total += 0 if update is None else np.where(counts, update, 0) * share
+        (change, counts), share = buffer_terms(value, update), np.float64(weight / sum(weights))
+        total += change * share
         shares += counts * share
-    if was_finite.all():
-        return add_change(value, total)
+    return moved(value, total, shares)
+
+
+def buffer_terms(value: Array, update: Array | None) -> tuple[Array, Array]:
+    """Return one client's change of a buffer, and which of its entries count."""
+    if update is None:
+        return np.zeros(value.shape, np.float32), np.isfinite(value)
+    return np.where(counts := np.isfinite(update), update, 0), counts
+
+
+def moved(value: Array, change: Array, shares: Array | None) -> Array:
+    """Apply the clients' mean `buffer_terms`. Only a buffer that is not all finite needs their `shares`."""
+    if shares is None or (was_finite := np.isfinite(value)).all():
+        return add_change(value, change)
     is_new = ~was_finite & (shares > 0)
-    return add_change(np.where(is_new, 0, value), np.divide(total, shares, out=total, where=is_new))
+    return add_change(np.where(is_new, 0, value), np.divide(change, shares, out=change, where=is_new))

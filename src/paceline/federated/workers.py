@@ -12,7 +12,7 @@ from typing import Any
 from paceline.cluster import running_job
 from paceline.cluster.launch_config import LaunchConfig
 from paceline.cluster.process import ProcessInfo
-from paceline.federated.rounds import Round
+from paceline.federated.requests import Request, with_personal
 from paceline.federated.setup import FederatedSetup
 from paceline.federated.simulation import SimulatedClients, partition
 from paceline.federated.stopping import StopCheck
@@ -49,22 +49,24 @@ class WorkerPool:
             self._needs["num_gpus"] = gpu_share(self._ray.nodes(), setup.settings.workers)
         self._start(range(setup.settings.workers))
 
-    def collect(self, round: Round, check: StopCheck) -> None:
-        settings, asked = self._setup.settings, set[bytes]()
+    def collect(self, request: Request, check: StopCheck) -> None:
+        settings, task, asked = self._setup.settings, request.task, set[bytes]()
         deadline = time.monotonic() + settings.deadline
-        while pending := [each for each in round.clients if each not in round.answered]:
+        while pending := [each for each in request.clients if each not in request.answered]:
             check()
             for worker, peer in self._peers.items():
                 if peer not in asked:
                     own = [each for each in pending if each % settings.workers == worker]
-                    self._listener.send(peer, Message("task", {**round.task.fields, "clients": own}, round.task.arrays))
+                    personal = {str(each): request.personal[each] for each in own if each in request.personal}
+                    fields = {"fields": task.fields, "clients": own, "are_personal": bool(request.personal)}
+                    self._listener.send(peer, Message(task.kind, fields, personal or task.arrays))
                     asked.add(peer)
             if (arrival := self._listener.receive(_POLL_SECONDS)) is None:
                 self._restart_lost_workers()
             elif arrival[1].kind == "ready":
                 self._admit(*arrival)
             else:
-                round.add_update(arrival[1].get("client", int), arrival[1])
+                request.add_reply(arrival[1].get("client", int), arrival[1])
             if time.monotonic() > deadline:
                 late = sorted({f"worker {each % settings.workers}" for each in pending})
                 raise silence(late, settings.deadline, "deadline")
@@ -111,12 +113,18 @@ def play(process: ProcessInfo, launch_config: Message, observe: Observer, resour
     link = Link(network, config.coordinator, "the coordinator")
     link.send(Message("ready", this_process("worker", process.number, None)))
     setup = FederatedSetup.from_description(dict(_next_message(link).fields))
-    client_rows = list(partition(setup.settings, Path(process.private)).values())
-    clients = SimulatedClients(setup, client_rows, folder.path, process.number)
+    data = list(partition(setup.settings, Path(process.private)).values())
+    clients = SimulatedClients(setup, data, folder.path, process.number)
     while True:
-        task = _next_message(link)
-        for update in clients.train_clients(task, task.get("clients", list)):
-            link.send(update)
+        for client, reply in clients.replies(_tasks_in(_next_message(link))):
+            link.send(Message(reply.kind, {**reply.fields, "client": client}, reply.arrays))
+
+
+def _tasks_in(message: Message) -> dict[int, Message]:
+    """The message's arrays are either those of all its clients, or one for each."""
+    clients, are_personal = message.get("clients", list), message.get("are_personal", bool)
+    task = Message(message.kind, message.get("fields", dict), {} if are_personal else message.arrays)
+    return {each: with_personal(task, message.arrays[str(each)] if are_personal else None) for each in clients}
 
 
 def _next_message(link: Link) -> Message:

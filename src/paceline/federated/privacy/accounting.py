@@ -6,7 +6,7 @@ The library's defaults apply: neighbouring data sets differ by one unit added or
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -28,7 +28,11 @@ def _quiet() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class PrivacyPlan:
-    """`noise_multiplier` is the total that is accounted. An adaptive bound's count and the updates share it."""
+    """`noise_multiplier` is the total that is accounted. An adaptive bound's count and the updates share it.
+
+    `rounds` includes the `question_rounds`, by topic. A question is answered by the very mechanism of training, on
+    counts in place of gradients, so an accountant need not tell the two apart.
+    """
 
     unit: str
     epsilon_budget: float
@@ -40,11 +44,15 @@ class PrivacyPlan:
     count_noise: float  # 0 for a fixed bound
     accountant: str
     discretisation: float
+    question_rounds: dict[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def update_multiplier(self) -> float:
         taken = (2 * self.count_noise) ** -2 if self.count_noise else 0
         return float((self.noise_multiplier**-2 - taken) ** -0.5)
+
+    def steps_of(self, topic: str) -> int:
+        return self.question_rounds.get(topic, 0) * self.steps_per_round
 
     @_quiet()
     def epsilon_after(self, rounds: int) -> float:

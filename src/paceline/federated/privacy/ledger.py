@@ -22,7 +22,10 @@ _PUBLIC = (
     "The columns, their kinds, the classes, any given scaling, and the counts of clients, rows and groups are public."
 )
 ASSUMPTIONS = {
-    "client": [_PUBLIC, "The coordinator is trusted: it sees each update, and adds the noise."],
+    "client": [
+        _PUBLIC,
+        "The coordinator is trusted: it sees each update, or under secure aggregation their sum, and adds the noise.",
+    ],
     "row": [_PUBLIC, "Each site adds the noise itself. A person with k rows is protected only as k units."],
     "group": [_PUBLIC, "Each site adds the noise itself. Each group lies at one site."],
 }
@@ -44,7 +47,7 @@ class PrivacyLedger:
     @classmethod
     def open(cls, folder: Path) -> "PrivacyLedger":
         record = read(folder)
-        plan = PrivacyPlan(**{each.name: record[each.name] for each in fields(PrivacyPlan)})
+        plan = PrivacyPlan(**{each.name: record[each.name] for each in fields(PrivacyPlan) if each.name in record})
         spent = record["rounds_spent"]
         return cls(folder, plan, spent, record["last_attempt"], record.get("first_release_rounds", spent))
 
@@ -53,12 +56,12 @@ class PrivacyLedger:
         folder = self._folder.parent if self._folder.is_file() else self._folder
         return audit.find_leaks(folder, self.plan, self.spent) if self.first_release_rounds else ([], [])
 
-    def has_room(self) -> bool:
-        return self.spent < self.plan.rounds
+    def has_room(self, rounds: int = 1) -> bool:
+        return self.spent + rounds <= self.plan.rounds
 
-    def spend(self, attempt: int = 0) -> None:
-        assert self.has_room()
-        self.spent, self.last_attempt = self.spent + 1, attempt
+    def spend(self, attempt: int = 0, rounds: int = 1) -> None:
+        assert rounds > 0 and self.has_room(rounds)  # noqa: PT018
+        self.spent, self.last_attempt = self.spent + rounds, attempt
         self.epsilon = self.plan.epsilon_after(self.spent)
         self.write()
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection
 
-import numpy as np
-
 from paceline.arrays import Array
 from paceline.data.dialect import LABEL_NAMES, column_key, is_unnamed
 from paceline.data.labels import label_key
@@ -25,26 +23,22 @@ def declared(settings: FederatedSettings) -> list[str]:
 
 def public_classes(own: Collection[str], settings: FederatedSettings) -> list[str]:
     """Return the classes to report. A private site names both of a pair, so that a rare label stays hidden."""
-    if settings.classes or settings.epsilon is None:
+    if settings.classes or (settings.epsilon is None and not settings.secure_aggregation):
         return declared(settings) or sorted(own)
     others = [word for pair in _PAIRS if not set(pair).isdisjoint(own) for word in pair]
     return sorted({*own, *others, *["1"] * (set(own) == {"0"})})
 
 
-def check_labels(table: LoadedTable, label: str, labels: Array, settings: FederatedSettings) -> None:
-    """Raise if a label is not public. The message quotes no cell, since it may be passed on."""
+def label_rule(settings: FederatedSettings) -> tuple[list[str], str] | None:
+    """Return the labels that are public, and what to say of another. That quotes no cell, since it may be passed on."""
     if settings.classes:
-        fault = "is not one of --classes. Mend the row, or add its class there"
-    elif settings.epsilon is not None:
-        fault = (
-            f"is not a whole number up to {_LARGEST_LABEL}, yes or no, or true or false. Under privacy no other cell "
-            "leaves a site. If the classes are public, declare them with --classes A,B,...; if this is the wrong "
-            "column, name the right one with --label"
-        )
-    else:
-        return
-    for row in np.flatnonzero(~np.isin(labels, declared(settings) or list(STANDARD_LABELS)))[:1].tolist():
-        raise InputError(f"{table.place(row)}: the label in the column {label!r} {fault}.")
+        return declared(settings), "is not one of --classes. If it is right, add it there"
+    fault = (
+        f"is not a whole number up to {_LARGEST_LABEL}, yes or no, or true or false. Under privacy no other cell "
+        "leaves a site. If the classes are public, declare them with --classes A,B,...; if this is the wrong "
+        "column, name the right one with --label"
+    )
+    return None if settings.epsilon is None else (list(STANDARD_LABELS), fault)
 
 
 def check_header(
