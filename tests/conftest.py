@@ -8,11 +8,12 @@ os.environ |= s3_server.VARIABLES | {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 os.environ.pop("AWS_ENDPOINT_URL_S3", None)
 
 # These would otherwise report their use to their makers.
-os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 pytest_plugins = ["quick"]
 pytest.register_assert_rewrite("support")
 
+from shop import as_csv, shop  # noqa: E402
 from support import synthetic_lines, train, write  # noqa: E402
 
 
@@ -36,6 +37,11 @@ def trained(rows, unseen_rows, tmp_path_factory):
     run = tmp_path_factory.mktemp("trained") / "run"
     train(rows, run, test=unseen_rows, epochs=2, checkpoint_every=5)
     return run
+
+
+@pytest.fixture(scope="session")
+def shop_log(tmp_path_factory):
+    return as_csv(shop(1500), tmp_path_factory.mktemp("shop") / "log.csv")
 
 
 def pytest_runtest_setup(item):

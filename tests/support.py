@@ -74,9 +74,9 @@ def train(data, out, *, resume=False, shape=None, base=SMALL, observe=lambda *_:
     return train_run(given, out, resume=resume, observe=observe)
 
 
-def command(*arguments, status=0, **options):
+def command(*arguments, status=0, before=(), **options):
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=DEADLINE_S, **options
+        [*before, *COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=DEADLINE_S, **options
     )
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr

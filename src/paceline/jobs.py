@@ -19,6 +19,9 @@ class Entry(NamedTuple):
 BUILT_IN = {
     "ctr": Entry("paceline.models.ctr.job:CtrJob", "paceline.models.ctr.settings:CtrSettings"),
     "linear": Entry("paceline.models.linear.job:LinearJob", "paceline.models.linear.settings:LinearSettings"),
+    "retrieval": Entry(
+        "paceline.models.retrieval.job:RetrievalJob", "paceline.models.retrieval.settings:RetrievalSettings"
+    ),
     "graph": Entry("paceline.models.graph.job:GraphJob", "paceline.models.graph.settings:GraphSettings"),
     "federated": Entry("paceline.federated.job:FederatedJob", "paceline.federated.settings:FederatedSettings"),
     "module": Entry("paceline.models.pytorch.job:ModuleJob", "paceline.models.pytorch.settings:ModuleSettings"),

@@ -32,13 +32,19 @@ def assert_same_course(run, summary, stopped):
 
 def test_it_stops_once_patience_runs_out_and_keeps_the_best_model(stopped, unseen_rows):
     run, summary = stopped
-    areas = {step: valid["auc"] for step, valid in history(summary).items()}
-    assert list(areas) == [step for step in range(1, summary["steps"] + 1) if step % 4 == 0 or step % 11 == 0]
-    best = max(areas, key=areas.get)
-    assert (summary["stopped_early"], summary["final_step"], list(areas)[-4]) == (True, best, best)
+    losses = {step: valid["logloss"] for step, valid in history(summary).items()}
+    assert list(losses) == [step for step in range(1, summary["steps"] + 1) if step % 4 == 0 or step % 11 == 0]
+    best = min(losses, key=losses.get)
+    assert (summary["stopped_early"], summary["final_step"], list(losses)[-4]) == (True, best, best)
     model = paceline.load(run)
     assert model.step == best
     assert model.evaluate(unseen_rows) == summary["valid"] == summary["test"]
+
+
+def test_best_by_chooses_another_figure(stopped, rows, unseen_rows, tmp_path):
+    summary = train(rows, tmp_path, valid=unseen_rows, **OVERFITS, best_by="auc")
+    areas = {step: valid["auc"] for step, valid in history(summary).items()}
+    assert summary["final_step"] == max(areas, key=areas.get) != stopped[1]["final_step"]
 
 
 def test_a_best_step_within_an_epoch_outlives_pruning(rows, tmp_path):

@@ -127,6 +127,22 @@ def figures_lines(figures: dict[str, Any], heading: str = "") -> list[str]:
     return lines
 
 
+def explanation_lines(found: dict[str, Any]) -> list[str]:
+    lines = [*figures_lines(found["figures"]), "", "Rise of the loss when a feature is shuffled:"]
+    width = max((len(each["feature"][:40]) for each in found["importance"]), default=0)
+    for each in found["importance"]:
+        changes = [
+            f"{name.removesuffix('_change')} {value:+.4f}" for name, value in each.items() if name.endswith("_change")
+        ]
+        lines.append(
+            f"  {each['feature']:<{width}.40}  {each['importance']:+.4f} ± {each['spread']:.4f}  {'  '.join(changes)}"
+        )
+    for output, weights in found.get("weights", {}).items():
+        lines += ["", f"Largest weights for {output}:"]
+        lines += [f"  {each['weight']:+9.4f}  {each['feature']}  (rows: {each['rows']:,})" for each in weights]
+    return lines
+
+
 def summary_lines(summary: dict[str, Any]) -> list[str]:
     lines = _round_lines(summary) if "rounds" in summary else _step_lines(summary)
     if summary.get("stopped_early"):

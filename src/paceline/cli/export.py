@@ -7,7 +7,7 @@ import click
 
 from paceline.cli.options import LOCATION, echo, json_option, print_json
 from paceline.cli.score import model_options, warn_if_unfinished
-from paceline.errors import PacelineError
+from paceline.errors import InputError, PacelineError
 from paceline.storage import Location
 
 if TYPE_CHECKING:
@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 @click.option(
     "--since", type=LOCATION, metavar="EXPORT", help="Write only the rows changed or evicted since this export."
 )
+@click.option("--onnx", is_flag=True, help="Also write model.onnx, and inputs.json, which says how to feed it.")
 @model_options
 @json_option
 def export(
     run: Location,
     out: Location,
     since: Location | None,
+    onnx: bool,
     checkpoint: str | None,
     base: tuple[Location, ...],
     as_json: bool,
@@ -37,10 +39,12 @@ def export(
     from paceline.mirrors import mirrored, push
     from paceline.serving import exporting
 
+    if onnx and since is not None:
+        raise InputError("--onnx writes a whole model, so it cannot be a delta. Leave --since out.")
     with mirrored() as mirrors:
         bases, earlier = [*map(mirrors.of_model, base)], since and mirrors.of_model(since)
         stored = _fit_to_export(mirrors.of_model(run), checkpoint, bases, is_delta=since is not None)
-        summary = exporting.export(stored, folder := mirrors.of_export(out), earlier or None, bases)
+        summary = exporting.export(stored, folder := mirrors.of_export(out), earlier or None, bases, onnx)
         push(folder)
     if as_json:
         print_json({"export": str(out)} | summary)

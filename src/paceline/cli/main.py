@@ -59,6 +59,7 @@ for command in (
     keys.keys,
     score.evaluate,
     score.predict,
+    score.explain,
     report.report,
     export.export,
     serve.serve,

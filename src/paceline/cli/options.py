@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +13,7 @@ from paceline.config.options import Scope, SettingInfo, attribute, flag_name
 from paceline.config.sources import Given, gather
 from paceline.errors import InputError, printable
 from paceline.jobs import NAMED, USERS_OWN, installed, settings_class
+from paceline.spreadsheets import as_text as as_text
 from paceline.storage import local_path, location
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -41,15 +41,6 @@ def print_json(value: dict[str, Any]) -> None:
     global json_printed
     json_printed = True
     click.echo(json.dumps(value, allow_nan=False))
-
-
-def as_text(cell: str) -> str:
-    """Guard what a spreadsheet would run.
-
-    Handles such as @ann and numbers such as +44 stay, so that ids still match.
-    """
-    is_plain = re.fullmatch(r"@\w[\w.]*|[-+]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+@]", cell)
-    return f"'{cell}" if re.match(r"\s*[-+@=]", cell) and not is_plain else cell
 
 
 def encoded_for(file: IO[bytes], text: str) -> bytes:

@@ -1,17 +1,17 @@
 """`paceline eval` and `paceline predict`."""
 
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import click
 
 import paceline
-from paceline.cli.options import LOCATION, PATH, as_text, echo, encoded_for, json_option, print_json, setting_flags
+from paceline.cli.options import LOCATION, PATH, echo, json_option, print_json, setting_flags
 from paceline.config import kinds
 from paceline.errors import InputError
 from paceline.jobs import USERS_CODE
@@ -46,6 +46,7 @@ def _scoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option(
     "--negative-rate", type=float, metavar="X", help="The share of negative rows that DATA kept.  [default: the run's]"
 )
+@click.option("--by", metavar="COLUMN", help="Also give the figures for each value of this column.")
 def evaluate(
     run: Location,
     data: list[str],
@@ -55,6 +56,7 @@ def evaluate(
     bad_rows: str | None,
     split: str | None,
     negative_rate: float | None,
+    by: str | None,
     as_json: bool,
 ) -> None:
     """Measure the exact AUC, log loss and calibration of RUN's model on labelled DATA, and for a graph the accuracy.
@@ -65,20 +67,27 @@ def evaluate(
 
     model = _load(run, checkpoint, base, job)
     figures = model.evaluate(
-        _as_given(model, data), bad_rows=bad_rows or "error", split=split, negative_rate=negative_rate
+        _as_given(model, data), bad_rows=bad_rows or "error", split=split, negative_rate=negative_rate, by=by
     )
     if as_json:
         print_json(figures)
     else:
         echo("\n".join(figures_lines(figures, f"{figures['split'].title()}: " if "split" in figures else "")))
+        for value, own in figures.get("by", {}).items():
+            echo("\n".join(figures_lines(own, f"{by}={value or '(blank)'}: ")))
 
 
 @click.command(short_help="Score new rows.")
 @_scoring_options
-@click.option("-o", "--output", type=PATH, metavar="FILE", help="Write here instead of to standard output.")
-@click.option("--embeddings", is_flag=True, help="For a graph, add each node's embedding.")
+@click.option("-o", "--output", type=PATH, metavar="FILE", help="Write here, as Parquet if it ends with .parquet.")
+@click.option("--keep", metavar="A,B,...", help="Columns of DATA to write before the predictions.")
+@click.option("--probabilities", is_flag=True, help="For a label of several classes, add each one's probability.")
+@click.option("--top", type=click.IntRange(1), metavar="K", help="List each query's K best items, or node's K nearest.")
+@click.option("--items", multiple=True, metavar="FILE", help="For retrieval, the candidates.  [default: the run's]")
+@click.option("--embeddings", is_flag=True, help="Write each query's vector, or add each node's embedding.")
 @click.option("--pairs", type=PATH, metavar="FILE", help="For a graph's links, score each source and target in it.")
-@click.option("--top", type=click.IntRange(1), metavar="K", help="For a graph, list each node's K nearest others.")
+@click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="Processes that score.")
+@click.option("--on", type=click.Choice(["local", "ray", "env"]), default="local", help="Who starts the processes.")
 def predict(
     run: Location,
     data: list[str],
@@ -88,58 +97,92 @@ def predict(
     bad_rows: str | None,
     as_json: bool,
     output: Path | None,
+    keep: str | None,
+    probabilities: bool,
+    top: int | None,
+    items: tuple[str, ...],
     embeddings: bool,
     pairs: Path | None,
-    top: int | None,
+    workers: int | None,
+    on: str,
 ) -> None:
-    """Write the probability of a click for each row of DATA, one a line, in order.
+    """Write a prediction for each row of DATA, one a line, in order: a probability, a number or a class.
 
     RUN may be an export. The label column may be there, blank, or removed. A skipped row gets nan.
+    With several labels or --keep, write CSV with a header. For retrieval, write each query's best items.
     For a graph, write CSV with each node's id, predicted label and probability. For a model of your own, give --job,
     and each line holds what its `predict` returns for a row.
     """
+    from paceline.cli import predictions
+    from paceline.serving.scorer import Piece, Wanted
+
     if output == Path("-"):
         output = None
     if output is not None:
-        _check_output(output, run, [*data, str(pairs)] if pairs else data)
+        _check_output(output, run, [*data, *items, *[str(pairs)] * bool(pairs)], is_folder=on == "env")
     if embeddings + bool(pairs) + bool(top) > 1:
         raise InputError("--embeddings, --pairs and --top each write a table of their own. Give one at a time.")
-    model = _load(run, checkpoint, base, job)
-    if pairs:
-        batches = model._scorer.pair_batches(data, pairs, bad_rows or "error")
-    elif model._scorer.predicts_nodes or embeddings or top:
+    kept = (*dict.fromkeys(filter(None, map(str.strip, (keep or "").split(",")))),)
+    wanted = Wanted(bad_rows or "error", kept, probabilities, top, kinds.paths(items), embeddings)
+    form = predictions.JSON if as_json and output is None else predictions.TEXT
+    form = predictions.PARQUET if output is not None and output.suffix.lower() == ".parquet" else form
+    model, is_spread = _load(run, checkpoint, base, job), bool(workers) or on != "local"
+    if (pairs or model._scorer.predicts_nodes) and (kept or probabilities or items or is_spread):
+        raise InputError("--keep, --probabilities, --items, --workers and --on do not apply to a graph.")
+    if model._scorer.predicts_nodes and not pairs:
         found = model.nearest_nodes(data, top) if top else model.predict_nodes(data, embeddings=embeddings)
         _predict_nodes(found, output, as_json)
         return
-    else:
-        batches = model.predict_batches(_as_given(model, data), bad_rows=bad_rows or "error")
-    rows, skipped, predictions = 0, 0, list[Any]()
-    with _opened(output) as file:
-        for batch in batches:
-            values = batch.reshape(len(batch), -1).tolist() if batch.ndim > 1 else batch.tolist()
-            lines = list(map(_line, values))
-            rows, skipped = rows + len(lines), skipped + sum(each.partition(",")[0] == "nan" for each in lines)
-            if as_json and output is None:
-                predictions += map(_rounded, values)
-            else:
-                file.write(encoded_for(file, "\n".join(lines) + "\n"))
-    if skipped:
-        echo(f"Bad rows skipped: {skipped:,} of {rows:,}. Each has nan as its prediction.", err=True)
+    writer, encode = predictions.PredictionWriter(form), partial(predictions.encoded, form)
+    with ExitStack() as held:
+        if is_spread:
+            from paceline.cli.spreading import Scoring, spread
+
+            scoring = Scoring(str(run), checkpoint, [*map(str, base)], kinds.paths(data), wanted, form)
+            pieces, output = held.enter_context(spread(scoring, model, on, workers, output))
+        elif pairs:
+            batches = model._scorer.pair_batches(data, pairs, wanted.bad_rows)
+            pieces = (encode(Piece.of({"score": each})) for each in batches)
+        else:
+            pieces = map(encode, model._scorer.predict_pieces(_as_given(model, data), wanted))
+        with _opened(output) as file:
+            writer.write(pieces, file)
+    if writer.guarded:
+        echo(f"Warning: {writer.guarded:,} cells look like formulas, and have a ' before them.", err=True)
+    if writer.skipped:
+        instead = "Each has no items." if top else "Each has nan as its prediction."
+        echo(f"Bad rows skipped: {writer.skipped:,} of {writer.rows:,}. {instead}", err=True)
     if as_json:
-        result = {"predictions": predictions} if output is None else {"output": str(output)}
-        print_json({"rows": rows - skipped, "skipped_rows": skipped} | result)
+        result = {"predictions": writer.predictions} if output is None else {"output": str(output)}
+        print_json({"rows": writer.rows - writer.skipped, "skipped_rows": writer.skipped} | result)
 
 
-def _line(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_line, value))
-    return f"{value:#.9g}" if isinstance(value, float) else as_text(str(value))
+@click.command(short_help="Show which features a model relies on.")
+@_scoring_options
+@click.option("--rows", type=click.IntRange(1), default=20_000, metavar="N", help="Sample about so many rows.")
+@click.option("--top", type=click.IntRange(1, 10_000), default=20, metavar="K", help="Name so many linear weights.")
+def explain(
+    run: Location,
+    data: list[str],
+    checkpoint: str | None,
+    base: tuple[Location, ...],
+    job: Path | None,
+    bad_rows: str | None,
+    as_json: bool,
+    rows: int,
+    top: int,
+) -> None:
+    """Measure how much the loss on labelled DATA rises when each feature is shuffled among the rows.
 
+    For a linear model, also name the largest weights among the features of those rows.
+    """
+    from paceline.cli.display import explanation_lines
 
-def _rounded(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_rounded, value))
-    return value if not isinstance(value, float) else float(_line(value)) if math.isfinite(value) else None
+    found = _load(run, checkpoint, base, job).explain(data, rows=rows, top=top, bad_rows=bad_rows or "error")
+    if as_json:
+        print_json(found)
+    else:
+        echo("\n".join(explanation_lines(found)))
 
 
 def _as_given(model: "paceline.Model", data: list[str]) -> Any:
@@ -176,10 +219,10 @@ def warn_if_unfinished(run: Path, checkpoint: str | None, step: int) -> None:
         echo(f"Warning: {run} has not finished. This is its model after step {step:,}.", err=True)
 
 
-def _check_output(output: Path, run: Location, data: list[str]) -> None:
+def _check_output(output: Path, run: Location, data: list[str], is_folder: bool) -> None:
     from paceline.data.files import expand
 
-    if output.is_dir() or not output.absolute().parent.is_dir():
+    if (output.is_dir() and not is_folder) or not output.absolute().parent.is_dir():
         raise InputError(f"Cannot write -o {output}. Name a file in a folder that exists.")
     if output.resolve().is_relative_to(Path(run, "checkpoints").resolve()):
         raise InputError(f"-o {output} lies among the run's checkpoints. Name another file.")

@@ -30,7 +30,7 @@ from paceline.storage import Location
 from paceline.temporary import scratch_folder
 
 # Enough for a cluster to pay. A federated demo has sites, and no cluster.
-_DEMO_ROWS = {"ctr": 1_000_000, "linear": 2_000_000, "graph": 50_000, "federated": 10_000}
+_DEMO_ROWS = {"ctr": 1_000_000, "linear": 2_000_000, "retrieval": 500_000, "graph": 50_000, "federated": 10_000}
 _DEMO_TEST_ROWS = 10_000
 
 
@@ -56,7 +56,9 @@ def train(
     if not prints_result:
         return
     _name_report(out, as_json)
-    built_in = given.get("job", USERS_OWN) != USERS_OWN and not given.get("model", "").endswith(".py")
+    built_in = given.get("job", USERS_OWN) != USERS_OWN and not (
+        given["job"] == "federated" and given.get("model", "").endswith(".py")
+    )
     if built_in and not as_json and (isinstance(out, str) or (out / "summary.json").exists()):
         what = ("nodes", "GRAPH") if given["job"] == "graph" else ("rows", "FILE")
         echo(f"Score new {what[0]} with: paceline predict {shlex.quote(str(out))} {what[1]}")
@@ -78,7 +80,8 @@ def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> Non
     servers = 1 if chosen["job"] == "linear" else 2  # One server takes a linear model's steps without round trips.
     cluster = {} if chosen.keys() & {"workers", "servers"} else {"workers": 2, "servers": servers}
     federated = {"compare": True, "group": "patient"} if chosen["job"] == "federated" else None
-    given = gather((federated or cluster) | chosen)
+    towers = {"query": "user_id,history", "item": "item_id,kind", "sequence": "history:item_id"}
+    given = gather((federated or cluster) | (towers if chosen["job"] == "retrieval" else {}) | chosen)
     with scratch_folder() as scratch:
         echo("Generating synthetic rows. The first run also compiles, for about a minute.", err=True)
         job = given["job"]

@@ -58,8 +58,8 @@ def matching(pattern: str, expected: str) -> Kind:
     return read
 
 
-def one_of(*names: str) -> Kind:
-    return matching("|".join(names), f"one of {', '.join(names)}" if len(names) > 1 else names[0])
+def one_of(*words: str) -> Kind:
+    return matching("|".join(words), f"one of {', '.join(words)}" if len(words) > 1 else words[0])
 
 
 def devices(value: Any) -> str:
@@ -126,6 +126,31 @@ def text(value: Any) -> str:
     return value.strip()
 
 
+def column_names(value: Any) -> str:
+    """One name, or several with commas between. They stay one text, since a name may hold a comma."""
+    return text(",".join(map(text, value)) if isinstance(value, list | tuple) else value)
+
+
+def joined(item: Kind) -> Kind:
+    """A list, as one text with commas between."""
+    return lambda value: ",".join(list_of(item)(value))
+
+
+def pair(form: str) -> Kind:
+    def read(value: Any) -> str:
+        names = [each.strip() for each in str(value).split(":", 1)]
+        if len(names) < 2 or not all(names):
+            raise ValueError(f"written as {form}")
+        return ":".join(names)
+
+    return read
+
+
+def named_path(value: Any) -> str:
+    name, _, file = pair("COLUMN:FILE")(value).partition(":")
+    return f"{name}:{location(file)}"
+
+
 def any_text(value: Any) -> str:
     if not isinstance(value, str | int | float):
         raise ValueError("a text")
@@ -175,8 +200,8 @@ def clipping(value: Any) -> str:
     return str(matching("none", "none, fixed:C, percentile:P or adaptive:Q")(value))
 
 
-def model(*names: str) -> Kind:
-    named = matching("|".join(names), f"{', '.join(names)} or a JOB.py")
+def model(*names: str, file: str = "JOB.py") -> Kind:
+    named = matching("|".join(names), f"{', '.join(names)} or a {file}")
     return lambda value: path(value) if str(value).endswith(".py") else named(value)
 
 

@@ -147,6 +147,10 @@ class Settings(Options):
         """Return the validation figure that chooses the final model. None means AUC, or else the loss."""
         return None
 
+    def has_average(self) -> bool:
+        """Return whether the last row of each dense range in a checkpoint is its average, with which it is scored."""
+        return False
+
     def as_type(self, kind: type[JobSettings]) -> JobSettings:
         """Return these settings, typed as those of the job that is asking."""
         assert isinstance(self, kind)

@@ -8,7 +8,7 @@ from paceline.arrays import Bytes
 from paceline.data.lines import SPACE
 from paceline.data.numbers import BLANKS, LARGEST, leading_digits, parse_number
 from paceline.kernels.hashing import hash_text
-from paceline.kernels.jit import borrowing, inlined
+from paceline.kernels.jit import borrowing, compiled, inlined
 from paceline.kernels.memory import load_word
 
 _POINT, _ZERO, _MINUS, _PLUS, _UPPER_A, _UPPER_Z, _LOWER_E = b".0-+AZe"
@@ -26,6 +26,20 @@ _BLANKS = tuple(sorted(map(_packed, BLANKS)))
 _TRUE, _FALSE, _NO_EXPONENT, _INF, _INITY = map(_packed, ("true", "false", "+00", "inf", "inity"))
 _TRUTHS = np.frombuffer(b"truefalse", np.uint8)
 _WRAPPING = tuple(b" \t[]{}'\"")
+
+
+def as_bytes(text: str) -> Bytes:
+    return np.frombuffer(bytearray(text.encode()), np.uint8)
+
+
+def hashed(text: str, seed: int) -> np.uint64:
+    """Return XXH64 of a text as it is."""
+    return np.uint64(_hash(as_bytes(text), np.uint64(seed)))
+
+
+@compiled
+def _hash(text: Bytes, seed: np.uint64) -> np.uint64:
+    return hash_text(text, 0, len(text), seed)
 
 
 @inlined

@@ -1,24 +1,20 @@
 """What each column of a table is to a model. It is decided once, from a sample, and stored."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from paceline.data import criteo
-from paceline.data.buckets import fit_edges
-from paceline.data.column_kinds import Warn, as_numbers, kind_of_column, list_mark, vector_width
-from paceline.data.dialect import column_key, in_natural_order, is_unnamed
-from paceline.data.headers import listed, resolved_name, resolved_names
-from paceline.data.labels import Labels, describe_labels, label_key
+from paceline.data.headers import listed, resolved_names
+from paceline.data.labels import Labels
 from paceline.data.options import KIND_OPTIONS, ReadOptions
-from paceline.data.samples import Declared, SampleColumn
+from paceline.data.targets import Target
+from paceline.data.times import PARTS
 from paceline.errors import InputError
 
-_GLANCE_LISTS = 200
-_EARLIEST_COUNT = 1e8  # seconds: in 1973, and above any date that is written as 20240131
+_STORED_IF_USED = ("targets", "sequences", "keys")
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,9 @@ class Columns:
     weighted: dict[str, float] = field(default_factory=dict)  # The lists whose items have weights, with their scale.
     verbatim: Sequence[str] = ()  # Those that were declared as strings, in which NA is a value and 1.0 is not 1.
     missing: Sequence[str] = ()  # What --missing gave.
+    targets: Sequence[Target] = ()  # They take the place of `label`, unless that is one column with two values.
+    sequences: dict[str, str] = field(default_factory=dict)  # The lists in order, each with the column of its items.
+    keys: dict[str, int] = field(default_factory=dict)  # Those that `key_of` cannot tell from the columns' places.
 
     @property
     def features(self) -> list[str]:
@@ -59,15 +58,63 @@ class Columns:
         """Count the fields: the categories, the lists, perhaps each number's bucket, and the parts of the times."""
         return len(self.hashed) + self.width * buckets + sum(len(each["parts"]) for each in self.times.values())
 
+    @property
+    def label_names(self) -> list[str]:
+        return [each.label for each in self.targets] or ([self.label] if self.label else [])
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        """A vector has a place for each of its numbers."""
+        vectors = sorted(self.vectors)
+        starts = accumulate((self.vectors[name] for name in vectors), initial=len(self.numbers))
+        plain = {name: at for kind in (self.hashed, self.numbers, sorted(self.times)) for at, name in enumerate(kind)}
+        return plain | dict(zip(vectors, starts, strict=False))
+
+    def key_of(self, name: str) -> int:
+        """Return what a column's ids are made from, beside its values. It stays when other columns come or go."""
+        name = name if name in self.keys else self.sequences.get(name, name)
+        return self.keys[name] if name in self.keys else self._places[name]
+
+    def number_names(self) -> list[tuple[str, int]]:
+        """Return each number's column, and its place in that."""
+        return [
+            (name, at) for name in (*self.numbers, *sorted(self.vectors)) for at in range(self.vectors.get(name, 1))
+        ]
+
+    def field_names(self, buckets: bool) -> list[tuple[str, int | str]]:
+        """Return each field's column, and its place or part in that."""
+        parts = [(name, part) for name in sorted(self.times) for part in PARTS if part in self.times[name]["parts"]]
+        return [*((name, 0) for name in self.hashed), *(self.number_names() if buckets else ()), *parts]
+
+    def edges_by_number(self) -> dict[tuple[str, int], list[float]]:
+        return dict(zip(self.number_names(), self.edges or (), strict=False))
+
+    def only(self, names: Collection[str]) -> "Columns":
+        """Return these features alone, with the ids that they have among all."""
+        edges = [each for (name, _), each in self.edges_by_number().items() if name in names]
+
+        def kept(kind: dict[str, Any]) -> dict[str, Any]:
+            return {name: each for name, each in kind.items() if name in names}
+
+        return replace(
+            self,
+            numbers=[name for name in self.numbers if name in names],
+            categories=[name for name in self.categories if name in names],
+            edges=None if self.edges is None else edges,
+            keys={name: self.key_of(name) for name in self.features if name in names},
+            **{kind: kept(getattr(self, kind)) for kind in ("lists", "vectors", "times", "weighted", "sequences")},  # type: ignore[arg-type]
+        )
+
     def stored(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: each for name, each in asdict(self).items() if each or name not in _STORED_IF_USED}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Columns":
-        return replace(cls(**stored), labels=Labels(**stored["labels"]))
+        targets = [*map(Target.from_stored, stored.get("targets", ()))]
+        return replace(cls(**stored), labels=Labels(**stored["labels"]), targets=targets or ())
 
     def kinds(self) -> dict[str, str]:
-        groups = {"ignored": self.ignored, "label": [self.label], "weight": [self.weight], "group": [self.group]}
+        groups = {"ignored": self.ignored, "label": self.label_names, "weight": [self.weight], "group": [self.group]}
         groups |= {"number": self.numbers, "category": self.categories, "list": list(self.lists)}
         groups |= {"vector": list(self.vectors), "time": list(self.times)}
         return {name: kind for kind, names in groups.items() for name in names if name}
@@ -85,8 +132,8 @@ def named_kinds(
 
     A group may be a feature too.
     """
-    options = {"label": [settings.label], "weight": [settings.weight], "ignore": settings.ignore}
-    options |= {option: getattr(settings, option) for option in KIND_OPTIONS}
+    options: dict[str, Sequence[str | None]] = {"label": settings.label_names(names), "weight": [settings.weight]}
+    options |= {option: getattr(settings, option) for option in ("ignore", *KIND_OPTIONS)}
     chosen: dict[str, str] = {}
     for option, typed in [*options.items(), ("group", [settings.group])]:
         for name in resolved_names([each for each in typed if each], names):
@@ -99,105 +146,3 @@ def named_kinds(
             if chosen.setdefault(name, option) != option and (option != "group" or chosen[name] == "label"):
                 raise InputError(f"The column {name} is named by both --{chosen[name]} and --{option}. Leave one out.")
     return chosen
-
-
-def describe_columns(
-    settings: ReadOptions, source: str, sample: dict[str, SampleColumn], rows: int, unread: Sequence[str], warn: Warn
-) -> Columns:
-    """`sample` is of so many `rows`. What needs parsed rows is left for `reading.describe` to fit."""
-    names, is_criteo = list(sample), settings.format == "criteo"
-    kinds = dict.fromkeys(unread, "ignore") | named_kinds(settings, names, source)
-    label, weight = (next((name for name in kinds if kinds[name] == kind), None) for kind in ("label", "weight"))
-    sample = _rows_that_count(sample, weight, settings.missing)
-    verbatim = [name for name in names if sample[name].has_strings]
-    labels = Labels()
-    if label is not None and (settings.positive or not is_criteo):
-        labels = describe_labels(
-            label, sample[label].cells, settings.positive, label in verbatim or bool(settings.missing)
-        )
-    clicks = np.isin([*map(label_key, sample[label].cells)], labels.positives) if label and not is_criteo else None
-    for name, column in sample.items():
-        if name in kinds:
-            kinds[name] = _as_declared(kinds[name], column)
-        elif is_unnamed(name):
-            kinds[name] = "ignore"
-        elif is_criteo:
-            kinds[name] = {"i": "numbers", "c": "categories"}.get(column_key(name)[0], "ignore")
-        else:
-            kinds[name] = kind_of_column(name, column, clicks, warn)
-    numbers, categories, lists, weighted, vectors, times, ignored = (
-        in_natural_order(name for name in names if kinds[name] == kind)
-        for kind in ("numbers", "categories", "lists", "weighted", "vectors", "times", "ignore")
-    )
-    if not (numbers or categories or lists or weighted or vectors or times):
-        raise InputError(f"{source} has no column of features beside its label. Add some, or ignore fewer.")
-    return Columns(
-        label,
-        labels,
-        numbers,
-        categories,
-        {name: settings.list_separator or _mark_of(sample[name]) for name in (*lists, *weighted)},
-        None if is_criteo else [fit_edges(as_numbers(sample[name].cells), rows) for name in numbers],
-        weight,
-        settings.group and resolved_name(settings.group, names),
-        ignored,
-        settings.reading_version,
-        {name: _width_of(name, sample[name], source) for name in vectors},
-        {name: {"parts": [], "edges": [], "counted": _is_counted(name, sample[name], source)} for name in times},
-        dict.fromkeys(weighted, 1.0),
-        [name for name in verbatim if kinds[name] in ("label", "categories", "lists", "weighted")],
-        settings.missing,
-    )
-
-
-def _rows_that_count(
-    sample: dict[str, SampleColumn], weight: str | None, missing: Sequence[str]
-) -> dict[str, SampleColumn]:
-    """Leave out the rows that weigh nothing, and blank the cells that --missing names."""
-    if weight is not None and (kept := as_numbers(sample[weight].cells) != 0).any():
-        sample = {name: column.where(kept.tolist()) for name, column in sample.items()}
-    numbers = as_numbers(missing)
-    for column in sample.values() if missing else ():
-        same = np.isin(as_numbers(column.cells), numbers).tolist()
-        column.cells = [
-            "" if equal or cell in missing else cell for cell, equal in zip(column.cells, same, strict=True)
-        ]
-    return sample
-
-
-def _as_declared(kind: str, column: SampleColumn) -> str:
-    """--numbers makes a vector of lists, and --lists leaves a map its weights."""
-    if kind == "numbers" and (column.declared in (Declared.LIST, Declared.VECTOR) or _width_in(column) > 1):
-        return "vectors"
-    return "weighted" if kind == "lists" and column.declared is Declared.MAP else kind
-
-
-def _is_counted(name: str, column: SampleColumn, source: str) -> bool:
-    """Whether times are counted from 1970. Otherwise a number among them is a bad row, as a spreadsheet's would be."""
-    counts = as_numbers(column.cells)
-    counts = counts[~np.isnan(counts)]
-    is_counted = 2 * len(counts) > sum(map(bool, column.cells))
-    if is_counted and np.median(counts) < _EARLIEST_COUNT:
-        raise InputError(
-            f"{source}: {name} holds {counts[0]:.0f}, which is too small for seconds since 1970. Write its dates as "
-            "2024-01-31, or read it with --numbers or --categories."
-        )
-    return is_counted
-
-
-def _mark_of(column: SampleColumn) -> str:
-    is_typed = column.declared in (Declared.LIST, Declared.VECTOR, Declared.MAP)
-    return (not is_typed and list_mark(Counter(filter(None, column.cells)), sure=True)) or "|"
-
-
-def _width_in(column: SampleColumn) -> int:
-    return vector_width([*filter(None, column.cells)][:_GLANCE_LISTS])
-
-
-def _width_of(name: str, column: SampleColumn, source: str) -> int:
-    if not (width := _width_in(column)):
-        raise InputError(
-            f"{source}: {name} is read as a vector, but its lists are not all numbers, or differ in length. Pad them "
-            f"to one length, or read them as categories with --lists {name}, or add --ignore {name}."
-        )
-    return width

@@ -24,7 +24,7 @@ class Parser(Protocol):
 
 
 class SparseFormat(NamedTuple):
-    parse: Parser
+    parse: Callable[..., SparseRows]  # A `Parser`, which may also be given a `target`.
     sniff: Callable[[str, list[bytes]], FileLayout]
     shape: re.Pattern[bytes]  # How a row starts.
     example: bytes

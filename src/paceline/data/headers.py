@@ -23,13 +23,22 @@ _WIDE_BYTES = 1000  # of a row
 class TableSniffer:
     """Remembers the first file's format, columns and label, unless the settings hold them.
 
-    With `reads_narrow`, columns that cost little are read even if nothing uses them.
+    With `reads_narrow`, columns that cost little are read even if nothing uses them. So are the `kept` ones.
     """
 
-    def __init__(self, settings: ReadOptions, reads_narrow: bool = False) -> None:
-        self.settings, self._reads_narrow = settings, reads_narrow
+    def __init__(self, settings: ReadOptions, reads_narrow: bool = False, kept: Sequence[str] = ()) -> None:
+        self.settings, self._reads_narrow, self.kept = settings, reads_narrow, kept
         self.format, self.columns = settings.format, settings.columns
-        self.label = settings.label and resolved_name(settings.label, self.columns)
+        self._guessed: str | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        named = [resolved_name(each, self.columns) for each in self.settings.label_names(self.columns)]
+        return named or ([self._guessed] if self._guessed else [])
+
+    @property
+    def label(self) -> str | None:
+        return next(iter(self.labels), None)
 
     def __call__(self, name: str, head: list[bytes]) -> FileLayout:
         dialect, rows = self.named(name, head, self.settings.reading_version > 1)
@@ -49,9 +58,13 @@ class TableSniffer:
         """It follows from the settings alone, so that every process and every resumed run copies the same cells."""
         given, known = self.settings, self.columns or names
         ignored = {*resolved_names(given.ignore, known)} - {given.group and resolved_name(given.group, known)}
+        ignored -= {*resolved_names(self.kept, known)}
         is_alike = not self.columns or 2 * sum(place >= 0 for place in matched(known, names)) >= len(known)
-        named = [resolved_name(each, known) for each in (given.label, given.weight, given.group) if each]
-        wanted = [each for each in dict.fromkeys([*(known if is_alike else names), *named]) if each not in ignored]
+        named = [resolved_name(each, known) for each in (*given.label_names(known), given.weight, given.group) if each]
+        others = resolved_names([*given.named_features(), *self.kept], known)
+        wanted = [
+            each for each in dict.fromkeys([*(known if is_alike else names), *named, *others]) if each not in ignored
+        ]
         used = {place for place in matched(wanted, names) if place >= 0 and not is_unnamed(names[place])}
         return {*range(len(names))} - used - {*(narrow if self._reads_narrow else ())}
 
@@ -60,9 +73,8 @@ class TableSniffer:
         known = criteo.COLUMNS if self.format == "criteo" else self.columns
         lacking = [each for each, place in zip(known, matched(known, names), strict=True) if place < 0]
         is_known = -1 not in matched(names, known)
-        return [
-            each for each in lacking if is_known and each not in (self.label, self.settings.weight, self.settings.group)
-        ]
+        needed = (*self.labels, self.settings.weight, self.settings.group)
+        return [each for each in lacking if is_known and each not in needed]
 
     def fields_of(self, name: str) -> list[str]:
         return [] if name in self.columns else [each for each in self.columns if each.startswith(f"{name}.")]
@@ -73,7 +85,7 @@ class TableSniffer:
     def named(self, name: str, head: list[bytes], with_folders: bool = False) -> tuple[Dialect, list[Row]]:
         """Return the file's dialect, with a name for every column, and its first rows."""
         known = criteo.COLUMNS if self.format == "criteo" else self.columns
-        named = [self.label] if self.label and not self.label.isdigit() else []
+        named = [each for each in self.labels if not each.isdigit()]
         folders = {*map(column_key, partition_of(name))} if with_folders else ()
         own = [each for each in known or named if column_key(each) not in folders]
         return self._completed(name, *find_dialect(name, head, self.settings, own), with_folders)
@@ -94,14 +106,15 @@ class TableSniffer:
             names, dialect = (*names, *folders), replace(dialect, appended=(*folders.values(),))
         if self.format == "table" and not self.columns:
             self.columns = all_named(names)
-            self.label = self.label and resolved_name(self.label, names)
         return replace(dialect, names=names, respelled=respelled), rows
 
     def _layout(self, name: str, dialect: Dialect, rows: list[Row]) -> FileLayout:
         warnings = table_warnings(name, dialect, rows, self.settings.reading_version > 1)
+        if not self.settings.has_label:
+            return FileLayout(self.format, None, dialect, (*warnings,))
         if self.label is None and (self.format == "table" or len(dialect.names) > criteo.FEATURES):
             others = [each for each in dialect.names if each not in criteo.COLUMNS[1:]]
-            self.label = guess_label(dialect.names, rows) or (others[0] if self.format == "criteo" else None)
+            self._guessed = guess_label(dialect.names, rows) or (others[0] if self.format == "criteo" else None)
             if self.format == "table" and self.label and (rivals := rival_labels(self.label, dialect.names, rows)):
                 warnings.append(
                     f"{self.label} is taken as the label, but {listed(rivals, 5)} could be it as well, with two "
@@ -129,7 +142,7 @@ class TableSniffer:
             )
         if not columns:
             return tuple(f"column_{place + 1}" for place in range(width))
-        unlabelled = tuple(each for each in columns if column_key(each) != column_key(self.label or ""))
+        unlabelled = tuple(each for each in columns if column_key(each) not in map(column_key, self.labels))
         if width not in (len(columns), len(unlabelled)):
             raise InputError(
                 f"{name} has no header, and {width} columns where {len(columns)} are expected: "
@@ -138,12 +151,13 @@ class TableSniffer:
         return columns if width == len(columns) else unlabelled
 
     def _why_unlabelled(self, dialect: Dialect, rows: list[Row]) -> str | None:
-        if self.label is not None and column_key(self.label) in map(column_key, dialect.names):
+        lacking = [each for each in self.labels if column_key(each) not in map(column_key, dialect.names)]
+        if self.labels and not lacking:
             return None
         if self.format == "criteo" and len(dialect.names) == criteo.FEATURES:
             return " (or lack their last one)."
-        if self.label is not None:
-            return f" named {self.label!r}, but {listed(dialect.names)}. Add it, or name another with --label."
+        if lacking:
+            return f" named {lacking[0]!r}, but {listed(dialect.names)}. Add it, or name another with --label."
         binary = two_valued(dialect.names, rows)
         return " that can be told by its name. Name it with --label" + (f": {listed(binary)}?" if binary else ".")
 

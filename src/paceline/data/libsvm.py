@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.arrays import Array, Bytes, Floats, Ids, Indices
 from paceline.data.lines import Lines, fetch_ahead
-from paceline.data.numbers import as_label, leading_digits, parse_number
+from paceline.data.numbers import leading_digits, parse_number
 from paceline.data.records import Records
 from paceline.data.sparse import (
     BAD_LABEL,
@@ -18,11 +18,14 @@ from paceline.data.sparse import (
     GOOD,
     LARGEST_VALUE,
     NO_LABEL,
+    LabelForm,
     Parsed,
     SparseRows,
     is_gap,
     skip_gaps,
+    sparse_label,
 )
+from paceline.data.targets import Target
 from paceline.data.text_files import FileLayout
 from paceline.kernels.jit import borrowing, inlined
 from paceline.kernels.memory import load_word
@@ -60,9 +63,18 @@ def _starts_with_weights(rows: list[list[bytes]]) -> bool:
     return bool(labels & {b"-1", b"+1"}) or repeats or (weighs and not has_both)
 
 
-def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool, fields: bool = False) -> SparseRows:
-    out = Parsed(lines, len(b" 1:1"), fields)
-    _parse(lines.text, lines.spans, need_labels, out.verdicts, out.labels, out.offsets, out.ids, out.values, out.fields)
+def parse(
+    records: Records,
+    lines: Lines,
+    *,
+    need_labels: bool,
+    skip_bad: bool,
+    fields: bool = False,
+    target: Target | None = None,
+) -> SparseRows:
+    out = Parsed(lines, len(b" 1:1"), fields, target)
+    outputs = out.verdicts, out.labels, out.offsets, out.ids, out.values, out.fields
+    _parse(lines.text, lines.spans, need_labels, out.label_form, *outputs)
     faults = {
         _BAD_FEATURE: f"{{}} is not {'field:' * fields}index:value, with a whole index of at least 0",
         _HUGE_INDEX: "the index in {} does not fit 64 bits",
@@ -107,6 +119,7 @@ def _parse(
     text: Bytes,
     spans: Indices,
     need_labels: bool,
+    form: LabelForm,
     verdicts: Indices,
     labels: Floats,
     offsets: Indices,
@@ -125,7 +138,7 @@ def _parse(
             verdict = NO_LABEL if need_labels else GOOD
         else:
             label, valid = parse_number(text, at, end)
-            labels[row] = as_label(label)
+            labels[row] = sparse_label(label, form)
             verdict = GOOD if not need_labels or (valid and not math.isnan(labels[row])) else BAD_LABEL
             at = skip_gaps(text, end, stop)
         if _is_query(text, at, stop):

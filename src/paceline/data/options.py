@@ -1,6 +1,8 @@
 """The settings that say how files are read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from paceline.config import kinds
 from paceline.config.kinds import list_of, one_of, switch, whole
@@ -16,6 +18,8 @@ OF_ROW_JOBS = frozenset({"weighted", "times", "missing", "bucket_values", "readi
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions(Options):
+    has_label: ClassVar[bool] = True
+
     data: tuple[str, ...] = setting((), kinds.paths, FREE, "Training files, folders or globs.")
     valid: tuple[str, ...] = setting(
         (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA",
@@ -28,7 +32,8 @@ class ReadOptions(Options):
         derived_from=("data",))
 
     label: str | None = setting(
-        None, kinds.text, MODEL, "The label's column. By default one named like label, target or click.", flag="COLUMN")
+        None, kinds.column_names, MODEL, "The label's column. By default one named like label, target or click.",
+        flag="COLUMN")
     positive: str | None = setting(
         None, kinds.label_value, MODEL, "The label that counts as a click, where that is not clear.", flag="VALUE")
     weight: str | None = setting(None, kinds.text, MODEL, "The column that holds each row's weight.", flag="COLUMN")
@@ -73,9 +78,33 @@ class ReadOptions(Options):
         inherited=True)
 # fmt: on
 
+    def label_names(self, columns: Sequence[str]) -> list[str]:
+        """Return the labels as they were typed. A job that takes several parts them at the commas."""
+        return [self.label] if self.label else []
+
+    def tasks(self) -> str:
+        """Return what is predicted of the labels, as --task gives it."""
+        return "binary"
+
+    def named_features(self) -> list[str]:
+        """Return the columns that the options make features."""
+        named = [name for option in KIND_OPTIONS for name in getattr(self, option)]
+        return named + [name for each in self.sequences() for name in each.split(":", 1)]
+
+    def sequences(self) -> Sequence[str]:
+        """Return each list whose items are another column's values, as LIST:COLUMN."""
+        return ()
+
     def why_inapplicable(self, name: str) -> str | None:
         if name in OF_COLUMNS and self.format in SPARSE_FORMAT_NAMES:
             return f"applies to a table's columns, and {self.format} has none"
         if name == "bucket_values" and self.format in ("table", "criteo"):
             return "applies to sparse rows, and a table's numbers always get buckets"
         return super().why_inapplicable(name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnlabelledOptions(ReadOptions):
+    """For a table in which no column is to be taken as the label."""
+
+    has_label = False

@@ -17,7 +17,7 @@ from paceline.data.options import ReadOptions
 from paceline.data.reading import columns_of
 from paceline.data.records import WITH_COMMENTS, Records
 from paceline.data.text_files import DataFile, FileLayout
-from paceline.data.typed_rows import typed_row
+from paceline.data.typed_rows import RowEncoder
 from paceline.decoding import cleaned, wide_encoding
 from paceline.errors import InputError
 
@@ -93,7 +93,7 @@ class RequestReader:
             raise InputError(
                 f"This model reads {self._settings.format} rows, which have no columns. Send them as text."
             )
-        rows, is_typed = [], self._columns.reading_version > 1
+        rows, is_typed, row_of = [], self._columns.reading_version > 1, RowEncoder().row
         for number, record in enumerate(records, 1):
             if not isinstance(record, dict):
                 raise InputError(f"row {number}: a record must be an object, with a key for each column.")
@@ -106,7 +106,7 @@ class RequestReader:
                 )
             values = [None if key is None else record[key] for key in keys]
             _check_depth(self._columns, values := [*map(_pairs_as_dict, values)] if is_typed else values, number)
-            rows.append(typed_row(values) if is_typed else _line(values))
+            rows.append(row_of(values) if is_typed else _line(values))
         layout = FileLayout(self._settings.format, None, Dialect(CELL_MARK, tuple(self._columns.features), False, 0))
         text = b"".join(rows) if is_typed else cleaned(b"\n".join(rows))
         return self._checked(in_memory(text, layout, True, len(rows) * is_typed))
@@ -146,7 +146,7 @@ class RequestReader:
     def _by_position(self, columns: Columns, lines: list[bytes]) -> Dialect:
         """The rows have the columns of the first training file, with its label or without."""
         names = self._trained["names"]
-        unlabelled = [name for name in names if name != columns.label]
+        unlabelled = [name for name in names if name not in columns.label_names]
         trained = "," if self._trained["separator"] == CELL_MARK else self._trained["separator"]
         for separator in dict.fromkeys([trained, *SEPARATORS]):
             text = b"\n".join(lines)

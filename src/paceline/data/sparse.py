@@ -1,14 +1,18 @@
 """Rows of any number of (id, value) features, and what their text formats share."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from paceline.arrays import Array, Bytes, Floats, Ids, Indices
 from paceline.data.buckets import bucket
 from paceline.data.lines import SPACE, TAB, Lines, quoted
+from paceline.data.numbers import as_label
 from paceline.data.records import Records
-from paceline.kernels.jit import compiled, inlined
+from paceline.data.targets import Target
+from paceline.kernels.jit import borrowing, compiled, inlined
 from paceline.kernels.keyed import draw, mix
 
 COLON, BAR = b":|"
@@ -19,7 +23,7 @@ LARGEST_VALUE = 1e15  # FTRL squares gradients, and float32 must hold the result
 GOOD, NO_LABEL, BAD_LABEL, BAD_VALUE = range(4)
 _FAULTS = {
     NO_LABEL: "a label is expected before {}",
-    BAD_LABEL: "the label {} is not 1, 0 or -1; if the file has other classes, relabel it",
+    BAD_LABEL: "the label {} is not 1, 0 or -1; for other labels, give --task",
     BAD_VALUE: f"the value in {{}} is not a number within ±{LARGEST_VALUE:g}",
 }
 
@@ -29,7 +33,7 @@ class SparseRows:
     """Row i has the features `ids[offsets[i]:offsets[i + 1]]`, with those `values`."""
 
     positions: Indices  # among the lines that were read; a skipped row leaves a gap
-    labels: Floats  # 1 or 0; NaN where there is none
+    labels: Floats  # [rows], or with several labels [rows, labels]. NaN where there is none.
     weights: Floats
     offsets: Indices
     ids: Ids
@@ -41,6 +45,19 @@ class SparseRows:
 
     def __len__(self) -> int:
         return len(self.positions)
+
+
+def taken(rows: SparseRows, which: Indices) -> SparseRows:
+    """Return these of the rows, in this order."""
+    sizes = np.diff(rows.offsets)[which]
+    offsets = np.append(0, sizes.cumsum())
+    own = np.arange(offsets[-1]) + np.repeat(rows.offsets[which] - offsets[:-1], sizes)
+    fields = None if rows.fields is None else rows.fields[own]
+    of_rows = {
+        name: each[which] for name in ("numbers", "groups", "seconds") if (each := getattr(rows, name)) is not None
+    }
+    first = rows.positions[which], rows.labels[which], rows.weights[which]
+    return SparseRows(*first, offsets, rows.ids[own], rows.values[own], fields, **of_rows)
 
 
 def by_field(rows: SparseRows, count: int) -> list[Ids]:
@@ -71,15 +88,42 @@ def _to_buckets(ids: Ids, values: Floats, no_edges: Array) -> None:
             ids[at], values[at] = draw(mix(ids[at]), bucket(no_edges, 0, float(values[at]))), 1
 
 
+def usual_weight(weights: Floats) -> float:
+    """Return the mean of the weights above 0, to two digits."""
+    return float(f"{counted.mean():.2g}") if len(counted := weights[weights > 0]) else 1.0
+
+
 def uneven_weights(rows: SparseRows) -> Floats | None:
     return None if (rows.weights == 1).all() else rows.weights
+
+
+class LabelForm(NamedTuple):
+    """A label is one of the `classes`, or a number within the bounds, or with neither it is 1, 0 or -1."""
+
+    classes: Array
+    least: float
+    most: float
+
+
+@borrowing
+def sparse_label(number: float, form: LabelForm) -> float:
+    """Return NaN for a number that is no label."""
+    if form.least <= form.most:
+        return number if form.least <= number <= form.most else math.nan
+    for place in range(len(form.classes)):
+        if form.classes[place] == number:
+            return float(place)
+    return math.nan if len(form.classes) else as_label(number)
 
 
 class Parsed:
     """Room for a parser's output. A bad row leaves no features, so the good rows' stay contiguous."""
 
-    def __init__(self, lines: Lines, least_bytes_per_feature: int, has_fields: bool = False) -> None:
+    def __init__(self, lines: Lines, least_bytes_per_feature: int, has_fields: bool, target: Target | None) -> None:
         self._lines, rows = lines, len(lines)
+        classes, bounds = (target.classes, target.bounds) if target else ((), (math.inf, -math.inf))
+        self.label_form = LabelForm(np.array(classes, float), *bounds)
+        self._faults = _FAULTS | ({BAD_LABEL: f"the label {{}} is not {target.expected()}"} if target else {})
         # Pages that are never written cost nothing.
         room = int((lines.spans[:, 1] - lines.spans[:, 0]).sum()) // least_bytes_per_feature + rows
         self.verdicts = np.empty((rows, 2), np.int64)
@@ -92,7 +136,7 @@ class Parsed:
         good = np.flatnonzero(self.verdicts[:, 0] == GOOD)
         if len(good) < len(self._lines) and not skip_bad:
             bad = np.flatnonzero(self.verdicts[:, 0] != GOOD)
-            records.refuse(self._lines, bad, lambda row: self._explain(row, _FAULTS | faults))
+            records.refuse(self._lines, bad, lambda row: self._explain(row, self._faults | faults))
         count = self.offsets[-1]
         offsets = np.append(self.offsets[good], count)
         features = self.ids[:count], self.values[:count], self.fields[:count] if len(self.fields) else None

@@ -15,7 +15,7 @@ from paceline.data.typed_rows import LONG_TEXT, NULL, TEXT, find_cells
 from paceline.kernels.jit import borrowing, inlined
 from paceline.kernels.keyed import draw
 
-# A file's map holds these, and then the column of each feature. A column that it lacks is -1.
+# A file's map holds these, and then the column of each feature and target. A column that it lacks is -1.
 SEPARATOR, WIDTH, LABEL, WEIGHT, GROUP, FEATURES = range(6)
 TYPED = -1  # In place of a separator.
 GOOD, WRONG_WIDTH = 0, WIDTH  # Any other verdict is the place in the map of the column at fault.
@@ -46,11 +46,25 @@ class KnownLabels(NamedTuple):
     rule: int
 
 
+class TargetForm(NamedTuple):
+    """The targets' known values lie one target after another."""
+
+    starts: Indices  # of each target's values, and the last one's end
+    codes: Ids
+    numbers: Array
+    labels: Array  # that each value stands for
+    others: Array  # The label of any other value, or NaN if that is a bad row's.
+    bounds: Array  # [targets, 2]: those of a label that is a number
+    rules: Indices
+
+
 class RowForm(NamedTuple):
     numbers: int
     rules: Indices  # of each category
+    seeds: Ids  # likewise
     buckets: NumberBuckets
     labels: KnownLabels
+    targets: TargetForm
     missing_hashes: Ids
     missing_numbers: Array
     reads_inf: bool
@@ -61,6 +75,7 @@ class NestedForm(NamedTuple):
     numbers: int
     categories: int
     list_rules: Indices
+    list_seeds: Indices
     list_marks: Indices
     list_scales: Array
     vectors: Indices
@@ -104,6 +119,23 @@ def _label(text: Bytes, tag: int, start: int, stop: int, known: KnownLabels) -> 
     return label
 
 
+@borrowing
+def _target(text: Bytes, tag: int, start: int, stop: int, form: TargetForm, target: int) -> tuple[float, bool]:
+    """Return a cell's label, NaN for a blank, and whether it was either."""
+    number, is_number = math.nan, False
+    if form.starts[target] == form.starts[target + 1] or not is_text(tag):
+        number, is_number = typed_cells.any_number(text, tag, start, stop)
+    if form.starts[target] == form.starts[target + 1]:
+        return number, is_number and not (number < form.bounds[target, 0] or number > form.bounds[target, 1])
+    code = cells.label_code(text, start, stop) if is_text(tag) else np.uint64(0)
+    for place in range(form.starts[target], form.starts[target + 1]):
+        if (form.codes[place] == code) | (form.numbers[place] == number):
+            return form.labels[place], True
+    if cells.is_blank(text, start, stop, form.rules[target]) if is_text(tag) else is_number and math.isnan(number):
+        return math.nan, True
+    return form.others[target], not math.isnan(form.others[target])
+
+
 @inlined
 def _add_bucket(value: float, column: int, buckets: NumberBuckets, terms: Terms, count: int) -> int:
     known, whole = not math.isnan(value), np.int64(value if 0 <= value < SMALL else 0.0)
@@ -122,12 +154,12 @@ def parse_rows(
     form: RowForm,
     need_labels: bool,
     verdicts: Indices,
-    rows: tuple[Floats, Floats, Ids, Array, Indices, Indices],
+    rows: tuple[Floats, Floats, Floats, Ids, Array, Indices, Indices],
     terms: Terms,
 ) -> bool:
     """Read the plain cells, and note the tags and bounds of the nested ones. Return whether any field is marked."""
     (text, spans, files, maps, marks, digits), (ids, values, fields) = source, terms
-    (labels, weights, groups, numbers, nested, offsets), buckets = rows, form.buckets
+    (labels, targets, weights, groups, numbers, nested, offsets), buckets = rows, form.buckets
     first_category, hashes, missing = FEATURES + form.numbers, form.missing_hashes, form.missing_numbers
     count, any_marked = int(offsets[0]), False
     for row in range(len(spans)):
@@ -160,7 +192,7 @@ def parse_rows(
             tag, start, stop = _cell(text, marks, place, is_typed)
             if len(hashes):
                 tag, start, stop = _cell_or_blank(text, marks, place, is_typed, hashes, missing)
-            at, seed, rule = np.uint64(count), np.uint64(field), form.rules[np.uint64(field)]
+            at, seed, rule = np.uint64(count), form.seeds[np.uint64(field)], form.rules[np.uint64(field)]
             values[at], fields[at] = 1, field
             if tag <= NULL:
                 ids[at], filled = cells.category(text, start, stop, seed, rule)
@@ -188,6 +220,17 @@ def parse_rows(
             tag, start, stop = _cell_or_blank(text, marks, places[LABEL], is_typed, hashes, missing)
             labels[row] = _label(text, tag, start, stop, form.labels)
             verdict = LABEL if math.isnan(labels[row]) else verdict
+        for target in range(targets.shape[1]):
+            entry = len(places) - targets.shape[1] + target
+            targets[row, target] = math.nan
+            if need_labels and places[entry] >= 0:
+                tag, start, stop = _cell(text, marks, places[entry], is_typed)
+                if len(hashes):
+                    tag, start, stop = _cell_or_blank(text, marks, places[entry], is_typed, hashes, missing)
+                value, valid = _target(text, tag, start, stop, form.targets, target)
+                # A row may lack one of several labels, but not the only one.
+                targets[row, target], valid = value, valid and (targets.shape[1] > 1 or not math.isnan(value))
+                verdict = verdict if valid else entry
         verdicts[row] = verdict
         if verdict != GOOD or (form.drops_weightless and weights[row] == 0):
             count = int(offsets[row])
@@ -234,10 +277,12 @@ def add_nested(
         for column in range(nested.shape[1] if verdicts[row] == GOOD else 0):
             cell = nested[row, column, 0], nested[row, column, 1], nested[row, column, 2]
             if column < lists:
-                list_form = form.categories + column, form.list_rules[column], form.list_scales[column]
+                list_form = form.list_seeds[column], form.list_rules[column], form.list_scales[column]
                 added = typed_cells.add_items(text, cell, form.list_marks[column], list_form, terms, count, digits)
                 for item in range(count, added):
                     any_marked |= fields[item] < 0
+                    moved = form.categories + column - list_form[0]  # The items have the seed as their field.
+                    fields[item] += moved if fields[item] >= 0 else -2 * moved
                 count, valid = max(count, added), added >= 0
             elif column < lists + len(form.vectors):
                 valid = typed_cells.read_vector(text, cell, numbers, row, first, form.vectors[column - lists])

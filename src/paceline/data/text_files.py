@@ -37,10 +37,14 @@ class FileLayout:
 Sniffer = Callable[[str, list[bytes]], FileLayout]
 
 
+KEPT_SUFFIX = ".kept"  # Beside typed rows, a file with it has the kept columns as they were.
+
+
 class RowSniffer(Protocol):
     """A `Sniffer` that holds many files to one format and one set of columns. `formats.FormatSniffer` is it."""
 
     settings: ReadOptions
+    kept: Sequence[str]  # The columns that `kept.KeptCells` will be asked for.
 
     def __call__(self, name: str, head: list[bytes]) -> FileLayout: ...
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -11,14 +12,14 @@ import pyarrow as pa
 from paceline.arrays import Bytes
 from paceline.data import files, memory_tables
 from paceline.data.arrow_sources import ArrowSource, Leaf, open_source
-from paceline.data.dialect import Dialect, Row, check_names
+from paceline.data.dialect import Dialect, Row, check_names, matched
 from paceline.data.lines import MAX_LINE_BYTES, Lines, joined
 from paceline.data.normalising import CELL_MARK
 from paceline.data.packing import packed
 from paceline.data.partitions import typed_value
 from paceline.data.pipeline import in_order
 from paceline.data.samples import typed_columns
-from paceline.data.text_files import DataFile, FileLayout, RowSniffer
+from paceline.data.text_files import KEPT_SUFFIX, DataFile, FileLayout, RowSniffer
 from paceline.decoding import cleaned
 from paceline.errors import InputError
 
@@ -37,19 +38,29 @@ class TypedCopy(Generic[Scan]):
 
     def write(self, scan: Callable[[Bytes], Scan], pool: ThreadPoolExecutor, ahead: int) -> Iterator[tuple[int, Scan]]:
         size, head, rows = 0, list[Lines](), 0
-        with open_source(self._name, self._source) as source, files.spool_file(self._spool) as copy:
+        with (
+            open_source(self._name, self._source) as source,
+            files.spool_file(self._spool) as copy,
+            ExitStack() as held,
+        ):
             dialect, leaves, constants = self._columns(source)
+            read = [name for place, name in enumerate(dialect.names) if place not in dialect.unread]
+            kept, writer = [place for place in matched(self._sniff.kept, read) if place >= 0], None
 
-            def pack(batch: Any) -> tuple[Lines, Scan]:
+            def pack(batch: Any) -> tuple[Lines, Scan, list[Any]]:
                 try:
                     arrays = [leaf.of(batch) for leaf in leaves] + [pa.repeat(each, len(batch)) for each in constants]
                     text, starts = packed(arrays, len(batch))
                 except pa.ArrowException:
                     self._refuse_type(leaves, batch)
                     raise
-                return Lines(text, np.stack([starts[:-1], starts[1:], starts[:-1]], axis=1)), scan(text)
+                return (
+                    Lines(text, np.stack([starts[:-1], starts[1:], starts[:-1]], axis=1)),
+                    scan(text),
+                    [*map(_plain, (arrays[place] for place in kept))],
+                )
 
-            for lines, found in in_order(pool, pack, source.batches(leaves), ahead):
+            for lines, found, cells in in_order(pool, pack, source.batches(leaves), ahead):
                 for row in np.flatnonzero(lines.spans[:, 1] - lines.spans[:, 0] > MAX_LINE_BYTES)[:1]:
                     raise InputError(
                         f"{self._name}, row {rows + row + 1}: the cells in use take more than "
@@ -57,6 +68,10 @@ class TypedCopy(Generic[Scan]):
                     )
                 if rows < _HEAD_ROWS and size < _HEAD_BYTES:
                     head.append(lines.take(slice(_HEAD_ROWS - rows)).compact())
+                if kept:
+                    table = pa.table([lines.spans[:, 0] + size, *cells], [*map(str, range(len(kept) + 1))])
+                    writer = writer or held.enter_context(pa.ipc.new_stream(copy.name + KEPT_SUFFIX, table.schema))
+                    writer.write(table)
                 copy.write(lines.text.data)
                 yield size, found
                 size, rows = size + len(lines.text), rows + len(lines)
@@ -95,6 +110,10 @@ class TypedCopy(Generic[Scan]):
         used = [each for place, each in enumerate([*leaves, *constants.values()]) if place not in unread]
         own = [each for each in used if isinstance(each, Leaf)]
         return Dialect(CELL_MARK, tuple(names), True, 1, unread=tuple(sorted(unread))), own, used[len(own) :]
+
+
+def _plain(array: Any) -> Any:
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
 def _as_text(head: Sequence[Lines], dialect: Dialect) -> list[Row]:

@@ -95,7 +95,29 @@ def time_text(seconds: float) -> str:
 
 def typed_row(values: Iterable[Any]) -> bytes:
     """Return the row of a JSON record's values."""
-    content = b"".join(map(_typed_cell, values))
+    return _with_header(b"".join(map(_typed_cell, values)))
+
+
+class RowEncoder:
+    """It gives what `typed_row` does. A list that rows share, as candidates do a user's history, is encoded once."""
+
+    def __init__(self) -> None:
+        self._lists: dict[int, tuple[list[Any], bytes]] = {}  # The last one in each column.
+
+    def row(self, values: Iterable[Any]) -> bytes:
+        return _with_header(
+            b"".join(
+                [self._list(*each) if type(each[1]) is list else _typed_cell(each[1]) for each in enumerate(values)]
+            )
+        )
+
+    def _list(self, column: int, value: list[Any]) -> bytes:
+        if column not in self._lists or self._lists[column][0] is not value:
+            self._lists[column] = value, _typed_cell(value)
+        return self._lists[column][1]
+
+
+def _with_header(content: bytes) -> bytes:
     return (TYPED_ROW | (TYPED_HEADER_BYTES + len(content)) << 8).to_bytes(TYPED_HEADER_BYTES, "little") + content
 
 

@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from paceline.arrays import Bytes, Floats, Ids, Indices
-from paceline.data.cells import infinity
+from paceline.arrays import Array, Bytes, Floats, Ids, Indices
+from paceline.data.cells import hashed, infinity
 from paceline.data.lines import SPACE, TAB, Lines, fetch_ahead, find_marks
-from paceline.data.numbers import as_label, parse_number
+from paceline.data.numbers import parse_number
 from paceline.data.records import Records
 from paceline.data.sparse import (
     BAD_LABEL,
@@ -21,11 +21,14 @@ from paceline.data.sparse import (
     LARGEST_VALUE,
     LARGEST_WEIGHT,
     NO_LABEL,
+    LabelForm,
     Parsed,
     SparseRows,
     is_gap,
     skip_gaps,
+    sparse_label,
 )
+from paceline.data.targets import Target
 from paceline.data.text_files import FileLayout
 from paceline.kernels.hashing import hash_text
 from paceline.kernels.jit import borrowing
@@ -39,6 +42,7 @@ _FAULTS = {
     _TAG_ALONE: "the row has no label: {} touches the | or starts with ', and so is a tag",
 }
 _QUOTE, _LOWER_A, _LOWER_Z = b"'az"
+_FIELD_BITS = np.uint64(0x7FFFFFFF)
 _NAN = tuple(b"nan")
 
 
@@ -46,12 +50,28 @@ def sniff(format: str, head: list[bytes]) -> FileLayout:
     return FileLayout(format, None if any(map(_has_label, head)) else " (a word that touches the first | is a tag).")
 
 
-def parse(records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool, text_values: bool = True) -> SparseRows:
-    """With `text_values`, `city:oslo` is one feature of value 1. The first release took it for a bad row."""
-    out = Parsed(lines, len(b" a"))
-    outputs = out.verdicts, out.labels, out.weights, out.offsets, out.ids, out.values
-    _parse(lines.text, lines.spans, need_labels, text_values, lines.room_for_marks(), *outputs)
+def parse(
+    records: Records,
+    lines: Lines,
+    *,
+    need_labels: bool,
+    skip_bad: bool,
+    text_values: bool = True,
+    fields: bool = False,
+    target: Target | None = None,
+) -> SparseRows:
+    """With `text_values`, `city:oslo` is one feature of value 1. The first release took it for a bad row.
+
+    With `fields`, each feature has the `field_of` its namespace.
+    """
+    out = Parsed(lines, len(b" a"), fields, target)
+    outputs = out.verdicts, out.labels, out.weights, out.offsets, out.ids, out.values, out.fields
+    _parse(lines.text, lines.spans, need_labels, out.label_form, text_values, lines.room_for_marks(), *outputs)
     return out.good_rows(records, skip_bad, _FAULTS)
+
+
+def field_of(namespace: str) -> int:
+    return int(hashed(namespace, 0) & _FIELD_BITS)
 
 
 def _has_label(record: bytes) -> bool:
@@ -68,7 +88,7 @@ def _is_word(text: Bytes, start: int, stop: int) -> bool:
 
 
 @borrowing
-def _preamble(text: Bytes, start: int, stop: int, need_labels: bool) -> tuple[float, float, int, int]:
+def _preamble(text: Bytes, start: int, stop: int, need_labels: bool, form: LabelForm) -> tuple[float, float, int, int]:
     """Return the label, the weight, a verdict, and the place of the first bar or of the word at fault."""
     bar = start
     while bar < stop and text[bar] != BAR:
@@ -84,7 +104,7 @@ def _preamble(text: Bytes, start: int, stop: int, need_labels: bool) -> tuple[fl
         if end == bar or (following == bar and text[at] == _QUOTE):
             break
         number, valid = parse_number(text, at, end)
-        label, weight = as_label(number) if words == 0 else label, number if words == 1 else weight
+        label, weight = sparse_label(number, form) if words == 0 else label, number if words == 1 else weight
         if words == 0 and need_labels and (not valid or math.isnan(label)):
             return label, weight, BAD_LABEL, at
         if words == 1 and not (valid and 0 <= number <= LARGEST_WEIGHT):
@@ -102,6 +122,7 @@ def _parse(
     text: Bytes,
     spans: Indices,
     need_labels: bool,
+    form: LabelForm,
     text_values: bool,
     marks: Indices,
     verdicts: Indices,
@@ -110,16 +131,17 @@ def _parse(
     offsets: Indices,
     ids: Ids,
     values: Floats,
+    fields: Array,
 ) -> None:
     count = 0
     for row in range(len(spans)):
         fetch_ahead(text, spans, row)
         stop = spans[row, 1]
-        labels[row], weights[row], verdict, word = _preamble(text, spans[row, 0], stop, need_labels)
+        labels[row], weights[row], verdict, word = _preamble(text, spans[row, 0], stop, need_labels, form)
         last = find_marks(text, word + 1, stop, (SPACE, TAB, COLON, BAR), marks) if verdict == GOOD else -1
         start, mark, opens, seed, scale, unnamed = word + 1, 0, True, np.uint64(0), 1.0, 0
         while mark <= last:
-            end = marks[np.uint64(mark)]
+            end, first = marks[np.uint64(mark)], count
             # Most words are a name alone, with a gap after it.
             while not opens and mark < last and end > start and text[np.uint64(end)] <= SPACE:
                 ids[np.uint64(count)], values[np.uint64(count)] = hash_text(text, start, end, seed), scale
@@ -144,6 +166,8 @@ def _parse(
             elif is_feature:
                 ids[np.uint64(count)], values[np.uint64(count)] = name, value * scale
                 count += 1
+            for feature in range(first, count if len(fields) else first):
+                fields[feature] = seed & _FIELD_BITS
             opens, mark, start = mark < last and text[np.uint64(end)] == BAR, mark + 1, end + 1
         verdicts[row, 0], verdicts[row, 1] = verdict, word
         count = count if verdict == GOOD else int(offsets[row])

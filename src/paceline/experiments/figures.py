@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from paceline.config import kinds
 from paceline.config.sources import Given
+from paceline.metrics.evaluation import flat_figures
 from paceline.trainer.costs import TIMES
 
 
@@ -22,6 +23,8 @@ METRICS = {
     "accuracy": Metric("Accuracy", ".4f", True),
     "logloss": Metric("Log loss", ".4f"),
     "loss": Metric("Loss"),
+    "rmse": Metric("RMSE", ".4f"),
+    "mae": Metric("MAE", ".4f"),
     "imbalance": Metric("Imbalance", ".1%"),
     "utilisation": Metric("Utilisation", ".1%", True),
     "communication_share": Metric("Communication share", ".1%"),
@@ -34,13 +37,21 @@ METRICS = {
     "replayed_steps": Metric("Steps replayed", ",.0f"),
     "same_model": Metric("Runs with the baseline's bits", ".0%", True),
 }
-QUALITIES = ("auc", "accuracy", "logloss", "loss")
+QUALITIES = ("auc", "accuracy", "rmse", "logloss", "loss")
 
+_OF_LISTS = ("recall_at_", "ndcg_at_")
 _BYTES = ("gradient_bytes", "pull_bytes", "feature_bytes")
 
 
 def about(name: str) -> Metric:
-    return METRICS.get(name, Metric(name))
+    if name.startswith(_OF_LISTS):
+        return Metric(name, ".4f", True)
+    label, _, own = name.rpartition(".")
+    return METRICS[own]._replace(label=name) if label and own in METRICS else METRICS.get(name, Metric(name))
+
+
+def is_known(name: str) -> bool:
+    return name.rpartition(".")[2] in METRICS or name.startswith(_OF_LISTS)
 
 
 def is_own_model(settings: Given) -> bool:
@@ -48,14 +59,17 @@ def is_own_model(settings: Given) -> bool:
 
 
 def kind_for(settings: Given, names: tuple[str, ...] = tuple(METRICS)) -> kinds.Kind:
-    """Return the parser of a metric's name. A user's own model may use any name."""
-    return kinds.text if is_own_model(settings) else kinds.one_of(*names)
+    """Return the parser of a metric's name. A user's own model may use any name, and so may labels and lists."""
+    has_own_names = (
+        is_own_model(settings) or "query" in settings or "task" in settings or "," in settings.get("label", "")
+    )
+    return kinds.text if has_own_names else kinds.one_of(*names)
 
 
 def of_run(summary: dict[str, Any]) -> dict[str, float]:
     """Return a run's metrics. Quality is measured on the test rows, or on the validation rows if there are none."""
     scored, takeovers = summary["test"] or summary["valid"] or {}, summary.get("takeovers", [])
-    found = {name: value for name, value in scored.items() if name not in ("rows", "skipped_rows")}
+    found = {name: value for name, value in flat_figures(scored).items() if name not in ("rows", "skipped_rows")}
     found |= {name: summary.get(name) for name in ("seconds", "rows_per_second", "imbalance", "epsilon")}
     found |= {
         "traffic_mb": sum(summary.get(name) or 0 for name in _BYTES) / 1e6,

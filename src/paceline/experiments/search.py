@@ -113,7 +113,7 @@ def _goal(sheet: TomlTable, base: Given, target: float | None) -> Goal:
     job = job_type(base["job"])
     metric = sheet.take("metric", figures.kind_for(base, job.metrics), job.goal_metric)
     usual = "higher" if figures.about(metric).higher_is_better else "lower"
-    if metric not in figures.METRICS and "better" not in sheet.values:
+    if not figures.is_known(metric) and "better" not in sheet.values:
         raise InputError(f'{sheet.place}Say which way {metric} improves: better = "higher" or "lower".')
     better = sheet.take("better", kinds.one_of("higher", "lower"), usual)
     filed_target = sheet.take("target", kinds.number("a number", lambda _: True))

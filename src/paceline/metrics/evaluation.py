@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ OF_EVERY_LINE = ("step", "epoch", "rows", "loss", "seconds")
 OF_LAST_STEP = ("lr", "grad_norm")  # Other logged values are averaged over a line's steps, as the loss is.
 
 _WINDOW_ROWS = 20_000
+_OF_EACH_LABEL = ("auc", "group_auc", "accuracy", "logloss", "rmse", "mae")
 
 
 def evaluate(parts: Iterable[Scores], negative_rate: float = 1.0) -> dict[str, Any]:
@@ -69,6 +70,14 @@ class Meter:
             return {"loss": loss} | {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
         last = self._recent[-1].rows(slice(-self._batch, None))
         return {"loss": loss} | last.objective.running_figures(pooled(self._recent), last)
+
+
+def flat_figures(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the figures with each label's qualities among them, named LABEL.FIGURE."""
+    found = {name: each for name, each in figures.items() if name != "labels"}
+    for label, own in figures.get("labels", {}).items():
+        found |= {f"{label}.{name}": own[name] for name in _OF_EACH_LABEL if name in own}
+    return found
 
 
 def running_text(figures: dict[str, Any]) -> str:

@@ -4,9 +4,10 @@ from typing import Any
 
 from paceline.metrics.heads import Head, Heads
 from paceline.metrics.objectives import BINARY, MULTICLASS, MULTILABEL, OWN_LOSS, Regression
+from paceline.metrics.retrieval import Retrieval
 
 _PLAIN = {each.name: each for each in (BINARY, MULTICLASS, MULTILABEL, OWN_LOSS)}
-_WITH_ARGUMENTS = {each.name: each for each in (Regression,)}
+_WITH_ARGUMENTS = {each.name: each for each in (Regression, Retrieval)}
 
 
 def objective_from(described: dict[str, Any]) -> Any:

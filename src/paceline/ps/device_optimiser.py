@@ -61,7 +61,7 @@ class DeviceOptimiser(RuleOptimiser):
         for name, span in self._ranges.items():
             self._places[name] = slice(size, size + span.stop - span.start)
             size = -(-self._places[name].stop // _ALIGNED_VALUES) * _ALIGNED_VALUES
-        self._all = torch.zeros((1 + self._states, size), device=device)
+        self._all = torch.zeros((1 + self._states + bool(self._average), size), device=device)
         self._host_sums: Array = np.zeros(size, layout.spec.gradient_dtype)
         self._sums = upload(self._host_sums, device)
         self._decay: Tensor | None = None
@@ -87,7 +87,12 @@ class DeviceOptimiser(RuleOptimiser):
         if self._decay is not None:
             decayed = (totals.float() * (scale * clipped)).add_(self._decay * values)
             gradient = torch.where(self._decay > 0, decayed, gradient)
-        values.sub_(DESCENTS[type(self._rule)](self._all[1:], gradient, *self._rule.constants(step)))
+        values.sub_(DESCENTS[type(self._rule)](self._all[1 : 1 + self._states], gradient, *self._rule.constants(step)))
+        if self._average:
+            self._all[-1].add_((values - self._all[-1]).mul_(self._average_gain(step)))
+
+    def averages(self) -> dict[str, Any]:
+        return {name: self._all[-1, place] for name, place in self._places.items() if self._average}
 
     def _side_by_side(self, sums: Mapping[str, Any]) -> Tensor:
         flat = [sums[name].reshape(-1) for name in self._places]
@@ -106,3 +111,5 @@ class DeviceOptimiser(RuleOptimiser):
         for (name, offset), block in part.dense.items():
             start, kept = self._places[name].start + offset - self._ranges[name].start, block[: len(self._all)]
             self._all[: len(kept), start : start + kept.shape[1]] = upload(kept, self._device)
+            if self._average and len(block) == 1:
+                self._all[-1, start : start + kept.shape[1]] = self._all[0, start : start + kept.shape[1]]

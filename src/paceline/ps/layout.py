@@ -5,7 +5,7 @@ size. Only the map from those to servers depends on the cluster.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -21,6 +21,7 @@ _CHUNK_VALUES = 4096
 
 VALUE, CONSTANT, NUMBER = "value", "constant", "number"
 AVERAGE = "average"  # The slot of a tensor's average over the steps. Where there is one, the model is scored with it.
+ATTACHED = "attached."  # It starts the names of the constants that are `Setup.attachments`.
 OPTIMISER = ""  # In a tensor's place, it names the state of a user's optimiser that belongs to no one tensor.
 
 
@@ -42,6 +43,8 @@ class ModelSpec:
     undivided: bool = False  # Whether the optimiser must have all dense tensors in one place.
     lockstep: bool = False  # Whether workers exchange values as they compute, so that even one with no rows must.
     follows_validation: bool = False  # Whether the optimiser must hear each validation's figure.
+    table_rule: Rule | None = None  # The tables' own, which takes a step's summed gradient and not its mean.
+    average: int = 0  # The most steps over which the dense tensors are averaged for scoring. 0: they are not.
     open_tables: bool = False  # Whether library clients create tables, which `tables` then does not list.
 
     @property
@@ -77,7 +80,8 @@ class Values:
 class Part:
     """A bounded piece of a model's state, the unit of saving and restoring.
 
-    A dense range is keyed by its tensor and offset, and is [1 + states, length]. A table's is ids and
+    A dense range is keyed by its tensor and offset, and is [1 + states, length]. If the model has an average, that
+    is its last row. A table's is ids and
     rows of [n, 1 + states, dim]. A user's tensors are whole, keyed by name and by what they hold: the
     VALUE, a CONSTANT, or some optimiser state.
 
@@ -218,6 +222,10 @@ class Layout:
                 if name in ranges or is_constant or (name == OPTIMISER and (ranges or self.spec.tables)):
                     share.whole[name, slot] = array
         return shares
+
+
+def attached_among(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {name.removeprefix(ATTACHED): each.copy() for name, each in arrays.items() if name.startswith(ATTACHED)}
 
 
 def even_owners(servers: int) -> Indices:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from paceline.arrays import Array, Floats, Indices, on_host
+from paceline.kernels.jit import compiled
 from paceline.ps.layout import Layout, Part
 
 _ONLY_ROW = np.zeros(1, np.int64)
@@ -64,9 +65,10 @@ class RuleOptimiser(Optimiser):
         assert layout.spec.rule is not None
         self._rule, self._ranges = layout.spec.rule, layout.ranges[server]
         self._decays = layout.spec.decays
-        self._states = self._rule.states if stateful else 0
+        self._table_rule, self._average = layout.spec.table_rule or self._rule, layout.spec.average * stateful
+        self._states, self._table_states = (each.states * stateful for each in (self._rule, self._table_rule))
         self.blocks = {
-            name: np.zeros((1, 1 + self._states, span.stop - span.start), np.float32)
+            name: np.zeros((1, 1 + self._states + bool(self._average), span.stop - span.start), np.float32)
             for name, span in self._ranges.items()
         }
 
@@ -77,6 +79,9 @@ class RuleOptimiser(Optimiser):
     def values(self) -> dict[str, Array]:
         return {name: block[0, 0] for name, block in self.blocks.items()}
 
+    def averages(self) -> dict[str, Array]:
+        return {name: block[0, -1] for name, block in self.blocks.items() if self._average}
+
     def sketch(self) -> dict[str, Array]:
         return {}
 
@@ -84,10 +89,10 @@ class RuleOptimiser(Optimiser):
         return {}
 
     def states(self, table: str) -> int:
-        return self._states
+        return self._table_states
 
     def step_table(self, table: str, rows: Floats, slots: Indices, sums: Array, scale: float, step: int) -> None:
-        self._rule.apply(rows, slots, sums, scale, step)
+        self._table_rule.apply(rows, slots, sums, scale, step)
 
     def step_dense(self, sums: Mapping[str, Array], scale: float, clipped: float, step: int) -> None:
         for name, total in sums.items():
@@ -95,6 +100,12 @@ class RuleOptimiser(Optimiser):
             if decay := np.float32(self._decays.get(name, 0)):
                 gradient, factor = gradient.astype(np.float32) * np.float32(factor) + decay * block[:, 0], 1.0
             self._rule.apply(block, _ONLY_ROW, gradient, factor, step)
+            if self._average:
+                _follow(block[0, -1], block[0, 0], np.float32(self._average_gain(step)))
+
+    def _average_gain(self, step: int) -> float:
+        """The average spans about the last quarter of the steps, up to its limit, so first values soon leave it."""
+        return max(1 / self._average, 4 / (step + 3))
 
     def parts(self) -> Iterator[Part]:
         if self.blocks:
@@ -105,3 +116,11 @@ class RuleOptimiser(Optimiser):
         for (name, offset), block in part.dense.items():
             start, own = offset - self._ranges[name].start, self.blocks[name][0]
             own[: len(block), start : start + block.shape[1]] = block[: len(own)]
+            if self._average and len(block) == 1:  # First values are their own average.
+                own[-1, start : start + block.shape[1]] = block[0]
+
+
+@compiled
+def _follow(average: Floats, values: Floats, gain: np.float32) -> None:
+    for at in range(len(values)):
+        average[at] += (values[at] - average[at]) * gain

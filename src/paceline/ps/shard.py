@@ -176,9 +176,10 @@ class Shard:
         if not summed.per_count:
             self.optimiser.skip_step(number)
             return
+        table_scale = summed.scale * factor * (summed.rows if self.spec.table_rule else 1)
         for name in summed.tables:
             slots, sums = self._admit(name, step, summed)
-            self.optimiser.step_table(name, self.tables[name].rows, slots, sums, summed.scale * factor, number)
+            self.optimiser.step_table(name, self.tables[name].rows, slots, sums, table_scale, number)
         self.optimiser.step_dense(summed.dense, summed.scale, factor, number)
 
     def figures(self) -> dict[str, Any]:

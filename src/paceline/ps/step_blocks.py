@@ -101,4 +101,4 @@ class StepBlockQueue:
             yield peer, Message("step block claimed", {"key": message.get("claim", int), "number": self._claimed})
         while (step := ledger.step) in self._waiting:
             sender, step_block = self._waiting.pop(step)
-            yield sender, Message("logits", {"key": step}, {"logits": self._take(self._shard, step_block)})
+            yield sender, Message("logits", {"key": step}, {"logits": self._take(self._shard, step_block).reshape(-1)})

@@ -11,8 +11,8 @@ from paceline.reports.charts import GREY, BarChart, Bars, LineChart, Marker, Ser
 from paceline.reports.run import Line, Run
 
 NAMES = {"auc": "AUC", "group_auc": "Group AUC", "logloss": "Log loss", "accuracy": "Accuracy", "loss": "Loss"}
-NAMES |= {"lr": "Learning rate", "grad_norm": "Gradient norm"}
-COUNTS = ("rows", "skipped_rows", "groups", "one_class_groups")
+NAMES |= {"lr": "Learning rate", "grad_norm": "Gradient norm", "rmse": "RMSE", "mae": "MAE"}
+COUNTS = ("rows", "skipped_rows", "groups", "one_class_groups", "unknown_items")
 
 _MOST_POINTS, _MOST_DOTS = 240, 30
 _SHADES = {"train": colour(0), "valid": colour(1), "test": colour(4)}

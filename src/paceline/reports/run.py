@@ -10,6 +10,7 @@ from typing import Any
 
 from paceline.config.sources import read_config
 from paceline.errors import InputError
+from paceline.metrics.evaluation import flat_figures
 from paceline.storage import refuse_newer
 from paceline.trainer import checkpoints
 from paceline.trainer.folder import FORMAT, RunFolder, is_local
@@ -69,7 +70,7 @@ class Run:
     @cached_property
     def validations(self) -> dict[int, Line]:
         last = {each["step"]: each["valid"] for each in self.progress.epochs[-1:] if each["valid"]}
-        return self.progress.planned_validations() | last
+        return {step: flat_figures(each) for step, each in (self.progress.planned_validations() | last).items()}
 
     @property
     def best_step(self) -> int | None:
@@ -78,7 +79,7 @@ class Run:
     def figures(self, split: str) -> Line:
         """Return a split's metrics for the final model, or for the best one so far if the run is unfinished."""
         if self.summary or split != "valid":
-            return self.summary.get(split) or {}
+            return flat_figures(self.summary.get(split) or {})
         return self.validations.get(self.best_step or 0, {})
 
     def total(self, name: str) -> Any:

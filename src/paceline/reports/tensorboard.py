@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError
+from paceline.metrics.evaluation import flat_figures
 
 _NOT_CHARTED = ("step", "round", "epoch", "seconds", "applied", "skipped_rows")
 
@@ -37,7 +38,7 @@ class TensorBoardWriter:
     def add(self, split: str, step: int, figures: Mapping[str, Any] | None) -> None:
         values = [
             {"tag": f"{split}/{name}", "simple_value": value}
-            for name, value in (figures or {}).items()
+            for name, value in flat_figures(figures or {}).items()
             if isinstance(value, int | float) and name not in _NOT_CHARTED
         ]
         if values:

@@ -5,7 +5,18 @@ from paceline.trainer.job_type import step_job
 from paceline.trainer.setup import Setup
 from paceline.trainer.streams import ENDLESS
 
-_PRINTED_RATES = ("lr", "alpha", "beta", "l1", "l2", "dropout", "input_dropout", "weight_decay", "embedding_l2")
+_PRINTED_RATES = (
+    "lr",
+    "embedding_lr",
+    "alpha",
+    "beta",
+    "l1",
+    "l2",
+    "dropout",
+    "input_dropout",
+    "weight_decay",
+    "embedding_l2",
+)
 
 
 def outline(setup: Setup) -> list[str]:

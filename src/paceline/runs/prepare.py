@@ -36,7 +36,9 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
     defaults = job.defaults(settings, train, rows, described)
     settings = replace(settings, **{name: value for name, value in defaults.items() if name not in given})
     if isinstance(train, StreamDataset):
-        settings = replace(settings, epochs=1, shuffle=False)
+        settings, given = replace(settings, epochs=1, shuffle=False), given | {"epochs": 1}
+    tuned = job.tuned(settings, given, train, rows, described)
+    settings = replace(settings, **{name: value for name, value in tuned.items() if name not in given})
     if settings.exact and "grain" not in given:
         settings = replace(settings, grain=default_grain(settings.batch))
     features = job.validate(settings, datasets, described, notify)
@@ -44,7 +46,11 @@ def prepare(given: Given, folder: Path, spool: Path, origin: Checkpoint | None, 
         features = job.with_new_data(features, train)
     settings = _place_parameters(settings, given, job.has_tables(features))
     settings = _plan_traffic(settings, given)
-    setup = Setup(settings, features, datasets, str(folder), str(origin.path.absolute()) if origin else None, resumed)
+    start = None
+    if origin:
+        start = str((origin.path if resumed else job.starting_point(settings, features, origin, spool)).absolute())
+    attachments = job.attachments(settings, features, train, origin, resumed)
+    setup = Setup(settings, features, datasets, str(folder), start, resumed, attachments=attachments)
     _check_validation(setup, notify)
     return setup
 

@@ -19,7 +19,7 @@ from paceline.trainer import checkpoints
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.folder import FORMAT, RunFolder
 from paceline.trainer.items import UNCHECKED_DATA, IndexedDataset
-from paceline.trainer.job_type import StepJob
+from paceline.trainer.job_type import StepJob, step_job
 from paceline.trainer.plan import RowDataset
 from paceline.trainer.setup import Setup
 
@@ -47,9 +47,12 @@ def continued(given: Given, mirrors: Mirrors) -> tuple[Given, Checkpoint]:
         raise InputError(f"--from {given['from']} is an export, which has no optimiser state. Name its run.")
     origin = checkpoints.pick(run)
     fixed = _names(origin.settings, Scope.MODEL)
-    _refuse_changes(given, origin.settings, fixed, "--from", "train from scratch")
     inherited = {name for name, info in origin.settings.declared().items() if info.inherited}
-    return _stored(origin.settings, fixed | inherited) | given, origin
+    stored, job = _stored(origin.settings, fixed | inherited), job_type(origin.settings.job)
+    is_same_job = isinstance(job, StepJob) and given.get("job", origin.settings.job) == origin.settings.job
+    changed = step_job(origin.settings).continued(stored, given, origin.features) if is_same_job else {}
+    _refuse_changes(given, origin.settings, fixed - changed.keys(), "--from", "train from scratch")
+    return {name: value for name, value in (stored | given | changed).items() if value not in (None, ())}, origin
 
 
 def check_same_rows(datasets: Mapping[str, RowDataset | IndexedDataset], last: Checkpoint, folder: Path) -> None:

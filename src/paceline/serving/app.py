@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
+import numpy as np
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from paceline.arrays import Array
 from paceline.errors import InputError
 from paceline.serving.batching import Answered, Batcher, Overloaded
 from paceline.serving.mapped import Overwritten
-from paceline.serving.predictor import PredictRequest, TooLarge
+from paceline.serving.predictor import MAX_ROWS, PredictRequest, TooLarge
 from paceline.serving.prometheus import ServerMetrics
 from paceline.serving.served import ModelSource, ServedModel
 
@@ -103,23 +104,27 @@ class App:
             return _error(401, advice, ((b"www-authenticate", b"Bearer"),))
         if path == "/metrics":
             return Response(200, generate_latest(self._gauges.registry), (), CONTENT_TYPE_LATEST.encode())
-        return await self._predict(headers, _skips_bad_rows(scope["query_string"]), receive)
+        return await self._predict(headers, dict(parse_qsl(scope["query_string"].decode("latin-1"))), receive)
 
     def _admits(self, authorization: bytes) -> bool:
         scheme, _, token = authorization.partition(b" ")
         return self._token is None or (scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token))
 
-    async def _predict(self, headers: dict[bytes, bytes], skip_bad: bool, receive: Receive) -> Response:
+    async def _predict(self, headers: dict[bytes, bytes], options: dict[str, str], receive: Receive) -> Response:
+        skip_bad = _skips_bad_rows(options)
         if headers.get(b"content-encoding", b"identity").lower() != b"identity":
             return _error(415, "The body must not be compressed. Leave Content-Encoding out.")
         _check_size(int(headers.get(b"content-length", 0)))
         with self._place_in_queue() as pieces:
             body = await self._body(receive, pieces)
-            request = PredictRequest(body, _is_json(headers.get(b"content-type", b""), body), skip_bad)
+            request = PredictRequest(body, _is_json(headers.get(b"content-type", b""), body), skip_bad, options)
             predictions, served = await self._scored(request, receive)
         self._gauges.rows.inc(len(predictions))
         model: Headers = ((b"x-paceline-model", served.model.encode()),) if served.model else ()
-        return Response(200, b'{"predictions": %b}' % (await _listed(predictions)).encode(), model)
+        answer = b'"predictions": %b' % (await _listed(predictions)).encode()
+        if request.has_candidates and (ranking := _ranking(predictions, request)) is not None:
+            answer += b', "ranking": %b' % (await _listed(ranking)).encode()
+        return Response(200, b"{%b}" % answer, model)
 
     async def _scored(self, request: PredictRequest, receive: Receive) -> tuple[Array, ServedModel]:
         self._unanswered.add(answered := self._batcher.submit(request))
@@ -195,8 +200,20 @@ def _check_size(size: int) -> None:
         raise TooLarge(f"A request may have at most {MAX_BODY_BYTES >> 20} MiB. Send the rows in several.")
 
 
-def _skips_bad_rows(query: bytes) -> bool:
-    given = dict(parse_qsl(query.decode("latin-1"))).get("bad_rows", "error") if query else "error"
+def _ranking(predictions: Array, request: PredictRequest) -> Array | None:
+    """Return the places of the best candidates, the best first. Classes have no order."""
+    if labels := predictions.dtype.names:
+        if (label := request.options.get("by", labels[0])) not in labels:
+            raise InputError(f"by is {label!r:.60}, but the labels are {', '.join(labels)}.")
+        predictions = predictions[label]
+    if predictions.dtype.kind != "f":
+        return None
+    scored = len(predictions) - int(np.isnan(predictions).sum())
+    return np.argsort(-predictions, kind="stable")[: min(scored, request.top(MAX_ROWS))]
+
+
+def _skips_bad_rows(options: dict[str, str]) -> bool:
+    given = options.get("bad_rows", "error")
     if given not in ("error", "skip"):
         raise InputError(f"bad_rows is {given!r:.60}, but must be error or skip.")
     return given == "skip"
@@ -218,6 +235,13 @@ async def _listed(predictions: Array) -> str:
 
 
 def _items(predictions: Array) -> str:
+    if labels := predictions.dtype.names:
+        keys, columns = [*map(json.dumps, labels)], [_each_item(predictions[label]) for label in labels]
+        return ",".join("{" + ",".join(map("{}:{}".format, keys, row)) + "}" for row in zip(*columns, strict=True))
     if predictions.dtype.kind != "f":
         return json.dumps(predictions.tolist())[1:-1]
     return (("%.9g," * len(predictions)) % tuple(predictions.tolist()))[:-1].replace("nan", "null")
+
+
+def _each_item(column: Array) -> list[str]:
+    return _items(column).split(",") if column.dtype.kind == "f" else [*map(json.dumps, column.tolist())]

@@ -21,14 +21,14 @@ class Changes:
 
     @classmethod
     def between(cls, earlier: StoredModel, later: StoredModel) -> "Changes":
-        changes = cls({name: each for name, each in later.tensors.items() if _differs(each, earlier.tensors[name])})
+        changes = cls({name: each for name, each in later.tensors.items() if _differs(each, earlier.tensors.get(name))})
         for name, table in later.tables.items():
-            if name in earlier.tables:
+            if name in earlier.tables and earlier.tables[name].dim == table.dim:
                 changes.tables[name], changes.evicted[name] = _compared(earlier.tables[name], table)
             else:
                 changes.tables[name] = table
         for name, table in earlier.tables.items():
-            if name not in later.tables:
+            if name not in later.tables or later.tables[name].dim != table.dim:
                 changes.evicted[name] = SortedTable(0, [TableRows.of_ids(each.ids) for each in table.pieces])
         return changes
 
@@ -55,8 +55,8 @@ def _flattened(layers: list[SortedTable]) -> SortedTable:
     return writer.table()
 
 
-def _differs(one: Array, other: Array) -> bool:
-    return one.dtype != other.dtype or one.tobytes() != other.tobytes()
+def _differs(one: Array, other: Array | None) -> bool:
+    return other is None or (one.dtype, one.shape) != (other.dtype, other.shape) or one.tobytes() != other.tobytes()
 
 
 def _compared(earlier: SortedTable, later: SortedTable) -> tuple[SortedTable, SortedTable]:

@@ -1,7 +1,7 @@
 """Writing an export. It appears, or takes an earlier one's place, whole or not at all."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
@@ -15,6 +15,7 @@ from paceline.config import kinds
 from paceline.config.options import Scope
 from paceline.config.schema import Settings
 from paceline.errors import InputError
+from paceline.jobs import job_type
 from paceline.ps import saved
 from paceline.serving import exports, tensor_files
 from paceline.serving.deltas import Changes
@@ -26,15 +27,19 @@ from paceline.temporary import DRAFT_SUFFIX, draft_folder, locked
 
 _PART_BYTES = 64 << 20
 _PARTS = "weights-*.safetensors"
+_OF_STARTING = ("add", "pretrained")  # These settings name paths, or need one.
+FOR_OTHER_TOOLS = ("model.onnx", "inputs.json", "item_vectors.npy", "items.csv")
 
 
-def export(stored: StoredModel, out: Path, since: Path | None = None, bases: Sequence[Path] = ()) -> dict[str, Any]:
+def export(
+    stored: StoredModel, out: Path, since: Path | None = None, bases: Sequence[Path] = (), onnx: bool = False
+) -> dict[str, Any]:
     """Write a model, or with `since` what has changed from that export. Return a summary."""
-    return export_after(stored, out, None if since is None else partial(_earlier, since, bases, out, stored))
+    return export_after(stored, out, None if since is None else partial(_earlier, since, bases, out, stored), onnx)
 
 
 def export_after(
-    stored: StoredModel, out: Path, since: Callable[[], tuple[StoredModel, Export]] | None
+    stored: StoredModel, out: Path, since: Callable[[], tuple[StoredModel, Export]] | None, onnx: bool = False
 ) -> dict[str, Any]:
     """`since` gives an earlier model and its export."""
     stored.check()
@@ -48,7 +53,9 @@ def export_after(
     about = {"job": stored.settings.job, "step": stored.step, "model": model, "base": base}
     manifest = {"format": exports.FORMAT, "paceline": __version__, **about}
     manifest |= {"settings": _portable(stored.settings), "features": stored.features}
-    size = _write(out, changes, manifest, sources)
+    manifest |= {"tensors": sorted(stored.tensors)} if since else {}
+    others = () if since else job_type(stored.settings.job).export_files(stored, onnx)
+    size = _write(out, changes, manifest, sources, others)
     return about | {
         "rows": sum(map(len, changes.tables.values())),
         "evicted_rows": sum(map(len, changes.evicted.values())),
@@ -59,7 +66,7 @@ def export_after(
 def _check_out(out: Path, model: str, is_delta: bool) -> None:
     if not out.exists():
         return
-    ours = (MANIFEST, _PARTS, f".*{DRAFT_SUFFIX}", mirrors.UPLOADED)
+    ours = (MANIFEST, _PARTS, *FOR_OTHER_TOOLS, f".*{DRAFT_SUFFIX}", mirrors.UPLOADED)
     if not out.is_dir() or not all(any(map(each.match, ours)) for each in out.iterdir()):
         raise InputError(f"{out} exists, and is not an export. Name a new folder, or an export to replace.")
     refuse_newer(out / MANIFEST, exports.FORMAT)
@@ -91,11 +98,18 @@ def _portable(settings: Settings) -> dict[str, Any]:
         for name, value in settings.stored().items()
         if declared[name].scope != Scope.LAUNCH and declared[name].kind not in (kinds.path, kinds.location, kinds.paths)
     }
+    kept = {name: value for name, value in kept.items() if name not in _OF_STARTING}
     return kept | ({"model": Path(kept["model"]).name} if "model" in kept else {})
 
 
-def _write(out: Path, changes: Changes, manifest: dict[str, Any], sources: Sequence[StoredModel]) -> int:
-    """Return the bytes written."""
+def _write(
+    out: Path,
+    changes: Changes,
+    manifest: dict[str, Any],
+    sources: Sequence[StoredModel],
+    others: Iterable[tuple[str, Iterable[bytes]]],
+) -> int:
+    """Return the bytes written. `others` are the files for other tools."""
     out = out.resolve()
     replaces = out.exists()
     with ExitStack() as held:
@@ -105,6 +119,11 @@ def _write(out: Path, changes: Changes, manifest: dict[str, Any], sources: Seque
         except OSError as error:
             raise InputError(f"Cannot create {out}: {error.strerror}. Name another folder.") from None
         parts = dict(_write_part(draft, number, content) for number, content in enumerate(_parts(changes)))
+        names = []
+        for name, content in others:
+            with replacing(draft / name) as file:
+                file.writelines(content)
+            names.append(name)
         for source in sources:
             source.check()
         created = datetime.now(UTC).isoformat(timespec="microseconds")
@@ -115,10 +134,12 @@ def _write(out: Path, changes: Changes, manifest: dict[str, Any], sources: Seque
         with locked(out):
             _check_out(out, manifest["model"], manifest["base"] is not None)  # Another export may have come first.
             # Parts are named by their content, so the old ones stay whole until the manifest has changed.
-            for name in (*parts, MANIFEST):
+            for name in (*parts, *names, MANIFEST):
                 (draft / name).replace(out / name)
             for stale in [each for each in out.glob(_PARTS) if each.name not in parts]:
                 stale.unlink()
+            for name in {*FOR_OTHER_TOOLS} - {*names}:
+                (out / name).unlink(missing_ok=True)
             sync_folder(out)
         return size
 

@@ -16,6 +16,7 @@ from paceline.config.sources import build_stored
 from paceline.errors import InputError
 from paceline.jobs import job_type
 from paceline.ps import saved
+from paceline.ps.layout import ATTACHED
 from paceline.serving.deltas import Changes, applied
 from paceline.serving.mapped import MappedFile, Opener
 from paceline.serving.sorted_table import SortedTable, TableRows
@@ -158,21 +159,27 @@ def assembled(
     settings = replace(build_stored(last.manifest["settings"], f"{last.path / MANIFEST}: "), device="cpu")
     stored = StoredModel(settings, last.manifest["features"], last.manifest["step"], whole.tensors, whole.tables)
     stored = applied((each.changes(open_file) for each in exports[1:]), stored)
+    if len(exports) > 1 and "tensors" in last.manifest:  # Those that a model has lost under --from are left out.
+        stored = replace(
+            stored, tensors={name: stored.tensors[name] for name in stored.tensors.keys() & last.manifest["tensors"]}
+        )
     if len(exports) > 1 and stored.digest() != last.model:
         raise InputError(f"{last.path} and its bases do not add up to the model that was exported. Export it again.")
     return stored
 
 
 def is_same_kind(one: StoredModel, other: StoredModel) -> bool:
-    """Whether two models differ only in their values, so that a delta can lead from one to the other."""
+    """Whether two models differ only in their values, or by --from, so that a delta can lead from one to the other."""
 
     def kind(stored: StoredModel) -> tuple[str, str, dict[str, Any]]:
-        shapes = {name: each.shape for name, each in stored.tensors.items()}
+        shapes = {name: each.shape for name, each in stored.tensors.items() if not name.startswith(ATTACHED)}
         widths = {name: stored.tables[name].dim for name in one.tables.keys() & other.tables.keys()}
         features = job_type(stored.settings.job).defining_features(stored.features)
         return stored.settings.job, json.dumps(features, sort_keys=True), {"shapes": shapes, "widths": widths}
 
-    return kind(one) == kind(other)
+    job = job_type(one.settings.job)
+    has_changed = one.settings.job == other.settings.job and ("lineage" in one.features or "lineage" in other.features)
+    return kind(one) == kind(other) or (has_changed and job.lineage(one.features) == job.lineage(other.features))
 
 
 def _named_as_base(path: Path) -> list[Export]:

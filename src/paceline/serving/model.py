@@ -1,19 +1,24 @@
 """A trained model in this process. It needs no cluster, and scoring never changes it."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paceline.arrays import Array
+from paceline.config.kinds import list_of, text
 from paceline.config.sources import build, read_values
-from paceline.errors import warn_of_data
+from paceline.data.memory_tables import table_names
+from paceline.errors import InputError, warn_of_data
 from paceline.jobs import job_type
 from paceline.mirrors import mirrored
 from paceline.serving import exports
-from paceline.serving.scorer import Data, PathLike, paths_of
+from paceline.serving.scorer import Data, PathLike, Wanted, paths_of
 from paceline.serving.stored import StoredModel
 from paceline.storage import location
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 def load(run: PathLike, checkpoint: str | None = None, *, base: Data = (), job: object = None) -> "Model":
@@ -52,9 +57,47 @@ class Model:
         """Return each row's probability of a positive label, in order. With bad_rows="skip", NaN for bad rows.
 
         For a graph, or a federated model of more than two classes, return the predicted labels. For a model of
-        your own, return what its job's `predict` does.
+        your own, return what its job's `predict` does. A regression gives numbers, and a label of several classes
+        gives the class. Several labels give a structured array, with a field for each.
         """
         return np.concatenate(list(self.predict_batches(data, bad_rows=bad_rows)) or [np.empty(0, np.float32)])
+
+    def predict_table(
+        self,
+        data: Data,
+        *,
+        keep: Sequence[str] = (),
+        probabilities: bool = False,
+        top: int | None = None,
+        items: Data = (),
+        embeddings: bool = False,
+        bad_rows: str = "error",
+    ) -> "pyarrow.Table":
+        """Return what `paceline predict` writes with these options, as an Arrow table."""
+        from paceline.serving.output import as_table, joined_tables
+
+        if top is not None and not (isinstance(top, int) and top > 0):
+            raise InputError(f"top is {top!r}, but must be a whole number of at least 1.")
+        with table_names() as tables:
+            named = () if isinstance(items, tuple) and not items else paths_of(items, tables)
+            wanted = Wanted(bad_rows, list_of(text)(keep), probabilities, top, named, embeddings)
+            return joined_tables(as_table(piece) for piece in self._scorer.predict_pieces(data, wanted))
+
+    def item_vectors(self, items: Data | None = None) -> dict[str, Array]:
+        """Return a retrieval model's `item` values and each one's `vector`: those of training, or of a table."""
+        with table_names() as tables:
+            return self._scorer.item_vectors(() if items is None else paths_of(items, tables))
+
+    def onnx_inputs(self, data: Data) -> dict[str, Array]:
+        """Return rows as the inputs of the model.onnx that `paceline export --onnx` writes."""
+        return self._scorer.onnx_inputs(data)
+
+    def explain(self, data: Data, *, rows: int = 20_000, top: int = 20, bad_rows: str = "error") -> dict[str, Any]:
+        """Return each feature's permutation `importance` on about so many labelled `rows`, and their `figures`.
+
+        For a linear model, also its `top` largest `weights` among those rows' features, by name.
+        """
+        return self._scorer.explain(data, bad_rows, max(1, rows), top)
 
     def predict_nodes(self, data: Data, *, embeddings: bool = False) -> dict[str, Array]:
         """Return a graph's `node` ids, with each one's `prediction`, `probability` and perhaps `embedding`.
@@ -77,16 +120,25 @@ class Model:
         return self._scorer.predict_batches(data, bad_rows)
 
     def evaluate(
-        self, data: Data, *, bad_rows: str = "error", split: str | None = None, negative_rate: float | None = None
+        self,
+        data: Data,
+        *,
+        bad_rows: str = "error",
+        split: str | None = None,
+        negative_rate: float | None = None,
+        by: str | None = None,
     ) -> dict[str, Any]:
         """Return `rows`, `skipped_rows`, the exact `auc`, `logloss` and calibration. An undefined figure is None.
 
         `negative_rate` is the share of negative rows that `data` kept, by default that of the run's held-out files.
         For a graph, also the `accuracy`, on a `split`: by default test, or all labelled nodes if it has none.
+        With `by`, a column's name, `by` in the result holds the figures for each of its values.
         """
         kept = self._scorer.settings.negative_rate_of("test")
         if negative_rate is not None:
             kept = build(read_values({"job": self.job, "negative_rate": negative_rate})).negative_rate_of("train")
+        if by is not None:
+            return self._scorer.evaluate_by(data, bad_rows, kept, by)
         return (
             self._scorer.evaluate(data, bad_rows, kept) if split is None else self._scorer.evaluate_split(data, split)
         )

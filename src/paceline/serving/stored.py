@@ -46,7 +46,7 @@ class StoredModel:
             tensors |= {name: array.copy() for (name, slot), array in part.whole.items() if slot in (VALUE, CONSTANT)}
             averages |= {name: array.copy() for (name, slot), array in part.whole.items() if slot == AVERAGE}
             for (name, offset), block in part.dense.items():
-                tensors[name].reshape(-1)[offset : offset + block.shape[1]] = block[0]
+                tensors[name].reshape(-1)[offset : offset + block.shape[1]] = block[-1 if settings.has_average() else 0]
             for name, (ids, rows) in part.tables.items():
                 if len(ids):
                     sorters.setdefault(name, Sorter(rows.shape[2])).add(TableRows(ids, rows[:, 0]))

@@ -19,6 +19,9 @@ class Cost(NamedTuple):
     text_row: float
     record: float
     text_byte: float = _TEXT_BYTE
+    repeated_byte: float = 2e-8  # of a context, for each candidate
+    listed: float = 0.0  # For each of the best items that a row is answered with,
+    most_listed: int = 0  # of which there are at most so many.
 
     @classmethod
     def of(cls, request: float, shapes: Iterable[tuple[int, ...]], columns: int) -> "Cost":

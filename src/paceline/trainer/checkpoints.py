@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from paceline import mirrors
+from paceline.arrays import Array
 from paceline.config.schema import Settings
 from paceline.config.sources import build_stored
 from paceline.errors import InputError, PacelineError
-from paceline.ps.layout import Part
+from paceline.ps.layout import ATTACHED, CONSTANT, Part, attached_among
 from paceline.ps.saved import (
     DRAFT_PREFIX,
     MANIFEST,
@@ -24,6 +25,7 @@ from paceline.ps.saved import (
     WrittenPart,
     complete,
     read_manifest,
+    read_part,
     read_parts,
     write_part,
 )
@@ -64,6 +66,13 @@ class Checkpoint:
         deque(self.fetch(), 0)
         return read_parts(self.path, self.checksums)
 
+    def attachments(self) -> dict[str, Array]:
+        """Return its run's `Setup.attachments`, which are the last part."""
+        file = max(self.checksums, key=lambda name: (len(name), name))
+        deque(mirrors.fetch(self.path, {file: self.checksums[file]}), 0)
+        whole = read_part(self.path, file, self.checksums[file]).whole
+        return attached_among({name: each for (name, _), each in whole.items()})
+
     def fetch(self) -> Iterator[float]:
         """Download its parts, if it lies in a bucket, and yield the share that is done."""
         return mirrors.fetch(self.path, self.checksums)
@@ -85,6 +94,8 @@ def commit(setup: Setup, progress: Progress, write: Callable[[Path], Iterable[Wr
             _discard(abandoned)
         draft.mkdir()
         parts = sorted(_finite(write(draft), progress.step), key=lambda part: (len(part.name), part.name))
+        if attached := {(ATTACHED + name, CONSTANT): each for name, each in setup.attachments.items()}:
+            parts.append(write_part(draft, len(parts), Part({}, {}, attached)))
         shards = {part.name: part.shard for part in parts if part.shard}
         counts = asdict(progress)  # The training statistics get a key of their own, which the first release ignores.
         for later in ("stream", "bookmark", "skipped_steps"):

@@ -46,12 +46,13 @@ class ComputePool:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def logits(self, network: RowNetwork, batch: Batch) -> Floats:
+    def logits(self, network: RowNetwork, batch: Batch, shape: tuple[int, ...] = ()) -> Floats:
+        """`shape` is that of one row's."""
         # Pieces of one size, so that no kernel's rounding depends on the number of threads.
         size = 4 * self._rows_per_thread
         pieces = [slice(start, start + size) for start in range(0, len(batch), size)]
         done = self._each(lambda lane: [network.logits(batch, rows) for rows in lane], self._lanes(pieces))
-        return np.concatenate([np.empty(0, np.float32), *itertools.chain(*done)])
+        return np.concatenate([*itertools.chain(*done)] or [np.empty((0, *shape), np.float32)])
 
     def gradients(
         self, network: Differentiable, batch: Batch, grain: int | None, logits: Floats

@@ -1,11 +1,14 @@
 """The one plug-in. A job says what its settings, inputs, model, objective and scoring are; the core does the rest."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
 
+from paceline.arrays import Array
 from paceline.config.schema import JobSettings, Settings
 from paceline.errors import InputError
 from paceline.jobs import job_type
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from paceline.serving.predictor import Predictor
     from paceline.serving.scorer import Scorer
     from paceline.serving.stored import StoredModel
+    from paceline.trainer.checkpoints import Checkpoint
     from paceline.trainer.trainer import Trainer
 
 Notify = Callable[[str], None]
@@ -55,6 +59,12 @@ class JobType(ABC, Generic[JobSettings]):
             "Use paceline predict, or paceline.load in a server of your own."
         )
 
+    def export_files(self, stored: "StoredModel", onnx: bool) -> Iterator[tuple[str, Iterable[bytes]]]:
+        """Yield the name and the content of each file for other tools that goes into a full export."""
+        if onnx:
+            raise InputError(f"--onnx does not take a {stored.settings.job} model. Leave it out.")
+        return iter(())
+
     def dense_shapes(self, settings: JobSettings, features: Features) -> Mapping[str, tuple[int, ...]]:
         """Return the shapes of the tensors that checkpoints hold flat, and cut into ranges."""
         return {}
@@ -62,6 +72,11 @@ class JobType(ABC, Generic[JobSettings]):
     def defining_features(self, features: Features) -> Features:
         """Return the features that two models must share for a delta export to lead from one to the other."""
         return features
+
+    def lineage(self, features: Features) -> str:
+        """Return what a model shares with those that --from has made of it, even if they have other features."""
+        defining = json.dumps(self.defining_features(features), sort_keys=True)
+        return features.get("lineage") or hashlib.sha256(defining.encode()).hexdigest()[:16]
 
 
 class StepJob(JobType[JobSettings]):
@@ -76,6 +91,10 @@ class StepJob(JobType[JobSettings]):
     reading = "reading"  # What a worker that waits for its input is waiting for.
     fetches_features = False  # Whether workers fetch input from each other, so that they report a cache's hit rate.
     validation_source = "--valid DATA"  # How a user gives it validation rows.
+
+    def continued(self, stored: dict[str, Any], given: dict[str, Any], features: Features) -> dict[str, Any]:
+        """Return the settings of the model that --from changes, as they are to be. It refuses any other change."""
+        return {}
 
     def on_machine(self, settings: JobSettings, notify: Notify) -> JobSettings:
         """Return the settings with the device, and whatever depends on it, resolved."""
@@ -105,6 +124,12 @@ class StepJob(JobType[JobSettings]):
     def defaults(self, settings: JobSettings, train: Any, rows: int, features: Any) -> dict[str, Any]:
         """Return the automatic settings, `batch` among them, for so many rows. They never depend on the cluster."""
 
+    def tuned(
+        self, settings: JobSettings, given: Collection[str], train: Any, rows: int, features: Any
+    ) -> dict[str, Any]:
+        """Return better `defaults` that suit only each other, unless the user has `given` a setting that they need."""
+        return {}
+
     @abstractmethod
     def validate(self, settings: JobSettings, datasets: dict[str, Any], features: Any, notify: Notify) -> Features:
         """Refuse what cannot work, and return the final features."""
@@ -112,6 +137,16 @@ class StepJob(JobType[JobSettings]):
     def with_new_data(self, features: Features, train: Any) -> Features:
         """Return the features of a model that goes on to new rows, under --from."""
         return features
+
+    def attachments(
+        self, settings: JobSettings, features: Features, train: Any, origin: "Checkpoint | None", resumed: bool
+    ) -> dict[str, Array]:
+        """Return `Setup.attachments`."""
+        return {}
+
+    def starting_point(self, settings: JobSettings, features: Features, origin: "Checkpoint", spool: Path) -> Path:
+        """Return the checkpoint that --from loads: the origin, or a copy that suits a model which has changed."""
+        return origin.path
 
     def has_tables(self, features: Features) -> bool:
         return False

@@ -77,8 +77,10 @@ class Progress:
         return max(ranks, key=ranks.__getitem__, default=None)
 
     def deciding_figure(self, valid: dict[str, Any]) -> float | None:
-        """Return the figure by which a user's model is judged."""
-        figure: float | None = valid.get((self.best_by or "min:loss").partition(":")[2])
+        """Return the figure that a `best_by` of max:NAME or min:NAME names. One label's is LABEL.NAME."""
+        name = (self.best_by or "min:loss").partition(":")[2]
+        label, _, own = name.rpartition(".")
+        figure: float | None = valid["labels"][label].get(own) if label in valid.get("labels", ()) else valid.get(name)
         return figure
 
     def _merit(self, valid: dict[str, Any]) -> float:

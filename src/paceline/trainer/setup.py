@@ -1,16 +1,17 @@
 """Everything that is decided before a run starts, and that all of its processes share."""
 
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from paceline.arrays import Array
 from paceline.config.schema import Settings
 from paceline.config.sources import build, read_values
 from paceline.data.records import Records
 from paceline.data.text_files import DataFile
-from paceline.ps.layout import Layout, ModelSpec
+from paceline.ps.layout import ATTACHED, Layout, ModelSpec, attached_among
 from paceline.trainer.items import IndexedDataset, IndexedPlan, IteratedPlan
 from paceline.trainer.plan import BatchPlan, RowDataset
 from paceline.trainer.slicing import Schedule
@@ -28,6 +29,8 @@ class Setup:
     resumed: bool = False  # Whether that checkpoint is this run's own.
     checking: bool = False  # Whether this is `paceline check`, and no training.
     finished: bool = False  # Whether the run needs nothing more, so that the ranks only hear its summary.
+    # What the job learned from its rows, if that is too large for `features`. It is stored with the model too.
+    attachments: dict[str, Array] = field(default_factory=dict)
     launched_at: float = field(default_factory=time.time)
 
     @property
@@ -91,7 +94,9 @@ class Setup:
                 arrays |= {f"{split}/offsets": records.block_offsets, f"{split}/digests": records.digests}
                 datasets[split] = {"files": [*map(asdict, records.files)], "count": records.count}
                 datasets[split] |= {"first": data.first, "stop": data.stop}
-        return Message("setup", vars(self) | {"settings": self.settings.stored(), "datasets": datasets}, arrays)
+        arrays |= {ATTACHED + name: each for name, each in self.attachments.items()}
+        plain = {"settings": self.settings.stored(), "datasets": datasets, "attachments": {}}
+        return Message("setup", vars(self) | plain, arrays)
 
     @classmethod
     def from_message(cls, message: Message) -> "Setup":
@@ -108,4 +113,4 @@ class Setup:
                 datasets[split] = IndexedDataset(**data)
         settings = build(read_values(message.get("settings", dict)))
         fields: dict[str, Any] = {**message.fields, "settings": settings, "datasets": datasets}
-        return cls(**fields)
+        return replace(cls(**fields), attachments=attached_among(message.arrays))

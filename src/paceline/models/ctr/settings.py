@@ -2,18 +2,23 @@
 
 from dataclasses import dataclass
 
+from paceline.config import kinds
 from paceline.config.kinds import list_of, one_of, whole
 from paceline.config.options import LAUNCH, MODEL, RUN, setting
+from paceline.errors import InputError
 from paceline.models.rows.settings import EmbeddingSettings
 
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class CtrSettings(EmbeddingSettings):
-    model: str = setting("dnn", one_of("dnn", "deepfm", "dcn"), MODEL, "The network: dnn, deepfm or dcn.", flag="NAME")
+    model: str = setting(
+        "dnn", kinds.model("dnn", "deepfm", "dcn", "din", "mmoe", file="MODEL.py"), MODEL,
+        "The network: dnn, deepfm, dcn, din, mmoe, or a MODEL.py of your own.", flag="NAME")
     hidden: tuple[int, ...] = setting(
         (400, 400, 400), list_of(whole(1, 16384)), MODEL, "Widths of the ReLU layers.", flag="N,N,...",
-        derived_from=("model",))
+        automatic=True, derived_from=("model",))
+    experts: int = setting(4, whole(2, 64), MODEL, "The experts of --model mmoe.", flag="N", derived_from=("model",))
     cross_layers: int = setting(
         2, whole(1, 16), MODEL, "The cross layers of --model dcn.", flag="N", derived_from=("model",))
     precision: str = setting("fp32", one_of("fp32", "bf16"), RUN, "Of the hidden layers' products.", flag="fp32|bf16")
@@ -23,7 +28,20 @@ class CtrSettings(EmbeddingSettings):
         derived_from=("device", "precision", "aggregator"))
 # fmt: on
 
+    @property
+    def has_own_model(self) -> bool:
+        return self.model.endswith(".py")
+
+    def check(self) -> None:
+        super().check()
+        if self.model == "din" and not self.sequence:
+            raise InputError("--model din attends to a history. Name one, as in --sequence history:movie_id.")
+
     def why_inapplicable(self, name: str) -> str | None:
+        if name == "experts" and self.model != "mmoe":
+            return "applies only with --model mmoe"
+        if name in ("hidden", "dropout") and self.has_own_model:
+            return "is for MODEL.py to define"
         if name == "cross_layers" and self.model != "dcn":
             return "applies only with --model dcn"
         return super().why_inapplicable(name)

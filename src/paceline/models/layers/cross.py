@@ -1,4 +1,4 @@
-"""Cross layers, x ← x₀ ⊙ (Wx + b) + x, and one linear output."""
+"""Cross layers, x ← x₀ ⊙ (Wx + b) + x, and a linear output layer."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,14 +6,7 @@ from typing import Any
 import numpy as np
 
 from paceline.arrays import Floats
-from paceline.models.layers.mlp import Kernel, layer_gradients, layers_of
-
-
-def shapes(width: int, depth: int) -> dict[str, tuple[int, ...]]:
-    found: dict[str, tuple[int, ...]] = {}
-    for number, outputs in enumerate([width] * depth + [1]):
-        found |= {f"cross.{number}.weight": (outputs, width), f"cross.{number}.bias": (outputs,)}
-    return found
+from paceline.models.layers.mlp import Kernel, as_columns, as_logits, layer_gradients, layers_of
 
 
 class CrossNetwork:
@@ -29,14 +22,14 @@ class CrossNetwork:
             for layer in self._layers[:-1]:
                 products.append(kernel.forward(layer, seen[-1], False))
                 seen.append(seen[0] * products[-1] + seen[-1])
-        return kernel.download(kernel.forward(self._layers[-1], seen[-1], False)).reshape(-1), (seen, products)
+        return as_logits(kernel.download(kernel.forward(self._layers[-1], seen[-1], False))), (seen, products)
 
     def backward(
         self, kept: tuple[list[Any], list[Any]], logit_grads: Floats
     ) -> tuple[Floats, Iterator[tuple[str, Floats]]]:
         """Return the gradients of the inputs, and the layers' gradients, each computed when asked for."""
         kernel, (seen, products) = self._kernel, kept
-        grads = [kernel.upload(logit_grads.reshape(-1, 1))]
+        grads = [kernel.upload(as_columns(logit_grads))]
         carried, direct = kernel.backward(self._layers[-1], grads[0], seen[-1], False), 0
         with np.errstate(all="ignore"):
             for number in reversed(range(len(products))):

@@ -17,6 +17,7 @@ class Dropout(NamedTuple):
     rate: float
     key: np.uint64
     rows: Indices  # their positions in the global batch
+    first_layer: int = 0  # So that networks side by side draw differently.
 
     def factors(self, layer: int, width: int) -> Floats:
         """Return 0 for each value that is dropped, and 1 / (1 - rate) for the others."""
@@ -25,7 +26,7 @@ class Dropout(NamedTuple):
         return factors
 
     def key_of(self, layer: int) -> np.uint64:
-        return np.uint64(draw(self.key, layer))
+        return np.uint64(draw(self.key, self.first_layer + layer))
 
 
 @compiled

@@ -1,4 +1,4 @@
-"""ReLU layers and one linear output, with the backward pass written out.
+"""ReLU layers and a linear output layer, with the backward pass written out.
 
 Without autograd a worker needs no PyTorch import, and can send each gradient the moment it is ready.
 """
@@ -50,10 +50,10 @@ def layers_of(kernel: Kernel, values: Mapping[str, Floats], prefix: str, depth: 
     return kept[key]
 
 
-def shapes(inputs: int, hidden: Sequence[int], last: int = 1) -> dict[str, tuple[int, ...]]:
+def shapes(inputs: int, hidden: Sequence[int], last: int = 1, prefix: str = "layers") -> dict[str, tuple[int, ...]]:
     found: dict[str, tuple[int, ...]] = {}
     for number, (width, outputs) in enumerate(itertools.pairwise([inputs, *hidden, last])):
-        found |= {f"layers.{number}.weight": (outputs, width), f"layers.{number}.bias": (outputs,)}
+        found |= {f"{prefix}.{number}.weight": (outputs, width), f"{prefix}.{number}.bias": (outputs,)}
     return found
 
 
@@ -71,8 +71,8 @@ def initial_values(seed: int, layers: Mapping[str, tuple[int, ...]], divisor: in
 class Mlp:
     """The layers at one step's values. Several threads may use it at once."""
 
-    def __init__(self, kernel: Kernel, values: Mapping[str, Floats], depth: int) -> None:
-        self._kernel, self._layers = kernel, layers_of(kernel, values, "layers", depth)
+    def __init__(self, kernel: Kernel, values: Mapping[str, Floats], depth: int, prefix: str = "layers") -> None:
+        self._kernel, self._layers, self._prefix = kernel, layers_of(kernel, values, prefix, depth), prefix
 
     def forward(self, inputs: Floats, dropout: Dropout | None = None) -> tuple[Floats, list[Any]]:
         """Return the logits, and each layer's inputs."""
@@ -81,18 +81,27 @@ class Mlp:
             seen.append(self._kernel.forward(layer, seen[-1], is_hidden := layer is not self._layers[-1]))
             if dropout and is_hidden:
                 seen[-1] *= self._kernel.upload(dropout.factors(number, seen[-1].shape[1]))
-        return self._kernel.download(seen.pop()).reshape(-1), seen
+        return as_logits(self._kernel.download(seen.pop())), seen
 
     def backward(
         self, seen: list[Any], logit_grads: Floats, dropout: Dropout | None = None
     ) -> tuple[Floats, Iterator[tuple[str, Floats]]]:
         """Return the gradients of the inputs, and the layers' gradients, each computed when asked for."""
-        grads = [self._kernel.upload(logit_grads.reshape(-1, 1))]
+        grads = [self._kernel.upload(as_columns(logit_grads))]
         for number in reversed(range(len(seen))):
             grads.insert(0, self._kernel.backward(self._layers[number], grads[0], seen[number], number > 0))
             if dropout and number:  # The ReLU's gate has shut the dropped values out already.
                 grads[0] *= 1 / (1 - dropout.rate)
-        return self._kernel.download(grads.pop(0)), layer_gradients(self._kernel, "layers", grads, seen)
+        return self._kernel.download(grads.pop(0)), layer_gradients(self._kernel, self._prefix, grads, seen)
+
+
+def as_logits(outputs: Floats) -> Floats:
+    """One output for each row is a vector."""
+    return outputs.reshape(-1) if outputs.shape[1] == 1 else outputs
+
+
+def as_columns(logits: Floats) -> Floats:
+    return logits.reshape(-1, 1) if logits.ndim == 1 else logits
 
 
 def layer_gradients(kernel: Kernel, prefix: str, grads: list[Any], seen: list[Any]) -> Iterator[tuple[str, Floats]]:

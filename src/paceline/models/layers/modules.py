@@ -13,6 +13,8 @@ from paceline.arrays import Floats, Indices
 from paceline.gpu import upload
 from paceline.models.layers.dropout import FIRST_MIX, SECOND_MIX, UNIT_STEP, drop, row_keys
 
+_ALIGNMENT = 64  # bytes. How BLAS rounds depends on where a matrix starts.
+
 
 class MLP(nn.ModuleList):
     """Linear layers with a ReLU between each two."""
@@ -56,10 +58,12 @@ def dropped(values: Tensor, rows: Indices, key: np.uint64, rate: float) -> Tenso
 
 
 def bind(module: nn.Module, values: Mapping[str, Floats], device: str) -> dict[str, Tensor]:
-    """Make one step's values the module's parameters, and return those. Only what lies on another device is copied."""
+    """Make one step's values the module's parameters, and return those."""
     parameters = dict[str, Tensor](module.named_parameters())
     for name, parameter in parameters.items():
         value = upload(values[name], device)
+        if value.is_cpu and value.data_ptr() % _ALIGNMENT:
+            value = value.clone()
         if not parameter.is_set_to(value):  # Threads that score share the module, and always bring the same values.
             parameter.data = value
     return parameters

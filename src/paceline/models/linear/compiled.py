@@ -14,6 +14,7 @@ from paceline.ps.shard import Shard
 from paceline.trainer.gradient_sums import FIXED_LIMIT, fixed
 
 Features = tuple[Indices, Array, Floats]  # each row's offset; each feature's place and value
+Targets = tuple[Floats, Floats, bool]  # each row's label and weight; whether the loss is the squared one
 Cuts = tuple[Indices, Indices]  # where each step's rows start, and its ids; and where the last one's end
 
 _SCATTER, _ONE = np.uint64(0x9E3779B97F4A7C15), np.uint64(1)
@@ -68,12 +69,19 @@ def logits(features: Features, weights: Floats, intercept: np.float32) -> Floats
     return found
 
 
+@inlined
+def _gradient(logit: np.float32, label: np.float32, weight: np.float32, is_squared: bool) -> np.float32:
+    """A label under the squared loss has been standardised."""
+    return np.float32((logit - label) * weight) if is_squared else logit_gradient(logit, label, weight)
+
+
 @compiled
-def terms(offsets: Indices, values: Floats, logits: Floats, labels: Floats, weights: Floats) -> tuple[Floats, Floats]:
+def terms(offsets: Indices, values: Floats, logits: Floats, targets: Targets) -> tuple[Floats, Floats]:
     """Return each row's term of the intercept's gradient, and each feature's term of its weight's."""
+    labels, weights, is_squared = targets
     grads, found = np.empty(len(logits), np.float32), np.empty(offsets[-1] - offsets[0], np.float32)
     for row in range(len(logits)):
-        grads[row] = logit_gradient(logits[row], labels[row], weights[row])
+        grads[row] = _gradient(logits[row], labels[row], weights[row], is_squared)
         for at in range(offsets[row], offsets[row + 1]):
             found[at - offsets[0]] = grads[row] * values[at]
     return grads, found
@@ -90,9 +98,9 @@ def is_consistent(features: Features, cuts: Cuts, ids: int) -> bool:
     return len(step_rows) > 1 and bool((np.maximum.reduceat(places, starts[filled]) < np.diff(step_ids)[filled]).all())
 
 
-def scratch(step_ids: Indices, depth: int) -> tuple[Floats, Floats, Indices]:
+def scratch(step_ids: Indices, depth: int, outputs: int) -> tuple[Floats, Floats, Indices]:
     """Return room for one step's weights, its gradient, and its gradient in fixed point."""
-    widest = int(np.diff(step_ids).max()) + 1
+    widest = (int(np.diff(step_ids).max()) + 1) * outputs
     return np.empty((1, depth, widest), np.float32), np.zeros(widest, np.float32), np.zeros(widest, np.int64)
 
 
@@ -116,7 +124,7 @@ def stretches(shard: Shard, name: str, ids: Ids, features: Features, cuts: Cuts)
 @borrowing
 def take_steps(
     features: Features,
-    targets: tuple[Floats, Floats],
+    targets: Targets,
     steps: Cuts,
     parameters: tuple[Floats, Indices, Floats],
     optimiser: tuple[int, Floats, bool, int],
@@ -128,7 +136,7 @@ def take_steps(
     A step's weights are gathered into one long row, with the intercept last, so that the rule is vectorised.
     """
     offsets, places, values = features
-    (labels, row_weights), (step_rows, step_ids), (table, slots, intercept) = targets, steps, parameters
+    (labels, row_weights, is_squared), (step_rows, step_ids), (table, slots, intercept) = targets, steps, parameters
     (rule, constants, takes_mean, bits), (block, gradient, exact) = optimiser, room
     weights, depth = block[0, 0], table.shape[1]
     scale, largest, address = np.float32(2.0**bits), 0, np.int64(table.ctypes.data)
@@ -147,7 +155,7 @@ def take_steps(
         for row in range(step_rows[step], step_rows[step + 1]):
             found[row] = _logit(features, row, weights, weights[count])
         for row in range(step_rows[step], step_rows[step + 1]):
-            grad = logit_gradient(found[row], labels[row], row_weights[row])
+            grad = _gradient(found[row], labels[row], row_weights[row], is_squared)
             if bits:
                 exact[count] += fixed(grad, scale)
                 largest = max(largest, abs(exact[count]))

@@ -1,16 +1,22 @@
-"""The linear job: logistic regression on sparse features, by FTRL or gradient descent."""
+"""The linear job: logistic or least-squares regression on sparse features, by FTRL or gradient descent."""
 
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from paceline.data.reading import SAMPLE_BLOCKS, parser_for
+from paceline.data.reading import SAMPLE_BLOCKS, parser_for, targets_of
 from paceline.embedding.index import distinct
+from paceline.models.linear.defaults import ftrl_defaults
 from paceline.models.linear.model import CompiledLinearModel, LinearModel
 from paceline.models.linear.settings import LinearSettings
 from paceline.models.rows.job import RowJob
 from paceline.trainer.job_type import Features, Notify
 from paceline.trainer.plan import RowDataset
 from paceline.trainer.setup import Setup
+
+if TYPE_CHECKING:
+    from paceline.models.rows.scorer import RowScorer
+    from paceline.serving.stored import StoredModel
 
 _BATCH, _SGD_RATE = 128, 0.5
 _ONE_EPOCH_ROWS, _FEWEST_ROWS, _MOST_EPOCHS = 100_000, 2000, 10
@@ -25,11 +31,21 @@ class LinearJob(RowJob[LinearSettings]):
     def model(self, settings: LinearSettings, features: Features, device: str = "cpu") -> LinearModel:
         return (LinearModel if settings.kernel == "autograd" else CompiledLinearModel)(settings, features)
 
+    def scorer(self, stored: "StoredModel") -> "RowScorer":
+        from paceline.models.linear.scorer import LinearScorer
+
+        return LinearScorer(stored, self.model(stored.settings.as_type(LinearSettings), stored.features))
+
     def on_machine(self, settings: LinearSettings, notify: Notify) -> LinearSettings:
         return replace(settings, device="cpu")
 
+    def continued(self, stored: dict[str, Any], given: dict[str, Any], features: Features) -> dict[str, Any]:
+        """A new cross has new ids, whose weights start at zero."""
+        crosses = {"cross": given["cross"]} if "cross" in given else {}
+        return super().continued(stored, given, features) | crosses
+
     def defaults(self, settings: LinearSettings, train: RowDataset, rows: int, features: Features) -> dict[str, Any]:
-        """Only the epochs follow the data. Small files need more steps, but further passes soon overfit rare ids."""
+        """Small files need more steps, but without a penalty further passes soon overfit rare ids."""
         epochs = 1
         if rows < _ONE_EPOCH_ROWS:
             sample = train.parse_sample(SAMPLE_BLOCKS, parser_for(settings, features), settings.bad_rows == "skip")
@@ -40,6 +56,14 @@ class LinearJob(RowJob[LinearSettings]):
         found = self.reading_defaults(settings, train, features) | {"batch": _BATCH, "epochs": epochs}
         return found | ({"lr": rate} if settings.optimizer == "sgd" else {})
 
+    def tuned(
+        self, settings: LinearSettings, given: Collection[str], train: RowDataset, rows: int, features: Features
+    ) -> dict[str, Any]:
+        """FTRL's defaults suit each other, so one who sets any of them gets the plain ones for the rest."""
+        if settings.optimizer != "ftrl" or {"alpha", "beta", "l1", "l2"} & {*given}:
+            return {}
+        return ftrl_defaults(settings, features, train, rows, may_repeat="epochs" not in given)
+
     def validate(
         self, settings: LinearSettings, datasets: dict[str, RowDataset], features: Features, notify: Notify
     ) -> dict[str, Any]:
@@ -49,7 +73,12 @@ class LinearJob(RowJob[LinearSettings]):
         if not len(sample.ids):
             hint = " A word that touches a | is a namespace." if settings.format == "vw" else ""
             notify(f"Warning: not one of {len(sample):,} sampled rows has a feature.{hint}")
-        if len(sample) >= _FEWEST_ROWS // 10 and len(set(sample.labels.tolist())) == 1:
+        model = self.model(settings, features)
+        if model.crosses:
+            rows = datasets["train"].parse_sample(_CHECKED_BLOCKS, model.parser, settings.bad_rows == "skip")
+            for cross in model.crosses.unseen(rows):
+                notify(f"Warning: no sampled row has the cross {cross}. A namespace is named in full.")
+        if len(sample) >= _FEWEST_ROWS // 10 and not targets_of(features) and len(set(sample.labels.tolist())) == 1:
             notify(
                 f"Warning: all {len(sample):,} sampled rows have the label {sample.labels[0]:g}. "
                 "Labels are 1, and 0 or -1."

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from paceline.models.rows.autograd import Inputs
 
 
-class LogisticRegression(nn.Module):
-    """Each id's weight is its one value in the table."""
+class LinearModule(nn.Module):
+    """Each id's weight for each output is in its row of the table."""
 
-    def __init__(self) -> None:
+    def __init__(self, outputs: int = 1) -> None:
         super().__init__()
-        self.intercept = nn.Parameter(torch.zeros(1))
+        self.intercept = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, inputs: Inputs) -> Tensor:
-        return inputs.sum_by_row(inputs.embeddings[:, 0] * inputs.values) + self.intercept
+        return inputs.sum_by_row(inputs.embeddings * inputs.values[:, None]) + self.intercept

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from paceline.config import kinds
-from paceline.config.kinds import number, one_of
+from paceline.config.kinds import list_of, number, one_of
 from paceline.config.options import LAUNCH, MODEL, setting
 from paceline.models.rows.settings import RowSettings
 
@@ -15,13 +15,17 @@ class LinearSettings(RowSettings):
         "ftrl", one_of("ftrl", "sgd"), MODEL, "The optimiser: ftrl, whose rate is --alpha, or sgd.", flag="NAME")
     alpha: float = setting(
         0.1, number("a number from 1e-12 to 1e12", lambda value: 1e-12 <= value <= 1e12), MODEL,
-        "FTRL's learning rate.", flag="X", derived_from=("optimizer",))
+        "FTRL's learning rate.", flag="X", automatic=True, derived_from=("optimizer",))
     beta: float = setting(
         1.0, kinds.strength, MODEL, "Damps FTRL's first steps on each weight.", flag="X", derived_from=("optimizer",))
     l1: float = setting(
         0.0, kinds.strength, MODEL, "FTRL's L1 penalty, which keeps weights at zero.", flag="X",
         derived_from=("optimizer",))
-    l2: float = setting(0.0, kinds.strength, MODEL, "FTRL's L2 penalty.", flag="X", derived_from=("optimizer",))
+    l2: float = setting(
+        0.0, kinds.strength, MODEL, "FTRL's L2 penalty.", flag="X", automatic=True, derived_from=("optimizer",))
+    cross: tuple[str, ...] = setting(
+        (), list_of(kinds.text), MODEL, "Add a feature for each pair of these columns' values. all: of every two.",
+        flag="A:B,...")
     device: str = setting("auto", one_of("auto", "cpu"), LAUNCH, "auto or cpu.", flag="NAME", derived_from=("kernel",))
 # fmt: on
 

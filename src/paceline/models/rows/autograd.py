@@ -36,19 +36,24 @@ class Inputs:
 
     def sum_by_row(self, terms: Tensor) -> Tensor:
         """Add up a tensor that has an entry for each feature."""
-        return terms.new_zeros((self.size, *terms.shape[1:])).index_add(0, self.rows, terms)
+        return self._summed(self.size, self.rows, terms)
 
     def by_field(self, fields: int) -> Tensor:
         """Return [rows, fields, dim]: in each field, the sum of its features' values times their embeddings."""
-        sums = self.embeddings.new_zeros((self.size * fields, self.embeddings.shape[1]))
         terms = self.embeddings * self.values[:, None]
-        return sums.index_add(0, self.rows * fields + self.fields, terms).view(self.size, fields, -1)
+        return self._summed(self.size * fields, self.rows * fields + self.fields, terms).view(self.size, fields, -1)
 
     def dropout(self, hidden: Tensor, layer: int) -> Tensor:
         """Apply --dropout to [rows, width]. Its draws depend on the row and the layer, and not on the cluster."""
-        if self._dropout is None:
+        return self._dropout_at(hidden, layer, self._dropout.rate if self._dropout else 0)
+
+    def _dropout_at(self, hidden: Tensor, layer: int, rate: float) -> Tensor:
+        if self._dropout is None or not rate:
             return hidden
-        return dropped(hidden, self._dropout.rows, self._dropout.key_of(layer), self._dropout.rate)
+        return dropped(hidden, self._dropout.rows, self._dropout.key_of(layer), rate)
+
+    def _summed(self, size: int, places: Tensor, terms: Tensor) -> Tensor:
+        return terms.new_zeros((size, *terms.shape[1:])).index_add(0, places, terms)
 
 
 class ModelDefinition:
@@ -59,7 +64,7 @@ class ModelDefinition:
         with torch.random.fork_rng([]), user_code():
             torch.default_generator.manual_seed(model.settings.seed)
             self.model, self.module = model, model.module()
-        _check(self.module)
+        _check(self.module, model.has_own_layers)
         self._initial = {name: on_host(each.detach()).copy() for name, each in self.module.named_parameters()}
         self.module.to(model.device)
 
@@ -70,7 +75,7 @@ class ModelDefinition:
         return AutogradNetwork(self, values, piece)
 
 
-class _RowTensors(NamedTuple):
+class RowTensors(NamedTuple):
     """Some rows of a batch, on the device."""
 
     places: Tensor
@@ -82,7 +87,7 @@ class _RowTensors(NamedTuple):
     weights: Tensor
 
     @classmethod
-    def of(cls, batch: Any, rows: slice, device: str) -> "_RowTensors":
+    def of(cls, batch: Any, rows: slice, device: str) -> "RowTensors":
         offsets = batch.offsets[rows.start : rows.stop + 1]
         features, size = slice(offsets[0], offsets[-1]), len(offsets) - 1
         owners = np.repeat(np.arange(size, dtype=np.int32), np.diff(offsets))
@@ -97,7 +102,7 @@ class _RowTensors(NamedTuple):
 
 def send_ahead(batch: Any, pieces: list[slice], device: str) -> None:
     """Start copying a batch to the GPU, from the thread that has parsed it."""
-    batch.sent.update({rows.start: _RowTensors.of(batch, rows, device) for rows in pieces})
+    batch.sent.update({rows.start: RowTensors.of(batch, rows, device) for rows in pieces})
 
 
 class AutogradNetwork:
@@ -111,12 +116,12 @@ class AutogradNetwork:
 
     def logits(self, batch: Any, rows: slice) -> Floats:
         with torch.no_grad():
-            tensors = _RowTensors.of(batch, rows, self._model.device)
+            tensors = RowTensors.of(batch, rows, self._model.device)
             return on_host(self._forward(self._inputs(tensors, batch.positions[rows])))
 
     def gradients(self, batch: Any, rows: slice, logits: Floats) -> Iterator[tuple[str, Gradient]]:
         model = self._model
-        tensors = batch.sent.get(rows.start) or _RowTensors.of(batch, rows, model.device)
+        tensors = batch.sent.get(rows.start) or RowTensors.of(batch, rows, model.device)
         inputs, weights = self._inputs(tensors, batch.positions[rows]), tensors.weights
         with torch.enable_grad():
             inputs.embeddings.requires_grad_()
@@ -134,14 +139,16 @@ class AutogradNetwork:
     def _forward(self, inputs: Inputs) -> Tensor:
         with user_code():
             logits: Tensor = self._module(inputs)
-        if logits.ndim != self._model.objective.output_axes or len(logits) != inputs.size:
+        wanted, outputs = (inputs.size, *self._model.logits_shape), self._model.outputs
+        if not isinstance(logits, Tensor) or logits.shape not in (wanted, (inputs.size, outputs)):
+            found = f"the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise InputError(
-                f"The job's module returned the shape {tuple(logits.shape)} for {inputs.size} rows, which the "
-                f"{self._model.objective.name} objective cannot take. Return one logit for each row."
+                f"The job's module returned {found} for {inputs.size} rows, which the {self._model.objective.name} "
+                f"objective cannot take. Return {'one logit' if outputs == 1 else 'shape.outputs logits'} for each row."
             )
-        return logits
+        return logits.reshape(wanted)
 
-    def _inputs(self, tensors: _RowTensors, positions: Indices) -> Inputs:
+    def _inputs(self, tensors: RowTensors, positions: Indices) -> Inputs:
         embeddings = self._table_rows.index_select(0, tensors.places)
         dropout = self._model.dropout_for(self._piece, positions)
         return Inputs(
@@ -149,13 +156,13 @@ class AutogradNetwork:
         )
 
 
-def _check(module: nn.Module) -> None:
+def _check(module: nn.Module, may_have_buffers: bool) -> None:
     """Refuse what would make the model depend on the cluster, or would not be saved."""
-    for name, _ in module.named_buffers():
+    for name, _ in () if may_have_buffers else module.named_buffers():
         raise InputError(f"The job's module has the buffer {name}, but only parameters are kept. Remove it.")
     for name, each in module.named_parameters():
         if each.dtype != torch.float32 or not each.requires_grad:
             raise InputError(f"The job's parameter {name} must be float32, and must require a gradient.")
     for name, layer in module.named_modules():
-        if "Dropout" in type(layer).__name__:
+        if "Dropout" in type(layer).__name__ and not hasattr(layer, "keyed"):
             raise InputError(f"The job's {name} would draw differently on each cluster. Use inputs.dropout instead.")

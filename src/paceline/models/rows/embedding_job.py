@@ -1,23 +1,25 @@
 """The base of the jobs that give each category an embedding, and map those and the numbers to a logit."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from paceline.data.lines import Lines
 from paceline.data.reading import SAMPLE_BLOCKS, columns_of, parser_for
-from paceline.data.records import Records
-from paceline.data.sparse import SparseRows
+from paceline.data.sparse import SparseRows, usual_weight
 from paceline.embedding.index import distinct
-from paceline.embedding.rules import rule_named
+from paceline.embedding.rules import Adagrad, rule_named
 from paceline.embedding.table import TableSpec
 from paceline.kernels.keyed import key_for
+from paceline.models.rows import pretrained
+from paceline.models.rows.axes import NamedAxis
 from paceline.models.rows.fields import TABLE, FieldBatch, FieldReader, describe_inputs
 from paceline.models.rows.job import RowJob
 from paceline.models.rows.model import RowModel
+from paceline.models.rows.row_files import GLANCE_BLOCKS
 from paceline.models.rows.settings import EmbeddingSettings
-from paceline.ps.layout import ModelSpec
+from paceline.models.rows.targets import output_names
+from paceline.ps.layout import ModelSpec, Part
 from paceline.trainer.job_type import Features, Notify
 from paceline.trainer.plan import RowDataset
 
@@ -32,30 +34,46 @@ _BATCH_FOR_ROWS = ((32, 2_000), (64, 20_000), (128, 256_000), (256, 512_000), (5
 _ADAM_BATCH_FROM_ROWS = ((4096, 1_500_000), (2048, 1_000_000))
 _LARGEST_BATCH, _LARGEST_BATCH_ROWS, _LARGEST_BATCH_RATE = 8192, 1_750_000, 2e-3
 _ONE_EPOCH_ROWS = 100_000
+_ROWS_FOR_NARROW_EPOCH, _MANY_FEATURES = 1_000_000, 16
+_EMBEDDING_RATE, _AVERAGE = 0.25, 500
+_MOST_EMBEDDED_IN_VECTORS = 64  # A bucket's embedding for each number of a long vector would swamp the other fields.
 
 
-class Shape(NamedTuple):
-    """The size of a module's inputs."""
-
+class _InputSizes(NamedTuple):
     fields: int  # the columns that have embeddings
     dim: int  # the values in one embedding
     numbers: int  # the numeric columns
 
 
-class EmbeddingJob(RowJob[OwnSettings]):
-    """Subclass it to add a job: set `settings` to your settings class, and write `module`. See docs/new-jobs.md."""
+class Shape(_InputSizes):
+    """The size of a module's inputs and outputs. As a tuple, it is the inputs' three sizes."""
 
-    @abstractmethod
-    def module(self, settings: OwnSettings, shape: Shape) -> "nn.Module":
-        """Return a module that maps `Inputs` to one logit for each row."""
+    outputs: int  # one for each label, or for each class of a label with several
 
-    def model(self, settings: OwnSettings, features: Features, device: str = "cpu") -> "EmbeddingModel":
-        return EmbeddingModel(settings, features, device, partial(self.module, settings))
+    def __new__(cls, fields: int, dim: int, numbers: int, outputs: int = 1) -> "Shape":
+        shape = super().__new__(cls, fields, dim, numbers)
+        shape.outputs = outputs
+        return shape
+
+
+class FieldJob(RowJob[OwnSettings]):
+    """A job whose inputs are fields of embeddings, and scaled numbers."""
 
     def new_features(self, settings: OwnSettings, train: RowDataset, notify: Notify) -> Features:
         features = super().new_features(settings, train, notify)
         inputs = describe_inputs(settings.format, _sample(settings, train, features))
         return features | inputs | {"table_key": int(key_for(settings.seed, "table", TABLE))}
+
+    def changed_features(self, settings: OwnSettings, train: RowDataset, stored: Features, notify: Notify) -> Features:
+        features = super().changed_features(settings, train, stored, notify)
+        before, after = columns_of(stored), columns_of(features)
+        if before is None or after is None or before.number_names() == after.number_names():
+            return features
+        fitted = describe_inputs(settings.format, _sample(settings, train, features))["scaling"]
+        for kind, values in fitted.items():
+            kept = dict(zip(before.number_names(), stored["scaling"][kind], strict=True))
+            fitted[kind] = [kept.get(name, each) for name, each in zip(after.number_names(), values, strict=True)]
+        return features | {"scaling": fitted}
 
     def defaults(self, settings: OwnSettings, train: RowDataset, rows: int, features: Features) -> dict[str, Any]:
         """Return values for the settings that the user left out, given the number of training rows.
@@ -77,30 +95,81 @@ class EmbeddingJob(RowJob[OwnSettings]):
         spread = 0.3 if settings.optimizer == "sgd" else 0.01
         learning = {"batch": batch, "epochs": epochs, "lr": rate, "dropout": 0.0}
         learning |= self.reading_defaults(settings, train, features)
-        return learning | {"embedding_init": spread, "embed_numbers": columns_of(features) is not None}
+        learning |= {"embedding_dim": pretrained.width(settings)} if settings.pretrained else {}
+        columns = columns_of(features)
+        embeds = columns is not None and sum(columns.vectors.values()) <= _MOST_EMBEDDED_IN_VECTORS
+        return learning | {"embedding_init": spread, "embed_numbers": embeds}
+
+    def tuned(
+        self, settings: OwnSettings, given: Collection[str], train: RowDataset, rows: int, features: Features
+    ) -> dict[str, Any]:
+        """Adam moves an id that one row holds as far as a common one, and damped Adagrad moves it by its evidence.
+
+        An optimiser that is named steps everything, as it would in PyTorch.
+        """
+        sample = _sample(settings, train, features, GLANCE_BLOCKS)
+        found: dict[str, Any] = {"embedding_damping": usual_weight(sample.weights)}
+        if "optimizer" in given:
+            return found
+        if rows < _ROWS_FOR_NARROW_EPOCH and len(sample.ids) < _MANY_FEATURES * len(sample):
+            found["epochs"] = max(settings.epochs, 2)
+        return found | {"embedding_lr": _EMBEDDING_RATE, "average": _AVERAGE}
+
+    def validate(
+        self, settings: OwnSettings, datasets: dict[str, RowDataset], features: Features, notify: Notify
+    ) -> Features:
+        if unchecked := pretrained.fresh(settings, features, features.get("pretrained", ())):
+            for line in pretrained.check(settings, features, _sample(settings, datasets["train"], features), unchecked):
+                notify(line)
+            features = features | {"pretrained": [*features.get("pretrained", ()), *unchecked]}
+        return super().validate(settings, datasets, features, notify)
 
 
-def _sample(settings: EmbeddingSettings, train: RowDataset, features: Features) -> SparseRows:
+class EmbeddingJob(FieldJob[OwnSettings]):
+    """Subclass it to add a job: set `settings` to your settings class, and write `module`. See docs/new-jobs.md."""
+
+    @abstractmethod
+    def module(self, settings: OwnSettings, shape: Shape) -> "nn.Module":
+        """Return a module that maps `Inputs` to one logit for each row, or to [rows, shape.outputs]."""
+
+    def model(self, settings: OwnSettings, features: Features, device: str = "cpu") -> "EmbeddingModel":
+        return EmbeddingModel(settings, features, device, partial(self.module, settings))
+
+
+def _sample(
+    settings: EmbeddingSettings, train: RowDataset, features: Features, blocks: int = SAMPLE_BLOCKS
+) -> SparseRows:
     parse = parser_for(settings, features, buckets=False, blanks=True)
-    return train.parse_sample(SAMPLE_BLOCKS, parse, settings.bad_rows == "skip")
+    return train.parse_sample(blocks, parse, settings.bad_rows == "skip")
+
+
+def embedding_spec(
+    settings: EmbeddingSettings, features: Features, dense: Mapping[str, tuple[int, ...]], width: int
+) -> ModelSpec:
+    return ModelSpec(
+        dict(dense),
+        {TABLE: TableSpec(width, settings.embedding_init, features["table_key"])},
+        rule_named(settings.optimizer, settings.lr),
+        settings.exact_bits if settings.exact else None,
+        table_rule=Adagrad(settings.embedding_lr, settings.embedding_damping) if settings.embedding_lr else None,
+        average=settings.average,
+    )
 
 
 class EmbeddingModel(RowModel):
     """Joins a job's module to the reader of its inputs and to one embedding table."""
 
+    settings: EmbeddingSettings
+
     def __init__(
         self, settings: EmbeddingSettings, features: Features, device: str, module: Callable[[Shape], "nn.Module"]
     ) -> None:
-        super().__init__(settings, device)
-        self._reader, self._module = FieldReader(settings, features), module
-        self.shape = Shape(self._reader.fields, settings.embedding_dim, self._reader.numbers)
+        super().__init__(settings, features, device)
+        self.reader, self._module = FieldReader(settings, features), module
+        self.parser = self.reader.parser
+        self.shape = Shape(self.reader.fields, settings.embedding_dim, self.reader.numbers, self.outputs)
         self.dropout, self.table_l2 = settings.dropout, settings.embedding_l2
-        self.spec = ModelSpec(
-            dict(self.dense_shapes()),
-            {TABLE: TableSpec(self.table_width(), settings.embedding_init, features["table_key"])},
-            rule_named(settings.optimizer, settings.lr),
-            settings.exact_bits if settings.exact else None,
-        )
+        self.spec = embedding_spec(settings, features, self.dense_shapes(), self.table_width())
 
     def dense_shapes(self) -> Mapping[str, tuple[int, ...]]:
         return {name: each.shape for name, each in self.initial_values().items()}
@@ -111,5 +180,22 @@ class EmbeddingModel(RowModel):
     def module(self) -> "nn.Module":
         return self._module(self.shape)
 
-    def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> FieldBatch:
-        return self._reader.parse(records, lines, need_labels=need_labels, skip_bad=skip_bad)
+    def batch_of(self, rows: SparseRows) -> FieldBatch:
+        return self.reader.batch_of(rows)
+
+    def input_sizes(self) -> tuple[int, int]:
+        return self.reader.fields, self.reader.numbers
+
+    def initial_rows(self, earlier: Features | None = None) -> Iterator[Part]:
+        return pretrained.parts(self.settings, self.features, self.table_width(), earlier)
+
+    def axes(self) -> dict[str, tuple[NamedAxis | None, ...]]:
+        from paceline.models.rows.probing import probed_axes
+
+        return probed_axes(self._module, self.shape, self.reader, output_names(self.targets))
+
+    def check_adaptation(self, earlier: RowModel) -> None:
+        from paceline.models.rows.probing import check_adaptation
+
+        assert isinstance(earlier, EmbeddingModel)
+        check_adaptation(earlier, self)

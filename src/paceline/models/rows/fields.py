@@ -1,17 +1,17 @@
 """The inputs of a model with embeddings: numbers, and features that each belong to a field, such as a column."""
 
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from paceline.arrays import Array, Floats
-from paceline.data.lines import Lines
+from paceline.arrays import Array, Floats, Indices
 from paceline.data.reading import columns_of, parser_for
-from paceline.data.records import Records
 from paceline.data.scaling import Scaling
 from paceline.data.sparse import SparseRows, in_buckets, uneven_weights
 from paceline.embedding.index import distinct
+from paceline.kernels.jit import compiled
 from paceline.kernels.keyed import key_for
 from paceline.models.rows.model import FeatureBatch
 from paceline.models.rows.settings import EmbeddingSettings
@@ -56,7 +56,7 @@ class FieldReader:
     """Parses lines into a `FieldBatch`, with the columns and the scaling that `features` recorded at the start."""
 
     def __init__(self, settings: EmbeddingSettings, features: dict[str, Any]) -> None:
-        self._parse = parser_for(settings, features, buckets=settings.embed_numbers, blanks=True)
+        self.parser = parser_for(settings, features, buckets=settings.embed_numbers, blanks=True)
         self._scaling = Scaling(**features.get("scaling", {"centres": [], "spreads": []}))
         self._known, self._ranges = (
             np.array(features.get("fields", [])),
@@ -66,11 +66,26 @@ class FieldReader:
         if (columns := columns_of(features)) is not None:
             self.fields = columns.fields(settings.embed_numbers)
         self._buckets_values = settings.bucket_values
+        self.field_names: list[Hashable] = [*range(self.fields)]
+        self.number_names: list[Hashable] = []
+        self._sequences = np.zeros(self.fields, bool)
+        if columns is not None:
+            # With its key, since a column that --from drops and adds again starts anew.
+            self.field_names = [
+                (*each, columns.key_of(each[0])) for each in columns.field_names(settings.embed_numbers)
+            ]
+            self.number_names = [("number", *each, columns.key_of(each[0])) for each in columns.number_names()]
+            self._sequences[[*map(columns.hashed.index, columns.sequences)]] = True
 
-    def parse(self, records: Records, lines: Lines, *, need_labels: bool, skip_bad: bool) -> FieldBatch:
-        rows = self._parse(records, lines, need_labels=need_labels, skip_bad=skip_bad)
+    def input_names(self, dim: int) -> list[Hashable]:
+        """Name the fields' embeddings, side by side, and then the numbers."""
+        return [*((name, at) for name in self.field_names for at in range(dim)), *self.number_names]
+
+    def batch_of(self, rows: SparseRows) -> FieldBatch:
         named, fields = self._in_fields(rows)
         named, values = in_buckets(named, rows.values) if self._buckets_values else (named, rows.values)
+        if self._sequences.any():
+            values = _by_recency(rows.offsets, fields, values, self._sequences)
         ids, places = distinct(named)
         numbers = self._scaling.apply(np.empty((len(rows), 0)) if rows.numbers is None else rows.numbers)
         inputs, weights = (rows.offsets, places, values, fields, numbers), uneven_weights(rows)
@@ -86,3 +101,20 @@ class FieldReader:
             ids = ids + fields.astype(np.uint64) * _FIELD_STRIDE
             fields = self._known.searchsorted(fields) % self.fields
         return ids, fields.astype(np.int32, copy=False)
+
+
+@compiled
+def _by_recency(offsets: Indices, fields: Array, values: Floats, are_sequences: Array) -> Floats:
+    """A sequence's items share a weight of 1, each in proportion to 1 / its place from the end."""
+    weighed = values.copy()
+    for row in range(len(offsets) - 1):
+        start = offsets[row]
+        while start < offsets[row + 1]:
+            stop, total = start + 1, 1.0
+            while stop < offsets[row + 1] and fields[stop] == fields[start]:
+                stop += 1
+                total += 1 / (stop - start)
+            for at in range(start, stop if are_sequences[fields[start]] else start):
+                weighed[at] = 1 / ((stop - at) * total)
+            start = stop
+    return weighed

@@ -1,17 +1,21 @@
 """The base of the jobs that read rows from files. It gives them the readers, scoring, export and serving."""
 
+import json
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from paceline.data import reading
+from paceline.data import changes, reading
 from paceline.embedding.limited import Limits
 from paceline.models.rows import row_files
+from paceline.models.rows.adapting import adapted
 from paceline.models.rows.learner import RowTraining
 from paceline.models.rows.model import RowModel
 from paceline.models.rows.settings import RowSettings
+from paceline.models.rows.targets import check_targets, with_every_class
 from paceline.storage import replacing
+from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.job_type import Features, Notify, Outline, StepJob
 from paceline.trainer.plan import RowDataset
 from paceline.trainer.setup import Setup
@@ -29,6 +33,11 @@ _ROWS_IN_FILE, _FEW_ROWS = 1_000_000, 1000
 _HUGE_VALUE = 1000.0  # No model learns from such values as they are.
 
 
+def as_json(features: Features) -> Features:
+    """Return features as they are once stored, with lists for tuples."""
+    return cast(Features, json.loads(json.dumps(features)))
+
+
 class RowJob(StepJob[OwnSettings]):
     synthetic_format = "criteo"
 
@@ -38,7 +47,23 @@ class RowJob(StepJob[OwnSettings]):
     def new_features(self, settings: OwnSettings, train: RowDataset, notify: Notify) -> Features:
         """Decide, from a sample, how rows become a new model's inputs."""
         rows = train.expected_rows if isinstance(train, StreamDataset) else 0
-        return reading.describe(settings, train.records, train.sample(reading.SAMPLE_BLOCKS), notify, rows)
+        features = reading.describe(settings, train.records, train.sample(reading.SAMPLE_BLOCKS), notify, rows)
+        return with_every_class(settings, features, train.records)
+
+    def changed_features(self, settings: OwnSettings, train: RowDataset, stored: Features, notify: Notify) -> Features:
+        """Return the features of a model that goes on, with the columns, labels and classes that it gains or loses."""
+        changed = changes.changed(settings, stored, train.records, lambda: train.sample(reading.SAMPLE_BLOCKS), notify)
+        changed = with_every_class(settings, changed, train.records)
+        return stored if as_json(changed) == stored else changed | {"lineage": self.lineage(stored)}
+
+    def continued(self, stored: dict[str, Any], given: dict[str, Any], features: Features) -> dict[str, Any]:
+        return changes.merged_settings(stored, given, features)
+
+    def starting_point(self, settings: OwnSettings, features: Features, origin: Checkpoint, spool: Path) -> Path:
+        if self.defining_features(as_json(features)) == self.defining_features(origin.features):
+            return origin.path
+        earlier = self.model(origin.settings.as_type(self.settings), origin.features)
+        return adapted(origin, earlier, self.model(settings, features), spool / "start")
 
     def open_datasets(self, settings: OwnSettings, spool: Path, notify: Notify) -> dict[str, RowDataset]:
         return row_files.open_datasets(settings, spool, notify)
@@ -51,7 +76,13 @@ class RowJob(StepJob[OwnSettings]):
         self, settings: OwnSettings, train: RowDataset, stored: Features | None, notify: Notify
     ) -> tuple[OwnSettings, Features]:
         settings = reading.with_found(settings, train.records)
-        features = reading.regrouped(settings, stored) if stored else self.new_features(settings, train, notify)
+        if stored:
+            features = self.changed_features(settings, train, stored, notify)
+            if features is not stored and settings.format == "table":
+                settings = changes.with_columns(settings, features)
+            features = reading.regrouped(settings, features)
+        else:
+            features = self.new_features(settings, train, notify)
         is_early = isinstance(train, StreamDataset) and len(train) < min(_FEW_ROWS, train.expected_rows)
         if is_early and not stored and settings.format == "table":
             notify(
@@ -68,8 +99,15 @@ class RowJob(StepJob[OwnSettings]):
     def validate(
         self, settings: OwnSettings, datasets: dict[str, RowDataset], features: Features, notify: Notify
     ) -> Features:
-        row_files.check_rows(settings, features, self.model(settings, features), datasets, notify)
+        self.check_rows(settings, features, datasets, notify)
         return features
+
+    def check_rows(
+        self, settings: OwnSettings, features: Features, datasets: dict[str, RowDataset], notify: Notify
+    ) -> None:
+        if targets := reading.every_target(features):
+            check_targets(settings, targets)
+        row_files.check_rows(settings, features, self.model(settings, features), datasets, notify)
 
     def with_new_data(self, features: Features, train: RowDataset) -> Features:
         return reading.with_habits_of(features, train.records, train.sample(reading.SAMPLE_BLOCKS))
@@ -102,6 +140,12 @@ class RowJob(StepJob[OwnSettings]):
         from paceline.models.rows.predictor import RowPredictor
 
         return RowPredictor(self.scorer(stored))
+
+    def export_files(self, stored: "StoredModel", onnx: bool) -> Iterator[tuple[str, Iterable[bytes]]]:
+        if onnx:
+            from paceline.models.rows.onnx_export import onnx_files
+
+            yield from onnx_files(self.scorer(stored))
 
     def dense_shapes(self, settings: OwnSettings, features: Features) -> Mapping[str, tuple[int, ...]]:
         return self.model(settings, features).spec.dense

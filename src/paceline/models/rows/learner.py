@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,7 @@ class RowTraining:
 
     def initial_parts(self) -> Iterator[Part]:
         yield Part({(name, 0): array.reshape(1, -1) for name, array in self._model.initial_values().items()}, {})
+        yield from self._model.initial_rows()
 
     def optimiser(self, layout: Layout, index: int, step: int, in_worker: bool) -> RuleOptimiser:
         return rule_optimiser(layout, index, self._model.device if in_worker else "cpu")
@@ -80,7 +82,8 @@ class RowLearner:
     def __init__(self, setup: Setup, model: RowModel, alone: bool) -> None:
         settings, plan = model.settings, setup.plan()
         assert isinstance(plan, BatchPlan)
-        self._setup, self._model, self._plan, self.read = setup, model, plan, plan.read
+        self._setup, self._model, self._plan = setup, model, plan
+        self.read: Callable[[Slice], Any] = plan.read
         self._step_block_plan = copy(plan)  # A plan holds one window, and the reader's thread may be using the other.
         self._grain = settings.grain if settings.exact else None
         self._skip_bad = settings.bad_rows == "skip"
@@ -96,7 +99,7 @@ class RowLearner:
 
     def warm_up(self) -> None:
         lines = self._plan.dataset.sample(1)
-        batch, piece = self.parse(lines, skip_bad=True), Slice(0, 0, len(lines), len(lines))
+        batch = self._rehearsal(lines, piece := Slice(0, 0, len(lines), len(lines)))
         store = LocalStore(Shard(Layout(self._spec, 1), 0))
         store.request(piece, batch.ids)
         self.learn(store, piece, batch)
@@ -107,7 +110,10 @@ class RowLearner:
                 store.shard, model.parse_steps(self._plan.dataset.records, lines, len(lines), skip_bad=True)
             )
 
-    def parse(self, lines: Lines, skip_bad: bool = False) -> FeatureBatch:
+    def _rehearsal(self, lines: Lines, piece: Slice) -> FeatureBatch:
+        return self.parse(lines, skip_bad=True)
+
+    def parse(self, lines: Any, /, skip_bad: bool = False) -> FeatureBatch:
         records, skip_bad = self._plan.dataset.records, skip_bad or self._skip_bad
         if self._block_model:
             return self._block_model.parse_steps(records, lines, self._plan.batch, skip_bad=skip_bad)
@@ -137,7 +143,7 @@ class RowLearner:
         store.commit(len(steps))
 
         def scores() -> Scores:
-            check_finite(logits := later(), piece.step + plan.steps_in(piece))
+            check_finite(logits := later().reshape(-1, *self._model.logits_shape), piece.step + plan.steps_in(piece))
             # The copy frees shared memory.
             return Scores(self._model.objective, logits.copy(), labels, len(piece) - len(labels), weights)
 
@@ -158,7 +164,7 @@ class RowLearner:
             check_finite(logits, store.shard.ledger.step)
             return logits
         network = self._model.network(store.receive(), piece)
-        logits = np.empty(len(batch), np.float32)
+        logits = np.empty((len(batch), *self._model.logits_shape), np.float32)
         for name, sightings in batch.sightings().items() if self._spec.counts_sightings else ():
             store.sight(name, sightings)
         tables_to_come = set(self._spec.tables)

@@ -11,6 +11,7 @@ from paceline.data import reading
 from paceline.data.formats import SPARSE_FORMATS, FormatSniffer
 from paceline.data.options import ReadOptions
 from paceline.data.records import Records, index_records
+from paceline.data.targets import BINARY, MULTICLASS
 from paceline.errors import InputError, warn_of_data
 from paceline.models.rows import scoring
 from paceline.models.rows.model import RowModel
@@ -22,9 +23,11 @@ GLANCE_BLOCKS = 8
 _LARGE_VALUE, _LEAST_LARGE_VALUES = 30.0, 10
 
 
-def open_rows(settings: ReadOptions, features: dict[str, Any], files: Sequence[str], spool: Path) -> Records:
+def open_rows(
+    settings: ReadOptions, features: dict[str, Any], files: Sequence[str], spool: Path, kept: Sequence[str] = ()
+) -> Records:
     """Open files for a trained model, whose settings hold its format and columns."""
-    records = index_records(files, FormatSniffer(settings), spool)
+    records = index_records(files, FormatSniffer(settings, kept=kept), spool)
     sample = RowDataset(records, 0, records.count).sample(GLANCE_BLOCKS)
     for text in [*records.warnings, *reading.strange_columns(features, records, sample)]:
         warn_of_data(text)
@@ -87,8 +90,9 @@ def _check_held_out(
     settings: RowSettings, model: RowModel, split: str, dataset: RowDataset, notify: Callable[[str], None]
 ) -> None:
     labels, skip_bad = set[float](), settings.bad_rows == "skip"
+    is_one_class = len(model.targets) == 1 and model.targets[0].task in (BINARY, MULTICLASS)
     for batch, _ in scoring.batches(model, dataset, need_labels=True, skip_bad=skip_bad):
-        labels.update(np.unique(batch.labels).tolist())
+        labels.update(np.unique(batch.labels).tolist() if is_one_class else (0, 1))
         if skip_bad and len(labels) > 1:
             return
     if len(labels) == 1 and split == "valid" and settings.holdout:

@@ -13,14 +13,14 @@ from paceline.trainer.compute import ComputePool
 from paceline.trainer.health import check_finite
 from paceline.trainer.plan import BatchPlan, RowDataset
 
-_BATCH_ROWS = 4096
+BATCH_ROWS = 4096
 
 
 def batches(
     model: RowModel, dataset: RowDataset, *, need_labels: bool, skip_bad: bool, worker: int = 0, workers: int = 1
 ) -> Iterator[tuple[FeatureBatch, int]]:
     """Yield a worker's batches in file order, each with its count of rows, good and bad."""
-    plan = BatchPlan(dataset, _BATCH_ROWS)
+    plan = BatchPlan(dataset, BATCH_ROWS)
     for number in range(worker, plan.steps_per_epoch, workers):
         lines = plan.read(plan.whole(number))
         yield model.parse(dataset.records, lines, need_labels=need_labels, skip_bad=skip_bad), len(lines)
@@ -29,7 +29,7 @@ def batches(
 def score(model: RowModel, compute: ComputePool, store: Store, step: int, batch: FeatureBatch, size: int) -> Scores:
     """Every score that leaves paceline comes from here, so here alone it is corrected for dropped negatives."""
     store.request(Slice(step, 0, 0, 0), batch.ids)
-    logits = compute.logits(model.network(store.receive()), batch)
+    logits = compute.logits(model.network(store.receive()), batch, model.logits_shape)
     check_finite(logits, step)
     logits += np.float32(math.log(model.settings.negative_rate))  # Dropping them had divided the odds by this rate.
     return Scores(model.objective, logits, batch.labels, size - len(batch), batch.weights, groups=batch.groups)

@@ -1,13 +1,16 @@
 """The settings of the jobs that read rows from files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.config import kinds
-from paceline.config.kinds import one_of, switch, whole
+from paceline.config.kinds import list_of, one_of, switch, whole
 from paceline.config.options import FREE, MODEL, RUN, setting
 from paceline.config.schema import Settings
-from paceline.data.options import ReadOptions
+from paceline.data.options import SPARSE_FORMAT_NAMES, ReadOptions
 from paceline.errors import InputError
+
+_BETTER_IF_LOWER = ("logloss", "loss", "rmse", "mae", "calibration_error")
 
 
 # fmt: off
@@ -30,6 +33,17 @@ class FileSettings(ReadOptions, Settings):
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class RowSettings(FileSettings):
+    task: str = setting(
+        "binary", kinds.joined(one_of("binary", "soft", "multiclass", "regression")), MODEL,
+        "What is predicted of each label: binary, soft, multiclass or regression.", flag="NAME")
+    label_weights: tuple[float, ...] = setting(
+        (), list_of(kinds.strength), RUN, "With several labels, what each one's loss is multiplied by.",
+        flag="A,B,...", inherited=True)
+    best_by: str = setting(
+        "logloss", kinds.text, RUN, "The validation figure that chooses the final model.", flag="FIGURE",
+        earlier="auc")
+    add: tuple[str, ...] = setting(
+        (), list_of(kinds.text), RUN, "With --from, columns that become features.", flag="A,B,...")
     lr: float = setting(
         1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
     negative_rate: float = setting(
@@ -59,7 +73,25 @@ class RowSettings(FileSettings):
                 f"{flag} does not apply to --stream, which learns each row once, and scores it first. Leave one out."
             )
 
+    def label_names(self, columns: Sequence[str]) -> list[str]:
+        if not self.label or self.label in columns:
+            return super().label_names(columns)
+        return [*dict.fromkeys(filter(None, map(str.strip, self.label.split(","))))]
+
+    def tasks(self) -> str:
+        return self.task
+
+    def named_features(self) -> list[str]:
+        return [*super().named_features(), *self.add]
+
+    def best_metric(self) -> str:
+        if self.best_by in ("logloss", "auc"):
+            return self.best_by
+        return f"{'min' if self.best_by.rpartition('.')[2] in _BETTER_IF_LOWER else 'max'}:{self.best_by}"
+
     def why_inapplicable(self, name: str) -> str | None:
+        if name == "add" and self.from_ is None:
+            return "applies only with --from, since a new model reads every column"
         if name in ("publish", "publish_every") and not self.stream:
             return "applies only with --stream"
         return super().why_inapplicable(name)
@@ -76,7 +108,8 @@ class EmbeddingSettings(RowSettings):
 
     optimizer: str = setting(
         "adam", one_of("adam", "adagrad", "sgd"), MODEL, "The optimiser: adam, adagrad or sgd.", flag="NAME")
-    embedding_dim: int = setting(10, whole(1, 1024), MODEL, "Values for each id.", flag="N")
+    embedding_dim: int = setting(
+        10, whole(1, 1024), MODEL, "Values for each id.", flag="N", automatic=True)
     embedding_init: float = setting(
         0.01, kinds.not_negative, MODEL, "Standard deviation of an id's first values.", automatic=True,
         derived_from=("optimizer",))
@@ -85,7 +118,33 @@ class EmbeddingSettings(RowSettings):
         flag="X", inherited=True)
     embed_numbers: bool = setting(
         False, switch, MODEL, "Also give each number's bucket an embedding.", automatic=True, derived_from=("model",))
+    embedding_lr: float = setting(
+        0.0, kinds.strength, MODEL, "Adagrad's rate for the table. With 0, --optimizer and --lr step the table too.",
+        flag="X", automatic=True, derived_from=("optimizer",), earlier=0.0)
+    embedding_damping: float = setting(
+        1.0, kinds.rate, RUN, "Added to the root of an id's summed squared gradients, so that rare ids move less.",
+        automatic=True, inherited=True)
+    average: int = setting(
+        0, whole(0), MODEL, "Score with the dense weights averaged over up to so many steps. 0: with the last.",
+        flag="STEPS", automatic=True, derived_from=("optimizer",), earlier=0)
+    sequence: tuple[str, ...] = setting(
+        (), list_of(kinds.pair("LIST:COLUMN")), MODEL,
+        "A list, oldest item first, that shares the embeddings of that column.", flag="LIST:COLUMN")
+    pretrained: tuple[str, ...] = setting(
+        (), list_of(kinds.named_path), RUN, "A table of ids and vectors, from which that column's embeddings start.",
+        flag="COLUMN:FILE")
     dropout: float = setting(
         0.5, kinds.below_one, RUN, "The share of hidden values dropped in training.", flag="X", automatic=True,
         inherited=True)
 # fmt: on
+
+    def sequences(self) -> Sequence[str]:
+        return self.sequence
+
+    def has_average(self) -> bool:
+        return self.average > 0
+
+    def why_inapplicable(self, name: str) -> str | None:
+        if name in ("sequence", "pretrained") and self.format in SPARSE_FORMAT_NAMES:
+            return f"applies to a table's columns, and {self.format} has none"
+        return super().why_inapplicable(name)

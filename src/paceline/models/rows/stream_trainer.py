@@ -155,7 +155,7 @@ class StreamTrainer(Trainer):
 
     def _emit(self, line: dict[str, Any]) -> None:
         figures = self._validation.figures()
-        super()._emit(line | {f"progressive_{name}": figures[name] for name in ("logloss", "auc")})
+        super()._emit(line | {f"progressive_{name}": figures[name] for name in figures if name != "rows"})
 
     def _completed(self, summary: dict[str, Any]) -> dict[str, Any]:
         return summary | {"stopped_early": False, "progressive": self._validation.figures()}

@@ -1,0 +1,45 @@
+"""The retrieval job's settings."""
+
+from dataclasses import dataclass
+
+from paceline.config import kinds
+from paceline.config.kinds import list_of, number, switch, whole
+from paceline.config.options import MODEL, RUN, setting
+from paceline.errors import InputError
+from paceline.models.rows.settings import EmbeddingSettings
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class RetrievalSettings(EmbeddingSettings):
+    has_label = False
+    unused = frozenset({
+        "label", "positive", "group", "task", "label_weights", "add", "negative_rate", "held_out_negative_rate",
+        "stream", "publish", "publish_every", "bucket_values"})
+
+    format: str = setting("table", kinds.format_name(("table",)), MODEL, "CSV, TSV or Parquet.", flag="NAME")
+    query: tuple[str, ...] = setting((), list_of(kinds.text), MODEL, "The columns of the query.", flag="A,B,...")
+    item: tuple[str, ...] = setting(
+        (), list_of(kinds.text), MODEL, "The columns of the item. The first identifies it.", flag="A,B,...")
+    hidden: tuple[int, ...] = setting(
+        (), list_of(whole(1, 16384)), MODEL, "Widths of each tower's ReLU layers. By default it has none.",
+        flag="N,N,...")
+    vector_dim: int = setting(64, whole(1, 4096), MODEL, "Values in a query's or an item's vector.", flag="N")
+    temperature: float = setting(
+        0.1, number("a number from 0.04 to 10", lambda value: 0.04 <= value <= 10), MODEL,
+        "A score is the cosine of two vectors, divided by this.", flag="X")
+    correct_popularity: bool = setting(
+        True, switch, RUN, "Allow for popular items being negatives more often.", flag="on|off", inherited=True)
+    at: tuple[int, ...] = setting(
+        (10, 50), list_of(whole(1)), RUN, "The lengths of the lists for recall and NDCG.", flag="K,K,...",
+        inherited=True)
+# fmt: on
+
+    def named_features(self) -> list[str]:
+        return [*self.query, *self.item]
+
+    def check(self) -> None:
+        super().check()
+        figures = ["loss", *(f"{name}_at_{cutoff}" for cutoff in self.at for name in ("recall", "ndcg"))]
+        if self.best_by not in (*figures, "logloss"):
+            raise InputError(f"--best-by is {self.best_by!r}, but this model's figures are {', '.join(figures)}.")
