@@ -185,7 +185,8 @@ def test_flags_cannot_loosen_a_policy_and_a_coordinator_cannot_rename_its_column
     assert (policy.most_epsilon, policy.max_delta) == (8, 1e-5)
     site = Site(None, None, Policy.read(write(tmp_path / "policy.toml", POLICY)), {}, tmp_path, tmp_path, print)
     offer = {"per_round": 2, "rename": ["hiv=smoker"], "columns": ["smoker"], "header": False, "data": ["/etc/passwd"]}
-    found = site._local_settings(offer)
+    found = site._local_settings(offer | {"bad_rows": "skip", "missing": ["1"], "classes": ["0"]})
+    assert (found.bad_rows, found.missing, found.classes) == ("error", (), ("0", "1"))
     assert (found.rename, found.columns, found.header, found.data) == ((), (), None, ())
 
 

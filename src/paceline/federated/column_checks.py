@@ -59,7 +59,7 @@ def differences(own: LocalStatistics, features: dict[str, Any], magnitudes: Arra
 def far_from_scaling(own: LocalStatistics, features: dict[str, Any]) -> Iterator[str]:
     """Under a privacy budget, the scaling is all that a site knows of the others."""
     for name, column in zip(number_names(features), own.numbers.T, strict=True):
-        known, (mean, deviation) = column[~np.isnan(column)], features["scaling"].get(name, (0, 0))
+        known, (mean, deviation) = column[~np.isnan(column)], (features["scaling"] or {}).get(name, (0, 0))
         is_comparable = deviation and len(known) >= _FEWEST_VALUES and features["columns"].get(name) != "time"
         if is_comparable and abs((median := np.median(known)) - mean) > _FAR_DEVIATIONS * deviation:
             yield f"{name!r} is about {median:.3g} here, and the study expects about {mean:.3g}. {_UNITS}"

@@ -110,7 +110,7 @@ class Policy:
         self.check_classes([*map(label_key, settings.classes)])
         group = [settings.group] if settings.group and column_key(settings.group) != self.group else []
         self.check_columns([*group, *filter(None, [settings.weight])])
-        return replace(settings, label=self.label or settings.label, classes=settings.classes or self.classes or ())
+        return replace(settings, label=self.label or settings.label, classes=self.classes or settings.classes)
 
     def check_columns(self, asked: Collection[str]) -> None:
         if self.columns is not None and (others := [name for name in asked if column_key(name) not in self.columns]):

@@ -42,8 +42,9 @@ from paceline.trainer.job_type import Notify
 from paceline.transport.addresses import LOOPBACK, Address
 from paceline.transport.message import Message
 
-_OF_FILES = ("columns", "header", "separator")  # By these a coordinator could give one column another's name.
-_OWN_OPTIONS = ("data", "model", "rename", "bad_rows", "fine_tune", "decimal", "encoding", "missing", *_OF_FILES)
+# By these a coordinator could give one column another's name, or single out a value. A policy leaves them to the site.
+_OF_FILES = ("columns", "header", "separator", "missing")
+_OWN_OPTIONS = ("data", "model", "rename", "bad_rows", "fine_tune", "decimal", "encoding", *_OF_FILES)
 # What decides how the rows are read and described. If the study has other values than the offer, they are read again.
 _OF_READING = ("privacy_unit", "epsilon", "secure_aggregation", "group", "weight", "task", "category_inputs")
 

@@ -32,7 +32,8 @@ HOLD_SECONDS = 2.0  # The longest that a request is held. Then the site is told 
 
 _POLL_SECONDS, _NOTICE_SECONDS, _FAREWELL_SECONDS = 0.1, 10.0, 5.0
 _HANDOVER_SECONDS = 60.0
-_OF_ONE_MACHINE = ("data", "valid", "test", "keys", "scaling", "listen", "from", "rename", "fine_tune", "holdout")
+_OF_ONE_MACHINE = ("data", "valid", "test", "keys", "scaling", "listen", "from", "fine_tune", "holdout")
+_OF_ONE_SITE = ("rename", "bad_rows")  # Skipping would let a coordinator count a site's rows by rules of its own.
 
 
 class SiteServer:
@@ -208,7 +209,7 @@ def for_sites(settings: Mapping[str, Any]) -> dict[str, Any]:
     kept = {
         name: value
         for name, value in settings.items()
-        if name in FederatedSettings.declared() and name not in _OF_ONE_MACHINE and (value or name != "batch")
+        if name in FederatedSettings.declared() and name not in _OF_ONE_MACHINE + _OF_ONE_SITE and (value or name != "batch")
     }
     return kept | {"job": "federated"} | ({"model": "JOB.py"} if str(kept.get("model")).endswith(".py") else {})
 
