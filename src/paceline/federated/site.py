@@ -5,17 +5,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from paceline.cluster import running_job
 from paceline.config.sources import Given, build_as, read_values
 from paceline.data.dialect import column_key
 from paceline.data.headers import listed
 from paceline.errors import InputError, PacelineError
-from paceline.federated import column_checks
 from paceline.federated.code_digest import code_digest
-from paceline.federated.column_statistics import LocalStatistics
-from paceline.federated.encoding import check_has_columns
 from paceline.federated.examples import ClientData, Examples, LocalData, describe
 from paceline.federated.keyring import SiteKey
 from paceline.federated.models import FederatedModel, shapes_of
@@ -25,16 +20,15 @@ from paceline.federated.privacy.budget import SiteBudget
 from paceline.federated.privacy.ledger import PrivacyLedger
 from paceline.federated.privacy.preflight import check_private_model
 from paceline.federated.responder import REQUESTS, Responder
-from paceline.federated.rows import ClientRows, concat_rows, read_files
+from paceline.federated.rows import ClientRows
 from paceline.federated.secure.client import Identity
 from paceline.federated.sent_log import SentLog
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup, on_machine, plan_text
-from paceline.federated.simulation import indexed_data
+from paceline.federated.site_files import SiteFiles
 from paceline.federated.site_link import SiteLink
 from paceline.federated.site_results import keep_model
 from paceline.federated.site_server import PORT, PROTOCOL, for_sites, study_digest
-from paceline.federated.table_columns import renamings
 from paceline.storage import write_json
 from paceline.temporary import scratch_folder
 from paceline.trainer.folder import RunFolder
@@ -96,7 +90,7 @@ class Site:
         self, link: SiteLink, key: SiteKey, policy: Policy, options: Given, folder: Path, spool: Path, notify: Notify
     ) -> None:
         self._link, self._key, self._policy, self._options = link, key, policy, options
-        self._folder, self._spool, self._notify = folder, spool, notify
+        self._folder, self._notify = folder, notify
         self._budget = (
             SiteBudget(Path(policy.budget_file), policy.max_epsilon, folder)
             if policy.budget_file and policy.max_epsilon
@@ -104,6 +98,7 @@ class Site:
         )
         self._results: dict[str, Any] = {"site_test": None}
         self._said: set[str] = set()
+        self._files = SiteFiles(options, policy, spool, self._say_once)
 
     def run(self) -> dict[str, Any]:
         """Take part until the run ends, and return its summary."""
@@ -119,7 +114,7 @@ class Site:
         offer = self._link.request(Message("hello", {"protocol": PROTOCOL}))
         settings = self._local_settings(offer.get("settings", dict))
         self._check_offer(settings, offer.get("columns", list))
-        data = self._read_data(settings)
+        data = self._files.training_rows(settings)
         request = self._link.request(Message("describe", {"told": self._description(data, settings)}))
         while request.kind == "study" or (study is not None and request.kind in REQUESTS):
             if study is None or request.kind == "study":
@@ -166,44 +161,12 @@ class Site:
         if self._budget is not None and settings.epsilon is not None:
             self._budget.check(settings.epsilon)
 
-    def _read_data(self, settings: FederatedSettings) -> ClientData:
-        if not settings.data:
-            if "model" not in self._options:
-                raise InputError("No data was given. Name it: paceline federate site ADDRESS DATA.")
-            if settings.group:
-                raise InputError("The coordinator has a --group, and the job's own data has no columns. Give DATA.")
-            from paceline.models.pytorch.user_code import load_job
-
-            rows: ClientData = Examples(None, None, indices=np.arange(len(indexed_data(load_job(settings.model)))))
-        else:
-            rows = concat_rows(read_files(settings.data, settings, self._spool, allowed=self._policy.columns))
-        if self._policy.label and not (isinstance(rows, ClientRows) and rows.columns):
-            raise InputError(f"{self._policy.path} names columns, and this data has none. Take those rules out.")
-        if isinstance(rows, ClientRows):
-            self._check_own_names(rows, settings)
-            if rows.skipped:
-                self._say_once(f"Bad rows skipped: {rows.skipped:,}.")
-        return rows
-
-    def _check_own_names(self, rows: ClientRows, settings: FederatedSettings) -> None:
-        """A slip in --ignore would let a column into the study."""
-        renamed = renamings(settings)
-        names = {*rows.header, *renamed.values()}
-        for option, typed in (("rename", renamed), ("ignore", self._options.get("ignore", ()))):
-            for name in [name for name in typed if column_key(name) not in names and not name.isdecimal()][:1]:
-                raise InputError(
-                    f"{rows.source} has no column {name!r} for --{option}. Its columns are {listed(rows.header, 40)}."
-                )
-
     def _description(self, data: ClientData, settings: FederatedSettings) -> dict[str, Any]:
         told = describe(data, settings)
         self._policy.check_rows(told["units"], "group" if settings.privacy_unit == "group" else "row")
         if settings.has_own_model:
             told |= {"shapes": shapes_of(settings), "code": code_digest(settings.model)}
-        return told | {"shares": self._shared_splits(), "protocol": PROTOCOL}
-
-    def _shared_splits(self) -> list[str]:
-        return [split for split in ("valid", "test") if split in self._options and self._policy.share_figures]
+        return told | {"shares": self._files.shared_splits(), "protocol": PROTOCOL}
 
     def _open_study(self, message: Message, data: ClientData, read_with: FederatedSettings) -> _JoinedStudy | None:
         """Check the study again, since the coordinator need not keep to its offer. Return None to start over."""
@@ -216,11 +179,11 @@ class Site:
         if features["names"][index] != self._key.name or len(features["names"]) != settings.clients:
             raise InputError("The coordinator's list of sites does not fit its settings. Nothing more was sent.")
         if isinstance(data, ClientRows):
-            settings = self._with_lacking_columns(settings, data, features)
+            settings = self._files.with_lacking_columns(settings, data, features)
         setup = replace(setup, settings=settings, digest=study_digest(message.fields))
-        held_out, identity = self._held_out(setup), self._identity(setup, index)
+        held_out, identity = self._files.held_out(setup), self._identity(setup, index)
         examples = {split: Examples.of(rows, features, settings) for split, rows in held_out.items()}
-        shared = LocalData(data, self._shared(held_out, setup, index))
+        shared = LocalData(data, self._files.shared(held_out, setup, index))
         if not self._link.study:
             check_private_model(setup, data, self._say_once)
         account, model = self._open_ledger(setup), FederatedModel(settings, features)
@@ -229,47 +192,9 @@ class Site:
         grouped = "" if groups is None else f" in {len(set(groups)):,} groups by {settings.group!r}"
         self._say_once(f"Joined as {self._key.name}, with {len(data):,} rows{grouped}.")
         if isinstance(data, ClientRows):
-            self._warn_of_columns(data, held_out, setup)
+            self._files.warn_of_columns(data, held_out, setup)
         self._link.study, self._link.log.is_noised = setup.digest, settings.privacy_unit in ("row", "group")
         return _JoinedStudy(setup, responder, examples, account)
-
-    def _with_lacking_columns(
-        self, settings: FederatedSettings, rows: ClientRows, features: dict[str, Any]
-    ) -> FederatedSettings:
-        """Let this site's later files lack what its training rows do. A column that the policy forbids stays unread."""
-        lacking, allowed = [name for name in features["columns"] if name not in rows.columns], self._policy.columns
-        if lacking:
-            self._warn(f"the study has {listed(lacking)}, which this site does not give. Its rows are blank there.")
-        forbidden = [name for name in lacking if allowed is not None and name not in allowed]
-        return replace(settings, lacks=(*settings.lacks, *lacking), ignore=(*settings.ignore, *forbidden))
-
-    def _held_out(self, setup: FederatedSetup) -> dict[str, ClientRows]:
-        found: dict[str, ClientRows] = {}
-        for split in (each for each in ("valid", "test") if each in self._options):
-            if "columns" not in setup.features:
-                raise InputError(f"--{split} needs DATA, and this run uses the job's own data. Leave it out.")
-            files = read_files(
-                self._options[split], setup.settings, self._spool, True, setup.features, self._policy.columns
-            )
-            check_has_columns(rows := concat_rows(files), setup.features)
-            if not len(rows):
-                raise InputError(f"{rows.source} has no rows. Leave --{split} out.")
-            found[split] = rows
-        return found
-
-    def _shared(self, held_out: dict[str, ClientRows], setup: FederatedSetup, index: int) -> dict[str, ClientRows]:
-        shared, is_by_group = (
-            {split: held_out[split] for split in self._shared_splits()},
-            setup.settings.privacy_unit == "group",
-        )
-        for split, rows in shared.items():
-            if is_by_group and rows.groups is None:
-                raise InputError(f"{rows.source} needs the column {setup.settings.group!r} to share figures. Add it.")
-            units = rows.describe(setup.settings)["units"]
-            self._policy.check_rows(units, "group" if is_by_group else "row", f"in --{split} to share figures of")
-            if setup.plan is None and index not in setup.features.get("sharing", {}).get(split, ()):
-                self._warn(f"the study began without the figures of this site's --{split}, and will not ask for them.")
-        return shared
 
     def _identity(self, setup: FederatedSetup, index: int) -> Identity:
         names, known = setup.features["names"], self._key.roster
@@ -310,14 +235,6 @@ class Site:
         for text in chain(*account.leaks()):
             self._warn(text)
         return account
-
-    def _warn_of_columns(self, rows: ClientRows, held_out: dict[str, ClientRows], setup: FederatedSetup) -> None:
-        features, settings = setup.features, setup.settings
-        found = [*column_checks.collisions(rows, features, settings)]
-        if setup.plan is not None and rows.columns:
-            found += column_checks.far_from_scaling(LocalStatistics(rows, features, settings), features)
-        for text in chain(found, *(column_checks.changes(each, features, settings) for each in held_out.values())):
-            self._warn(text)
 
     def _warn(self, text: str) -> None:
         self._say_once(f"Warning: {text}")

@@ -209,7 +209,9 @@ def for_sites(settings: Mapping[str, Any]) -> dict[str, Any]:
     kept = {
         name: value
         for name, value in settings.items()
-        if name in FederatedSettings.declared() and name not in _OF_ONE_MACHINE + _OF_ONE_SITE and (value or name != "batch")
+        if name in FederatedSettings.declared()
+        and name not in _OF_ONE_MACHINE + _OF_ONE_SITE
+        and (value or name != "batch")
     }
     return kept | {"job": "federated"} | ({"model": "JOB.py"} if str(kept.get("model")).endswith(".py") else {})
 
