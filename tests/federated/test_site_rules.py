@@ -18,6 +18,7 @@ from paceline.federated.keyring import Keyring, SiteKey
 from paceline.federated.policy import Policy
 from paceline.federated.privacy import ledger
 from paceline.federated.privacy.budget import SiteBudget
+from paceline.federated.responder import Responder
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.site import Site
 from paceline.jobs import job_type
@@ -294,3 +295,32 @@ def test_a_site_with_other_code_or_another_label_is_refused(sites, monkeypatch):
     assert coordinator.result(DEADLINE_S)["rounds"] == 1
     scores = paceline.load(sites.folder / "a-site", job=ours).predict(patients(5, 5))
     np.testing.assert_array_equal(scores, paceline.load(sites.folder / "run", job=ours).predict(patients(5, 5)))
+
+
+def test_shared_valid_rows_stop_a_run_early_and_sites_get_its_best_round(sites):
+    rows = [patients(60, seed) for seed in range(2)]
+    started = [
+        sites.start(name, own, valid=own.assign(disease=1 - own["disease"]), share=True)
+        for name, own in zip("ab", rows, strict=True)
+    ]
+    summary = sites.coordinate(rounds=30, patience=2, strategy="scaffold")
+    assert [each.result(DEADLINE_S)["rounds"] for each in started] == [summary["final_step"] + 2] * 2
+    assert (summary["valid"]["sites"], summary["valid"]["rows"]) == (2, 120)
+    assert_same_bits(arrays(sites.folder / "a-site"), arrays(sites.folder / "run"))
+
+
+def test_a_site_that_restarts_within_a_secure_round_is_left_out_of_that_round_only(sites, monkeypatch):
+    reply = Responder.reply
+
+    def forgetting(responder, request):
+        if request.kind == "task":
+            responder.round = request.fields["round"]
+        if (responder.index, request.kind, getattr(responder, "round", 0)) == (2, "inbox", 2):
+            responder._masking = None  # The secrets were only in the process's memory.
+        return reply(responder, request)
+
+    monkeypatch.setattr(Responder, "reply", forgetting)
+    started = [sites.start(name, patients(30, seed)) for seed, name in enumerate("abc")]
+    assert sites.coordinate(rounds=3, secure_aggregation=True)["rounds"] == started[2].result(DEADLINE_S)["rounds"]
+    assert [line["participants"] for line in json_lines(sites.folder / "run/metrics.jsonl")] == [3, 2, 3]
+    assert "the update of c is withheld (it has restarted since this round began)" in sites.warnings("coordinator")
