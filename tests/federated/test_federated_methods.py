@@ -7,6 +7,7 @@ from federating import patients, saved, simulate
 from support import arrays, assert_close, assert_same_bits, json_lines
 
 import paceline
+from paceline.cli.main import paceline as command_line
 from paceline.federated.participant import Participant
 from paceline.federated.rounds import Round
 
@@ -102,13 +103,20 @@ def test_from_goes_on_with_the_weights_and_the_columns_of_another_run(tmp_path):
     assert_same_bits(*({"inputs": paceline.load(tmp_path / name).inputs(train)} for name in ("other", "first")))
 
 
-def test_each_classs_probability_is_given(tmp_path):
+def test_predict_gives_the_probability_of_each_class(tmp_path):
     table = patients(90, 0)[["weight", "disease", "smoker"]]
-    simulate(table, tmp_path, clients=2)
-    model = paceline.load(tmp_path)
-    (found,), values = model._scorer.predict_columns(table, "error", True), model.arrays()
-    odds = np.exp(model.inputs(table) @ values["layers.0.weight"].T + values["layers.0.bias"])
+    simulate(table, tmp_path / "run", clients=2)
+    words = [
+        "predict",
+        tmp_path / "run",
+        saved(tmp_path / "new.csv", table),
+        "--probabilities",
+        "-o",
+        tmp_path / "out.csv",
+    ]
+    command_line.main([*map(str, words)], standalone_mode=False)
+    model, found = paceline.load(tmp_path / "run"), pandas.read_csv(tmp_path / "out.csv")
+    odds = np.exp(model.inputs(table) @ model.arrays()["layers.0.weight"].T + model.arrays()["layers.0.bias"])
     assert list(found) == ["smoker", "smoker=current", "smoker=former", "smoker=never"]
-    np.testing.assert_allclose(
-        np.column_stack([*found.values()][1:]), odds / odds.sum(axis=1, keepdims=True), atol=1e-6
-    )
+    assert found["smoker"].tolist() == model.predict(table).tolist()
+    np.testing.assert_allclose(found.iloc[:, 1:], odds / odds.sum(axis=1, keepdims=True), atol=1e-6)

@@ -11,6 +11,7 @@ from federating import LOOSE, patients, saved, simulate, threaded_sites
 from support import DEADLINE_S, arrays, assert_same_bits, json_lines, wait_until, write
 
 import paceline
+from paceline.cli.display import summary_lines
 from paceline.cli.main import paceline as command_line
 from paceline.errors import InputError
 from paceline.federated.code_digest import code_digest
@@ -226,9 +227,9 @@ def test_sites_that_refuse_or_differ_send_nothing_of_their_rows_and_the_study_go
     pounds = patients(60, 1).assign(age=40.5, weight=lambda own: own["weight"] * 2.2).replace("Never", "NEVER")
     started = sites.start("a", rows, policy=POLICY, ignore="age", test=rows), sites.start("b", pounds)
     assert coordinator.result(DEADLINE_S)["rounds"] == started[1].result(DEADLINE_S)["rounds"] == 1
-    assert started[0].result(DEADLINE_S)["site_test"] == paceline.load(sites.folder / "run").evaluate(
-        rows.assign(age=None)
-    )
+    with pytest.warns(UserWarning, match="every sampled cell is blank"):
+        without_age = paceline.load(sites.folder / "run").evaluate(rows.assign(age=None))
+    assert started[0].result(DEADLINE_S)["site_test"] == without_age
     assert "a lacks the column age" in sites.warnings("coordinator")
     assert "the unit of 'weight' seems to differ at a, b" in sites.warnings("coordinator")
     assert "the spelling of 'smoker' seems to differ at a, b" in sites.warnings("coordinator")
@@ -240,8 +241,8 @@ def test_private_sites_pay_for_ranges_and_figures_once_and_then_refuse_a_second_
     started = [sites.start(name, patients(200, seed), policy=policy, test=test) for seed, name in enumerate("ab")]
     summary = sites.coordinate(rounds=2, secure_aggregation=True, **LOOSE)
     exact, _ = (each.result(DEADLINE_S)["site_test"] for each in started)
-    found, deviations = summary["test"], summary["test"]["noise"]
-    assert 0 < abs(found["accuracy"] - exact["accuracy"]) < 6 * deviations["accuracy"] < 0.1
+    found = summary["test"]
+    assert 0 < abs(found["accuracy"] - exact["accuracy"]) < 6 * found["accuracy_noise"] < 0.1
     assert abs(found["auc"] - exact["auc"]) < 0.3  # An early model's scores fill only a few of the coarse bins.
     for folder in ("run", "a-site"):
         record = ledger.verify(sites.folder / folder)
@@ -250,6 +251,10 @@ def test_private_sites_pay_for_ranges_and_figures_once_and_then_refuse_a_second_
             5,
             pytest.approx(100, rel=0.01),
         )
+    assert "could not be written" not in sites.warnings("coordinator")
+    assert f"2 sites' own test rows. They have noise: accuracy ±{found['accuracy_noise']:.2g}" in "".join(
+        summary_lines(summary)
+    )
     assert "takes the coordinator's word for the other sites' keys" in sites.warnings("a")
     assert sites.coordinate(resume=True)["test"] == found  # The figures are not bought again.
     shutil.rmtree(sites.folder / "a-site")

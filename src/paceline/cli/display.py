@@ -174,12 +174,11 @@ def _round_lines(summary: dict[str, Any]) -> list[str]:
         if figures:
             whose, is_shown = f"{figures['sites']:,} sites' own {split} rows", summary[split] == figures
             line = f"The {split} figures are on {whose}." if is_shown else f"On {whose}: {figures_text(figures)}."
-            noise = [
-                f"{_FIGURE_NAMES[name]} ±{each:.2g}"
-                for name, each in figures.get("noise", {}).items()
-                if name in _FIGURE_NAMES
-            ]
-            lines.append(line + f" They have noise: {', '.join(noise)}." * bool(noise))
+            noised = [name for name in _FIGURE_NAMES if f"{name}_noise" in figures]
+            noise = ", ".join(f"{_FIGURE_NAMES[name]} ±{figures[f'{name}_noise']:.2g}" for name in noised)
+            line += f" They have noise: {noise}." * bool(noise)
+            unit = summary.get("privacy_unit", "row")
+            lines.append(line + f" Each {unit} counts as one row." * (unit != "row"))
     for tuned in summary.get("fine_tuned", ()):
         gains = ", ".join(
             f"{_FIGURE_NAMES[name]} {shown(tuned['before'][name])} to {shown(tuned['after'][name])}"

@@ -56,15 +56,16 @@ class FigureSums:
         return np.asarray(np.concatenate([sums, histograms * math.sqrt(3)]) / (self._norm if self._is_private else 1))
 
     def figures(self, total: Array, noise: float) -> dict[str, Any]:
-        """`noise` is the deviation of that on each sum. Then `found["noise"]` has the deviation of each figure."""
+        """`noise` is the deviation of that on each sum. Each noised figure then has its own, as NAME_noise."""
         found = self._figures(total, noise)
         if not self._is_private:
             return found
         draws = np.random.default_rng(0).normal(total, noise, (_TRIALS, len(total)))
         trials = [self._figures(each, noise) for each in draws]
         known = {name: [each[name] for each in trials if each[name] is not None] for name in found}
+        measures = known.keys() - {"rows", "skipped_rows"}
         return found | {
-            "noise": {name: float(np.std(each)) for name, each in known.items() if each and name != "skipped_rows"}
+            f"{name}_noise": float(np.std(known[name])) for name in known if name in measures and known[name]
         }
 
     def _figures(self, total: Array, noise: float) -> dict[str, Any]:
