@@ -120,3 +120,5 @@ def test_predict_gives_the_probability_of_each_class(tmp_path):
     assert list(found) == ["smoker", "smoker=current", "smoker=former", "smoker=never"]
     assert found["smoker"].tolist() == model.predict(table).tolist()
     np.testing.assert_allclose(found.iloc[:, 1:], odds / odds.sum(axis=1, keepdims=True), atol=1e-6)
+    messy = saved(tmp_path / "messy.csv", ["weight,disease", "70,1", "heavy,0", "80,0"])
+    assert [each is None for each in model.predict(messy, bad_rows="skip")] == [False, True, False]

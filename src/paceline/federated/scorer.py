@@ -113,9 +113,10 @@ class FederatedScorer(Scorer):
 
 
 def _with_gaps(values: Array, rows: ClientRows) -> Array:
-    """Put NaN in the places of the rows that were skipped."""
+    """Put NaN, or among classes None, in the places of the rows that were skipped."""
     if not rows.skipped:
         return values
-    whole = np.full(len(rows.is_skipped), np.nan, values.dtype if values.dtype.kind == "f" else object)
+    count = len(rows.is_skipped)
+    whole: Array = np.full(count, np.nan, values.dtype) if values.dtype.kind == "f" else np.full(count, None)
     whole[~rows.is_skipped] = values
     return whole
