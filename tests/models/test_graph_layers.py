@@ -140,14 +140,16 @@ def test_each_relation_has_its_own_weights_and_each_featureless_node_its_embeddi
     [
         (["SAGEConv(-1, {1})", "GCNConv({}, {}, improved=True)"], False),
         (["GATv2Conv({}, {}, heads=2, concat=False)", "GINConv(torch.nn.Linear({}, {}))"], False),
-        (["GraphConv({}, {})", "Residual({}, {})"], True),
+        (["GCNConv({}, {})", "Residual({}, {})"], True),
+        pytest.param(["GraphConv({}, {})", "GATConv({}, {}, edge_dim=1)"], True, marks=pytest.mark.slow),
         pytest.param(["TransformerConv({}, {})", "SGConv({}, {})"], False, marks=pytest.mark.slow),
         pytest.param(["EdgeConv(torch.nn.Linear(2 * {}, {}))", "ARMAConv({}, {})"], False, marks=pytest.mark.slow),
         pytest.param(["ResGatedGraphConv({}, {})", "GENConv({}, {}, norm='layer')"], False, marks=pytest.mark.slow),
     ],
     ids=str,
 )
-def test_a_users_layers_give_what_they_do_on_the_whole_graph(tmp_path, layers, is_weighted):
+def test_a_users_layers_give_what_they_do_on_the_whole_graph(tmp_path, monkeypatch, layers, is_weighted):
+    monkeypatch.setattr("paceline.models.graph.own_layers._PART_EDGES", 100)
     edges, features, labels = awkward(tmp_path / "graph", is_sparse=is_weighted)
     inputs = [torch.from_numpy(features), torch.from_numpy(edges.T.copy())]
     inputs += [weighted(tmp_path / "graph", edges)] if is_weighted else []

@@ -69,6 +69,16 @@ def block_of(nodes: Indices, offsets: Indices, neighbours: Indices) -> tuple[Ind
     return sources.view(np.int64), Block(offsets, places[len(nodes) :])
 
 
+def part_of(block: Block, targets: Indices, edges: Indices, edge_targets: Indices) -> tuple[Indices, Block]:
+    """Return the sources of only these targets and edges, as places among those of the whole, and their block."""
+    sources, own = block_of(targets, edge_targets.searchsorted(np.append(targets, block.targets)), block.places[edges])
+    weights, relations, boosts = (
+        None if each is None else each[edges] for each in (block.weights, block.relations, block.boosts)
+    )
+    degrees = None if block.degrees is None else block.degrees[sources]
+    return sources, own._replace(weights=weights, relations=relations, boosts=boosts, degrees=degrees)
+
+
 def expected_reads(graph: Topology, seeds: Indices, fanouts: tuple[int, ...]) -> Array:
     """Return how often each node's features are read, on average, when each seed is taken once."""
     reads = np.zeros(graph.count)

@@ -80,6 +80,15 @@ def weights_between(block: Block) -> Floats:
     return weights
 
 
+def normalised(block: Block) -> tuple[Floats, Floats]:
+    """Return GCN's share of each edge, and of each target's own row."""
+    assert block.degrees is not None
+    loops = np.where(block.degrees[:, 1] > 0, block.degrees[:, 1], np.float32(1))
+    roots = (block.degrees[:, 0] + loops) ** np.float32(-0.5)
+    shares = weights_between(block) * roots[block.places] * roots[block.edge_targets()]
+    return shares, (loops * roots**2)[: block.targets]
+
+
 class SageLayer(nn.Module):
     """GraphSAGE (Hamilton et al., 2017): lin_l(aggregate of the neighbours) + lin_r(the node itself).
 
@@ -143,15 +152,10 @@ class GcnLayer(nn.Module):
         self.bias, self.lin = nn.Parameter(torch.zeros(outputs)), nn.Linear(inputs, outputs, bias=False)
 
     def forward(self, inputs: Any, block: Block) -> Tensor:
-        assert block.degrees is not None
-        inputs = on_device(inputs, self.bias.device)
-        loops = np.where(block.degrees[:, 1] > 0, block.degrees[:, 1], np.float32(1))
-        roots = (block.degrees[:, 0] + loops) ** np.float32(-0.5)
-        shares = weights_between(block) * roots[block.places] * roots[block.edge_targets()]
-        own = upload((loops * roots**2)[: block.targets, None], self.bias.device)
+        inputs, (shares, own) = on_device(inputs, self.bias.device), normalised(block)
         # Dense rows are added up first, since a block has far fewer targets than sources.
         rows = inputs if isinstance(inputs, Tensor) else product(inputs, self.lin.weight)
-        sums = _summed(rows, block, shares) + own * rows[: block.targets]
+        sums = _summed(rows, block, shares) + upload(own[:, None], rows.device) * rows[: block.targets]
         return (sums @ self.lin.weight.T if rows is inputs else sums) + self.bias
 
 

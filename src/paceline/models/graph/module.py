@@ -78,7 +78,7 @@ def build_module(model: "GraphModel") -> GraphModule:
         if model.sampler.encodes:
             inputs = model.features["width"] * model.features["has_features"]
             encoder = InputEncoder(inputs, len(model.features.get("node_types", [0])), widths[0])
-    stack = _by_relation(stacks, model.target_types, widths[1:]) if is_per_relation else stacks[0]
+    stack = _by_relation(stacks, model.target_types) if is_per_relation else stacks[0]
     return GraphModule(stack, encoder, with_degrees).eval().to(model.device)
 
 
@@ -94,10 +94,10 @@ def _built_in(settings: GraphSettings, widths: Sequence[int]) -> Stack:
     return [(layer, layer) for layer in layers]
 
 
-def _by_relation(stacks: list[Stack], target_types: list[int], widths: Sequence[int]) -> Stack:
+def _by_relation(stacks: list[Stack], target_types: list[int]) -> Stack:
     return [
-        (nn.ModuleList(module for module, _ in layers), ByRelation([hop for _, hop in layers], target_types, width))
-        for *layers, width in zip(*stacks, widths, strict=True)
+        (nn.ModuleList(module for module, _ in layers), ByRelation([hop for _, hop in layers], target_types))
+        for layers in zip(*stacks, strict=True)
     ]
 
 

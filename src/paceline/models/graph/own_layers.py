@@ -7,10 +7,12 @@ depend on which nodes are computed together, and so on the cluster.
 
 import inspect
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,11 +23,11 @@ from torch import Tensor, nn
 
 from paceline.arrays import Array
 from paceline.data.graph import matrix
-from paceline.data.graph.sampling import ALL, Block, sampled_block
+from paceline.data.graph.sampling import ALL, Block, part_of, sampled_block
 from paceline.data.graph.topology import NO_EDGES, Topology, read_only
 from paceline.errors import InputError
 from paceline.gpu import upload
-from paceline.models.graph.layers import weights_between
+from paceline.models.graph.layers import normalised, weights_between
 from paceline.models.pytorch.user_code import import_file, seed_all, user_code
 
 if TYPE_CHECKING:
@@ -33,11 +35,13 @@ if TYPE_CHECKING:
 
 # How a block is handed over, quickest first.
 ADJACENCY = "adjacency"  # (sources, targets) and a sparse matrix, which some layers multiply by without copying a row
+NORMALISED = "normalised"  # the sources and such a matrix, which holds what GCNConv would have normalised it to
 BIPARTITE = "bipartite"  # (sources, targets) and edge_index
 SQUARE = "square"  # the sources and edge_index, and only the targets' outputs are kept
 DEGREES = "degrees"  # likewise, with edges and weights that give each node its degree in the whole graph
 LOOPS = "loops"  # likewise, with a loop for each, since GCNConv weighs those that it adds otherwise once it has weights
 
+_PART_EDGES = 4096
 _TRIAL_NODES, _TRIAL_EDGES = 24, 70
 _TRIAL_TARGETS = (np.array([7, 0, 3]), np.arange(5, 24))
 
@@ -92,7 +96,7 @@ class OwnLayers:
                 f"The last layer of {self._file.name} gives {width} values for a node, and {self._shape.outputs} are "
                 "needed. Make it as wide as shape.outputs."
             )
-        self.with_degrees = bool({DEGREES, LOOPS} & {*self._ways})
+        self.with_degrees = bool({NORMALISED, DEGREES, LOOPS} & {*self._ways})
         return [(layer, partial(_in_turn, Lock(), layer, way)) for layer, way in zip(layers, self._ways, strict=True)]
 
     def _layers(self) -> list[nn.Module]:
@@ -118,16 +122,44 @@ def _in_turn(lock: Lock, layer: nn.Module, way: str, inputs: Any, block: Block) 
     if not isinstance(inputs, Tensor):
         inputs = upload(inputs.toarray() if matrix.is_sparse(inputs) else inputs, device)
     with lock, user_code():
-        return _on_block(layer, way, inputs, block)
+        if way in (ADJACENCY, NORMALISED) or not inputs.is_cpu or len(block.places) < 2 * _PART_EDGES:
+            return _on_block(layer, way, inputs, block)
+        # Such a layer makes several arrays with a row for each edge. In parts, those stay in the cache.
+        sources, parts = zip(*_parts(block), strict=True)
+        rows = inputs.index_select(0, torch.from_numpy(np.concatenate(sources))).split([*map(len, sources)])
+        return torch.cat([_on_block(layer, way, *each) for each in zip(rows, parts, strict=True)])
+
+
+def _parts(block: Block) -> Iterator[tuple[Array, Block]]:
+    firsts, targets = np.flatnonzero(np.diff(block.offsets[:-1] // _PART_EDGES, prepend=-1)), block.edge_targets()
+    for start, stop in pairwise([*firsts, block.targets]):
+        edges = np.arange(block.offsets[start], block.offsets[stop])
+        yield part_of(block, np.arange(start, stop), edges, targets[edges])
+
+
+def _adjacency(offsets: Array, places: Array, values: Array, sources: int) -> Tensor:
+    starts, columns, entries = map(torch.from_numpy, (offsets, places, values))
+    with warnings.catch_warnings(action="ignore"):  # PyTorch calls this layout a beta.
+        return torch.sparse_csr_tensor(starts, columns, entries, (len(offsets) - 1, sources))
+
+
+def _normalised_for(layer: Any, rows: Tensor, block: Block) -> Any:
+    (shares, own), starts, numbers = normalised(block), block.offsets[:-1], np.arange(block.targets + 1)
+    entries = np.insert(block.places, starts, numbers[:-1]), np.insert(shares, starts, own)
+    layer.normalize = False
+    try:
+        return layer(rows, _adjacency(block.offsets + numbers, *entries, len(rows)))
+    finally:
+        layer.normalize = True
 
 
 def _on_block(layer: nn.Module, way: str, rows: Tensor, block: Block) -> Tensor:
     count = block.targets
     if way == ADJACENCY:
-        with warnings.catch_warnings(action="ignore"):  # PyTorch calls this layout a beta.
-            offsets, places = torch.from_numpy(block.offsets), torch.from_numpy(block.places)
-            adjacency = torch.sparse_csr_tensor(offsets, places, torch.ones(len(places)), (count, len(rows)))
-            return torch.as_tensor(layer((rows, rows[:count]), adjacency))
+        ones = np.ones(len(block.places), np.float32)
+        return torch.as_tensor(layer((rows, rows[:count]), _adjacency(block.offsets, block.places, ones, len(rows))))
+    if way == NORMALISED:
+        return torch.as_tensor(_normalised_for(layer, rows, block))
     edges = _Edges(block.places, block.edge_targets(), block.weights, block.relations)
     if way in (DEGREES, LOOPS):
         rows = torch.cat([rows[:count], rows, rows.new_zeros((1, rows.shape[1]))])
@@ -198,10 +230,10 @@ class _TrialGraph:
             with user_code(), torch.no_grad():
                 expected = self._whole(layer.eval())
                 self._check_steady(layer, expected, name)
-            is_plain = on_cpu and self._edges.weights is None and self._edges.relations is None
-            for way in (ADJACENCY, BIPARTITE, SQUARE, DEGREES, LOOPS)[
-                not (is_plain and getattr(layer, "fuse", False)) :
-            ]:
+            multiplies = on_cpu and self._edges.relations is None and getattr(layer, "fuse", False)
+            ways = [ADJACENCY] * (multiplies and self._edges.weights is None)
+            ways += [NORMALISED] * (multiplies and getattr(layer, "normalize", None) is True)
+            for way in (*ways, BIPARTITE, SQUARE, DEGREES, LOOPS):
                 with suppress(Exception):  # A layer refuses the ways that it does not know.
                     if all(self._agrees(layer, way, targets, expected) for targets in _TRIAL_TARGETS):
                         return way

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline.arrays import Indices
-from paceline.data.graph.sampling import Block, block_of
+from paceline.data.graph.sampling import Block, part_of
 from paceline.gpu import upload
 from paceline.models.graph.layers import on_device, product
 from paceline.models.graph.sample import NodeInputs
@@ -42,30 +41,20 @@ class InputEncoder(nn.ModuleList):
 class ByRelation:
     """A `Hop`. A node's output is the mean over the relations that end at its type, each by a layer of its own."""
 
-    def __init__(self, hops: Sequence[Hop], target_types: Sequence[int], width: int) -> None:
-        self._hops, self._target_types, self._width = hops, target_types, width
+    def __init__(self, hops: Sequence[Hop], target_types: Sequence[int]) -> None:
+        self._hops, self._target_types = hops, target_types
 
     def __call__(self, inputs: Tensor, block: Block) -> Tensor:
         assert block.types is not None
         assert block.relations is not None
-        outputs, edge_targets = (
-            inputs.new_zeros((block.targets, self._width), dtype=torch.float32),
-            block.edge_targets(),
-        )
+        outputs, edge_targets = None, block.edge_targets()
         by_relation = block.relations.argsort(kind="stable")
         ends = np.bincount(block.relations, minlength=len(self._hops)).cumsum()
         for hop, kind, edges in zip(self._hops, self._target_types, np.split(by_relation, ends[:-1]), strict=True):
             if len(targets := np.flatnonzero(block.types == kind)):
-                sources, own = _within(block, targets, edges, edge_targets[edges])
+                sources, own = part_of(block, targets, edges, edge_targets[edges])
                 found = hop(inputs.index_select(0, upload(sources, inputs.device)), own).float()
+                outputs = found.new_zeros((block.targets, found.shape[1])) if outputs is None else outputs
                 outputs = outputs.index_add(0, upload(targets, inputs.device), found / self._target_types.count(kind))
+        assert outputs is not None
         return outputs
-
-
-def _within(block: Block, targets: Indices, edges: Indices, edge_targets: Indices) -> tuple[Indices, Block]:
-    """Return the block of only these targets and edges, and its sources' places among those of the whole."""
-    offsets = edge_targets.searchsorted(np.append(targets, block.targets))
-    sources, own = block_of(targets, offsets, block.places[edges])
-    weights, boosts = (None if each is None else each[edges] for each in (block.weights, block.boosts))
-    degrees = None if block.degrees is None else block.degrees[sources]
-    return sources, own._replace(weights=weights, boosts=boosts, degrees=degrees)
