@@ -320,6 +320,12 @@ def test_edges_that_are_sorted_in_many_pieces_equal_those_of_a_plain_loop(tmp_pa
     assert graph.ids == [*dict.fromkeys(str(end) for row in rows for end in row[:2])]
 
 
+@pytest.mark.parametrize("option", ["node_column", "label", "source_column", "type_column", "split_column"])
+def test_a_column_that_an_option_names_must_be_there(tmp_path, option):
+    with pytest.raises(InputError, match="slip"):
+        opened(tables(tmp_path), typed=True, **{option: "slip"})
+
+
 def in_memory(data, folder):
     folder.mkdir(exist_ok=True)
     implied = written(data, folder)

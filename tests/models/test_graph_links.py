@@ -195,6 +195,10 @@ def test_the_command_writes_scores_embeddings_and_each_nodes_best_new_links(sale
     pairs = write(tmp_path / "pairs.csv", ["source,target,source_type,target_type", "3,4,user,item", "4,3,item,user"])
     lines = said("predict", folder / "run", folder / "graph", "--pairs", pairs)
     np.testing.assert_allclose(np.array(lines, float), [scores[3, 4]] * 2, atol=1e-5)
+    plain = write(tmp_path / "plain.csv", ["source,target", "3,4"])  # Only users buy, and only items.
+    assert said("predict", folder / "run", folder / "graph", "--pairs", plain) == lines[:1]
+    said("predict", folder / "run", folder / "graph", "-o", tmp_path / "nodes.parquet")
+    np.testing.assert_array_equal(np.stack(pandas.read_parquet(tmp_path / "nodes.parquet").embedding)[:30], users)
     write(pairs, [*pairs.read_text().splitlines(), "3,99,user,item", "3,4,user,user"])
     with pytest.raises(paceline.InputError, match="line 4: '99' is no node"):
         paceline.load(folder / "run").predict_pairs(folder / "graph", pairs)
@@ -246,7 +250,7 @@ def answers(run, *records, skip_bad=False, **given):
 def test_serving_answers_for_known_nodes_and_pairs_and_each_request_fails_alone(sales):
     folder = sales[0]
     embeddings = paceline.load(folder / "run").predict_nodes(folder / "graph")["embedding"]
-    pair = {"source": 3, "source_type": "user", "target": {"node": "4", "type": "item"}}
+    pair = {"source": 3, "target": {"node": "4", "type": "item"}}
     found = answers(folder / "run", [pair, {"node": 4, "type": "item"}], {"node": 4}, [pair, {"node": "x"}], {"nod": 1})
     assert found[0][0] == pytest.approx(embeddings[3] @ embeddings[34], abs=1e-5)
     assert found[0][1] == {"embedding": embeddings[34].tolist()}

@@ -40,6 +40,8 @@ def arrange(graph: Graph, settings: GraphOptions, model: dict[str, Any] | None, 
     if is_link:
         about["predicted"] = model["predicted"] if model else _predicted(graph, about.get("relations"), settings)
         about["link_split"] = model["link_split"] if model else _shares(graph, settings)
+        if getattr(settings, "holdout", 0) not in (0, about["link_split"][0]):
+            raise InputError("A model keeps the held-out links that it began with. Leave --holdout out.")
     shares = about["link_split"] if is_link and hold_out else (0.0, 0.0)
     edges = sorted_edges(_mirrored(graph, about, both_ways, shares), folder)
     if is_link:

@@ -41,7 +41,7 @@ def convert(
 ) -> dict[str, Any]:
     """Fill the folder, and return what `Graph.about` holds. `model` is a trained one's features, which it must suit."""
     is_first_release = model is not None and "encoding" not in model
-    raw = read_graph(source, folder, settings, labelled, is_first_release)
+    raw = read_graph(source, folder, settings, labelled, model is None, is_first_release)
     degrees = write_edges(sorted_edges(raw.edges.pieces(), folder), folder)
     nodes = raw.edges.nodes()
     if (count := len(nodes.ids)) >= 2**31:

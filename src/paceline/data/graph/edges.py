@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from paceline.arrays import Array, Indices
 from paceline.data.graph.node_index import AMBIGUOUS, NodeIndex, keys_of
-from paceline.data.graph.nodes import MOST_TYPES, ONLY_TYPE, NodeList, SplitColumns, Warn, type_column
+from paceline.data.graph.nodes import MOST_TYPES, ONLY_TYPE, NodeList, SplitColumns, Warn, has_column, type_column
 from paceline.data.graph.options import GraphOptions
 from paceline.data.graph.sorting import MOST_RELATIONS, edge_records
 from paceline.data.graph.tables import GraphTable, TablePiece, coded
@@ -34,10 +34,14 @@ EndTypes = tuple[list[str], Array | int]  # as `NodeIndex.find` takes them
 class EdgeTable:
     """`node_types` are those that the graph has, or None if its nodes are to come from this table."""
 
-    def __init__(self, path: Path, spool: Path, settings: GraphOptions, node_types: list[str] | None) -> None:
+    def __init__(
+        self, path: Path, spool: Path, settings: GraphOptions, node_types: list[str] | None, is_new: bool = False
+    ) -> None:
+        """The columns that options name must be there if the model `is_new`. Later files may have the usual names."""
         named = settings.source_column or "source", settings.target_column or "target"
+        is_bound = is_new and bool(settings.source_column or settings.target_column)
         remedy = "Add or rename the header, or give --source-column and --target-column."
-        self.table = table = GraphTable(path, spool, settings, [named, *_ENDS], remedy, numbers_first=2)
+        self.table = table = GraphTable(path, spool, settings, [named] if is_bound else [named, *_ENDS], remedy, 0 if is_bound else 2)
         self.ends, self._node_types, self._typed = table.roles, node_types, settings.typed
         self.kind = type_column(table, settings, "edge_type", "relation")
         self._end_types = [table.column(None, "", *names) for names in _END_TYPES]
@@ -66,9 +70,11 @@ class EdgeTable:
             return [name if self.has_own_names else ONLY_TYPE], 0
         return [name] * (name in self._node_types), 0
 
-    def nodes(self, rows: TablePiece, end: int, index: NodeIndex) -> Indices:
-        """Return the numbers of the nodes at one end, or UNKNOWN."""
-        nodes = index.find(rows.cells[self.ends[end]], *self.end_types(rows, end))
+    def nodes(self, rows: TablePiece, end: int, index: NodeIndex, likely: EndTypes = ([], 0)) -> Indices:
+        """Return the numbers of the nodes at one end, or UNKNOWN. An id that several types have is of the `likely`."""
+        nodes = index.find(ids := rows.cells[self.ends[end]], *self.end_types(rows, end))
+        if likely[0] and (nodes == AMBIGUOUS).any():
+            nodes = np.where(nodes == AMBIGUOUS, index.find(ids, *likely), nodes)
         why = "nodes of several types have the id {}. Add the columns source_type and target_type."
         rows.refuse(nodes == AMBIGUOUS, self.ends[end], why)
         return nodes
@@ -82,13 +88,15 @@ class EdgeTable:
 class EdgeReader:
     """Turns a table of edges into records. With no `nodes` given, it collects those that the edges name."""
 
-    def __init__(self, path: Path, spool: Path, settings: GraphOptions, nodes: NodeList | None) -> None:
-        self._edges = EdgeTable(path, spool, settings, nodes.index.type_names if nodes else None)
+    def __init__(self, path: Path, spool: Path, settings: GraphOptions, nodes: NodeList | None, is_new: bool) -> None:
+        self._edges = EdgeTable(path, spool, settings, nodes.index.type_names if nodes else None, is_new)
         self._table, self._settings, self._nodes = self._edges.table, settings, nodes
         self._index, self._new_ids = nodes.index if nodes else NodeIndex(), list[Any]()
         self._types = nodes.types if nodes and nodes.types is not None else np.empty(0, np.int16)
         self._weight = self._table.column(settings.edge_weight, "--edge-weight")
-        self._split = SplitColumns(self._table, settings, needed=settings.task == "link" and not nodes)
+        self._split = SplitColumns(self._table, settings, needed=settings.task == "link" and is_new)
+        if is_new and not (nodes and nodes.table and has_column(nodes.table, settings.type_column)):
+            self._table.column(settings.type_column, "--type-column")
         self.relations: list[list[str]] = []  # Each is a type of source, a type of edge and a type of target.
         self.dangling = self.listed = self._weightless = 0
         self._first_dangling = ""

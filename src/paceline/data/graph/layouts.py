@@ -48,19 +48,21 @@ class RawGraph(NamedTuple):
     features: FeatureFile | None
 
 
-def read_graph(path: Path, spool: Path, settings: GraphOptions, labelled: bool, first_release: bool) -> RawGraph:
+def read_graph(
+    path: Path, spool: Path, settings: GraphOptions, labelled: bool, is_new: bool, first_release: bool
+) -> RawGraph:
     """`path` is a folder, any of a graph's own files in it, or a table of edges under another name."""
     if path.is_file() and not path.name.lower().startswith(_OWN_FILES):
-        return RawGraph(EdgeReader(path, spool, settings, None), None)
+        return RawGraph(EdgeReader(path, spool, settings, None, is_new), None)
     folder = path.parent if path.is_file() else path
     if node_file := _table(folder, "nodes"):
         nodes = read_nodes(node_file, spool, settings, labelled, first_release)
-        edges = EdgeReader(_needed(folder, "edges"), spool, settings, nodes)
+        edges = EdgeReader(_needed(folder, "edges"), spool, settings, nodes, is_new)
         return RawGraph(edges, FeatureFile.beside(folder, nodes.ids))
     if edge_file := _table(folder, "edges"):
         if any(folder.glob("features.np[yz]")):
             raise InputError(f"{folder} has features but no nodes.csv, which says whose each row is. Add it.")
-        return RawGraph(EdgeReader(edge_file, spool, settings, None), None)
+        return RawGraph(EdgeReader(edge_file, spool, settings, None, is_new), None)
     for raw in (folder / "raw", folder):
         if _table(raw, "edge"):
             return _from_ogb(raw, spool, settings, labelled)
@@ -111,7 +113,7 @@ def _from_ogb(raw: Path, spool: Path, settings: GraphOptions, labelled: bool) ->
         if len(nodes.labels) != count:
             raise InputError(f"{labels.name} must hold a label for each of the {count:,} nodes, or nan for none.")
         _read_ogb_splits(raw.absolute().parent / "split", spool, nodes)
-    edges = EdgeReader(_needed(raw, "edge"), spool, settings, nodes)
+    edges = EdgeReader(_needed(raw, "edge"), spool, settings, nodes, is_new=False)
     return RawGraph(edges, FeatureFile(features.path, nodes.ids, name=table.name))
 
 

@@ -54,7 +54,7 @@ def read_nodes(path: Path, spool: Path, settings: GraphOptions, labelled: bool, 
     node, *_ = table.roles
     # A graph that is only scored need not have the columns that training read.
     label = table.column(
-        settings.label if labelled or _has(table, settings.label) else None,
+        settings.label if labelled or has_column(table, settings.label) else None,
         "--label",
         *_LABEL_NAMES[: 1 if first_release else None],
     )
@@ -81,14 +81,14 @@ def read_nodes(path: Path, spool: Path, settings: GraphOptions, labelled: bool, 
 
 def type_column(table: GraphTable, settings: GraphOptions, *usual: str) -> str | None:
     """--type-column may name a column of the nodes, of the edges, or of both."""
-    return table.column(settings.type_column if _has(table, settings.type_column) else None, "", "type", *usual)
+    return table.column(settings.type_column if has_column(table, settings.type_column) else None, "", "type", *usual)
 
 
 class SplitColumns:
     """Where a table says which split a row is in: in one column of names, or in a mask for each split."""
 
     def __init__(self, table: GraphTable, settings: GraphOptions, needed: bool, masks: bool = True) -> None:
-        named = settings.split_column if needed or _has(table, settings.split_column) else None
+        named = settings.split_column if needed or has_column(table, settings.split_column) else None
         self._named = table.column(named, "--split-column", "split")
         self._masks = [key for key in _MASKS if masks and key in table.columns]
         self.keys = [*filter(None, [self._named]), *self._masks]
@@ -112,7 +112,7 @@ def _meanings(rows: TablePiece, key: str, meanings: dict[str, Any], of_blank: in
     return found
 
 
-def _has(table: GraphTable, typed: str | None) -> bool:
+def has_column(table: GraphTable, typed: str | None) -> bool:
     try:
         return table.column(typed, "") is not None
     except InputError:

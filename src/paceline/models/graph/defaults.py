@@ -32,6 +32,8 @@ def defaults_for(
         found = _for_nodes(graph, rows)
         task = label_task(stored or graph.about)
         found["best_by"] = FIGURES[task][0]
+        if task == "multilabel":  # Its loss is a mean over the classes, so each one's gradient is that much smaller.
+            found["weight_decay"] /= max(1, len((stored or graph.about)["classes"]))
         if task == "multiclass":
             counts = class_counts(graph, trained)
             if 1 - counts.max() / counts.sum() <= _RARE or settings.class_weights != "none":

@@ -22,12 +22,14 @@ def pair_scores(
     assert model.decoder is not None
     remedy = "Mend the row, or pass --bad-rows skip to give such rows nan."
     for rows in table.table.pieces(table.keys):
-        ends = np.stack([table.nodes(rows, end, graph.index) for end in (0, 1)])
+        is_named = graph.types is not None and table.kind is not None
+        names, codes = table.names(rows) if is_named else ([None], np.zeros(len(rows.lines), np.int64))
+        likely = [[likely_type(model, name, end) for name in names] for end in (0, 1)]
+        ends = np.stack([table.nodes(rows, end, graph.index, (likely[end] * all(likely[end]), codes)) for end in (0, 1)])
         for end, key in enumerate(() if skip_bad else table.ends):
             rows.refuse(ends[end] < 0, key, f"{{}} is no node of the graph. {remedy}")
         is_good, relations = (ends >= 0).all(axis=0), np.zeros(len(rows.lines), np.int64)
         if graph.types is not None:
-            names, codes = table.names(rows) if table.kind else ([None], relations)
             kinds, which = np.unique(np.vstack([graph.types[ends], codes]), return_inverse=True, axis=1)
             for number, (source, target, name) in enumerate(kinds.T.tolist()):
                 own = is_good & (which.reshape(-1) == number)
@@ -44,6 +46,14 @@ def pair_scores(
             sources, targets = embeddings[ends[:, span]]
             scores[span] = model.decoder.scores(values, sources, targets, relations[span])
         yield np.where(is_good, scores, np.float32("nan"))
+
+
+def likely_type(model: GraphModel, name: Any, end: int) -> str:
+    """Return the type at one end of the predicted relations of this name, or of all, if they agree on it."""
+    relations = model.features.get("relations")
+    predicted = [relations[number] for number in model.features["predicted"]] if relations else []
+    types = {each[2 * end] for each in predicted if name in (None, each[1], shown(each))}
+    return str(types.pop()) if len(types) == 1 else ""
 
 
 def relation_for(model: GraphModel, source: int, target: int, name: Any) -> tuple[int, bool]:

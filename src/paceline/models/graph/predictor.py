@@ -12,7 +12,7 @@ from paceline.models.graph import new_nodes
 from paceline.models.graph.features import Features
 from paceline.models.graph.new_nodes import NewNode
 from paceline.models.graph.node_task import predictions
-from paceline.models.graph.pairs import relation_for
+from paceline.models.graph.pairs import likely_type, relation_for
 from paceline.models.graph.requests import NodeReader
 from paceline.models.graph.scorer import GraphScorer
 from paceline.serving.mapped import Overwritten
@@ -83,7 +83,10 @@ class GraphPredictor:
             raise InputError("this model predicts the labels of nodes. To score pairs, train with --task link.")
         if record.keys() - _OF_PAIR or not {"source", "target"} <= record.keys():
             raise InputError("a pair has a source and a target, and perhaps a type, a source_type and a target_type.")
-        nodes = [self._reader.node(record[end], record.get(f"{end}_type")) for end in ("source", "target")]
+        nodes = [
+            self._reader.node(record[key], record.get(f"{key}_type"), likely_type(model, record.get("type"), end))
+            for end, key in enumerate(("source", "target"))
+        ]
         relation, is_reversed = 0, False
         if self._graph.types is not None:
             source, target = map(self._reader.type_of, nodes)

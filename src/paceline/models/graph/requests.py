@@ -33,22 +33,25 @@ class NodeReader:
             self._encoder = ColumnEncoder(fit, model.settings)
             self._columns = RequestReader(replace(self._encoder.options, label=None), fit["reading"])
 
-    def node(self, given: Any, kind: Any = None) -> int | NewNode:
-        """`given` is an id, or an object. `kind` is the node's type, unless the object has one."""
+    def node(self, given: Any, kind: Any = None, likely: str = "") -> int | NewNode:
+        """`given` is an id, or an object. `kind` is its type unless it has one, and `likely` that if it is unclear."""
         if not isinstance(given, dict):
-            return self._known(given, kind)
+            return self._known(given, kind, likely)
         _check_keys(given, _OF_NODE | _OF_NEW)
         kind = given.get("type", kind)
-        return self._new(given, kind) if given.keys() & _OF_NEW else self._known(given.get("node"), kind)
+        is_new = given.keys() & _OF_NEW
+        return self._new(given, kind or likely or None) if is_new else self._known(given.get("node"), kind, likely)
 
     def type_of(self, node: int | NewNode) -> int:
         if isinstance(node, NewNode):
             return node.type
         return 0 if self._graph.types is None else int(self._graph.types[node])
 
-    def _known(self, given: Any, kind: Any) -> int:
+    def _known(self, given: Any, kind: Any, likely: str = "") -> int:
         names = [] if kind is None else [self._types[self._type(kind)]]
         node = int(self._graph.index.find([_id(given)], names)[0])
+        if node == AMBIGUOUS and likely:
+            return self._known(given, likely)
         if node == AMBIGUOUS:
             raise InputError(f"nodes of several types have the id {given!r:.60}. Give its type.")
         if node < 0:
