@@ -198,7 +198,7 @@ def test_under_sampling_the_gradient_does_not_depend_on_which_rows_are_computed_
         (["GATConv({}, {}, dropout=0.6)", "GCNConv({}, {})"], {}, "Layer 1 of layers.py, GATConv, draws random"),
         (["GCNConv({}, {})", "Residual({}, {}, torch.nn.BatchNorm1d)"], {}, "Layer 2 .* takes a batch's statistics"),
         (["TAGConv({}, {}, K=2)", "GCNConv({}, {})"], {}, "TAGConv, gives other outputs .* must take one hop"),
-        (["GCNConv({}, {}, cached=True)", "GCNConv({}, {})"], {}, "leave cached=True out"),
+        (["SGConv({}, {}, cached=True)", "GCNConv({}, {})"], {}, "leave cached=True out"),
         (["SAGEConv({}, {})"] * 2, {"edge_weight": "w"}, "would drop the edges' weights"),
         (["GATConv({}, {})"] * 2, {"edge_weight": "w"}, "ignores the edges' weights"),
         (["GCN(9, 12, 2, 3)"], {}, "must return a list of 2 layers"),

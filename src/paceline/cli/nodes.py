@@ -1,7 +1,6 @@
 """A graph's predictions as CSV or Parquet."""
 
 import io
-import re
 from itertools import groupby
 from typing import IO
 

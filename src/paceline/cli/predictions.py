@@ -38,7 +38,7 @@ def encoded(form: str, piece: Piece) -> bytes:
         has_header = len(piece.columns) > 1 or "embedding" in piece.columns
         columns = _flattened(piece.columns) if has_header else piece.columns
         cells, counts = zip(*(_cells(each, has_header) for each in columns.values()), strict=True)
-        header = [json.dumps(",".join(map(_quoted, map(as_text, columns))))] * has_header
+        header = [json.dumps(",".join(map(csv_cell, map(as_text, columns))))] * has_header
         lines = [*header, *(map(",".join, zip(*cells, strict=True)) if has_header else cells[0]), ""]
         content, guarded = "\n".join(lines).encode(), sum(counts)
     return _COUNTS.pack(piece.rows, piece.skipped, guarded, has_header) + content
@@ -106,10 +106,10 @@ def _cells(column: Any, is_csv: bool) -> tuple[list[str], int]:
     if not _NOT_PLAIN.search("\0".join(texts)):
         return texts, 0
     guarded = [*map(as_text, texts)]
-    return [*map(_quoted, guarded)] if is_csv else guarded, sum(map(str.__ne__, guarded, texts))
+    return [*map(csv_cell, guarded)] if is_csv else guarded, sum(map(str.__ne__, guarded, texts))
 
 
-def _quoted(text: str) -> str:
+def csv_cell(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
 
 

@@ -110,7 +110,7 @@ def predict(
 
     RUN may be an export. The label column may be there, blank, or removed. A skipped row gets nan.
     With several labels or --keep, write CSV with a header. For retrieval, write each query's best items.
-    For a graph, write CSV with each node's id, predicted label and probability. For a model of your own, give --job,
+    For a graph, write CSV with each node's id, and its prediction or embedding. For a model of your own, give --job,
     and each line holds what its `predict` returns for a row.
     """
     from paceline.cli import predictions
@@ -195,11 +195,11 @@ def _as_given(model: "paceline.Model", data: list[str]) -> Any:
 
 
 def _predict_nodes(found: dict[str, Any], output: Path | None, as_json: bool) -> None:
-    from paceline.cli.nodes import write_csv
+    from paceline.cli.nodes import write_nodes
 
     if output is not None or not as_json:
         with _opened(output) as file:
-            write_csv(found, file)
+            write_nodes(found, file, as_parquet=output is not None and output.suffix.lower() == ".parquet")
     if as_json:
         result = {name: each.tolist() for name, each in found.items()} if output is None else {"output": str(output)}
         print_json({"rows": len(found["node"]), "skipped_rows": 0} | result)

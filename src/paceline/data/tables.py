@@ -123,30 +123,11 @@ def _declared(kind: Any) -> Declared:
     return Declared.FLOAT if pa.types.is_floating(kind) or pa.types.is_decimal(kind) else Declared.NOTHING
 
 
-def read_numbers(path: Path, spool: Path, whole: bool = False) -> LoadedTable:
-    """Read a file of numbers with commas between and no header. With `whole`, as text for `indices`."""
-
-    def sniff(name: str, head: list[bytes]) -> FileLayout:
-        names = tuple(str(number + 1) for number in range(head[0].count(b",") + 1))
-        return FileLayout("table", None, Dialect(",", names, False, 0))
-
-    file = _open(path, sniff, ReadOptions(), spool) or DataFile(str(path), str(path), 0, 0, sniff("", [b""]))
-    names = list(_dialect(file).names)
-    return _read(file, ReadOptions(), spool, *((names, []) if whole else ([], names)))
-
-
 def as_numbers(column: Any) -> tuple[Array, int | None]:
     """Return text as numbers, with NaN for blanks and for what is no number; and the first row of that kind."""
     is_number = pc.match_substring_regex(column, _NUMBER)
     numbers = pc.cast(pc.if_else(is_number, column, None), pa.float64())
     return np.asarray(numbers.to_numpy()), first(pc.invert(pc.or_(is_number, is_blank(column))))
-
-
-def indices(columns: LoadedTable, name: str) -> Indices:
-    column = columns.text[name]
-    if (row := first(pc.invert(pc.match_substring_regex(column, r"^\d{1,18}$")))) is not None:
-        raise InputError(f"{columns.place(row)}: {column[row].as_py()!r:.60} is not a node's number. Mend it.")
-    return np.asarray(pc.cast(column, pa.int64()).to_numpy(), np.int64)
 
 
 def first(mask: Any) -> int | None:

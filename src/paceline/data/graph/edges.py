@@ -41,7 +41,9 @@ class EdgeTable:
         named = settings.source_column or "source", settings.target_column or "target"
         is_bound = is_new and bool(settings.source_column or settings.target_column)
         remedy = "Add or rename the header, or give --source-column and --target-column."
-        self.table = table = GraphTable(path, spool, settings, [named] if is_bound else [named, *_ENDS], remedy, 0 if is_bound else 2)
+        self.table = table = GraphTable(
+            path, spool, settings, [named] if is_bound else [named, *_ENDS], remedy, 0 if is_bound else 2
+        )
         self.ends, self._node_types, self._typed = table.roles, node_types, settings.typed
         self.kind = type_column(table, settings, "edge_type", "relation")
         self._end_types = [table.column(None, "", *names) for names in _END_TYPES]

@@ -67,7 +67,11 @@ class GraphJob(StepJob[GraphSettings]):
             notify(line)
         about, is_link = graph.about, settings.task == "link"
         # Embeddings and held-out links follow the ids. The first release had neither, nor an encoding.
-        fingerprint = about["digest"] + about["feature_digest"] + about["ids_digest"] * (is_link or "encoding" in (stored or about))
+        fingerprint = (
+            about["digest"]
+            + about["feature_digest"]
+            + about["ids_digest"] * (is_link or "encoding" in (stored or about))
+        )
         sizes = {split: len(graph.links_in(split) if is_link else graph.nodes_in(split)) for split in SPLITS}
         datasets = {
             split: IndexedDataset(str(graph.folder / split), 0, size, fingerprint)

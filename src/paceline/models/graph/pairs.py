@@ -25,7 +25,9 @@ def pair_scores(
         is_named = graph.types is not None and table.kind is not None
         names, codes = table.names(rows) if is_named else ([None], np.zeros(len(rows.lines), np.int64))
         likely = [[likely_type(model, name, end) for name in names] for end in (0, 1)]
-        ends = np.stack([table.nodes(rows, end, graph.index, (likely[end] * all(likely[end]), codes)) for end in (0, 1)])
+        ends = np.stack(
+            [table.nodes(rows, end, graph.index, (likely[end] * all(likely[end]), codes)) for end in (0, 1)]
+        )
         for end, key in enumerate(() if skip_bad else table.ends):
             rows.refuse(ends[end] < 0, key, f"{{}} is no node of the graph. {remedy}")
         is_good, relations = (ends >= 0).all(axis=0), np.zeros(len(rows.lines), np.int64)
