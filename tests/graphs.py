@@ -1,9 +1,12 @@
 """Small graphs for the tests."""
 
 import numpy as np
+from click.testing import CliRunner
 from scipy import sparse
 from support import train as train_job
 from support import write
+
+from paceline.cli.main import paceline as command_line
 
 SMALL = {"job": "graph", "hidden": 12, "batch": 40, "epochs": 2, "fanouts": (4, 3)}
 
@@ -30,6 +33,11 @@ def awkward(folder, count=120, *, is_sparse=False, seed=0):
 
 def train(data, out, **settings):
     return train_job(data, out, base=SMALL, **settings)
+
+
+def said(*words):
+    """Run a command in this process, and return the lines of its output."""
+    return CliRunner().invoke(command_line, [*map(str, words)], catch_exceptions=False).stdout.splitlines()
 
 
 def shop(folder, seed=0):

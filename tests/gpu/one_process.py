@@ -150,7 +150,7 @@ def test_a_click_step_moves_its_rows_alone_and_resumes_with_the_same_bits(rows, 
     ("is_sparse", "settings"),
     [
         (False, {"aggregator": "mean"}),
-        (True, {"aggregator": "maxpool", "exact": True, "epochs": 1}),
+        pytest.param(True, {"aggregator": "maxpool", "exact": True, "epochs": 1}, marks=slow),
         pytest.param(True, {"aggregator": "mean"}, marks=slow),
         pytest.param(False, {"aggregator": "meanpool", "half_features": True}, marks=slow),
         pytest.param(False, {"aggregator": "maxpool", "exact": True, "input_dropout": 0.2}, marks=slow),

@@ -9,12 +9,10 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from click.testing import CliRunner
-from graphs import awkward, shop, train
+from graphs import awkward, said, shop, train
 from support import SHARED, arrays, assert_close, assert_same_bits, state, write
 
 import paceline
-from paceline.cli.main import paceline as command_line
 from paceline.data.graph.importing import open_graph
 from paceline.data.graph.options import GraphOptions
 from paceline.data.graph.sampling import neighbours_of
@@ -42,11 +40,6 @@ def opened(folder, predicting=False, **options):
 
 def pairs_of(graph):
     return set(zip(graph.neighbours.tolist(), graph.targets_of(np.arange(len(graph.neighbours))).tolist(), strict=True))
-
-
-def said(*words):
-    done = CliRunner().invoke(command_line, [*map(str, words)], catch_exceptions=False)
-    return done.stdout.splitlines()
 
 
 @pytest.mark.parametrize("symmetric", [True, False])

@@ -7,9 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from graphs import awkward, train
+from graphs import awkward, said, train
 from sklearn.metrics import roc_auc_score
-from support import SHARED, arrays, assert_close, assert_same_bits, command, state, write
+from support import SHARED, arrays, assert_close, assert_same_bits, state, write
 from torch_geometric.nn import GraphSAGE
 
 import paceline
@@ -179,15 +179,13 @@ def test_the_command_scores_nodes_that_training_never_saw_under_their_own_ids(tm
     awkward(tmp_path / "graph")
     summary, (_, features, _) = train(tmp_path / "graph", tmp_path / "run", epochs=5), awkward(tmp_path / "graph")
     assert summary["valid"]["accuracy"] == max(epoch["valid"]["accuracy"] for epoch in summary["epochs"])
-    figures = json.loads(command("eval", tmp_path / "run", tmp_path / "graph", "--json").stdout)
+    figures = json.loads(said("eval", tmp_path / "run", tmp_path / "graph", "--json")[0])
     assert figures == summary["test"] | {"split": "test"}
     ids = ["007", 'a,"b"', "=1+1", "@handle"]
     write(tmp_path / "new/nodes.csv", ["node", "007", '"a,""b"""', "=1+1", "@handle"])
     write(tmp_path / "new/edges.csv", ["source,target"])
     np.save(tmp_path / "new/features.npy", features[-4:])  # those of isolated nodes
-    header, *rows = csv.reader(
-        command("predict", tmp_path / "run", tmp_path / "new", "--embeddings").stdout.splitlines()
-    )
+    header, *rows = csv.reader(said("predict", tmp_path / "run", tmp_path / "new", "--embeddings"))
     assert header[:4] == ["node", "prediction", "probability", "embedding_0"]
     assert [row[0] for row in rows] == [each.replace("=", "'=") for each in ids]
     known = paceline.load(tmp_path / "run").predict_nodes(tmp_path / "graph", embeddings=True)
@@ -199,6 +197,7 @@ def test_the_command_scores_nodes_that_training_never_saw_under_their_own_ids(tm
 
 
 @pytest.mark.skipif(not (SHARED / "cora").is_dir(), reason="../shared/data is absent")
+@pytest.mark.slow
 def test_the_defaults_learn_cora(tmp_path):
     runs = [
         paceline.train("graph", SHARED / "cora", out=tmp_path / str(n), seed=n, quiet=True, threads=1) for n in range(3)

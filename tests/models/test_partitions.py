@@ -9,14 +9,13 @@ import sys
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from graphs import SMALL, awkward, shop, train
+from graphs import SMALL, awkward, said, shop, train
 from support import (
     COMMAND,
     DEADLINE_S,
     arrays,
     assert_close,
     assert_same_bits,
-    command,
     free_ports,
     json_lines,
     state,
@@ -48,8 +47,10 @@ def alone(tmp_path_factory):
     awkward(folder / "graph")
     train(folder / "graph", folder / "sgd", **SGD)
     train(folder / "graph", folder / "exact", exact=True)
-    said = command("partition", folder / "graph", "--speeds", "3,1", "--out", folder / "parts", "--json").stdout
-    write(folder / "parts.json", [said])
+    write(
+        folder / "parts.json",
+        said("partition", folder / "graph", "--speeds", "3,1", "--out", folder / "parts", "--json"),
+    )
     return folder
 
 
@@ -65,10 +66,10 @@ def test_without_metis_the_parts_are_drawn_in_the_same_sizes_and_a_warning_says_
     np.testing.assert_allclose([part["achieved_share"] for part in report["parts"]], [0.75, 0.25], rtol=0.05)
 
     def warns(data, **given):
-        settings, said = build(read_values({"job": "graph", "data": data, "hidden": 8} | given)), []
-        datasets = GraphJob().open_datasets(settings, tmp_path, said.append)
-        GraphJob().validate(settings, datasets, None, said.append)
-        return any("pip install pymetis" in line for line in said)
+        settings, lines = build(read_values({"job": "graph", "data": data, "hidden": 8} | given)), []
+        datasets = GraphJob().open_datasets(settings, tmp_path, lines.append)
+        GraphJob().validate(settings, datasets, None, lines.append)
+        return any("pip install pymetis" in line for line in lines)
 
     assert warns(graph, workers=2)
     assert not warns(graph)
@@ -122,7 +123,10 @@ def test_awkward_graphs_are_partitioned_without_a_crash_or_a_word_from_metis(tmp
     [
         pytest.param({"shape": (1, 1)}, marks=pytest.mark.slow),
         {"shape": (3, 2), "partition": "random", "cache": 0, "balance": True, "slowdown": (1, 30, 90)},
-        {"workers": 3, "speeds": (90, 9, 1), "balance": False, "shared_memory": False, "threads": 2, **RING},
+        pytest.param(
+            {"workers": 3, "speeds": (90, 9, 1), "balance": False, "shared_memory": False, "threads": 2, **RING},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=str,
 )
@@ -217,14 +221,15 @@ def launched(tmp_path, verb, slots, *options):
         for data, variables in slots
     ]
     try:
-        said = [json.loads(each.communicate(timeout=DEADLINE_S)[0]) for each in everyone]
+        results = [json.loads(each.communicate(timeout=DEADLINE_S)[0]) for each in everyone]
     finally:
         for each in everyone:
             each.kill()
-    assert [each.returncode for each in everyone] == [0] * len(slots), said
-    return said[0]
+    assert [each.returncode for each in everyone] == [0] * len(slots), results
+    return results[0]
 
 
+@pytest.mark.slow
 def test_each_host_needs_only_its_own_part(alone, tmp_path):
     (port,), slots = free_ports(1), []
     for rank in range(2):
@@ -259,11 +264,13 @@ def test_one_pserver_and_one_trainer_from_paddles_variables(alone, tmp_path, ver
     assert expected[1]["loss"] < expected[0]["loss"]
 
 
+@pytest.mark.slow
 def test_check_passes_where_batches_are_lined_up_by_owner(alone):
     found = paceline.check("graph", alone / "graph", workers=2, servers=1, steps=3, speeds=(2, 1), quiet=True)
     assert (found["same"], found["causes"]) == (True, [])
 
 
+@pytest.mark.slow
 def test_workers_on_one_machine_map_the_features_and_fetch_none(alone, tmp_path):
     summary = train(alone / "graph", tmp_path, workers=2, threads=2, validation="sampled", speeds=(1, 1), **SGD)
     assert_close(arrays(tmp_path, "last"), arrays(alone / "sgd", "last"), 1e-6)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,10 @@ def convert(
     if nodes.types is not None:
         about |= {"node_types": nodes.index.type_names, "relations": raw.edges.relations}
         np.save(folder / "types.npy", nodes.types)
+        names = {relation[1] for relation in about["relations"]}, about["node_types"]
+        alike = [name for each in names for name, count in Counter(map(str.casefold, each)).items() if count > 1]
+        for name in sorted(alike)[:1]:
+            warn(f"The type {name!r} is written with different capitals, and each is a type of its own.")
         if model is None and about["node_types"] == [ONLY_TYPE] and len(about["relations"]) < 2:
             warn(f"--typed finds one type of node and one of edge in {source}. Name their column with --type-column.")
     np.save(folder / "keys.npy", nodes.index.keys)

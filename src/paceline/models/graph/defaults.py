@@ -38,8 +38,6 @@ def defaults_for(
             counts = class_counts(graph, trained)
             if 1 - counts.max() / counts.sum() <= _RARE or settings.class_weights != "none":
                 found["best_by"] = "auc"
-    if width and settings.aggregator == "mean":  # GraphSAGE's weights for the node itself learn its embedding by heart.
-        found["model"] = "gcn"
     # Where nodes have features, an embedding would let a labelled one be learned by heart.
     is_asked_for = settings.embedding_dim and not _lacks_features(graph)
     return found | {
@@ -77,15 +75,11 @@ def _for_nodes(graph: Graph, rows: int) -> dict[str, Any]:
 def _for_links(settings: GraphSettings, graph: Graph, rows: int, has_embeddings: bool) -> dict[str, Any]:
     """One hop tells most about a link, and a second costs several times as much."""
     batch, epochs = next(each for most, each in _LINK_LENGTHS.items() if rows < most)
-    fanouts = (50,) if has_embeddings else (25,)
-    is_memorable = graph.about["sparse"] and rows < _FEW_LINKS and not has_embeddings
-    return {
-        "fanouts": settings.fanouts if settings.has_own_layers else fanouts,
-        "hidden": (128,),
-        "batch": batch,
-        "epochs": epochs,
-        "lr": 0.01 if has_embeddings else 0.005,
-        "dropout": 0.0,
-        "input_dropout": 0.7 if is_memorable else 0.0,
-        "best_by": FIGURES["link"][0],
-    }
+    is_memorable = graph.about["sparse"] and rows < _FEW_LINKS
+    found = {"fanouts": (25,), "hidden": (128,), "batch": batch, "epochs": epochs, "lr": 0.005, "dropout": 0.0}
+    found |= {"input_dropout": 0.7 if is_memorable else 0.0, "temperature": 0.1, "best_by": FIGURES["link"][0]}
+    if has_embeddings:  # They learn from nothing, and so take longer.
+        found |= {"fanouts": (50,), "epochs": epochs * 3 // 2, "lr": 0.003, "input_dropout": 0.3, "temperature": 0.07}
+    if has_embeddings and settings.aggregator == "mean":  # GraphSAGE's own term learns a node's links by heart.
+        found["model"] = "gcn"
+    return found | ({"fanouts": settings.fanouts} if settings.has_own_layers else {})

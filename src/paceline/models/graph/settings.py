@@ -52,7 +52,7 @@ class GraphSettings(GraphOptions, Settings):
         derived_from=("task",), inherited=True)
     temperature: float = setting(
         0.1, number("a number from 0.01 to 100", lambda value: 0.01 <= value <= 100), MODEL,
-        "A link's score is the cosine of its ends over this.", flag="X", derived_from=("task",))
+        "A link's score is the cosine of its ends over this.", flag="X", automatic=True, derived_from=("task",))
     fanouts: tuple[int, ...] = setting(
         (25, 10), list_of(kinds.fanout), MODEL,
         "Neighbours drawn at each hop, nearest first: one for each layer. -1: all.", flag="N,N,...",
