@@ -141,6 +141,27 @@ def test_a_graphs_standby_takes_the_partition_over_under_all_reduce(tmp_path):
 
 
 @pytest.mark.slow
+def test_links_with_sharded_embeddings_survive_the_loss_of_a_worker_and_of_a_server(tmp_path):
+    awkward(tmp_path / "graph", 2000)
+    settings = {
+        "task": "link",
+        "hidden": 8,
+        "embedding_dim": 4,
+        "negatives": 8,
+        "batch": 40,
+        "grain": 20,
+        "exact": True,
+    }
+    cluster = ["--workers", 2, "--partition", "equal"]
+    with Running(tmp_path / "run", "graph", tmp_path / "graph", *flags(settings), *OFTEN, *cluster) as job:
+        job.goes_on()
+        assert job.lose("worker", 1)["by"] == "the other workers"
+        assert job.lose("server", 0)["by"] == "the last checkpoint"
+        steps = job.stop()
+    assert_as_undisturbed(job.run, steps, "graph", tmp_path / "graph", **settings)
+
+
+@pytest.mark.slow
 def test_an_own_model_with_tables_buffers_and_clipping_survives_on_gloo(tmp_path):
     file, settings = write(tmp_path / "job.py", [OWN_JOB]), {"batch": 20, "exact": True, "grain": 5}
     with Running(tmp_path / "run", file, *flags(settings), *OFTEN, "--workers", 3) as job:
