@@ -61,7 +61,7 @@ gpu-check:
 
 BENCHMARKS := cluster_speed cluster_cost scaling link_model model_memory large_table \
 	start_up click_speed click_footprint linear_speed table_speed source_speed \
-	server_speed staleness module_speed \
+	server_speed staleness module_speed recommender_speed \
 	graph_speed graph_tasks_speed graph_conversion \
 	balance compression safety_cost chaos federated_speed secure_aggregation \
 	serving_speed endless_ids streams

@@ -122,18 +122,21 @@ def _label(text: Bytes, tag: int, start: int, stop: int, known: KnownLabels) -> 
 @borrowing
 def _target(text: Bytes, tag: int, start: int, stop: int, form: TargetForm, target: int) -> tuple[float, bool]:
     """Return a cell's label, NaN for a blank, and whether it was either."""
-    number, is_number = math.nan, False
-    if form.starts[target] == form.starts[target + 1] or not is_text(tag):
+    first, end, number, is_number = form.starts[target], form.starts[target + 1], math.nan, False
+    if first == end or not is_text(tag):
         number, is_number = typed_cells.any_number(text, tag, start, stop)
-    if form.starts[target] == form.starts[target + 1]:
-        return number, is_number and not (number < form.bounds[target, 0] or number > form.bounds[target, 1])
-    code = cells.label_code(text, start, stop) if is_text(tag) else np.uint64(0)
-    for place in range(form.starts[target], form.starts[target + 1]):
-        if (form.codes[place] == code) | (form.numbers[place] == number):
-            return form.labels[place], True
-    if cells.is_blank(text, start, stop, form.rules[target]) if is_text(tag) else is_number and math.isnan(number):
-        return math.nan, True
-    return form.others[target], not math.isnan(form.others[target])
+    label, valid = number, is_number and not (number < form.bounds[target, 0] or number > form.bounds[target, 1])
+    if first < end:
+        label, code = math.nan, cells.label_code(text, start, stop) if is_text(tag) else np.uint64(0)
+        for place in range(np.uint64(first), np.uint64(end)):  # With no branch, which the labels would mispredict.
+            label = form.labels[place] if (form.codes[place] == code) | (form.numbers[place] == number) else label
+        valid = not math.isnan(label)
+        if not valid:
+            rule = form.rules[target]
+            valid = cells.is_blank(text, start, stop, rule) if is_text(tag) else is_number and math.isnan(number)
+            label = math.nan if valid else form.others[target]
+            valid = valid or not math.isnan(label)
+    return label, valid
 
 
 @inlined

@@ -1,7 +1,7 @@
 """Several labels at once. Each has a head: its own objective, on its own columns of the model's outputs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -81,6 +81,7 @@ class Heads(Supervised):
 
     def parts(self, scores: Scores) -> Iterator[tuple[Head, Scores]]:
         """Yield each head with the rows that have its label."""
+        is_whole = not np.isnan(scores.labels).any()
         for head, columns, labels in zip(self.heads, self.columns, scores.labels.T, strict=True):
-            own = replace(scores, objective=head.objective, logits=scores.logits[:, columns], labels=labels, skipped=0)
-            yield head, own.where(~lacking) if (lacking := np.isnan(labels)).any() else own
+            own = Scores(head.objective, scores.logits[:, columns], labels, 0, scores.weights, groups=scores.groups)
+            yield head, own if is_whole else own.where(~np.isnan(labels))

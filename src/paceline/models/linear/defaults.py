@@ -23,6 +23,7 @@ from paceline.ps.store import LocalStore
 from paceline.trainer.plan import RowDataset
 
 _MOST_EPOCHS, _ROWS_TO_LEARN, _MANY_FEATURES = 10, 1_000_000, 16
+_TRIED_FACTORS = (0.4, 1, 2.5)  # A large rate learns rare ids sooner, and leaves common ones noisy.
 _TRIED_ROWS, _TRIED_BYTES = range(500, 100_000), 64 << 20
 
 
@@ -38,12 +39,13 @@ def ftrl_defaults(
     alpha = max(0.07, min(0.4, 1.6 / active)) * (_MOST_EPOCHS / min(epochs, _MOST_EPOCHS)) ** 0.4
     l2 = 0.5 * (epochs - 1) * min(4, max(1, active / 8)) * usual_weight(sample.every_weight())
     found: dict[str, Any] = {"epochs": epochs, "alpha": float(f"{alpha:.2g}"), "l2": float(f"{l2:.2g}")}
+    found["learn_blanks"] = settings.learn_blanks or settings.format == "table"
     is_small = len(train) in _TRIED_ROWS and len(train) * len(sample.places) * 12 / len(sample) < _TRIED_BYTES
     if settings.stream or not is_small or (active >= _MANY_FEATURES and epochs == 1):
         return found if active < _MANY_FEATURES else {}
     lines = train.sample(len(train))
     lines = lines.take(permutation(key_for("defaults"), len(lines)))
-    ways = [{}, found | {"alpha": float(f"{alpha / 2.5:.2g}")}, found]  # A large rate leaves common ids noisy.
+    ways: list[dict[str, Any]] = [{}, *(found | {"alpha": float(f"{alpha * factor:.2g}")} for factor in _TRIED_FACTORS)]
     return min(ways, key=lambda each: _held_out_loss(replace(settings, exact=False, **each), features, train, lines))
 
 

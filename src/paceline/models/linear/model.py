@@ -49,7 +49,7 @@ class LinearModel(RowModel):
 
     def __init__(self, settings: LinearSettings, features: dict[str, Any]) -> None:
         super().__init__(settings, features, "cpu")
-        self.parser = parser_for(settings, features, namespaces=bool(settings.cross))
+        self.parser = parser_for(settings, features, blanks=settings.learn_blanks, namespaces=bool(settings.cross))
         self.crosses = Crosses(settings.cross, settings.format, features) if settings.cross else None
         self._ones = np.ones(0, np.float32)
         ftrl = FTRL(settings.alpha, settings.beta, settings.l1, settings.l2)

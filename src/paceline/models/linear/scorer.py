@@ -111,6 +111,8 @@ def _table_name(
         rows.numbers[row, columns.number_names().index((name, part))],
         f"{name}[{part}]" if name in columns.vectors else name,
     )
+    if np.isnan(value):
+        return f"{shown}="
     if columns.edges is None:
         return f"{shown} near {value:g}"
     edges = columns.edges_by_number()[name, part]

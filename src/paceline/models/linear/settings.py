@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from paceline.config import kinds
-from paceline.config.kinds import list_of, number, one_of
+from paceline.config.kinds import list_of, number, one_of, switch
 from paceline.config.options import LAUNCH, MODEL, setting
 from paceline.models.rows.settings import RowSettings
 
@@ -23,6 +23,9 @@ class LinearSettings(RowSettings):
         derived_from=("optimizer",))
     l2: float = setting(
         0.0, kinds.strength, MODEL, "FTRL's L2 penalty.", flag="X", automatic=True, derived_from=("optimizer",))
+    learn_blanks: bool = setting(
+        False, switch, MODEL, "Give a table's blank cells weights of their own.", automatic=True,
+        derived_from=("optimizer",))
     cross: tuple[str, ...] = setting(
         (), list_of(kinds.text), MODEL, "Add a feature for each pair of these columns' values. all: of every two.",
         flag="A:B,...")

@@ -83,7 +83,7 @@ class RetrievalJob(FieldJob[RetrievalSettings]):
         self, settings: RetrievalSettings, given: Collection[str], train: RowDataset, rows: int, features: Features
     ) -> dict[str, Any]:
         found = super().tuned(settings, given, train, rows, features)
-        return {name: each for name, each in found.items() if name != "epochs"}
+        return {name: each for name, each in found.items() if name not in ("epochs", "batch")}
 
     def check_rows(
         self, settings: RetrievalSettings, features: Features, datasets: dict[str, RowDataset], notify: Notify

@@ -26,7 +26,7 @@ class RetrievalSettings(EmbeddingSettings):
         flag="N,N,...")
     vector_dim: int = setting(64, whole(1, 4096), MODEL, "Values in a query's or an item's vector.", flag="N")
     temperature: float = setting(
-        0.1, number("a number from 0.04 to 10", lambda value: 0.04 <= value <= 10), MODEL,
+        0.15, number("a number from 0.04 to 10", lambda value: 0.04 <= value <= 10), MODEL,
         "A score is the cosine of two vectors, divided by this.", flag="X")
     correct_popularity: bool = setting(
         True, switch, RUN, "Allow for popular items being negatives more often.", flag="on|off", inherited=True)

@@ -34,8 +34,8 @@ _BATCH_FOR_ROWS = ((32, 2_000), (64, 20_000), (128, 256_000), (256, 512_000), (5
 _ADAM_BATCH_FROM_ROWS = ((4096, 1_500_000), (2048, 1_000_000))
 _LARGEST_BATCH, _LARGEST_BATCH_ROWS, _LARGEST_BATCH_RATE = 8192, 1_750_000, 2e-3
 _ONE_EPOCH_ROWS = 100_000
-_ROWS_FOR_NARROW_EPOCH, _MANY_FEATURES = 1_000_000, 16
-_EMBEDDING_RATE, _AVERAGE = 0.25, 500
+_EMBEDDING_RATE, _DAMPING, _AVERAGE = 0.2, 0.1, 500
+_SMALL_BATCH, _SMALL_BATCH_ROWS, _FEWEST_STEPS, _ROWS_FOR_ID_IN_FURTHER_EPOCHS = 64, 50_000, 50, (10, 50)
 _MOST_EMBEDDED_IN_VECTORS = 64  # A bucket's embedding for each number of a long vector would swamp the other fields.
 
 
@@ -107,13 +107,16 @@ class FieldJob(RowJob[OwnSettings]):
 
         An optimiser that is named steps everything, as it would in PyTorch.
         """
-        sample = _sample(settings, train, features, GLANCE_BLOCKS)
-        found: dict[str, Any] = {"embedding_damping": usual_weight(sample.weights)}
+        is_small = rows < _ONE_EPOCH_ROWS
+        sample = _sample(settings, train, features, SAMPLE_BLOCKS if is_small else GLANCE_BLOCKS)
+        found: dict[str, Any] = {"embedding_damping": float(f"{_DAMPING * usual_weight(sample.weights):.2g}")}
         if "optimizer" in given:
             return found
-        if rows < _ROWS_FOR_NARROW_EPOCH and len(sample.ids) < _MANY_FEATURES * len(sample):
-            found["epochs"] = max(settings.epochs, 2)
-        return found | {"embedding_lr": _EMBEDDING_RATE, "average": _AVERAGE}
+        batch = settings.batch if "batch" in given or rows >= _SMALL_BATCH_ROWS else min(settings.batch, _SMALL_BATCH)
+        if is_small and rows >= _FEWEST_STEPS * batch:  # In a second epoch, the network learns rare ids by heart.
+            rows_for_id = len(sample) / max(1, len(distinct(sample.ids)[0]))
+            found["epochs"] = 1 + sum(rows_for_id >= each for each in _ROWS_FOR_ID_IN_FURTHER_EPOCHS)
+        return found | {"batch": batch, "embedding_lr": _EMBEDDING_RATE, "average": _AVERAGE}
 
     def validate(
         self, settings: OwnSettings, datasets: dict[str, RowDataset], features: Features, notify: Notify

@@ -31,10 +31,10 @@ def described_inputs(model: RowModel) -> dict[str, Any]:
     found = {"format": FORMAT, "rows": model.settings.format, "outputs": outputs}
     if (columns := columns_of(features)) is None:
         return found
-    has_embeddings, scaling = "scaling" in features, features.get("scaling", {"centres": [], "spreads": []})
+    scaling = features.get("scaling", {"centres": [], "spreads": []})
     numbers = zip(columns.number_names(), scaling["centres"], scaling["spreads"], strict=False)
     return found | {
-        "blank_is_a_value": has_embeddings,
+        "blank_is_a_value": settings.get("learn_blanks", True),
         "missing": [*columns.missing],
         "fields": [_field(columns, *each) for each in columns.field_names(settings.get("embed_numbers", True))],
         "numbers": [
