@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from shop import shop
 from support import COMMAND, DEADLINE_S, ROOT
 
 import paceline
@@ -119,6 +120,14 @@ def write_data(path):
     if format := {".tsv": "criteo", ".txt": "criteo", ".libsvm": "libsvm", ".vw": "vw"}.get(path.suffix):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"".join(rows_text(format, seed, 0, ROWS)))
+    elif path.stem in ("ratings", "queries"):
+        names = {"user": "user_id", "item": "movie_id", "tags": "genres", "price": "year", "history": "history"}
+        names |= {"clicked": "liked", "bought": "loved", "stars": "rating"}
+        table = shop(ROWS, seed).select([*names]).to_pandas().rename(columns=names)
+        lists = {name: table[name].map("|".join) for name in ("genres", "history")}
+        table.to_parquet(path) if path.suffix == ".parquet" else table.assign(**lists).to_csv(path, index=False)
+    elif path.stem == "movie_vectors":
+        path.write_text("movie_id,vector\n" + "".join(f"i{number},0.{number}|1.5\n" for number in range(30)))
     elif path.suffix in (".csv", ".parquet"):
         path.parent.mkdir(parents=True, exist_ok=True)
         table = pd.DataFrame({"clicked": rng.integers(2, size=ROWS), "price": rng.random(ROWS)})
@@ -186,6 +195,7 @@ class Reader:
             shutil.rmtree(given["out"])
         named = [given.get(key) for key in ("job", "file", "config", "data", "valid", "test")]
         named += [given["model"]] if str(given.get("model")).endswith(".py") else []
+        named += [given["pretrained"].partition(":")[2]] if given.get("pretrained") else []
         for path in (Path(each) for some in named if some for each in (some if isinstance(some, tuple) else [some])):
             if path.exists():
                 continue
