@@ -192,6 +192,23 @@ def test_under_sampling_the_gradient_does_not_depend_on_which_rows_are_computed_
     assert_close(arrays(tmp_path / "grains", "last"), arrays(tmp_path / "whole", "last"), 2e-6)
 
 
+def test_the_quick_way_for_gcnconv_learns_what_the_way_of_a_gpu_does_under_sampling(tmp_path, monkeypatch):
+    shop(tmp_path / "graph")
+    file = layers_file(tmp_path, "GCNConv({}, {})", "GCNConv({}, {})")
+    settings = {
+        "model": str(file),
+        "typed": True,
+        "edge_weight": "w",
+        "symmetric": True,
+        "optimizer": "sgd",
+        "steps": 2,
+    }
+    train(tmp_path / "graph", tmp_path / "quick", fanouts=(2, 2), **settings)
+    monkeypatch.setattr("paceline.models.graph.own_layers._normalised_for", None)
+    train(tmp_path / "graph", tmp_path / "general", fanouts=(2, 2), **settings)
+    assert_close(arrays(tmp_path / "quick"), arrays(tmp_path / "general"), 1e-6)
+
+
 @pytest.mark.parametrize(
     ("layers", "settings", "said"),
     [

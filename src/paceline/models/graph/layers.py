@@ -80,13 +80,17 @@ def weights_between(block: Block) -> Floats:
     return weights
 
 
-def normalised(block: Block) -> tuple[Floats, Floats]:
-    """Return GCN's share of each edge, and of each target's own row."""
+def normalised(block: Block, by_draw: bool = False) -> tuple[Floats, Floats]:
+    """Return GCN's share of each edge, and of each target's own row.
+
+    With `by_draw`, a target's degree is what its edges in the block stand for, which is all that a user's layer sees.
+    """
     assert block.degrees is not None
-    loops = np.where(block.degrees[:, 1] > 0, block.degrees[:, 1], np.float32(1))
-    roots = (block.degrees[:, 0] + loops) ** np.float32(-0.5)
-    shares = weights_between(block) * roots[block.places] * roots[block.edge_targets()]
-    return shares, (loops * roots**2)[: block.targets]
+    weights, targets = weights_between(block), block.edge_targets()
+    others, loops = block.degrees[:, 0], np.where(block.degrees[:, 1] > 0, block.degrees[:, 1], np.float32(1))
+    heard = np.bincount(targets, weights, block.targets).astype(np.float32) if by_draw else others[: block.targets]
+    of_sources, of_targets = ((each + loops[: len(each)]) ** np.float32(-0.5) for each in (others, heard))
+    return weights * of_sources[block.places] * of_targets[targets], loops[: block.targets] * of_targets**2
 
 
 class SageLayer(nn.Module):

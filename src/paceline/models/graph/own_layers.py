@@ -144,7 +144,8 @@ def _adjacency(offsets: Array, places: Array, values: Array, sources: int) -> Te
 
 
 def _normalised_for(layer: Any, rows: Tensor, block: Block) -> Any:
-    (shares, own), starts, numbers = normalised(block), block.offsets[:-1], np.arange(block.targets + 1)
+    """It must equal DEGREES, which a GPU gets, also on a draw of the neighbours."""
+    (shares, own), starts, numbers = normalised(block, by_draw=True), block.offsets[:-1], np.arange(block.targets + 1)
     entries = np.insert(block.places, starts, numbers[:-1]), np.insert(shares, starts, own)
     layer.normalize = False
     try:
