@@ -21,6 +21,8 @@ METRICS = {
     "rows_per_second": Metric("Rows a second", ",.0f", True),
     "auc": Metric("AUC", ".4f", True),
     "accuracy": Metric("Accuracy", ".4f", True),
+    "f1": Metric("F1", ".4f", True),
+    "mrr": Metric("MRR", ".4f", True),
     "logloss": Metric("Log loss", ".4f"),
     "loss": Metric("Loss"),
     "rmse": Metric("RMSE", ".4f"),
@@ -39,7 +41,7 @@ METRICS = {
 }
 QUALITIES = ("auc", "accuracy", "rmse", "logloss", "loss")
 
-_OF_LISTS = ("recall_at_", "ndcg_at_")
+_OF_LISTS = ("recall_at_", "ndcg_at_", "hits_at_")
 _BYTES = ("gradient_bytes", "pull_bytes", "feature_bytes")
 
 
