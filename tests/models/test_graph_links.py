@@ -25,6 +25,7 @@ from paceline.serving import exporting, exports
 from paceline.serving.predictor import PredictRequest
 
 SHOP = {"task": "link", "typed": True, "link_types": "buys", "negatives": 16, "embedding_dim": 8, "fanouts": 5}
+SHOP |= {"input_dropout": 0}  # The default is too much for eight values.
 
 
 @pytest.fixture(scope="module")
