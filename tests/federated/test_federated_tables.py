@@ -1,17 +1,24 @@
 """A site's table: its kinds of column, and its forms."""
 
+import json
 import shutil
 
 import numpy as np
 import pandas
+import pyarrow as pa
 import pytest
 import stored
 from federating import LOOSE, patients, saved, simulate
+from pyarrow import parquet
 from support import arrays, assert_close, assert_same_bits, write
 
 import paceline
+from paceline.cli.main import paceline as command_line
 from paceline.errors import InputError
 from paceline.federated import encoding
+from paceline.jobs import job_type
+from paceline.serving import exports
+from paceline.serving.predictor import PredictRequest
 from paceline.trainer import checkpoints
 
 
@@ -41,6 +48,24 @@ def test_a_frame_and_a_spreadsheets_file_give_the_same_model(table, tmp_path):
     inputs = paceline.load(tmp_path / "frame").inputs(table)  # In order of name: age, drugs, w, ward_id.
     assert inputs[:, 1:4].sum(axis=1).tolist() == table["drugs"].map(len).tolist()
     assert len({*map(tuple, inputs[:, 37:].tolist())}) == 3
+
+
+def test_a_struct_is_its_fields_in_training_and_in_a_request(table, tmp_path):
+    records = [
+        {"User": {"age": age, "home": {"ward_id": ward}}, "taken": [{"drug": each} for each in drugs], "outcome": ill}
+        for age, ward, drugs, ill in zip(table.age, table.ward_id, table.drugs, table.outcome == "ill", strict=True)
+    ]
+    parquet.write_table(pa.Table.from_pylist(records), file := tmp_path / "rows.parquet")
+    names = {"age": "user.age", "ward_id": "user.home.ward_id", "drugs": "taken.drug"}
+    flat = table[[*names]].rename(columns=names).assign(outcome=table.outcome == "ill")
+    assert_same_bits(arrays(trained(file, tmp_path / "nested")), arrays(trained(flat, tmp_path / "flat")))
+    model = paceline.load(tmp_path / "nested")
+    command_line.main(["export", str(tmp_path / "nested"), str(tmp_path / "export")], standalone_mode=False)
+    served = job_type("federated").predictor(exports.read(tmp_path / "export"))
+    np.testing.assert_array_equal(
+        served.answer([PredictRequest(json.dumps(records).encode(), True)])[0], model.predict(flat)
+    )
+    assert paceline.load(trained(file, tmp_path / "less", ignore="user")).inputs(file).shape[1] == 3 + 32
 
 
 def test_one_round_with_weights_is_a_step_on_the_pooled_weighted_loss(table, tmp_path):

@@ -26,7 +26,7 @@ from paceline.storage import Location
     "--workers", type=click.IntRange(1, 256), default=1, show_default=True, help="Processes that share the tables."
 )
 @click.option("--graph", type=LOCATION, metavar="DATA", help="For a graph model, its graph.  [default: a run's own]")
-@click.option("--job", type=PATH, metavar="MODEL.py", help="For a graph model, the file of its own layers.")
+@click.option("--job", type=PATH, metavar="MODEL.py", help="For a graph or federated model of your own, its file.")
 @model_options
 @json_option
 def serve(

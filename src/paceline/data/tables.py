@@ -1,6 +1,6 @@
 """Reading a whole table into columns, for graphs and federated sites, which hold all their rows in memory."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -15,7 +15,7 @@ from pyarrow import csv as arrow_csv
 
 from paceline.arrays import Array, Floats, Indices
 from paceline.data import files
-from paceline.data.arrow_sources import open_source
+from paceline.data.arrow_sources import ArrowSource, Leaf, open_source
 from paceline.data.arrow_text import as_text, text_lines
 from paceline.data.dialect import Dialect, check_names, column_key, find_dialect, in_natural_order, is_unnamed
 from paceline.data.headers import TableSniffer, table_warnings
@@ -31,6 +31,8 @@ from paceline.errors import InputError, warn_of_data
 from paceline.storage import as_url
 
 RAGGED = "\0"  # In every cell of a row that has too few or too many, where such rows are allowed.
+
+Opens = Callable[[str], bool] | None  # Whether a struct, given by its `column_key`, is read as its fields.
 
 _HEAD_LINES = 1000
 _NUMBER = f"^{NUMBER.pattern}$"
@@ -85,14 +87,16 @@ def read_table(
     return _read(file, settings, spool, text, in_natural_order(floats))
 
 
-def read_text(path: Path, spool: Path, settings: ReadOptions, skip_ragged: bool = False) -> LoadedTable:
+def read_text(
+    path: Path, spool: Path, settings: ReadOptions, skip_ragged: bool = False, opens: Opens = None
+) -> LoadedTable:
     """Read every column that has a name as text."""
 
     def sniff(name: str, head: list[bytes]) -> FileLayout:
         dialect, rows = TableSniffer(replace(settings, format="table")).named(name, head)
         return FileLayout("table", None, dialect, (*table_warnings(name, dialect, rows),))
 
-    if (file := _open(path, sniff, settings, spool)) is None or len(_dialect(file).names) < 2:
+    if (file := _open(path, sniff, settings, spool, opens)) is None or len(_dialect(file).names) < 2:
         raise InputError(
             f"{path} has no header with two columns or more. Name the label and the features on a first line."
         )
@@ -104,7 +108,8 @@ def declared_types(table: LoadedTable, spool: Path) -> dict[str, Declared]:
     """Return what the file declares each of the table's columns to be. Text files declare nothing."""
     if not table.file.is_arrow:
         return {}
-    with open_source(table.file.name, files.located(table.file.path, spool)) as source:
+    with open_source(table.file.name, files.located(table.file.path, spool)) as stored:
+        source = _as_named(stored, table.file)
         columns = zip(map(column_key, _dialect(table.file).names), source.columns(), strict=True)
         return {name: _declared(each.type) for name, each in columns if name in table.text}
 
@@ -150,18 +155,49 @@ def _dialect(file: DataFile) -> Dialect:
     return file.layout.dialect
 
 
-def open_head(path: Path, sniff: Sniffer, settings: ReadOptions, spool: Path) -> DataFile:
+def _with_fields(source: ArrowSource, opens: Opens) -> ArrowSource:
+    """Return the source with a column for each field of the structs that are opened."""
+    fields = [each for each in source.leaves() if opens and len(each.path) > 1 and opens(column_key(each.path[0]))]
+    if not fields:
+        return source
+    leaves = {
+        leaf.name: leaf
+        for column in source.columns()
+        for leaf in [each for each in fields if each.path[0] == column.path[0]] or [column]
+    }
+
+    def flat(batch: Any, names: Sequence[str]) -> Any:
+        chosen = (leaves[name] for name in names)
+        return pa.record_batch([each.of(batch) if each.path[1:] else batch[each.path[0]] for each in chosen], names)
+
+    def batches(wanted: Sequence[Leaf]) -> Iterator[Any]:
+        names = [each.path[0] for each in wanted]
+        return (flat(batch, names) for batch in source.batches([leaves[name] for name in names]))
+
+    return ArrowSource(flat(pa.RecordBatch.from_pylist([], source.schema), [*leaves]).schema, batches)
+
+
+def _as_named(source: ArrowSource, file: DataFile) -> ArrowSource:
+    """Open the structs that were opened for the file's header."""
+    keys = {*map(column_key, _dialect(file).names)}
+    return _with_fields(source, lambda key: key not in keys and any(each.startswith(f"{key}.") for each in keys))
+
+
+def open_head(path: Path, sniff: Sniffer, settings: ReadOptions, spool: Path, opens: Opens = None) -> DataFile:
     """Look at a table's first rows. One of Arrow's stays where it is, so its `path` is that of no text."""
     name = as_url(path) or str(path)
     if (source := files.located(name, spool)).container == files.TEXT:
         return open_text(name, source, sniff, spool, settings.encoding)
-    with open_source(name := files.shown_name(name), source) as opened, closing(text_lines(opened)) as pieces:
+    with (
+        open_source(name := files.shown_name(name), source) as opened,
+        closing(text_lines(_with_fields(opened, opens))) as pieces,
+    ):
         head = cleaned(b"".join(map(bytes, islice(pieces, 2)))).split(b"\n", _HEAD_LINES)[:-1]
     return DataFile(name, source.path, 0, 0, sniff(name, head), is_tidy=True)
 
 
-def _open(path: Path, sniff: Sniffer, settings: ReadOptions, spool: Path) -> DataFile | None:
-    file = open_head(path, sniff, settings, spool)
+def _open(path: Path, sniff: Sniffer, settings: ReadOptions, spool: Path, opens: Opens = None) -> DataFile | None:
+    file = open_head(path, sniff, settings, spool, opens)
     if not file.is_arrow and any(file.looks_untidy(text) for _, text in file.stretches()):
         file = tidied(file, settings.encoding, spool)
     check_names(file.name, file.cell_names, by_key=True)
@@ -210,7 +246,8 @@ def _read(
 
 def _of_arrow(file: DataFile, spool: Path, text: list[str], floats: list[str]) -> Any:
     """Read only these columns. Raise `ArrowInvalid` if one of the `floats` is not declared a number."""
-    with open_source(file.name, files.located(file.path, spool)) as source:
+    with open_source(file.name, files.located(file.path, spool)) as stored:
+        source = _as_named(stored, file)
         by_key = dict(zip(map(column_key, _dialect(file).names), source.columns(), strict=True))
         declared = all(
             pa.types.is_floating(by_key[key].type) or pa.types.is_integer(by_key[key].type) for key in floats

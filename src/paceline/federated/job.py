@@ -42,13 +42,14 @@ class FederatedJob(RoundJob[FederatedSettings]):
     def predictor(self, stored: "StoredModel") -> "Predictor":
         from paceline.federated.predictor import FederatedPredictor
 
-        is_own = stored.settings.as_type(FederatedSettings).has_own_model
-        if is_own or not stored.features.get("columns"):
-            raise InputError(
-                "serve takes only built-in federated models of tables. "
-                f"Use {'' if is_own else 'paceline predict, or '}paceline.load in a server of your own."
-            )
-        return FederatedPredictor(self.scorer(stored))
+        if not stored.features.get("columns"):
+            raise InputError("serve takes only federated models of tables. Use paceline.load in a server of your own.")
+        scorer = self.scorer(stored)
+        if "job" in stored.given:
+            scorer.use_job(stored.given["job"])
+        elif scorer.settings.has_own_model:
+            raise InputError("This run is of your own model, which only your code can feed. Add --job JOB.py.")
+        return FederatedPredictor(scorer)
 
     def write_synthetic(self, out: Path, rows: int, seed: int, files: int | None, format: str | None) -> list[Path]:
         from paceline.federated.synthetic import write_sites

@@ -4,13 +4,13 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from paceline.arrays import Array
-from paceline.data.dialect import SEPARATORS
+from paceline.data.dialect import SEPARATORS, column_key
 from paceline.data.files import is_packed
 from paceline.errors import BadRow, InputError
 from paceline.federated.scorer import FederatedScorer
@@ -27,6 +27,7 @@ class FederatedPredictor:
 
     def __init__(self, scorer: FederatedScorer) -> None:
         self._scorer, self._columns = scorer, len(scorer.features["columns"])
+        self._fields = _fields_by_struct(scorer.features["columns"])
         self._shapes = [each.shape for each in scorer.dense.values()]
         self.cost = self._cost(self._columns)
         self.answer([PredictRequest(json.dumps(dict.fromkeys(scorer.features["columns"], 0)).encode(), is_json=True)])
@@ -40,6 +41,7 @@ class FederatedPredictor:
         if not (content := request.content()):
             return
         if isinstance(content, list):
+            content = [_with_fields(record, self._fields) for record in content] if self._fields else content
             names = _names_in(content)
             size = piece_rows(request, self._cost(len(names)))
             for first in range(0, len(content), size):
@@ -75,6 +77,36 @@ class FederatedPredictor:
                 fault = error.fault if isinstance(error, BadRow) else str(error)
                 message = re.sub(rf"{re.escape(str(file))}, line (\d+)", lambda at: f"row {int(at[1]) - 1}", fault)
                 raise InputError(message.replace(str(file), "the request")) from None
+
+
+def _fields_by_struct(columns: Collection[str]) -> dict[str, list[str]]:
+    fields: dict[str, list[str]] = {}
+    for name in columns:
+        if (struct := name.partition(".")[0]) not in columns:
+            fields.setdefault(struct, []).append(name)
+    return fields
+
+
+def _with_fields(record: Any, fields: dict[str, list[str]]) -> Any:
+    """Return the record with its structs' fields as columns."""
+    if not isinstance(record, dict):
+        return record
+    found: dict[str, Any] = {}
+    for key, value in record.items():
+        if (names := fields.get(column_key(key))) and isinstance(value, dict | list | None):
+            found |= {name: _field(value, name.split(".")[1:]) for name in names}
+        else:
+            found[key] = value
+    return found
+
+
+def _field(value: Any, path: list[str]) -> Any:
+    if not path:
+        return value
+    if isinstance(value, list):  # In a list of structs, each field is a list of its own.
+        return [_field(each, path) for each in value if isinstance(each, dict)]
+    by_key = {column_key(key): each for key, each in value.items()} if isinstance(value, dict) else {}
+    return _field(by_key.get(path[0]), path[1:])
 
 
 def _names_in(records: list[Any]) -> list[str]:

@@ -20,7 +20,7 @@ from paceline.federated.rows import ClientRows, concat_rows, read_files
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
 from paceline.federated.simulation import indexed_data
-from paceline.federated.table_columns import renamings
+from paceline.federated.table_columns import is_named, renamings
 from paceline.trainer.job_type import Notify
 
 
@@ -103,7 +103,9 @@ class SiteFiles:
         renamed = renamings(settings)
         names = {*rows.header, *renamed.values()}
         for option, typed in (("rename", renamed), ("ignore", self._options.get("ignore", ()))):
-            for name in [name for name in typed if column_key(name) not in names and not name.isdecimal()][:1]:
+            found = {*names, *(name for name in typed if any(is_named(each, [name]) for each in names))}
+            known = names if option == "rename" else {*map(column_key, found)}
+            for name in [name for name in typed if column_key(name) not in known and not name.isdecimal()][:1]:
                 raise InputError(
                     f"{rows.source} has no column {name!r} for --{option}. Its columns are {listed(rows.header, 40)}."
                 )

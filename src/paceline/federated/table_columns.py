@@ -16,7 +16,7 @@ from paceline.data.headers import listed, resolved_name
 from paceline.data.labels import label_key, named_like_label
 from paceline.data.samples import Declared
 from paceline.data.sparse import LARGEST_WEIGHT
-from paceline.data.tables import RAGGED, LoadedTable, as_numbers, declared_types, is_blank, read_text
+from paceline.data.tables import RAGGED, LoadedTable, Opens, as_numbers, declared_types, is_blank, read_text
 from paceline.errors import BadRow, InputError
 from paceline.federated import cells
 from paceline.federated.column_types import TEXT_KINDS, kind_of
@@ -41,7 +41,7 @@ class ClientTableReader:
         known: dict[str, Any] | None,
         allowed: Collection[str] | None = None,
     ) -> None:
-        table = read_text(path, spool, settings, skip_ragged=settings.bad_rows == "skip")
+        table = read_text(path, spool, settings, settings.bad_rows == "skip", _opened_structs(settings, known))
         self._header, self._path, self._settings, self._known = tuple(table.text), path, settings, known
         new_names = _new_names(table, settings)
         self._declared = {new_names[name]: each for name, each in declared_types(table, spool).items()}
@@ -183,6 +183,19 @@ class ClientTableReader:
 
 def renamings(settings: FederatedSettings) -> dict[str, str]:
     return {column_key(old): column_key(new) for old, _, new in (each.partition("=") for each in settings.rename)}
+
+
+def _opened_structs(settings: FederatedSettings, known: dict[str, Any] | None) -> Opens:
+    """A struct stays one column if it stands for a map, or if the model was trained on it whole."""
+    if settings.category_inputs or settings.columns:
+        return None
+    whole, renamed = {*map(column_key, settings.weighted), *(known["columns"] if known else ())}, renamings(settings)
+    return lambda key: renamed.get(key, key) not in whole
+
+
+def is_named(column: str, typed: Collection[str]) -> bool:
+    """Return whether the column is among these names. A struct's name stands for all its fields."""
+    return any(f"{column}.".startswith(f"{column_key(name)}.") for name in typed)
 
 
 def _as_dict(maps: Any) -> Any:
