@@ -257,12 +257,19 @@ def test_private_sites_pay_for_ranges_and_figures_once_and_then_refuse_a_second_
     )
     assert "takes the coordinator's word for the other sites' keys" in sites.warnings("a")
     assert sites.coordinate(resume=True)["test"] == found  # The figures are not bought again.
+    coordinator, before = sites.in_background(out="second", clients=1, rounds=1, **LOOSE), len(sites.sent("a"))
+    with pytest.raises(InputError, match="holds the ledger of another run"):
+        sites.start("a", patients(200, 0), policy=policy).result(DEADLINE_S)
+    assert [line["message"] for line in sites.sent("a")[before:]] == ["hello"]
     shutil.rmtree(sites.folder / "a-site")
-    coordinator = sites.in_background(out="second", clients=1, rounds=1, **LOOSE)
     with pytest.raises(InputError, match="earlier studies have spent 100 of this site's 150"):
         sites.start("a", patients(200, 0), policy=policy).result(DEADLINE_S)
     assert [line["message"] for line in sites.sent("a")] == ["hello"]
     sites.start("b", patients(20, 0), out="unlimited").result(DEADLINE_S), coordinator.result(DEADLINE_S)
+    coordinator = sites.in_background(out="open", clients=1, rounds=1)
+    with pytest.raises(InputError, match="holds the ledger of another run"):  # It would vouch for a plain model.
+        sites.start("b", patients(20, 0)).result(DEADLINE_S)
+    sites.start("b", patients(20, 0), out="plain").result(DEADLINE_S), coordinator.result(DEADLINE_S)
 
 
 JOB = """
@@ -300,6 +307,11 @@ def test_a_site_with_other_code_or_another_label_is_refused(sites, monkeypatch):
     assert coordinator.result(DEADLINE_S)["rounds"] == 1
     scores = paceline.load(sites.folder / "a-site", job=ours).predict(patients(5, 5))
     np.testing.assert_array_equal(scores, paceline.load(sites.folder / "run", job=ours).predict(patients(5, 5)))
+    stored, request = exports.read(sites.folder / "a-site/model"), patients(5, 5).to_csv(index=False).encode()
+    with pytest.raises(InputError, match="Add --job"):
+        job_type("federated").predictor(stored)
+    served = job_type("federated").predictor(replace(stored, given={"job": ours}))
+    np.testing.assert_array_equal(served.answer([PredictRequest(request, False)])[0], scores)
 
 
 def test_shared_valid_rows_stop_a_run_early_and_sites_get_its_best_round(sites):

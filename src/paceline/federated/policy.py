@@ -102,7 +102,10 @@ class Policy:
         together = settings.threshold if settings.secure_aggregation else settings.per_round
         if together - 1 < self.min_other_sites:
             option = "--threshold" if settings.secure_aggregation else "count of sites in a round"
-            self._refuse(f"The study's {option} is {together}, and this site asks for {self.min_other_sites} others")
+            self._refuse(
+                f"The study's {option} is {together}, and this site asks for {self.min_other_sites} others",
+                f"With this site, the coordinator must make it at least {self.min_other_sites + 1}.",
+            )
         if self.label and settings.label and column_key(settings.label) != self.label:
             self._refuse(f"The study's label is {settings.label!r}, and this site allows only {self.label!r}")
         if self.classes is not None and settings.task == "regression":

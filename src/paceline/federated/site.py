@@ -7,7 +7,6 @@ from typing import Any
 
 from paceline.cluster import running_job
 from paceline.config.sources import Given, build_as, read_values
-from paceline.data.dialect import column_key
 from paceline.data.headers import listed
 from paceline.errors import InputError, PacelineError
 from paceline.federated.code_digest import code_digest
@@ -29,6 +28,7 @@ from paceline.federated.site_files import SiteFiles
 from paceline.federated.site_link import SiteLink
 from paceline.federated.site_results import keep_model
 from paceline.federated.site_server import PORT, PROTOCOL, for_sites, study_digest
+from paceline.federated.table_columns import is_named
 from paceline.storage import write_json
 from paceline.temporary import scratch_folder
 from paceline.trainer.folder import RunFolder
@@ -113,9 +113,12 @@ class Site:
         self._link.study, study = "", None
         offer = self._link.request(Message("hello", {"protocol": PROTOCOL}))
         settings = self._local_settings(offer.get("settings", dict))
+        self._check_folder(settings, offer.fields.get("is_new") is True)
         self._check_offer(settings, offer.get("columns", list))
         data = self._files.training_rows(settings)
-        request = self._link.request(Message("describe", {"told": self._description(data, settings)}))
+        told = self._description(data, settings)
+        self._say_once("Asking to join. The study begins once the coordinator has all its sites.")
+        request = self._link.request(Message("describe", {"told": told}))
         while request.kind == "study" or (study is not None and request.kind in REQUESTS):
             if study is None or request.kind == "study":
                 if (study := self._open_study(request, data, settings)) is None:
@@ -156,10 +159,22 @@ class Site:
         return on_machine(replace(settings, device=options.get("device", "auto"), workers=0), options)
 
     def _check_offer(self, settings: FederatedSettings, columns: list[Any]) -> None:
-        waived = {*map(column_key, (*self._options.get("ignore", ()), *self._options.get("lacks", ())))}
-        self._policy.check_columns([name for name in map(str, columns) if name not in waived])
+        waived = (*self._options.get("ignore", ()), *self._options.get("lacks", ()))
+        self._policy.check_columns([name for name in map(str, columns) if not is_named(name, waived)])
         if self._budget is not None and settings.epsilon is not None:
             self._budget.check(settings.epsilon)
+
+    def _check_folder(self, settings: FederatedSettings, is_new: bool = False) -> None:
+        """Another study's ledger would pass for this one's receipt, and vouch for a model that it never covered."""
+        if not (self._folder / ledger.NAME).exists():
+            return
+        plan = (account := PrivacyLedger.open(self._folder)).plan
+        is_same = (plan.unit, plan.epsilon_budget) == (settings.privacy_unit, settings.epsilon)
+        if not is_same or (is_new and account.spent):
+            raise InputError(
+                f"{self._folder} holds the ledger of another run. Nothing of this site's rows was sent. Name a new "
+                f"--out{'; the two budgets add up' * (settings.epsilon is not None)}."
+            )
 
     def _description(self, data: ClientData, settings: FederatedSettings) -> dict[str, Any]:
         told = describe(data, settings)
@@ -173,6 +188,7 @@ class Site:
         settings = self._local_settings(message.get("settings", dict))
         if any(getattr(settings, name) != getattr(read_with, name) for name in _OF_READING):
             return None
+        self._check_folder(settings)
         setup = FederatedSetup.from_description({**message.fields, "settings": {"job": "federated"}})
         features, index = setup.features, message.get("index", int)
         self._policy.check_classes(features.get("classes", ()))

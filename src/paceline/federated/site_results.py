@@ -38,7 +38,9 @@ def keep_model(
         about = {"format": "1", "features": json.dumps(setup.features)}
         file.write(safetensors.numpy.save(state_of(values, setup.features), about))
     _export(setup, {name: values[name] for name in final.arrays}, step, folder)
-    notify(f"The final model is in {folder}. Score rows with: paceline predict {folder} FILE")
+    job = f" --job {setup.settings.model}" * setup.settings.has_own_model
+    how = f" Score rows with: paceline predict {folder} FILE{job}" * ("columns" in setup.features)
+    notify(f"The final model is in {folder}.{how}")
     found: dict[str, Any] = {"site_test": model.evaluate(values, held_out["test"]) if "test" in held_out else None}
     shutil.rmtree(folder / _FINE_TUNED / "model", ignore_errors=True)  # It would be of an earlier final model.
     if epochs := setup.settings.fine_tune:

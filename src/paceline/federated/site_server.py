@@ -17,6 +17,7 @@ from paceline.federated.column_types import TYPE, check_same_study
 from paceline.federated.features import as_reference
 from paceline.federated.keyring import Keyring
 from paceline.federated.models import shapes_of
+from paceline.federated.privacy import ledger
 from paceline.federated.requests import Request
 from paceline.federated.settings import FederatedSettings
 from paceline.federated.setup import FederatedSetup
@@ -151,7 +152,8 @@ class SiteServer:
         """Return all that is known of the study, so that a site can refuse it before it tells anything."""
         settings, table = for_sites(self._settings.stored()), self._reference[1] if self._reference else {}
         columns = [name for name, each in table.get("columns", {}).items() if each != "ignored"]
-        return {"settings": settings | ({"label": table["label"]} if columns else {}), "columns": columns}
+        settings |= {"label": table["label"]} if columns else {}
+        return {"settings": settings, "columns": columns, "is_new": not (self._folder.path / ledger.NAME).exists()}
 
     def _reply(self, name: str, request: Message) -> Message | None:
         if self._setup is not None and (self._ending is None or self._final is not None):

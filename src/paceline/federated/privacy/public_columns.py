@@ -32,7 +32,7 @@ def public_classes(own: Collection[str], settings: FederatedSettings) -> list[st
 def label_rule(settings: FederatedSettings) -> tuple[list[str], str] | None:
     """Return the labels that are public, and what to say of another. That quotes no cell, since it may be passed on."""
     if settings.classes:
-        return declared(settings), "is not one of --classes. If it is right, add it there"
+        return declared(settings), "is not one of --classes, or of a policy's classes. If it is right, add it there"
     fault = (
         f"is not a whole number up to {_LARGEST_LABEL}, yes or no, or true or false. Under privacy no other cell "
         "leaves a site. If the classes are public, declare them with --classes A,B,...; if this is the wrong "
