@@ -365,6 +365,25 @@ def test_hetero_data_keeps_its_types_weights_and_each_types_features(tmp_path):
     assert (graph.about["classes"], graph.array("label_values").tolist()) == (["0", "2"], [[1, 1], [0, 0]])
 
 
+def test_hetero_datas_links_keep_their_direction_beside_reverse_relations(tmp_path):
+    data, edge = HeteroData(), torch.tensor([[0], [1]])
+    data["film"].num_nodes = data["user"].num_nodes = 2
+    for name, kind in (("rates", "film"), ("follows", "user")):
+        data[kind, f"rev_{name}", "user"].edge_index, data["user", name, kind].edge_index = edge.flip(0), edge
+    folder = written(data, tmp_path)["data"]
+    options = GraphOptions(task="link", typed=True, link_types=("rates",))
+    about = open_graph([folder], tmp_path, options, print).about
+    assert [about["relations"][number] for number in about["predicted"]] == [["user", "rates", "film"]]
+    assert ["user", "rev_follows", "user"] in about["relations"]
+
+
+def test_messages_about_a_graph_in_memory_name_no_scratch_folder(tmp_path, capsys):
+    data = Data(torch.tensor([[1.0], [np.nan]]), torch.tensor([[0, 0], [1, 7]]))
+    with pytest.raises(InputError, match=r"^<graph in memory>/features.npy, row 2"):
+        open_graph([written(data, tmp_path)["data"]], tmp_path, GraphOptions(), print)
+    assert "The first: <graph in memory>/edges.parquet, row 2" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("nodes", "edges", "said"),
     [

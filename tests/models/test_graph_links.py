@@ -2,6 +2,7 @@
 
 import csv
 import json
+import warnings
 from collections import Counter
 from dataclasses import replace
 
@@ -301,6 +302,52 @@ def test_so_does_one_with_a_type_columns_relations_and_weights(tmp_path):
     write(folder / "edges.csv", [*(folder / "edges.csv").read_text().splitlines(), *added])
     expected = paceline.load(tmp_path / "run").predict_nodes(folder)["embedding"][-1]
     np.testing.assert_allclose(found[0]["embedding"], expected, atol=1e-5)
+
+
+def test_a_neighbours_type_follows_from_the_relations_that_can_reach_the_new_node(sales):
+    def new(kind, **neighbour):
+        return {"type": kind, "neighbours": [{"node": 1} | neighbour]}
+
+    short = new("item", relation="buys"), new("user", relation="buys"), new("user", relation="user:follows:user")
+    full = [new("item", relation="buys", type="user"), new("user", relation="buys", type="item")]
+    full += [new("user", relation="follows", type="user")]
+    found, expected, vague, untyped = answers(sales[0] / "run", short, full, new("user"), {"neighbours": []})
+    assert found.tolist() == expected.tolist()
+    assert 'Give its type, as in {"node": "1", "type": ' in str(vague)
+    assert "a new node needs a type. Give it one of item, user." in str(untyped)
+
+
+@pytest.mark.parametrize("first", ["user", "film"])
+def test_of_a_relation_and_its_reverse_the_one_listed_first_is_predicted(tmp_path, first):
+    ways = ["0,1,user:rates:film", "1,0,film:rates:user"][:: 1 if first == "user" else -1]
+    write(tmp_path / "graph/nodes.csv", ["node,type", "1,film", "0,user"])
+    write(tmp_path / "graph/edges.csv", ["source,target,type", *ways])
+    about = opened(tmp_path / "graph", typed=True).about
+    assert [about["relations"][number][0] for number in about["predicted"]] == [first]
+
+
+def test_eval_warns_of_marked_links_that_training_may_have_seen_and_says_why_it_has_none(tmp_path):
+    edges, _, _ = awkward(folder := tmp_path / "graph")
+    train(folder, tmp_path / "run", task="link", link_split=(0, 0), steps=1)
+    model = paceline.load(tmp_path / "run")
+    with pytest.raises(paceline.InputError, match=r"has no held-out link.*--link-split"):
+        model.evaluate(folder)
+    with pytest.raises(paceline.InputError, match=r"row 1: 'x' is no node"):
+        model.predict_pairs(folder, {"source": ["n1", "y"], "target": ["x", "n2"]})
+    marked = [f"n{one},n{other},{'train' if one % 5 else 'test'}" for one, other in edges]
+    write(folder / "edges.csv", ["source,target,split", *marked])
+    with pytest.warns(UserWarning, match="marks its own splits, but the model began on a graph that marked none"):
+        model.evaluate(folder)
+    train(folder, tmp_path / "marked", task="link", steps=1)
+    with warnings.catch_warnings(action="error"):
+        model.predict_nodes(folder)
+        paceline.load(tmp_path / "marked").evaluate(folder)
+
+
+def test_a_warning_says_that_rows_labelled_0_are_links_too(tmp_path, capsys):
+    write(tmp_path / "graph/edges.csv", ["source,target,label", "a,b,1", "b,c,0"])
+    opened(tmp_path / "graph")
+    assert "not used: label. Every row is a link" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(not (SHARED / "cora").is_dir(), reason="../shared/data is absent")

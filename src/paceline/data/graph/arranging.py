@@ -40,6 +40,7 @@ def arrange(graph: Graph, settings: GraphOptions, model: dict[str, Any] | None, 
     if is_link:
         about["predicted"] = model["predicted"] if model else _predicted(graph, about.get("relations"), settings)
         about["link_split"] = model["link_split"] if model else _shares(graph, settings)
+        about["marks_links"] = graph.array("edge_splits") is not None
         if getattr(settings, "holdout", 0) not in (0, about["link_split"][0]):
             raise InputError("A model keeps the held-out links that it began with. Leave --holdout out.")
     shares = about["link_split"] if is_link and hold_out else (0.0, 0.0)
@@ -72,7 +73,7 @@ def _numbering(graph: Graph, both_ways: bool, model: dict[str, Any] | None) -> d
 
 
 def _predicted(graph: Graph, relations: list[Relation] | None, settings: GraphOptions) -> list[int]:
-    """Of two relations that are each other's reverse, one stands for both."""
+    """Of two relations that are each other's reverse, the one that is listed first stands for both."""
     if relations is None:
         return [0]
     listed, wanted = graph.about["relations"], settings.link_types

@@ -27,6 +27,7 @@ _ENDS += [("node1", "node2"), ("head", "tail")]
 _END_TYPES = ("source_type", "src_type"), ("target_type", "dst_type")
 _TRIPLE = re.compile(r"(.+?)(:|__)(.+)\2(.+)")  # user:rates:movie
 _HEAVIEST = 1e15
+_LINK_LABELS = {"label", "edge_label", "y"}  # Other tools take rows with 0 here as pairs that have no link.
 
 EndTypes = tuple[list[str], Array | int]  # as `NodeIndex.find` takes them
 
@@ -144,6 +145,8 @@ class EdgeReader:
             options = ["--edge-weight COLUMN weighs the edges by one"] * (self._weight is None)
             options += ["--typed reads their types"] * (self._edges.kind not in used)
             remedy = f" {', and '.join(options)}." if options else ""
+            if self._settings.task == "link" and {*map(str.lower, unused)} & _LINK_LABELS:
+                remedy = f" Every row is a link, so leave out any that stand for no link.{remedy}"
             warn(f"Columns of {self._table.path.name} are not used: {listed(unused)}.{remedy}")
         if training and self._nodes is None and self._edges.has_own_names and not self._settings.typed:
             warn(
@@ -202,10 +205,10 @@ class EdgeReader:
     def _relations(self, rows: TablePiece, sources: Indices, targets: Indices, kept: Array) -> Array:
         (names, codes), types = self._edges.names(rows), self._index.type_names
         triples = (codes * MOST_TYPES + self._types[sources]) * MOST_TYPES + self._types[targets]
-        distinct, which = np.unique(triples[kept], return_inverse=True)
-        numbers, relations = [], np.zeros(len(kept), np.int16)
-        for triple in distinct.tolist():
-            rest, target = divmod(triple, MOST_TYPES)
+        distinct, firsts, which = np.unique(triples[kept], return_index=True, return_inverse=True)
+        numbers, relations = np.empty(len(distinct), np.int16), np.zeros(len(kept), np.int16)
+        for at in firsts.argsort():  # Of a relation and its reverse, the one that is listed first is predicted.
+            rest, target = divmod(int(distinct[at]), MOST_TYPES)
             relation = [types[rest % MOST_TYPES], names[rest // MOST_TYPES], types[target]]
             self.relations += [relation] * (relation not in self.relations)
             if 2 * len(self.relations) > MOST_RELATIONS:  # Each may get a reverse.
@@ -213,6 +216,6 @@ class EdgeReader:
                     f"{self._table.name} has over {MOST_RELATIONS // 2} relations, and each needs weights of its own. "
                     "Group the edges' types."
                 )
-            numbers.append(self.relations.index(relation))
-        relations[kept] = np.array(numbers, np.int16)[which]
+            numbers[at] = self.relations.index(relation)
+        relations[kept] = numbers[which]
         return relations

@@ -2,13 +2,15 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from paceline.config.options import flag_name
+from paceline.data import memory_tables
 from paceline.data.files import downloaded
 from paceline.data.graph import saved
 from paceline.data.graph.arranging import arrange
@@ -37,20 +39,45 @@ def open_graph(
     if len({path.parent if path.is_file() else path for path in paths}) != 1:
         raise InputError(f"A graph is one folder, but {len(paths)} paths were given. Name just that folder.")
     source, folder = paths[0], Path(tempfile.mkdtemp(prefix="graph-", dir=spool))
-    with writing_to(spool):
+
+    def warn(text: str) -> None:
+        notify(f"Warning: {_without_scratch(text, source)}")
+
+    with writing_to(spool), _naming(source):
         if saved.is_partition(source):
             about = _linked(source, folder, settings, model)
         else:
             from paceline.data.graph.converting import convert  # Roles that get the graph ready-made need no Arrow.
 
             labelled = settings.task != "link" and not predicting
-            about = convert(source, folder, settings, model, labelled, lambda text: notify(f"Warning: {text}"))
+            about = convert(source, folder, settings, model, labelled, warn)
             about["options"] = {name: getattr(settings, name) for name in OF_CONVERSION if getattr(settings, name)}
-        (folder / ABOUT).write_text(json.dumps(about | {"source": str(source), "stamps": linked_stamps(folder)}))
+        about |= {"source": _without_scratch(str(source), source), "stamps": linked_stamps(folder)}
+        (folder / ABOUT).write_text(json.dumps(about))
         if model is not None:
             _check_same_inputs(Graph(folder), model)
         arrange(Graph(folder), settings, model, hold_out=not predicting)
-    return Graph(folder)
+    graph = Graph(folder)
+    if model and not predicting and graph.about.get("marks_links") and not model.get("marks_links", True):
+        warn(
+            f"{graph.about['source']} marks its own splits, but the model began on a graph that marked none. It has "
+            "probably learned any valid or test link that was in that graph, so the figures hold only if those are new."
+        )
+    return graph
+
+
+def _without_scratch(text: str, source: Path) -> str:
+    """A graph in memory is read from a scratch folder, which means nothing to its caller."""
+    return text.replace(f"{source.parent}/", "") if source.name.endswith(memory_tables.ENDING) else text
+
+
+@contextmanager
+def _naming(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.args = (_without_scratch(error.args[0], source),)
+        raise
 
 
 def _linked(source: Path, folder: Path, settings: GraphOptions, model: dict[str, Any] | None) -> dict[str, Any]:

@@ -106,9 +106,11 @@ def _of_geometric(data: Any) -> dict[str, Any]:
     counts = {kind: _count_of(kind, store, edges) for kind, store in nodes.items()}
     has_masks = any(mask in each for each in nodes.values() for mask in _MASKS)
     tables = [_nodes_of(store, kind, counts[kind], has_masks) for kind, store in nodes.items()]
+    # The links run the way of the relation that is listed first.
+    in_order = sorted(edges, key=lambda triple: _is_reverse(triple, edges))
     return {
         "nodes": pa.concat_tables(tables, promote_options="permissive"),
-        "edges": pa.concat_tables([_edges_of(store, kind, edges, is_weighted) for kind, store in edges.items()]),
+        "edges": pa.concat_tables([_edges_of(edges[kind], kind, edges, is_weighted) for kind in in_order]),
         "features": _features_of([(store.get("x"), counts[kind]) for kind, store in nodes.items()]),
         "settings": ({"typed": True} if is_typed else {}) | ({"edge_weight": _WEIGHT} if is_weighted else {}),
     }
@@ -143,13 +145,20 @@ def _nodes_of(store: Any, kind: str | None, count: int, has_masks: bool) -> Any:
     return pa.table(columns)
 
 
+def _is_reverse(triple: Any, every: dict[Any, Any]) -> bool:
+    """ToUndirected names a reverse relation rev_NAME. Within one type, only that name tells the directions apart."""
+    if triple is None:
+        return False
+    source, name, target = triple
+    return bool(source != target and name.startswith("rev_") and (target, name.removeprefix("rev_"), source) in every)
+
+
 def _edges_of(store: Any, triple: Any, every: dict[Any, Any], is_weighted: bool) -> Any:
     sources, targets = _array(store.edge_index).astype(np.int64)
     columns: dict[str, Any] = {"source": sources, "target": targets}
     if triple is not None:
         source, name, target = triple
-        # ToUndirected names a reverse relation so, and paceline gives it the name of the other.
-        name = name.removeprefix("rev_") if (target, name.removeprefix("rev_"), source) in every else name
+        name = name.removeprefix("rev_") if _is_reverse(triple, every) else name
         kinds = {"source_type": source, "type": name, "target_type": target}
         columns |= {key: pa.repeat(value, len(sources)) for key, value in kinds.items()}
     if is_weighted:

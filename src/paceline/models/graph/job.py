@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # What a model remembers of its graph's `about`, as far as the graph has it.
 _REMEMBERED = ["classes", "labels", "width", "sparse", "feature_names", "encoding", "node_types", "relations"]
-_REMEMBERED += ["predicted", "link_split"]
+_REMEMBERED += ["predicted", "link_split", "marks_links"]
 
 
 class GraphJob(StepJob[GraphSettings]):

@@ -28,9 +28,10 @@ def pair_scores(
         ends = np.stack(
             [table.nodes(rows, end, graph.index, (likely[end] * all(likely[end]), codes)) for end in (0, 1)]
         )
-        for end, key in enumerate(() if skip_bad else table.ends):
-            rows.refuse(ends[end] < 0, key, f"{{}} is no node of the graph. {remedy}")
         is_good, relations = (ends >= 0).all(axis=0), np.zeros(len(rows.lines), np.int64)
+        if not (skip_bad or is_good.all()):
+            key = table.ends[int(ends[0, is_good.argmin()] >= 0)]
+            rows.refuse(ends.min(axis=0) < 0, key, f"{{}} is no node of the graph. {remedy}")
         if graph.types is not None:
             kinds, which = np.unique(np.vstack([graph.types[ends], codes]), return_inverse=True, axis=1)
             for number, (source, target, name) in enumerate(kinds.T.tolist()):

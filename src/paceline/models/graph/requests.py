@@ -1,5 +1,6 @@
 """The nodes that a request names: known ones by their ids, and new ones by their features and neighbours."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -53,7 +54,8 @@ class NodeReader:
         if node == AMBIGUOUS and likely:
             return self._known(given, likely)
         if node == AMBIGUOUS:
-            raise InputError(f"nodes of several types have the id {given!r:.60}. Give its type.")
+            example = json.dumps({"node": _id(given)[:60], "type": self._types[0]})
+            raise InputError(f"nodes of several types have the id {given!r:.60}. Give its type, as in {example}.")
         if node < 0:
             raise InputError(f"{given!r:.60} is no node of the graph. For a new one, give its features and neighbours.")
         return node
@@ -61,6 +63,8 @@ class NodeReader:
     def _type(self, kind: Any) -> int:
         if kind is None and len(self._types) < 2:
             return 0
+        if kind is None:
+            raise InputError(f"a new node needs a type. Give it one of {', '.join(self._types)}.")
         if kind not in self._types:
             raise InputError(f"the type is {kind!r:.60}, but the model knows {', '.join(self._types) or 'no types'}.")
         return int(self._types.index(kind))
@@ -81,13 +85,19 @@ class NodeReader:
     def _edge(self, given: Any, target_type: int) -> tuple[tuple[int, int], float]:
         given = given if isinstance(given, dict) else {"node": given}
         _check_keys(given, _OF_NEIGHBOUR - ({"weight"} if self._graph.weights is None else set()))
-        source, weight = self._known(given.get("node"), given.get("type")), given.get("weight", 1)
+        relations = self._features.get("relations", [])
+        possible = [
+            each
+            for each in relations
+            if each[2] == self._types[target_type] and given.get("relation") in (None, each[1], shown(each))
+        ]
+        likely = possible[0][0] if len({each[0] for each in possible}) == 1 else ""
+        source, weight = self._known(given.get("node"), given.get("type"), likely), given.get("weight", 1)
         if not isinstance(weight, int | float) or not 0 <= weight <= 1e15:
             raise InputError(f"a weight is {weight!r:.60}, but must be a number from 0 to 1e15.")
         if not self._types:
             return (source, 0), weight
-        ends, relations = [self._types[self.type_of(source)], self._types[target_type]], self._features["relations"]
-        found = [each for each in relations if each[::2] == ends and given.get("relation") in (None, each[1])]
+        found = [each for each in possible if each[0] == self._types[self.type_of(source)]]
         if len(found) != 1:
             raise InputError(
                 f"the edge from {given['node']!r:.60} must be of one of the relations "

@@ -89,11 +89,13 @@ class GraphScorer(Scorer):
             raise InputError(f"The split is {split!r}, but must be {', '.join(splits[:-1])} or {splits[-1]}.")
         with self.opened(data, predicting=False) as graph:
             task = task_on(graph, self.model)
+            if is_link and split is None and not (task.count("test") or task.count("valid")):
+                raise _no_held_out_link(graph, "held-out link")
             split = split or ("test" if task.count("test") else "valid" if is_link else "all")
             if not task.count(split):
                 where, source = "" if split == "all" else f" in the split {split}", graph.about["source"]
                 if is_link:
-                    raise InputError(f"{source} has no link{where}. Mark some in a column named split.")
+                    raise _no_held_out_link(graph, f"link{where}")
                 raise InputError(f"{source} has no labelled node{where}. Label some, or use predict.")
             rows = np.arange(task.count(split))
             scores = task.scores(self._tensors, lambda nodes: self._exact(graph, nodes)[0], split, rows)
@@ -130,3 +132,10 @@ class GraphScorer(Scorer):
         found = self.inference().exact(graph, features or Features.whole(graph, self.model.form), nodes)
         check_finite(found[0], self.step)
         return found
+
+
+def _no_held_out_link(graph: Graph, what: str) -> InputError:
+    remedy = "Mark some in the edges' split column."
+    if not graph.about["marks_links"]:
+        remedy = "Mark links that the model has not seen in a column named split, or train with a larger --link-split."
+    return InputError(f"{graph.about['source']} has no {what}. {remedy}")

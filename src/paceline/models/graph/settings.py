@@ -24,8 +24,8 @@ FIGURES = {
 @dataclass(frozen=True, kw_only=True)
 class GraphSettings(GraphOptions, Settings):
     model: str = setting(
-        "sage", kinds.model(*LAYERS), MODEL, "The layers: sage, gcn, gat, or those of a MODEL.py.", flag="NAME",
-        automatic=True)
+        "sage", kinds.model(*LAYERS, file="MODEL.py"), MODEL, "The layers: sage, gcn, gat, or those of a MODEL.py.",
+        flag="NAME", automatic=True)
     optimizer: str = setting(
         "adam", one_of("adam", "adagrad", "sgd"), MODEL, "The optimiser: adam, adagrad or sgd.", flag="NAME")
     lr: float = setting(
