@@ -1,4 +1,8 @@
-"""Small graphs for the tests."""
+"""Small graphs for the tests. `python tests/graphs.py NAME` stores a partition of one, for each new format version."""
+
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 from click.testing import CliRunner
@@ -8,6 +12,7 @@ from support import write
 
 from paceline.cli.main import paceline as command_line
 
+STORED_PARTITIONS = Path(__file__).with_name("stored_partitions")
 SMALL = {"job": "graph", "hidden": 12, "batch": 40, "epochs": 2, "fanouts": (4, 3)}
 
 
@@ -58,3 +63,19 @@ def shop(folder, seed=0):
         folder / "edges.csv", ["source_type,source,type,target_type,target,w", *(",".join(map(str, e)) for e in edges)]
     )
     return edges
+
+
+def store_partition(name):
+    """It has types, repeated ids, weights, links with their own splits, and nodes with no features."""
+    nodes = ["node,type,price", "0,user,", "1,user,", "0,item,1.5", "1,item,4.5", "2,item,9.5"]
+    edges = ["source,target,type,w,split", "0,0,user:buys:item,2,train", "1,1,user:buys:item,3,train"]
+    edges += ["0,2,user:buys:item,1,valid", "1,2,user:buys:item,5,test", "0,1,user:follows:user,4,"]
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder, "nodes.csv"), nodes)
+        write(Path(folder, "edges.csv"), edges)
+        options = ["--task", "link", "--typed", "--edge-weight", "w", "--speeds", "1,1"]
+        print(*said("partition", folder, *options, "--out", STORED_PARTITIONS / name), sep="\n")
+
+
+if __name__ == "__main__":
+    store_partition(sys.argv[1])

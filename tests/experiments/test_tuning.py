@@ -8,6 +8,8 @@ from experimenting import EXAMPLES, given, results_in, sheet, toml
 
 from paceline.config.sources import gather
 from paceline.errors import InputError
+from paceline.experiments.base import ExperimentRequest
+from paceline.experiments.search import Goal, read_search
 from paceline.runs.train import train
 
 STUDY = """
@@ -105,6 +107,21 @@ def test_if_no_trial_reaches_the_target_the_nearest_is_kept(tmp_path, capsys):
 def test_a_bad_study_is_refused(tmp_path, text, said):
     with pytest.raises(InputError, match=said):
         given("tune", toml(tmp_path, text.replace("FILE", __file__)), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("job", "task", "goal"),
+    [
+        ("graph", "link", Goal("mrr", True, None)),
+        ("graph", "regression", Goal("rmse", False, None)),
+        ("graph", "multilabel", Goal("auc", True, None)),
+        ("graph", "node", Goal("accuracy", True, None)),
+        ("ctr", "regression", Goal("rmse", False, None)),
+    ],
+)
+def test_the_default_goal_follows_the_task(rows, tmp_path, job, task, goal):
+    file = toml(tmp_path, f"[base]\njob = '{job}'\ntask = '{task}'\ndata = '{rows}'\n[search]\nlr = [0.1, 0.2]")
+    assert read_search(ExperimentRequest(file, tmp_path / "out", False, {}, None, print), None, None).goal == goal
 
 
 def test_without_optuna_the_install_command_is_named(monkeypatch, tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -10,10 +11,11 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from graphs import awkward, said, shop, train
+from graphs import STORED_PARTITIONS, awkward, said, shop, train
 from support import SHARED, arrays, assert_close, assert_same_bits, state, write
 
 import paceline
+from paceline.data.graph import saved
 from paceline.data.graph.importing import open_graph
 from paceline.data.graph.options import GraphOptions
 from paceline.data.graph.sampling import neighbours_of
@@ -24,6 +26,7 @@ from paceline.models.graph.sample import Sampler
 from paceline.models.graph.settings import GraphSettings
 from paceline.serving import exporting, exports
 from paceline.serving.predictor import PredictRequest
+from paceline.serving.served import ServedModel
 
 SHOP = {"task": "link", "typed": True, "link_types": "buys", "negatives": 16, "embedding_dim": 8, "fanouts": 5}
 SHOP |= {"input_dropout": 0}  # The default is too much for eight values.
@@ -237,6 +240,30 @@ def test_a_stop_a_saved_partition_and_an_export_change_nothing(sales, tmp_path):
     np.testing.assert_array_equal(found["embedding"], expected["embedding"])
 
 
+@pytest.mark.parametrize("stored", sorted(STORED_PARTITIONS.iterdir()), ids=lambda path: path.name)
+def test_a_stored_partition_holds_its_typed_and_weighted_links(stored, tmp_path):
+    graph = opened(shutil.copytree(stored, tmp_path / "parts"), typed=True, edge_weight="w", link_types=("buys",))
+    assert graph.ids == ["0", "1", "0", "1", "2"]
+    assert [graph.about["node_types"][each] for each in graph.types] == ["user"] * 2 + ["item"] * 3
+    assert graph.index.find(["1", "2"], ["item"]).tolist() == [3, 4]
+    links = [graph.links_in(split)[:, :2].tolist() for split in ("train", "valid", "test")]
+    assert links == [[[0, 2], [1, 3]], [[0, 4]], [[1, 4]]]
+    listed = graph.listed
+    names = [listed.about["relations"][each][1] for each in listed.relations]
+    edges = [*zip(listed.neighbours.tolist(), names, listed.weights.tolist(), strict=True)]
+    assert edges == [(0, "follows", 4), (0, "buys", 2), (1, "buys", 3), (0, "buys", 1), (1, "buys", 5)]
+    prices = np.log1p([1.5, 4.5, 9.5])
+    np.testing.assert_allclose(
+        graph.features(np.arange(2, 5))[:, 0], (prices - prices.mean()) / prices.std(), atol=1e-5
+    )
+    assert graph.featureless.tolist() == [True] * 2 + [False] * 3
+    assert train(tmp_path / "parts", tmp_path / "run", **SHOP, steps=1)["test"]["rows"] == 1
+
+
+def test_the_newest_format_of_partitions_is_stored():
+    assert (STORED_PARTITIONS / f"format-{saved.FORMAT}").is_dir()
+
+
 def answers(run, *records, skip_bad=False, **given):
     predictor = GraphJob().predictor(replace(exports.read(run), given=given))
     return predictor.answer([PredictRequest(json.dumps(each).encode(), True, skip_bad) for each in records])
@@ -302,6 +329,18 @@ def test_so_does_one_with_a_type_columns_relations_and_weights(tmp_path):
     write(folder / "edges.csv", [*(folder / "edges.csv").read_text().splitlines(), *added])
     expected = paceline.load(tmp_path / "run").predict_nodes(folder)["embedding"][-1]
     np.testing.assert_allclose(found[0]["embedding"], expected, atol=1e-5)
+
+
+def test_serve_refuses_a_graph_or_a_job_that_the_model_does_not_use(sales, tmp_path):
+    stored, graph = exports.read(sales[0] / "run"), {"graph": str(sales[0] / "graph")}
+    assert ServedModel.of(replace(stored, given=graph), None).job == "graph"
+    with pytest.raises(paceline.InputError, match="needs no job of yours"):
+        ServedModel.of(replace(stored, given={"job": "layers.py"}), None)
+    write(tmp_path / "rows.csv", ["label,x", *(f"{row % 2},{row}.5" for row in range(20))])
+    paceline.train("linear", tmp_path / "rows.csv", out=tmp_path / "linear", quiet=True)
+    for name in ("graph", "job"):
+        with pytest.raises(paceline.InputError, match=f"--{name} does not apply to a linear model"):
+            ServedModel.of(replace(exports.read(tmp_path / "linear"), given={name: "x"}), None)
 
 
 def test_a_neighbours_type_follows_from_the_relations_that_can_reach_the_new_node(sales):

@@ -6,6 +6,7 @@ import optuna
 
 from paceline.errors import InputError
 from paceline.experiments.base import ExperimentProgress
+from paceline.experiments.figures import is_known
 from paceline.experiments.journal import Record
 from paceline.experiments.runner import Outcome
 from paceline.experiments.search import Search
@@ -41,6 +42,12 @@ class TrialPruner:
     def verdict(self, outcome: Outcome) -> Record:
         goal, error = self._goal, outcome.error or self._fault
         summary = None if error else outcome.summary
+        if not self._curve and summary and summary["valid"]:
+            given = ", ".join(name for name in summary["valid"] if is_known(name))
+            raise InputError(
+                f"The job gives no validation {goal.metric}, by which trials are judged. Under [goal], set metric to "
+                f"one that it gives{f': {given}' * bool(given)}."
+            )
         if not self._curve and error is None:
             raise InputError(
                 f"The job gives no validation {goal.metric}, by which trials are judged. Give it validation rows, or "

@@ -111,7 +111,7 @@ def _check_applicable(search: Search, place: str) -> None:
 
 def _goal(sheet: TomlTable, base: Given, target: float | None) -> Goal:
     job = job_type(base["job"])
-    metric = sheet.take("metric", figures.kind_for(base, job.metrics), job.goal_metric)
+    metric = sheet.take("metric", figures.kind_for(base, job.metrics), job.goal_for(base.get("task")))
     usual = "higher" if figures.about(metric).higher_is_better else "lower"
     if not figures.is_known(metric) and "better" not in sheet.values:
         raise InputError(f'{sheet.place}Say which way {metric} improves: better = "higher" or "lower".')

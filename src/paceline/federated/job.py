@@ -20,6 +20,7 @@ _SITES = 6
 class FederatedJob(RoundJob[FederatedSettings]):
     settings = FederatedSettings
     goal_metric, metrics = "accuracy", ("auc", "logloss", "accuracy", "rmse", "mae")
+    serve_options = ("job",)
 
     def imports(self) -> list[str]:
         return [__name__, "paceline.federated.run"]

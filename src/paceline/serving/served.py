@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+from paceline.errors import InputError
 from paceline.jobs import job_type
 from paceline.serving.predictor import Predictor
 from paceline.serving.stored import StoredModel
@@ -14,7 +15,10 @@ class ServedModel(NamedTuple):
 
     @classmethod
     def of(cls, stored: StoredModel, model: str | None) -> "ServedModel":
-        return cls(job_type(stored.settings.job).predictor(stored), stored, model)
+        answerer = (job := job_type(stored.settings.job)).predictor(stored)
+        for name in sorted(stored.given.keys() - job.serve_options):
+            raise InputError(f"--{name} does not apply to a {stored.settings.job} model. Leave it out.")
+        return cls(answerer, stored, model)
 
     @property
     def job(self) -> str:

@@ -36,6 +36,11 @@ class JobType(ABC, Generic[JobSettings]):
     restores_finished = False  # Whether --auto-resume loads a finished run into the workers, and does not just exit.
     goal_metric = "auc"  # What `paceline tune` improves by default.
     metrics: tuple[str, ...] = ("auc", "logloss")  # The figures that it reports on held-out rows.
+    serve_options: tuple[str, ...] = ()  # Those of `StoredModel.given` that its predictor reads.
+
+    def goal_for(self, task: str | None) -> str:
+        """Return what `paceline tune` improves by default, for the task that the settings name."""
+        return "rmse" if task == "regression" else self.goal_metric
 
     def imports(self) -> list[str]:
         """Return the slow imports that are worth making once, before a job's processes are forked."""

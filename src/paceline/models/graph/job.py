@@ -37,6 +37,10 @@ class GraphJob(StepJob[GraphSettings]):
     goal_metric, metrics = "accuracy", tuple(dict.fromkeys(name for names in FIGURES.values() for name in names))
     reading, validation_source = "sampling", "the graph a valid split"
     fetches_features = True
+    serve_options = ("graph", "job")
+
+    def goal_for(self, task: str | None) -> str:
+        return FIGURES[task][0] if task in FIGURES else self.goal_metric
 
     def from_memory(self, data: Any, folder: Path) -> dict[str, Any]:
         from paceline.data.graph.in_memory import written
