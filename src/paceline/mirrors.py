@@ -179,7 +179,10 @@ def push(folder: Path, with_logs: bool = True) -> None:
         changed = [name for name in changed if not name.endswith((".log", ".jsonl"))]
     for name in (name for name in changed if name.endswith(f"/{_CHECKPOINT}") and name in uploaded):
         object_storage.delete(f"{url}/{name}")  # A step is saved again, and its parts have the same names.
-    parts = [name for name in changed if name.endswith(_PART)]
+    is_export = not is_claimed(folder) and any(
+        name in here for name in _MANIFESTS
+    )  # All else goes before its manifest.
+    parts = [name for name in changed if name.endswith(_PART) or (is_export and not name.endswith(_MANIFESTS))]
     with ThreadPoolExecutor(_TRANSFERS, "upload") as pool:
         list(pool.map(lambda name: object_storage.upload(folder / name, f"{url}/{name}"), parts))
     for name in sorted({*changed} - {*parts}, key=lambda name: (name == _SUMMARY, not name.endswith(_MANIFESTS), name)):

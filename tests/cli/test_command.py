@@ -49,7 +49,7 @@ def test_a_run_folder_holds_what_scripts_rely_on(rows, unseen_rows, tmp_path):
     assert {path.stem for path in (tmp_path / "logs").iterdir()} == {f"{role}{n}" for role, n in members(tmp_path)}
     assert "epoch 2 step 20 loss" in (tmp_path / "logs" / "worker1.log").read_text()
     assert tomllib.loads((tmp_path / "config.toml").read_text())["threads"] == max(1, usable_cores() // 2)
-    assert "lr 0.001, batch 100" in done.stderr
+    assert "lr 0.0005, embedding_lr 0.2, batch 100" in done.stderr
 
 
 def test_a_runs_config_repeats_it_bit_for_bit_from_any_folder(rows, tmp_path):

@@ -7,6 +7,7 @@ import graphs
 import numpy as np
 import own_jobs
 import pytest
+import shop
 import stand_in_gpu
 import torch
 from loop_script import Training
@@ -121,6 +122,24 @@ def test_a_click_model_is_the_cpus(rows, tmp_path, settings):
     assert_close(state(tmp_path / "cuda"), state(tmp_path / "cpu"), 2e-5)
     if "holdout" in settings:
         assert summaries[0]["valid"]["logloss"] == pytest.approx(summaries[1]["valid"]["logloss"], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("job", "settings"),
+    [
+        ("retrieval", {"hidden": 8, "dropout": 0.2, "embedding_l2": 0.01}),
+        pytest.param("ctr", shop.SEVERAL | {"model": "din", "sequence": "history:item"}, marks=slow),
+        pytest.param("ctr", shop.SEVERAL | {"model": "mmoe", "dropout": 0.2}, marks=slow),
+        pytest.param("ctr", shop.SEVERAL | {"model": "model.py"}, marks=slow),
+    ],
+    ids=str,
+)
+def test_a_recommender_is_the_cpus(shop_log, tmp_path, monkeypatch, job, settings):
+    monkeypatch.chdir(write(tmp_path / "model.py", [shop.TOWER]).parent)
+    given = [shop.settings_for(job, **settings, device=each, holdout=0.1, steps=8) for each in ("cpu", "cuda")]
+    summaries = [paceline.train(job, shop_log, out=tmp_path / each["device"], quiet=True, **each) for each in given]
+    assert_close(arrays(tmp_path / "cuda"), arrays(tmp_path / "cpu"), 2e-5)
+    assert summaries[0]["valid"]["loss"] == pytest.approx(summaries[1]["valid"]["loss"], abs=1e-4)
 
 
 @slow

@@ -95,6 +95,11 @@ def test_an_export_has_the_items_vectors_and_other_candidates_can_be_given(run, 
     assert sorted(model.predict_table(queries[:1], top=5, items=fresh)["item"].to_pylist()) == ["i1", "new"]
 
 
+def test_a_query_that_is_only_an_empty_history_is_learned_like_any_other(shop_log, tmp_path):
+    trained("retrieval", shop_log, tmp_path / "run", query="history", exact=True, steps=3)
+    assert state(tmp_path / "run")["query.0.bias"][2].max() < 1  # Adam's mean square
+
+
 def test_items_stay_as_they_were_typed_and_a_blank_one_is_a_bad_row(tmp_path):
     table = pa.table({"user": ["a", "b", "c"] * 40, "item": [7, 2**40, None] * 40})
     given = {"query": "user", "item": "item", "quiet": True, "out": tmp_path / "run"}

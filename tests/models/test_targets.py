@@ -1,13 +1,14 @@
 """Labels of every kind, several labels, histories, crosses and pretrained rows, for ctr and linear."""
 
 import json
+import math
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from shop import LABELS, SEVERAL, as_csv, settings_for, shop, stepped, trained
 from sklearn.metrics import roc_auc_score
-from support import assert_close, assert_same_bits, state, write
+from support import assert_close, assert_same_bits, state, train, write
 
 import paceline
 from paceline import InputError
@@ -209,6 +210,11 @@ def test_a_table_starts_from_pretrained_rows(shop_log, tmp_path):
         write(file, ["id,z,a,m", *rows])
         with pytest.raises(InputError, match=cause):
             paceline.train("ctr", shop_log, out=tmp_path / "other", quiet=True, **given)
+
+
+@pytest.mark.parametrize("model", ["dnn", "deepfm", "dcn"])
+def test_the_default_rates_keep_a_model_of_many_fields_calm(rows, unseen_rows, tmp_path, model):
+    assert train(rows, tmp_path, model=model, test=unseen_rows)["test"]["logloss"] < math.log(2)
 
 
 def test_scores_use_the_average_of_the_dense_weights_and_rare_ids_move_by_their_gradient(shop_log, tmp_path):

@@ -45,6 +45,14 @@ def test_new_features_and_labels_start_with_no_effect_and_are_then_learned(tmp_p
     assert later.evaluate(rows)["labels"]["clicked"]["auc"] > 0.97 > earlier.evaluate(rows)["auc"]
 
 
+def test_a_later_day_gets_the_epochs_of_the_optimiser_that_it_inherits(tmp_path):
+    rows = {"user": [f"u{each}" for each in range(3300)], "label": [0, 1] * 1650}
+    for name, given, epochs in (("default", {}, 1), ("named", {"optimizer": "adam"}, 2)):
+        paceline.train("ctr", rows, out=tmp_path / name, hidden=4, steps=0, quiet=True, **given)
+        later = paceline.train("ctr", rows, out=tmp_path / name / "later", from_=tmp_path / name, quiet=True)
+        assert len(later["epochs"]) == epochs
+
+
 def test_what_stays_keeps_its_optimiser_state(tmp_path):
     trained("ctr", shop(300), tmp_path / "a", **SEVERAL)
     trained("ctr", shop(300), tmp_path / "b", from_=tmp_path / "a", label="bought,stars", ignore="country", steps=0)

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _MANY_CATEGORIES, _WIDEST_CROSS = 20, 8192
 _WIDE_LAYER, _SMALL_BATCH, _WIDE_RATE = 200, 256, 5e-4
+_RATES_OF_ALL_FIELDS = {"deepfm": 0.5} | dict.fromkeys(("dnn", "din", "mmoe"), math.inf)
 _EXPERT_WIDTHS = (200, 200)
 
 
@@ -100,6 +101,9 @@ class CtrJob(EmbeddingJob[CtrSettings]):
         return found | (
             {"lr": _WIDE_RATE} if "optimizer" not in given and is_wide and settings.batch <= _SMALL_BATCH else {}
         )
+
+    def rate_of_all_fields(self, settings: CtrSettings) -> float:
+        return _RATES_OF_ALL_FIELDS.get(settings.model, super().rate_of_all_fields(settings))
 
     def row_seconds(self, setup: Setup) -> float:
         shapes = self.dense_shapes(setup.settings.as_type(CtrSettings), setup.features)

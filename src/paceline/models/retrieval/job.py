@@ -1,5 +1,6 @@
 """The retrieval job: from rows of a query and the item that was chosen, learn to find the best items among all."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -84,6 +85,9 @@ class RetrievalJob(FieldJob[RetrievalSettings]):
     ) -> dict[str, Any]:
         found = super().tuned(settings, given, train, rows, features)
         return {name: each for name, each in found.items() if name not in ("epochs", "batch")}
+
+    def rate_of_all_fields(self, settings: RetrievalSettings) -> float:
+        return math.inf
 
     def check_rows(
         self, settings: RetrievalSettings, features: Features, datasets: dict[str, RowDataset], notify: Notify

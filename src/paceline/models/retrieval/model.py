@@ -16,6 +16,7 @@ from paceline.data.lines import Lines
 from paceline.data.reading import columns_of
 from paceline.data.records import Records
 from paceline.data.sparse import SparseRows, taken
+from paceline.kernels.keyed import centred_array, key_for
 from paceline.metrics.retrieval import OUTPUTS, Retrieval
 from paceline.models.layers import mlp
 from paceline.models.layers.choice import make_kernel
@@ -33,6 +34,8 @@ from paceline.ps.ledger import Slice
 
 if TYPE_CHECKING:
     from torch import nn
+
+_FIRST_BIAS = np.float32(0.003)
 
 
 def tower_features(features: dict[str, Any], tower: str) -> dict[str, Any]:
@@ -73,7 +76,11 @@ class TwoTowers(RowModel):
         return {name: named_axes(axes) for name, axes in self._tensors().items()}
 
     def initial_values(self) -> dict[str, Floats]:
-        return mlp.initial_values(self.settings.seed, self.spec.dense)
+        """The last biases are not zero, or a row with only empty lists would have a vector with no direction."""
+        values = mlp.initial_values(self.settings.seed, self.spec.dense)
+        for name in (f"{tower}.{len(self.settings.hidden)}.bias" for tower in self.readers):
+            values[name] = _FIRST_BIAS * centred_array(key_for(self.settings.seed, "dense", name), self.outputs)
+        return values
 
     def initial_rows(self, earlier: dict[str, Any] | None = None) -> Iterator[Part]:
         return pretrained.parts(self.settings, self.features, self.settings.embedding_dim, earlier)

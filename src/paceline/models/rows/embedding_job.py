@@ -110,13 +110,23 @@ class FieldJob(RowJob[OwnSettings]):
         is_small = rows < _ONE_EPOCH_ROWS
         sample = _sample(settings, train, features, SAMPLE_BLOCKS if is_small else GLANCE_BLOCKS)
         found: dict[str, Any] = {"embedding_damping": float(f"{_DAMPING * usual_weight(sample.weights):.2g}")}
-        if "optimizer" in given:
+        if "optimizer" not in given:
+            rate = min(_EMBEDDING_RATE, self.rate_of_all_fields(settings) / FieldReader(settings, features).fields)
+            found |= {"embedding_lr": float(f"{rate:.2g}"), "average": _AVERAGE}
+        elif not settings.embedding_lr:  # Under --from, both are the earlier run's.
             return found
         batch = settings.batch if "batch" in given or rows >= _SMALL_BATCH_ROWS else min(settings.batch, _SMALL_BATCH)
         if is_small and rows >= _FEWEST_STEPS * batch:  # In a second epoch, the network learns rare ids by heart.
             rows_for_id = len(sample) / max(1, len(distinct(sample.ids)[0]))
             found["epochs"] = 1 + sum(rows_for_id >= each for each in _ROWS_FOR_ID_IN_FURTHER_EPOCHS)
-        return found | {"batch": batch, "embedding_lr": _EMBEDDING_RATE, "average": _AVERAGE}
+        return found | {"batch": batch}
+
+    def rate_of_all_fields(self, settings: OwnSettings) -> float:
+        """Return the most that the table's rate times the fields may be.
+
+        Where embeddings are multiplied, a step moves the logit once for each pair of fields.
+        """
+        return 1.0
 
     def validate(
         self, settings: OwnSettings, datasets: dict[str, RowDataset], features: Features, notify: Notify
