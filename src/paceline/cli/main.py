@@ -45,7 +45,10 @@ _LESS_MEMORY = dict.fromkeys(
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="To try it on synthetic rows: paceline demo\n\nTo see the jobs that it can train: paceline train --help",
+)
 @click.version_option(__version__, prog_name="paceline")
 def paceline() -> None:
     """Distributed training that gives the same model as one machine, sooner."""

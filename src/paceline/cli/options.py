@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import click
 
+from paceline.cli.job_help import described, job_named, write_help
 from paceline.config.catalogue import built_in_settings, declarations
 from paceline.config.options import Scope, SettingInfo, attribute, flag_name
 from paceline.config.sources import Given, gather
@@ -31,7 +32,9 @@ class _Location(click.Path):
 
 PATH, LOCATION = _LocalPath(), _Location()
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Write only one JSON object to standard output.")
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the result as one JSON object, and nothing else."
+)
 
 
 json_printed = False  # Then a later failure must not add a second object.
@@ -84,7 +87,7 @@ def _option(name: str, by_job: dict[str, SettingInfo], names_jobs: bool) -> tupl
         return None
     helps: dict[str, list[str]] = {}
     for job, info in by_job.items():
-        helps.setdefault(info.help + _default_text(info), []).append(job)
+        helps.setdefault(described(info), []).append(job)
     is_general = not names_jobs or (len(helps) == 1 and len(by_job) >= len(NAMED))
     help = " ".join(("" if is_general else f"({', '.join(jobs)}) ") + text for text, jobs in helps.items())
     if first.flag == "":
@@ -96,15 +99,6 @@ def _option(name: str, by_job: dict[str, SettingInfo], names_jobs: bool) -> tupl
     }
 
 
-def _default_text(info: SettingInfo) -> str:
-    if info.flag == "":
-        return f"  [default: {'on' if info.default else 'off'}]"
-    if info.automatic:
-        return "  [default: automatic]"
-    shown = ",".join(map(str, info.default)) if isinstance(info.default, tuple) else info.default
-    return "" if shown in (None, "") else f"  [default: {shown}]"
-
-
 def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
     return {name.rstrip("_"): value for name, value in flags.items() if value not in (None, ())}
 
@@ -112,7 +106,7 @@ def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
 class TrainCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Refuse `--test days/*`: the shell expands it, and all files but the first would be trained on."""
-        typed = list(args)
+        typed = ctx.meta["typed"] = list(args)
         self._add_flags_of_installed_job(typed)
         rest = super().parse_args(ctx, args)
         data = ctx.params.get("data") or ()
@@ -123,6 +117,13 @@ class TrainCommand(click.Command):
                     f"{flag} for each file. Training DATA goes before the options."
                 )
         return rest
+
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        # --help acts before any argument is stored, so the job is read from the words again.
+        job = job_named(self.make_parser(ctx).parse_args(list(ctx.meta.get("typed", ())))[0].get("job"))
+        settings = {*built_in_settings(), *(settings_class(job).declared() if job else ())}
+        own = [each for each in self.get_params(ctx) if str(each.name).rstrip("_") not in settings]
+        write_help(ctx, formatter, job, [row for each in own if (row := each.get_help_record(ctx))])
 
     def _add_flags_of_installed_job(self, args: list[str]) -> None:
         if any(each in NAMED or each.endswith(".py") for each in args):
@@ -143,8 +144,12 @@ def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
         json_option,
         setting_flags(sorted(built_in_settings(), key=_is_of_launch)),
-        click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated."),
-        click.option("--config", type=PATH, metavar="FILE.toml", help="Settings, such as a run's own config.toml."),
+        click.option(
+            "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Give any setting. Can be repeated."
+        ),
+        click.option(
+            "--config", type=PATH, metavar="FILE.toml", help="Read settings from this file. Flags override it."
+        ),
         click.argument("data", nargs=-1, metavar="[DATA...]"),
         click.argument("job", required=False, metavar="|".join([*NAMED, "JOB.py"])),
     ):

@@ -35,8 +35,18 @@ _DEMO_TEST_ROWS = 10_000
 
 
 @click.command(cls=TrainCommand, short_help="Train a model.")
-@click.option("--out", required=True, type=LOCATION, metavar="RUN", help="The run's folder: new, or empty.")
-@click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out, on any cluster.")
+@click.option(
+    "--out",
+    required=True,
+    type=LOCATION,
+    metavar="RUN",
+    help="The folder for the model, its checkpoints and its report. It must be new or empty.",
+)
+@click.option(
+    "--resume",
+    is_flag=True,
+    help="Continue from the last checkpoint in --out. The number of workers and servers may change.",
+)
 @click.option("--auto-resume", is_flag=True, help="Resume if --out holds this run, and otherwise start it.")
 @job_options
 def train(
@@ -48,7 +58,7 @@ def train(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Train a built-in model on DATA (files, folders or globs), or your own from JOB.py."""
+    """Train a model, and save it in the folder --out. DATA may be files, folders or globs."""
     given = requested(flags, assignments, config, needs_job=auto_resume or not resume)
     prints_result = _prints_result(given, as_json)
     options.json_printed |= not prints_result  # Nor does its error add a second object.
@@ -69,7 +79,7 @@ def train(
 @click.option(
     "--rows",
     type=click.IntRange(1),
-    help=f"Training rows, or nodes.  [default: {', '.join(f'{rows} for {job}' for job, rows in _DEMO_ROWS.items())}]",
+    help=f"How many training rows, or nodes, to generate.  [default: {', '.join(f'{rows} for {job}' for job, rows in _DEMO_ROWS.items())}]",
 )
 @click.option("--out", type=PATH, metavar="RUN", help="Keep the run in this folder.")
 @setting_flags(["epochs", "seed", "workers", "servers"])

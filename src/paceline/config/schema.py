@@ -21,117 +21,147 @@ _address = kinds.matching(r"(?=.)[a-z0-9_.-]*(:[0-9]{1,5})?", "an IPv4 host or a
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
-    job: str = setting(jobs.DEFAULT, jobs.known_name, MODEL, "What to train. A JOB.py is a module.")
+    job: str = setting(
+        jobs.DEFAULT, jobs.known_name, MODEL,
+        "What to train. The job of a JOB.py is called module, and that of a script with a paceline.Loop is called "
+        "loop.")
 
-    epochs: int = setting(1, whole(1), FREE, "Passes over the training rows.", flag="N", automatic=True)
-    steps: int | None = setting(
-        None, whole(0), LAUNCH, "Stop after step N, over as many epochs as that takes.", flag="N")
+    epochs: int = setting(1, whole(1), FREE, "The number of passes over the training rows.", flag="N", automatic=True)
+    steps: int | None = setting(None, whole(0), LAUNCH, "Stop after step N, however many epochs that takes.", flag="N")
     batch: int = setting(
-        0, whole(1, 2**24), RUN, "Rows in a step: over all workers, or of each federated client.", flag="N",
+        0, whole(1, 2**24), RUN,
+        "The rows in one step, counted over all workers. In federated learning, each client takes this many.", flag="N",
         automatic=True)
-    seed: int = setting(0, whole(0), RUN, "Keys everything random but privacy's draws.", flag="N")
-    shuffle: bool = setting(True, switch, RUN, "Visit the rows in a seeded order, new in each epoch.", flag="")
+    seed: int = setting(
+        0, whole(0), RUN, "The seed of every random choice, except those that differential privacy keeps secret.",
+        flag="N")
+    shuffle: bool = setting(True, switch, RUN, "Shuffle the rows in each epoch. The seed decides the order.", flag="")
     holdout: float = setting(
-        0.0, kinds.below_one, RUN, "Validate on this last share of the training rows.", flag="FRACTION",
-        derived_from=("valid",))
-    fraction: float = setting(1.0, kinds.share, RUN, "Train on this seeded share of the rows.", flag="X")
+        0.0, kinds.below_one, RUN,
+        "Keep this share of the training rows for validation. They are the last rows, or in federated learning a "
+        "random share of each client's.", flag="FRACTION", derived_from=("valid",))
+    fraction: float = setting(
+        1.0, kinds.share, RUN, "Train on only this share of the rows. The seed decides which.", flag="X")
     patience: int | None = setting(
-        None, whole(1), FREE, "Stop once so many validations in a row bring no better model.", flag="N")
+        None, whole(1), FREE, "Stop early after N validations in a row with no improvement.", flag="N")
     validate_every: int = setting(
-        0, whole(0), RUN, "Also validate, and save, every so many steps. 0: only after each epoch.", flag="STEPS")
+        0, whole(0), RUN,
+        "Also validate and save a checkpoint at this interval. With 0, that happens only after each epoch.",
+        flag="STEPS")
 
-    workers: int = setting(0, whole(0, 1024), LAUNCH, "Worker processes. With none, the job is one process.", flag="N")
+    workers: int = setting(
+        0, whole(0, 1024), LAUNCH, "The number of worker processes. With 0, the job runs in one process.", flag="N")
     servers: int = setting(
         0, whole(0, 1024), LAUNCH,
-        "Parameter server processes. By default a job with tables has one for each worker, and linear has one.",
-        flag="N", derived_from=("allreduce",))
+        "The number of parameter servers. If you give only --workers, a job with embedding tables gets one server for "
+        "each worker, and linear gets one in all.", flag="N", derived_from=("allreduce",))
     threads: int = setting(
-        1, whole(1, 1024), LAUNCH, "Computing threads in each worker.", flag="N", automatic=True,
+        1, whole(1, 1024), LAUNCH, "The number of threads that each worker computes with.", flag="N", automatic=True,
         derived_from=("workers", "servers"))
     device: str = setting(
-        "auto", kinds.devices, LAUNCH, "auto, cpu, cuda or cuda:N; or a list with one for each worker.", flag="NAME",
+        "auto", kinds.devices, LAUNCH,
+        "Where to compute: auto, cpu, cuda or cuda:N. A list gives each worker its own device.", flag="NAME",
         derived_from=("kernel",))
     allreduce: bool = setting(
         False, switch, LAUNCH,
-        "Sum dense gradients among the workers. On with --workers alone, except for linear and for ctr on local CPUs.",
-        automatic=True, derived_from=("workers", "servers", "sync"))
+        "Sum the dense gradients among the workers instead of on servers. It is on if you give only --workers, except "
+        "for linear, and for ctr on local CPUs.", automatic=True, derived_from=("workers", "servers", "sync"))
     collective: str = setting(
         "auto", one_of("auto", "shared", "torch", "ring"), LAUNCH,
-        "All-reduce through shared memory, torch (gloo or NCCL), or paceline's ring.",
-        derived_from=(
-            "workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network", "compress", "device",
-            "shared_memory"))
-    on: str = setting("local", one_of("local", "ray", "env"), LAUNCH, "Who starts the processes.", flag="local|ray|env")
-    listen: str | None = setting(None, _address, LAUNCH, "The address and first port to bind.", flag="HOST[:PORT]")
+        "How all-reduce is done: auto, shared (shared memory), torch (gloo or NCCL) or ring (paceline's own).",
+        derived_from=("workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network", "compress", "device", "shared_memory"))
+    on: str = setting(
+        "local", one_of("local", "ray", "env"), LAUNCH,
+        "What starts the processes: paceline on this machine (local), Ray (ray), or a launcher such as torchrun or "
+        "Slurm (env).", flag="local|ray|env")
+    listen: str | None = setting(
+        None, _address, LAUNCH, "The address to listen on, and the first port to use.", flag="HOST[:PORT]")
     advertise: str | None = setting(
-        None, _address, LAUNCH, "Where others reach those, if that differs.", flag="HOST[:PORT]")
+        None, _address, LAUNCH, "The address at which other machines reach this one, if it differs from --listen.",
+        flag="HOST[:PORT]")
     coordinator: str | None = setting(None, _address, LAUNCH, "The coordinator's HOST:PORT, or either part of it.")
-    keys: str | None = setting(None, kinds.path, LAUNCH, "The key file, from `paceline keys new`.", flag="FILE")
+    keys: str | None = setting(
+        None, kinds.path, LAUNCH, "The key file that encrypts traffic between machines. `paceline keys new` makes one.",
+        flag="FILE")
     trusted_network: bool = setting(
-        False, switch, LAUNCH, "Let gloo and NCCL, which do not encrypt, run between machines.")
+        False, switch, LAUNCH, "Allow gloo and NCCL between machines, although they do not encrypt.")
     shares: tuple[float, ...] = setting(
-        (), list_of(_speed), LAUNCH, "Each worker's fixed share of a batch.",
+        (), list_of(_speed), LAUNCH, "Give each worker a fixed share of every batch.",
         derived_from=("workers", "sync", "balance", "speeds"))
     balance: bool = setting(
-        True, switch, LAUNCH, "Resize the workers' slices by their measured speeds.", flag="on|off", automatic=True,
-        derived_from=("workers", "servers", "sync", "shares", "partition"))
+        True, switch, LAUNCH, "Give faster workers more of each batch, according to their measured speeds.",
+        flag="on|off", automatic=True, derived_from=("workers", "servers", "sync", "shares", "partition"))
     speeds: tuple[float, ...] = setting(
-        (), list_of(_speed), LAUNCH, "The workers' relative speeds to start from, instead of measured ones.",
+        (), list_of(_speed), LAUNCH, "The workers' relative speeds at the start. By default they are measured.",
         flag="A,B,...", derived_from=("workers", "sync", "partition", "shares"))
     slowdown: tuple[float, ...] = setting(
-        (), list_of(_factor), LAUNCH, "Emulate slower workers: each computes this many times as long.", flag="A,B,...",
-        derived_from=("workers",))
+        (), list_of(_factor), LAUNCH, "Emulate slow workers. Each worker takes this many times as long to compute.",
+        flag="A,B,...", derived_from=("workers",))
     compress: str = setting(
-        "none", kinds.compression, LAUNCH, "Send smaller gradients, and carry what is left out to the next step.",
+        "none", kinds.compression, LAUNCH,
+        "Compress the gradients that are sent. What compression loses is added to the next step.",
         flag="none|fp16|int8|topk:FRACTION")
     compress_pulls: bool = setting(
-        False, switch, LAUNCH, "Pull values from servers in half precision. On with --compress.", automatic=True,
-        derived_from=("compress", "workers", "servers", "allreduce"))
+        False, switch, LAUNCH, "Pull values from the servers in half precision. --compress turns it on.",
+        automatic=True, derived_from=("compress", "workers", "servers", "allreduce"))
     prefetch: bool = setting(True, switch, LAUNCH, "Read, sample and fetch features ahead of the step.")
     shared_memory: bool = setting(
-        True, switch, LAUNCH, "Let local processes hand over arrays in shared memory, beside their sockets.")
+        True, switch, LAUNCH, "Let processes on one machine pass arrays through shared memory.")
     timeout: float = setting(
-        300.0, kinds.seconds, LAUNCH, "Seconds without progress after which a step is tried again, and then given up.")
-    start_timeout: float = setting(300.0, kinds.seconds, LAUNCH, "Seconds to wait for the next process to join.")
+        300.0, kinds.seconds, LAUNCH,
+        "After this many seconds without progress, a step is tried again, and then given up.")
+    start_timeout: float = setting(
+        300.0, kinds.seconds, LAUNCH, "How many seconds to wait for the next process to join.")
     stop_timeout: float = setting(
         STOP_TIMEOUT, kinds.seconds, LAUNCH,
-        "Seconds that a job which is told to stop waits for the step under way. Then it ends without a new checkpoint.")
+        "How many seconds a job that is told to stop waits for the current step. After that, it ends without a new "
+        "checkpoint.")
     max_restarts: int = setting(
         10, whole(0, 100_000), LAUNCH,
-        "Lost processes that are started again. One more loss, if no standby or replica covers it, ends the job.")
+        "How many times a lost process is restarted. A further loss ends the job, unless a standby or a replica "
+        "covers it.")
     heartbeat_timeout: float = setting(
         10.0, number("a number of seconds from 0.5 to 60", lambda value: 0.5 <= value <= 60), LAUNCH,
-        "Seconds after which a frozen or unreachable process counts as lost.")
+        "A frozen or unreachable process counts as lost after this many seconds.")
     standby: int = setting(
-        0, whole(0, 1024), LAUNCH, "Spare workers, started and loaded, that take a lost one's place.", flag="N",
+        0, whole(0, 1024), LAUNCH, "Keep N spare workers ready to replace a lost one.", flag="N",
         derived_from=("workers",))
     replicas: int = setting(
         1, whole(1, 2), LAUNCH,
-        "Servers that hold each shard. With 2, a lost server costs no replay. That is the default where each machine "
-        "has a server beside its worker.", flag="N", derived_from=("workers", "servers"))
+        "How many servers hold each shard. With 2, no steps are repeated when a server is lost. The default is 2 "
+        "where each machine has both a server and a worker.", flag="N", derived_from=("workers", "servers"))
 
     sync: str = setting(
-        "sync", _sync, FREE, "Wait for every step, run up to N steps ahead, or never wait.", flag="sync|ssp:N|async")
-    exact: bool = setting(False, switch, RUN, "The same bits on any number of workers, servers and threads.", flag="")
+        "sync", _sync, FREE,
+        "Whether workers wait for each other at every step (sync), run up to N steps ahead (ssp:N), or never wait "
+        "(async).", flag="sync|ssp:N|async")
+    exact: bool = setting(
+        False, switch, RUN, "Make the model identical, bit for bit, on any number of workers, servers and threads.",
+        flag="")
     grain: int = setting(
-        1, whole(1), RUN, "Under --exact, the rows that are always computed together.", automatic=True,
+        1, whole(1), RUN, "With --exact, the number of rows that are always computed together.", automatic=True,
         derived_from=("batch", "exact"))
     exact_bits: int = setting(
-        30, whole(1, 48), RUN, "Under --exact, binary places kept in sums of gradients.", derived_from=("exact",))
+        30, whole(1, 48), RUN, "With --exact, the binary places that are kept in sums of gradients.",
+        derived_from=("exact",))
     kernel: str = setting(
         "auto", one_of("auto", "autograd"), LAUNCH,
         "What computes the model: auto, or autograd for its PyTorch module.",
         derived_from=("device", "precision", "aggregator"))
 
     checkpoint_every: int = setting(
-        0, whole(0), FREE, "Also save every so many steps. 0: only after each epoch.", flag="STEPS")
-    keep_checkpoints: int = setting(5, whole(1), FREE, "How many of the latest checkpoints within epochs stay.")
+        0, whole(0), FREE, "Also save a checkpoint at this interval. With 0, one is saved only after each epoch.",
+        flag="STEPS")
+    keep_checkpoints: int = setting(5, whole(1), FREE, "How many of the latest mid-epoch checkpoints to keep.")
     keep_epochs: int = setting(
-        0, whole(0), FREE, "How many of the latest epochs' checkpoints stay, beside the best. 0: all.")
+        0, whole(0), FREE,
+        "How many of the latest end-of-epoch checkpoints to keep, besides the best one. With 0, all are kept.")
     tensorboard: bool = setting(
         False, switch, FREE, "Also write the metrics for TensorBoard, in the run's folder.", flag="")
     from_: str | None = setting(
-        None, kinds.location, RUN, "Start from this run's whole state, on new data.", flag="RUN")
+        None, kinds.location, RUN,
+        "Start from an earlier run's model and optimiser state, and train on new data. Federated learning takes only "
+        "the weights.", flag="RUN")
 # fmt: on
 
     @property

@@ -30,27 +30,30 @@ class FederatedSettings(ReadOptions, Settings):
         "mlp", kinds.model("linear", "mlp", "cnn"), MODEL, "The model: linear, mlp, cnn or a JOB.py.", flag="NAME",
         automatic=True)
     hidden: tuple[int, ...] = setting(
-        (400, 400, 400), list_of(whole(1, 16384)), MODEL, "Widths of the ReLU layers of --model mlp.", flag="N,N,...",
-        automatic=True, derived_from=("model",))
+        (400, 400, 400), list_of(whole(1, 16384)), MODEL, "The widths of the ReLU layers in --model mlp.",
+        flag="N,N,...", automatic=True, derived_from=("model",))
     task: str = setting(
         "auto", one_of("auto", "binary", "multiclass", "regression"), MODEL,
-        "What is predicted: classes, however many the sites have, or with regression a number.", flag="NAME")
+        "What to predict: binary, multiclass or regression. By default the number of classes decides between the "
+        "first two.", flag="NAME")
     optimizer: str = setting(
-        "sgd", one_of("sgd", "job"), RUN, "What steps a client's model: sgd, or the optimiser of the job.", flag="NAME")
+        "sgd", one_of("sgd", "job"), RUN, "The clients' optimiser: sgd, or job for the one that your JOB.py defines.",
+        flag="NAME")
     lr: float = setting(
-        1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
+        1.0, kinds.rate, RUN, "The clients' learning rate.", flag="X", automatic=True, derived_from=("optimizer",),
+        inherited=True)
     classes: tuple[str, ...] = setting(
         (), list_of(kinds.label_value), MODEL,
-        "All the label's classes, which this declares public. Privacy needs it, unless they are the usual ones.",
-        flag="A,B,...")
+        "All the classes of the label. Naming them makes them public. A private run needs this, unless the labels are "
+        "small whole numbers, yes and no, or true and false.", flag="A,B,...")
     scaling: str | None = setting(
         None, kinds.path, FREE, "A table of each column's mean and deviation, from public knowledge.", flag="FILE")
     category_inputs: int = setting(
         0, whole(0, 65_536), MODEL,
-        "Hash each category into so many inputs. 0 keeps values apart. It is 32 for a JOB.py.", automatic=True,
-        derived_from=("model",), earlier=32)
+        "Hash each category column into this many inputs. With 0, each value has its own input. The default for a "
+        "JOB.py is 32.", automatic=True, derived_from=("model",), earlier=32)
     rename: tuple[str, ...] = setting(
-        (), list_of(_renaming), FREE, "Columns that the study knows by other names.", flag="OLD=NEW,...",
+        (), list_of(_renaming), FREE, "Rename columns to the names that the study uses.", flag="OLD=NEW,...",
         inherited=True)
     lacks: tuple[str, ...] = setting(
         (), list_of(kinds.text), FREE, "Columns that a file may lack. Their cells count as blank.", flag="A,B,...",
@@ -58,68 +61,88 @@ class FederatedSettings(ReadOptions, Settings):
     bad_rows: str = setting(
         "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip")
     clients: int = setting(
-        10, whole(1, 1_000_000), RUN, "How many clients or sites.", flag="N", automatic=True,
+        10, whole(1, 1_000_000), RUN, "The number of clients or sites.", flag="N", automatic=True,
         derived_from=("split", "data"))
     per_round: int = setting(
-        0, whole(1), RUN, "Clients in a round. By default all.", flag="N", automatic=True, derived_from=("clients",))
+        0, whole(1), RUN, "How many clients take part in each round. By default all do.", flag="N", automatic=True,
+        derived_from=("clients",))
     sampling: str = setting(
-        "fixed", one_of("fixed", "poisson"), RUN, "Draw exactly --per-round clients, or each by itself.",
-        automatic=True, derived_from=("epsilon",))
+        "fixed", one_of("fixed", "poisson"), RUN,
+        "Whether each round draws exactly --per-round clients, or draws each client independently.", automatic=True,
+        derived_from=("epsilon",))
     split: str = setting(
         "iid", kinds.word_or(("iid", "shards", "files"), kinds.tagged("dirichlet", 1e-3, 1e6)), RUN,
-        "How a simulation shares the rows out.", flag="iid|shards|dirichlet:A|files", automatic=True)
-    rounds: int = setting(50, whole(1, 1_000_000), FREE, "Rounds to run.", flag="N")
-    local_epochs: int = setting(1, whole(1, 100_000), RUN, "A client's passes over its rows in a round.", flag="N")
-    momentum: float = setting(0.0, kinds.below_one, RUN, "Of a client's SGD.", flag="X", derived_from=("optimizer",))
+        "How a simulation divides the rows among its clients.", flag="iid|shards|dirichlet:A|files", automatic=True)
+    rounds: int = setting(50, whole(1, 1_000_000), FREE, "The number of rounds.", flag="N")
+    local_epochs: int = setting(
+        1, whole(1, 100_000), RUN, "How many passes a client makes over its rows in each round.", flag="N")
+    momentum: float = setting(
+        0.0, kinds.below_one, RUN, "The momentum of the clients' SGD.", flag="X", derived_from=("optimizer",))
     strategy: str = setting(
-        "fedavg", one_of("fedavg", "fedprox", "fedadam", "scaffold", "median"), RUN, "How updates are combined.",
-        flag="fedavg|fedprox|fedadam|scaffold|median")
+        "fedavg", one_of("fedavg", "fedprox", "fedadam", "scaffold", "median"), RUN,
+        "How the clients' updates are combined.", flag="fedavg|fedprox|fedadam|scaffold|median")
     proximal: float = setting(
-        0.01, kinds.strength, RUN, "FedProx's pull towards the global weights.", derived_from=("strategy",))
+        0.01, kinds.strength, RUN, "How strongly FedProx pulls a client towards the global weights.",
+        derived_from=("strategy",))
     server_lr: float = setting(0.01, kinds.rate, RUN, "FedAdam's learning rate.", derived_from=("strategy",))
     server_momentum: float = setting(
-        0.0, kinds.below_one, RUN, "Momentum on the rounds' updates. It is 0.5 for scaffold.", automatic=True,
+        0.0, kinds.below_one, RUN,
+        "The momentum of the combined updates. By default it is 0.5 for scaffold, and otherwise 0.", automatic=True,
         derived_from=("strategy",))
     control_weight: float = setting(
-        1.0, kinds.share, RUN, "How far SCAFFOLD's variates are trusted: 1, or 0.8 if not all clients are in a round.",
+        1.0, kinds.share, RUN,
+        "The weight of SCAFFOLD's control variates. By default it is 1, or 0.8 if a round leaves some clients out.",
         automatic=True, derived_from=("strategy", "per_round", "clients"))
     average_weights: bool = setting(
-        False, switch, RUN, "Score and keep a running average of the rounds' weights. On for scaffold.",
-        automatic=True, derived_from=("strategy",))
+        False, switch, RUN,
+        "Evaluate and save a running average of the rounds' weights. It is on by default for scaffold.", automatic=True,
+        derived_from=("strategy",))
     buffers: str = setting(
-        "average", one_of("average", "local"), RUN, "Average a model's buffers by rows, or keep each client's own.",
-        automatic=True, derived_from=("epsilon",))
+        "average", one_of("average", "local"), RUN,
+        "Whether a model's buffers are averaged, weighted by rows, or each client keeps its own.", automatic=True,
+        derived_from=("epsilon",))
     clip: str = setting(
-        "none", kinds.clipping, RUN, "Bound each update or, by a percentile, each gradient.",
+        "none", kinds.clipping, RUN,
+        "Limit the norm of each client's update. With percentile, each gradient is limited instead.",
         flag="none|fixed:C|percentile:P|adaptive:Q", automatic=True, derived_from=("epsilon",))
-    first_bound: float = setting(0.1, kinds.rate, RUN, "Where an adaptive bound starts.")
-    quorum: int = setting(1, whole(1), FREE, "A round with fewer good updates changes nothing.", flag="N")
+    first_bound: float = setting(0.1, kinds.rate, RUN, "The first bound of adaptive clipping.")
+    quorum: int = setting(
+        1, whole(1), FREE, "The fewest valid updates that a round needs. With fewer, the model does not change.",
+        flag="N")
     deadline: float = setting(
         600.0, kinds.seconds, FREE, "How long a round waits for its sites or workers.", flag="SECONDS")
-    compare: bool = setting(False, switch, LAUNCH, "Also train on the pooled rows, and on each site's alone.", flag="")
+    compare: bool = setting(
+        False, switch, LAUNCH, "For comparison, also train on the pooled rows, and on each site's rows alone.", flag="")
     fine_tune: int = setting(
-        0, whole(0, 100_000), LAUNCH, "Train the final model for so many epochs at each site, and report the gain.",
-        flag="EPOCHS")
-    compare_code: bool = setting(True, switch, FREE, "Refuse a site whose JOB.py is not the coordinator's.")
+        0, whole(0, 100_000), LAUNCH,
+        "Fine-tune the final model at each site for this many epochs, and report the gain.", flag="EPOCHS")
+    compare_code: bool = setting(True, switch, FREE, "Refuse a site whose JOB.py differs from the coordinator's.")
     secure_aggregation: bool = setting(
-        False, switch, RUN, "Let the coordinator learn only sums over several sites.", flag="")
+        False, switch, RUN, "Mask the updates, so that the coordinator learns only sums over several sites.", flag="")
     threshold: int = setting(
-        2, whole(2), RUN, "The fewest sites in a secure sum. By default just over half of a round's.", flag="N",
+        2, whole(2), RUN,
+        "The fewest sites that a secure sum may cover. By default it is just over half of a round's sites.", flag="N",
         automatic=True, derived_from=("clients", "per_round", "data", "secure_aggregation"))
     epsilon: float | None = setting(
         None, number("a number from 0.01 to 1000", lambda value: 0.01 <= value <= 1000), RUN,
-        "The privacy budget of the whole run.", flag="X")
+        "Train with differential privacy, within this budget for the whole run.", flag="X")
     delta: float | None = setting(
         None, number("a number from 1e-12 to 0.1", lambda value: 1e-12 <= value <= 0.1), RUN,
-        "The budget's delta: well under one over the count of units.", flag="X")
+        "The delta of the privacy budget. Keep it well below one over the number of protected units.", flag="X")
     privacy_unit: str | None = setting(
-        None, one_of("client", "row", "group"), RUN, "What the budget protects.", flag="client|row|group")
+        None, one_of("client", "row", "group"), RUN,
+        "What the privacy budget protects: a whole client, a row, or all the rows of a --group.",
+        flag="client|row|group")
     count_noise: float | None = setting(
-        None, kinds.positive, RUN, "The deviation of the noise on an adaptive bound's count.")
-    precision: str = setting("fp32", one_of("fp32", "bf16"), RUN, "Of the hidden layers' products.", flag="fp32|bf16")
-    on: str = setting("local", one_of("local", "ray"), LAUNCH, "Who starts the processes.", flag="local|ray")
+        None, kinds.positive, RUN, "The standard deviation of the noise that adaptive clipping adds to its count.")
+    precision: str = setting(
+        "fp32", one_of("fp32", "bf16"), RUN, "The precision of the hidden layers' matrix products.", flag="fp32|bf16")
+    on: str = setting(
+        "local", one_of("local", "ray"), LAUNCH,
+        "What starts the workers: paceline on this machine (local), or Ray (ray).", flag="local|ray")
     device: str = setting(
-        "auto", one_of("auto", "cpu", "cuda"), LAUNCH, "auto, cpu or cuda.", flag="NAME", derived_from=("kernel",))
+        "auto", one_of("auto", "cpu", "cuda"), LAUNCH, "Where to compute: auto, cpu or cuda.", flag="NAME",
+        derived_from=("kernel",))
 # fmt: on
 
     @property

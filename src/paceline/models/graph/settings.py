@@ -24,39 +24,45 @@ FIGURES = {
 @dataclass(frozen=True, kw_only=True)
 class GraphSettings(GraphOptions, Settings):
     model: str = setting(
-        "sage", kinds.model(*LAYERS, file="MODEL.py"), MODEL, "The layers: sage, gcn, gat, or those of a MODEL.py.",
-        flag="NAME", automatic=True)
+        "sage", kinds.model(*LAYERS, file="MODEL.py"), MODEL,
+        "The kind of layer: sage, gcn, gat, or your own from a MODEL.py.", flag="NAME", automatic=True)
     optimizer: str = setting(
         "adam", one_of("adam", "adagrad", "sgd"), MODEL, "The optimiser: adam, adagrad or sgd.", flag="NAME")
     lr: float = setting(
-        1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
+        1.0, kinds.rate, RUN, "The learning rate.", flag="X", automatic=True, derived_from=("optimizer",),
+        inherited=True)
     hidden: tuple[int, ...] = setting(
-        (400, 400, 400), list_of(whole(1, 16384)), MODEL, "Widths of the hidden layers, or one width for all.",
-        flag="N,N,...", automatic=True, derived_from=("model",))
+        (400, 400, 400), list_of(whole(1, 16384)), MODEL,
+        "The widths of the hidden layers, or one width for all of them.", flag="N,N,...", automatic=True,
+        derived_from=("model",))
     aggregator: str = setting(
         "mean", one_of("mean", "meanpool", "maxpool", "lstm"), MODEL, "How a node's neighbours are combined.",
         flag="mean|meanpool|maxpool|lstm", derived_from=("model",))
     pool_width: int = setting(
-        256, whole(1, 16384), MODEL, "The most values that a pooling or LSTM aggregator gives.",
+        256, whole(1, 16384), MODEL, "The greatest output width of a pooling or LSTM aggregator.",
         derived_from=("aggregator", "model"))
     heads: int = setting(
-        4, whole(1, 64), MODEL, "The attention heads of --model gat.", flag="N", derived_from=("model",))
+        4, whole(1, 64), MODEL, "The number of attention heads in --model gat.", flag="N", derived_from=("model",))
     embedding_dim: int = setting(
-        0, whole(0, 4096), MODEL, "Width of the nodes' embeddings. They are on if many nodes have no features.",
-        flag="N", automatic=True)
+        0, whole(0, 4096), MODEL,
+        "The width of the nodes' learned embeddings. By default it is 128 if many nodes have no features, and "
+        "otherwise there are none.", flag="N", automatic=True)
     embed: str = setting(
-        "all", one_of("all", "featureless"), MODEL, "Which nodes have an embedding: all, or the featureless.",
-        automatic=True, derived_from=("embedding_dim", "task"))
+        "all", one_of("all", "featureless"), MODEL,
+        "Which nodes get a learned embedding: all, or only the featureless ones.", automatic=True,
+        derived_from=("embedding_dim", "task"))
     negatives: int = setting(
-        256, whole(1, 65536), RUN, "The nodes of each type that a step's links are told apart from.", flag="N",
+        256, whole(1, 65536), RUN,
+        "The number of random nodes of each type that serve as negatives in a step of link prediction.", flag="N",
         derived_from=("task",), inherited=True)
     temperature: float = setting(
         0.1, number("a number from 0.01 to 100", lambda value: 0.01 <= value <= 100), MODEL,
-        "A link's score is the cosine of its ends over this.", flag="X", automatic=True, derived_from=("task",))
+        "A link's score is the cosine of its two nodes' vectors, divided by this. By default it is 0.1, or 0.07 with "
+        "learned embeddings.", flag="X", automatic=True, derived_from=("task",))
     fanouts: tuple[int, ...] = setting(
         (25, 10), list_of(kinds.fanout), MODEL,
-        "Neighbours drawn at each hop, nearest first: one for each layer. -1: all.", flag="N,N,...",
-        automatic=True)
+        "How many neighbours to sample at each hop, nearest first. Give one number for each layer, and -1 for all "
+        "neighbours.", flag="N,N,...", automatic=True)
     normalize: bool = setting(
         False, switch, MODEL, "Standardise dense features, or scale sparse rows to length 1.", flag="")
     dropout: float = setting(
@@ -65,32 +71,34 @@ class GraphSettings(GraphOptions, Settings):
     input_dropout: float = setting(
         0.0, kinds.below_one, RUN, "The share of features dropped in training.", automatic=True, inherited=True)
     weight_decay: float = setting(
-        0.0, kinds.strength, RUN, "This times each weight is added to its gradient.", flag="X", automatic=True,
-        inherited=True)
+        0.0, kinds.strength, RUN, "The L2 penalty. Each weight, times this, is added to its gradient.", flag="X",
+        automatic=True, inherited=True)
     self_decay: float = setting(
-        1.0, kinds.strength, RUN, "How many times as much the weights of a node's own features decay.", automatic=True,
-        inherited=True)
+        1.0, kinds.strength, RUN, "Multiplies the weight decay for the weights on a node's own features.",
+        automatic=True, inherited=True)
     class_weights: str | tuple[float, ...] = setting(
         "none", kinds.word_or(("none", "balanced"), list_of(kinds.positive)), RUN,
-        "Weigh each class's nodes in the loss.", flag="none|balanced|X,X,...", inherited=True,
-        derived_from=("task",))
+        "How much each class counts in the loss.", flag="none|balanced|X,X,...", inherited=True, derived_from=("task",))
     best_by: str = setting(
         "accuracy", one_of(*dict.fromkeys(name for names in FIGURES.values() for name in names)), RUN,
-        "The validation figure that chooses the best epoch.", flag="METRIC", automatic=True, derived_from=("task",))
+        "The validation metric that chooses the best epoch. It may be any that the task reports.", flag="METRIC",
+        automatic=True, derived_from=("task",))
     validation: str = setting(
-        "exact", one_of("exact", "sampled"), RUN, "Validate on all neighbours, or on one fixed draw of them.",
-        automatic=True)
+        "exact", one_of("exact", "sampled"), RUN,
+        "Whether validation uses all neighbours, or one fixed sample of them.", automatic=True)
     half_features: bool = setting(
         False, switch, RUN, "Hold and send features in half precision.", flag="", inherited=True)
-    precision: str = setting("fp32", one_of("fp32", "bf16"), RUN, "Of the hidden layers' products.", flag="fp32|bf16")
+    precision: str = setting(
+        "fp32", one_of("fp32", "bf16"), RUN, "The precision of the hidden layers' matrix products.", flag="fp32|bf16")
     partition: str = setting(
         "capacity", kinds.word_or(PARTITIONERS, kinds.path), LAUNCH,
-        "METIS parts by speed, equal METIS parts, random ones, or saved ones.", flag="capacity|equal|random|DIR")
+        "How to divide the graph among workers: METIS parts sized by speed (capacity), equal METIS parts, random "
+        "parts, or a folder from `paceline partition`.", flag="capacity|equal|random|DIR")
     cache: float | None = setting(
         None, number("a number from 0 to 1", lambda value: 0 <= value <= 1), LAUNCH,
-        "The share of all features that a worker copies from others. 0.5 / workers if not given.")
+        "The share of all features that a worker caches from other workers. By default it is 0.5 / workers.")
     memory: tuple[int, ...] = setting(
-        (), list_of(kinds.size), LAUNCH, "The most that each worker may hold of features, cache included.",
+        (), list_of(kinds.size), LAUNCH, "The most memory that each worker may use for features, including its cache.",
         flag="4G,1G,...", derived_from=("workers",))
     kernel: str = setting(
         "auto", one_of("auto", "native", "torch"), LAUNCH,

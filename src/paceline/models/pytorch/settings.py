@@ -21,18 +21,19 @@ class ModuleSettings(FileSettings):
 
     source: str | None = setting(None, kinds.path, FREE, "The file that defines the job.")
     arg: Mapping[str, Any] | None = setting(
-        None, kinds.argument, RUN, "An argument of the function `job`. Can be repeated.", flag="NAME=VALUE",
-        inherited=True)
+        None, kinds.argument, RUN, "Pass an argument to the function `job` in your file. Can be repeated.",
+        flag="NAME=VALUE", inherited=True)
     micro_batch: int | None = setting(
-        None, whole(1), FREE, "The most rows that a worker computes at once. It bounds memory.", flag="N",
+        None, whole(1), FREE, "The most rows that a worker computes at once. Lower it to use less memory.", flag="N",
         derived_from=("exact",))
     skip_non_finite: bool = setting(
-        False, switch, FREE, "Skip a step whose loss or gradient is not finite, and do not stop.", flag="")
+        False, switch, FREE, "Skip a step whose loss or gradient is not finite, instead of stopping.", flag="")
     best_by: str | None = setting(
-        None, kinds.text, RUN, "The validation figure that chooses the final model. By default the loss.",
+        None, kinds.text, RUN, "The validation metric that chooses the final model. By default it is the loss.",
         flag="METRIC", inherited=True)
     check_data: bool = setting(
-        True, switch, LAUNCH, "Refuse a worker, or --resume, whose data differs. If off, only lengths are compared.")
+        True, switch, LAUNCH,
+        "Refuse a worker, or a resumed run, whose data differs. If this is off, only the lengths are compared.")
 # fmt: on
 
     @property
