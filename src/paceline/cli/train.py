@@ -79,10 +79,13 @@ def train(
 @click.option(
     "--rows",
     type=click.IntRange(1),
-    help=f"How many training rows, or nodes, to generate.  [default: {', '.join(f'{rows} for {job}' for job, rows in _DEMO_ROWS.items())}]",
+    help="How many training rows, or nodes, to generate.  "
+    f"[default: {', '.join(f'{rows} for {job}' for job, rows in _DEMO_ROWS.items())}]",
 )
 @click.option("--out", type=PATH, metavar="RUN", help="Keep the run in this folder.")
-@setting_flags(["epochs", "seed", "workers", "servers"])
+@setting_flags(["epochs", "seed"])
+@click.option("--workers", metavar="N", help="Use this many workers. With 0, the demo runs in one process.")
+@click.option("--servers", metavar="N", help="Use this many parameter servers.")
 @json_option
 def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> None:
     """Generate synthetic rows and train on them, by default on 2 servers and 2 workers."""

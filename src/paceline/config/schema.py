@@ -69,7 +69,9 @@ class Settings(Options):
     collective: str = setting(
         "auto", one_of("auto", "shared", "torch", "ring"), LAUNCH,
         "How all-reduce is done: auto, shared (shared memory), torch (gloo or NCCL) or ring (paceline's own).",
-        derived_from=("workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network", "compress", "device", "shared_memory"))
+        derived_from=(
+            "workers", "servers", "sync", "allreduce", "on", "listen", "trusted_network", "compress", "device",
+            "shared_memory"))
     on: str = setting(
         "local", one_of("local", "ray", "env"), LAUNCH,
         "What starts the processes: paceline on this machine (local), Ray (ray), or a launcher such as torchrun or "
