@@ -25,7 +25,8 @@ def help_of(*words):
 
 
 def flags_in(text):
-    return re.findall(r"(?m)^  (--[\w-]+)", text)
+    # Click names the help option once, as "-h, --help" or "--help", by whichever test parses the command first.
+    return re.findall(r"(?m)^  (?!--help\b)(--[\w-]+)", text)
 
 
 def flags_of(job):

@@ -67,6 +67,10 @@ def drop_messages() -> None:
         os.dup2(nowhere.fileno(), 2)
 
 
+class SettingOption(click.Option):
+    """A flag that comes from a setting, and not from the command itself."""
+
+
 def setting_flags(names: Iterable[str], job: str | None = None) -> Decorator:
     """Add these settings' flags, as one job or all built-in jobs declare them."""
 
@@ -74,7 +78,7 @@ def setting_flags(names: Iterable[str], job: str | None = None) -> Decorator:
         for name in reversed(list(names)):
             every = built_in_settings()[name]
             if (option := _option(name, every if job is None else {job: every[job]}, job is None)) is not None:
-                command = click.option(*option[0], **option[1])(command)
+                command = click.option(*option[0], cls=SettingOption, **option[1])(command)
         return command
 
     return decorate
@@ -121,8 +125,7 @@ class TrainCommand(click.Command):
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         # --help acts before any argument is stored, so the job is read from the words again.
         job = job_named(self.make_parser(ctx).parse_args(list(ctx.meta.get("typed", ())))[0].get("job"))
-        settings = {*built_in_settings(), *(settings_class(job).declared() if job else ())}
-        own = [each for each in self.get_params(ctx) if str(each.name).rstrip("_") not in settings]
+        own = [each for each in self.get_params(ctx) if not isinstance(each, SettingOption)]
         write_help(ctx, formatter, job, [row for each in own if (row := each.get_help_record(ctx))])
 
     def _add_flags_of_installed_job(self, args: list[str]) -> None:
@@ -132,7 +135,7 @@ class TrainCommand(click.Command):
             for name, info in settings_class(job).declared().items():
                 option = _option(name, {job: info}, names_jobs=True)
                 if option is not None and all(each.name != attribute(name) for each in self.params):
-                    self.params.append(click.Option(option[0], **option[1]))
+                    self.params.append(SettingOption(option[0], **option[1]))
 
 
 def _is_of_launch(name: str) -> bool:
