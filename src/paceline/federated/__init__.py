@@ -1,4 +1,6 @@
-"""Federated learning. `Client` is public, for writing your own rounds. Start reading the rest at `run.py`."""
+"""Federated learning. Use `Client` to write your own rounds."""
+
+# The rest of this package is private. Start reading it at run.py.
 
 from typing import TYPE_CHECKING, Any
 

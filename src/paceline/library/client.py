@@ -58,7 +58,7 @@ def connect(address: str, *, timeout: float = 60.0, keys: str | os.PathLike[str]
 
 
 class Client:
-    """Made by `paceline.connect`. Threads may share one; each process needs its own."""
+    """A connection to the servers, from `paceline.connect`. Threads may share one, but each process needs its own."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -97,7 +97,7 @@ class Client:
         size: int | None = None,
         own: range | None = None,
     ) -> Table:
-        """Create a table, or attach to it with its values. The name alone attaches.
+        """Create a table, or attach to an existing one, which keeps its values. To attach, the name is enough.
 
         With `size` its keys are 0 to size - 1, and `own` limits this client's pushes to a range of them.
         Without, any 64-bit id is a key. A function as `init` needs `size`: it gets ranges of the
@@ -153,7 +153,7 @@ class Client:
 
 
 class Clock:
-    """Made by `Client.clock`. `step` is the number of steps that this worker has completed."""
+    """Keeps workers in step. `Client.clock` makes one. `step` counts the steps that this worker has completed."""
 
     def __init__(self, connection: Connection, slot: dict[str, Any], step: int) -> None:
         self._connection, self._slot = connection, slot

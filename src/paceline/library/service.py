@@ -57,9 +57,9 @@ def start(
 
 
 class Cluster:
-    """Made by `paceline.start`. Its processes end with `stop`, or with this process however that ends.
+    """Running servers, from `paceline.start`. They end when you call `stop`, or when this process ends.
 
-    `address` admits a client, so keep it as you would a password.
+    Anyone who has `address` can connect, so keep it as you would a password.
     """
 
     def __init__(self, servers: int, replicas: int, timeout_s: float, site: Rendezvous) -> None:

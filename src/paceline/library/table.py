@@ -37,14 +37,14 @@ class Ticket(Generic[Result]):
         return self._results[0]
 
     def done(self) -> bool:
-        """Return at once whether `wait` would."""
+        """Return whether the call has finished, so that `wait` would not block."""
         with suppress(PeerTimeout):
             self._connection.finish(self._call, 0.0)
         return not self._call.unanswered
 
 
 class Table:
-    """Made by `Client.table`. A client's calls take effect in the order made, so it reads its own pushes.
+    """A table on the servers, from `Client.table`. A client's calls take effect in order, so it reads its pushes.
 
     `created` tells whether this client created the table, or attached to one that existed.
     """
@@ -118,7 +118,7 @@ class Table:
 
 
 class LocalCopy:
-    """Made by `Table.local_copy`. `values` is float32 [size, dim]. `keys` is a range, and None means all."""
+    """A table's copy in this process. `values` is float32 [size, dim]. `keys` is a range, and None means all."""
 
     def __init__(self, table: Table) -> None:
         self._table = table

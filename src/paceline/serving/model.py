@@ -40,9 +40,10 @@ def load(run: PathLike, checkpoint: str | None = None, *, base: Data = (), job: 
 
 
 class Model:
-    """Made by `paceline.load`. `data` is a file, a folder, a glob, a table in memory, or a list of them.
+    """A trained model, from `paceline.load`.
 
-    It may also be records (a dict, or a list of dicts), or a dict of columns.
+    In its methods, `data` is a file, a folder, a glob, a table in memory, or a list of them. It may also be records
+    (a dict, or a list of dicts), or a dict of columns.
 
     For a job of your own that has data sets, it is a data set, "train", "valid", "test", or a path for its `read`.
 
