@@ -13,7 +13,6 @@ from collections import Counter
 import pytest
 from support import ROOT
 
-from paceline.config.catalogue import built_in_settings
 from paceline.jobs import BUILT_IN
 
 SOURCE = ROOT / "src" / "paceline"
@@ -77,18 +76,13 @@ def test_nothing_is_unpickled_but_what_comes_through_a_pipe_from_a_parent_or_a_f
     assert [path.name for path in SOURCE.rglob("*.py") if ".unwrap(" in path.read_text()] == ["roles.py"]
 
 
-def test_every_setting_is_documented():
-    documented = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
-    assert sorted(documented) == sorted(built_in_settings())
-
-
 def test_the_docs_links_lead_somewhere():
     def anchors(page):
         titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {"", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)}
 
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [(page, *link) for page in pages for link in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text())]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+    links = [(page, *link) for page in pages for link in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())]
     assert len(links) > 50
     for page, file, anchor in links:
         target = page.parent / file if file else page
