@@ -1,6 +1,7 @@
 """The docs' own `sh` and `python` blocks, run page by page in a scratch folder.
 
 A new block is run unless `NOT_RUN` gives a reason. Its paceline commands are parsed as typed in either case.
+`make test` parses every page and runs the cheap ones. `make test-slow` runs those in `COSTLY`.
 What a page takes for granted is made first: data files by their suffix, and all else from `FOLDERS` and `EARLIER`.
 """
 
@@ -73,9 +74,16 @@ EARLIER = {
         "paceline train ctr day3.csv --from runs/day2 --out runs/day3",
     ],
 }
-PAGES = [
-    page for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")) if re.search("```(sh|python)", page.read_text())
-]
+# docs/reference is left out, since its blocks are signatures.
+PAGES = {
+    str(page.relative_to(ROOT)).removeprefix("docs/"): page
+    for pattern in ("*.md", "docs/*.md", "docs/tutorials/*.md")
+    for page in sorted(ROOT.glob(pattern))
+    if re.search("```(sh|python)", page.read_text())
+}
+# Each of these takes more than about eight seconds.
+COSTLY = {"daily.md", "experiments.md", "failures.md", "library.md", "linear.md", "models.md", "moving.md", "onnx.md"}
+COSTLY |= {"privacy.md", "recommenders.md", "tutorials/clicks.md", "tutorials/pytorch.md"}
 
 
 def blocks(text):
@@ -91,6 +99,10 @@ def statements(script):
             yield from filter(None, [pending.strip()])
             pending = ""
     assert not pending, "A loop does not end."
+
+
+def commands_in(statement):
+    return [shlex.split(each) for each in re.findall(r"(?<![\w/.-])paceline ([^&|;>\n]*)", statement)]
 
 
 def parsed(words):
@@ -175,7 +187,7 @@ class Reader:
             self._python(node.body)
 
     def _shell(self, statement):
-        commands = [shlex.split(each) for each in re.findall(r"(?<![\w/.-])paceline ([^&|;>\n]*)", statement)]
+        commands = commands_in(statement)
         arguments = [parsed(words) for words in commands]
         if any(re.search(pattern, statement) for pattern in NOT_RUN):
             return
@@ -234,13 +246,27 @@ def reader(tmp_path, monkeypatch):
         yield Reader(held)
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_a_pages_examples_work(reader, page):
-    text = page.read_text()
+@pytest.mark.parametrize("name", PAGES)
+def test_a_pages_examples_parse(name):
+    text = PAGES[name].read_text()
     assert 2 * len(blocks(text)) == text.count("```"), "A block is fenced in a way that this test does not see."
-    reader.take_for_granted(EARLIER.get(page.name, []))
-    for block in blocks(text):
+    for language, block in blocks(text):
+        if language == "python":
+            ast.parse(block)
+        for statement in statements(block) if language == "sh" else ():
+            for words in commands_in(statement):
+                parsed(words)
+
+
+def test_the_lists_name_only_pages_that_have_examples():
+    assert COSTLY | EARLIER.keys() <= PAGES.keys()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in COSTLY)) for name in PAGES])
+def test_a_pages_examples_work(reader, name):
+    reader.take_for_granted(EARLIER.get(name, []))
+    for block in blocks(PAGES[name].read_text()):
         reader.follow(*block)
 
 
