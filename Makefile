@@ -9,12 +9,18 @@ PYTEST := pytest -n 4 --dist worksteal
 # The tests start hundreds of processes. Without cached bytecode, each would compile paceline's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint quick test pytest test-slow test-clusters test-models test-lowest gpu-check bench
+.PHONY: install demo docs lint quick test pytest test-slow test-clusters test-models test-lowest gpu-check bench
 
 install: .venv/installed-dev
 
 demo: .venv/installed
 	$(BIN)/paceline demo
+
+# Brings the generated reference up to date, and builds the site.
+docs: install
+	$(BIN)/python tests/reference.py
+	$(BIN)/python -m mkdocs build --strict
+	@echo 'The site is in build/site. To read and search it: $(BIN)/python -m mkdocs serve'
 
 lint: install
 	$(BIN)/ruff check .
