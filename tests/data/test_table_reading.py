@@ -386,6 +386,14 @@ def test_a_late_foreign_byte_keeps_the_clean_rows_before_it(tmp_path, monkeypatc
         assert_same_rows(model.read(mixed), model.read("".join(lines)))
 
 
+@pytest.mark.parametrize(("labels", "task"), [(("1.5", "7", "30"), "regression"), (("a", "b", "c"), "multiclass")])
+def test_inspect_suggests_the_task_of_a_label_with_many_values(tmp_path, labels, task):
+    file = write(tmp_path / "rows.csv", ["target,site", *(f"{labels[row % 3]},s{row % 4}" for row in range(30))])
+    assert f"--task {task} " in data_inspection.inspect(read_values({"data": file}), [], print)["command"]
+    found = data_inspection.inspect(read_values({"data": file, "task": task}), [], print)
+    assert (found["rows"], found["label_rate"], found["command"]) == (30, None, "paceline train ctr --out run")
+
+
 def test_inspect_counts_the_ids_of_sparse_rows(tmp_path):
     file = write(tmp_path / "rows.libsvm", ["1 3:1 9:2", "0 3:1", "0 4:x", "0 5:1 9:1", "0 6:1"])
     found = data_inspection.inspect(read_values({"data": file}), ["rows.libsvm"], print)

@@ -124,6 +124,13 @@ def test_the_default_goal_follows_the_task(rows, tmp_path, job, task, goal):
     assert read_search(ExperimentRequest(file, tmp_path / "out", False, {}, None, print), None, None).goal == goal
 
 
+def test_one_label_of_several_can_be_the_goal(shop_log, tmp_path):
+    base = "job = 'linear'\nlabel = 'clicked,bought'\nepochs = 1\nthreads = 1"
+    file = toml(tmp_path, f"trials = 2\n[goal]\nmetric = 'bought.auc'\n[base]\n{base}\n[search]\nalpha = [0.1, 0.5]")
+    given("tune", file, tmp_path / "out", "--data", shop_log)
+    assert all(each["quality"] > 0.9 for each in results_in(tmp_path / "out")["trials"])
+
+
 def test_without_optuna_the_install_command_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(InputError, match=r"pip install -e '.\[tune\]'"):

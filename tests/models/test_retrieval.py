@@ -10,6 +10,7 @@ from support import assert_close, assert_same_bits, state
 
 import paceline
 from paceline import InputError
+from paceline.cli.display import figures_text
 from paceline.serving import exporting, exports
 
 
@@ -77,7 +78,10 @@ def test_recall_and_ndcg_follow_from_the_lists_and_an_unknown_item_is_a_miss(run
     assert figures["recall_at_3"] == pytest.approx(hits[:, :3].sum() / 400)
     assert figures["ndcg_at_10"] == pytest.approx((hits / np.log2(np.arange(10) + 2)).sum() / 400)
     assert figures["unknown_items"] == sum(int(each[1:]) >= 40 for each in test["item"].to_pylist()) > 0
+    assert f"{figures['unknown_items']} with an item that is no candidate" in figures_text(figures)
     assert figures["recall_at_10"] > 0.6
+    unknown = test.filter(np.array([int(each[1:]) >= 40 for each in test["item"].to_pylist()]))
+    assert [model.evaluate(unknown)[name] for name in ("loss", "recall_at_10")] == [None, 0]
     assert model.explain(test)["importance"][-1]["feature"] == "country"
 
 

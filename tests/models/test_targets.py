@@ -137,6 +137,24 @@ def test_settings_that_do_not_suit_the_labels_are_refused_before_training(shop_l
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("labels", [{"label": "stars", "task": "regression"}, SEVERAL])
+def test_a_run_that_is_far_worse_than_a_constant_fails_whatever_its_labels(shop_log, tmp_path, labels):
+    with pytest.raises(paceline.PacelineError, match="where a constant prediction gives"):
+        trained("linear", shop_log, tmp_path / "run", **labels, alpha=1e6, steps=3)
+
+
+def test_a_class_that_reads_as_blank_and_a_history_of_other_ids_are_warned_of(tmp_path, capsys):
+    rows = [f"{['None', 'Mild', 'Severe'][row % 3]},i{row % 5},{row % 5}|{row % 4},i{row % 4}|i1" for row in range(90)]
+    data = write(tmp_path / "rows.csv", "\n".join(["pain,item,foreign,own", *rows]))
+    given = {"label": "pain", "task": "multiclass", "steps": 0, "bad_rows": "skip"}
+    paceline.train("ctr", data, out=tmp_path / "a", sequence="foreign:item", **given)
+    said = capsys.readouterr().err
+    assert "is 'None' in 30 sampled rows" in said
+    assert "no sampled item of foreign" in said
+    paceline.train("ctr", data, out=tmp_path / "b", sequence="own:item", missing=[""], **given)
+    assert "Warning" not in capsys.readouterr().err
+
+
 def test_a_label_whose_name_holds_a_comma_is_one_label(tmp_path):
     data = {"x": ["a", "b"] * 50, "paid, or not": [0, 1] * 50}
     paceline.train("linear", data, label="paid, or not", out=tmp_path / "run", quiet=True)

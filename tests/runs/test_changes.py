@@ -8,7 +8,9 @@ from support import assert_same_bits, state
 
 import paceline
 from paceline import InputError
+from paceline.data.reading import every_target
 from paceline.serving import exporting, exports
+from paceline.trainer import checkpoints
 
 HISTORY = {"sequence": "history:item"}
 MODELS = {
@@ -135,6 +137,23 @@ def test_retrieval_gains_columns_and_items_and_keeps_the_earlier_ones(tmp_path):
     assert paceline.load(tmp_path / "exports/c").predict_table(rows, top=3) == last.predict_table(rows, top=3)
 
 
+def test_a_new_label_takes_its_own_positive_and_a_dropped_column_takes_its_crosses(tmp_path):
+    trained("linear", shop(100), tmp_path / "a", cross="user:item,country:item", steps=0)
+    changes = {"label": "clicked,bought", "positive": "1,no", "ignore": "country", "steps": 0}
+    trained("linear", shop(100), tmp_path / "b", from_=tmp_path / "a", **changes)
+    stored = checkpoints.pick(tmp_path / "b")
+    assert stored.settings.stored()["cross"] == ("user:item",)
+    assert [each.labels.positives[0] for each in every_target(stored.features)] == ["1", "0"]
+
+
+def test_a_number_in_another_unit_is_warned_of(tmp_path, capsys):
+    trained("linear", rows := shop(100), tmp_path / "a", label="stars", task="regression", steps=0)
+    for name, factor in (("same", 1), ("cents", 100), ("hundreds", 0.01)):
+        later = rows.drop_columns("stars").append_column("stars", pa.array(rows["stars"].to_numpy() * factor))
+        paceline.train("linear", later, out=tmp_path / name, from_=tmp_path / "a", steps=0)
+        assert ("the model was scaled for" in capsys.readouterr().err) == (factor != 1)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -143,6 +162,7 @@ def test_retrieval_gains_columns_and_items_and_keeps_the_earlier_ones(tmp_path):
         ({"ignore": "item"}, "history shares the embeddings of item"),
         ({"ignore": "user,item,tags,price,history,country"}, "no feature"),
         ({"positive": "0"}, "--from cannot change --positive"),
+        ({"positive": "0,yes", "label": "clicked,bought"}, "clicked has the positive value 1, and not 0"),
     ],
 )
 def test_a_change_that_would_lose_what_was_learned_is_refused(tmp_path, changes, cause):

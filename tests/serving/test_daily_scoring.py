@@ -170,6 +170,7 @@ def test_a_request_ranks_candidates_for_one_user(runs):
     found = service(body, "/predict?top=3&by=stars")[1]
     assert found["ranking"] == np.argsort(-expected["stars"], kind="stable")[:3].tolist()
     assert found["predictions"][4] == pytest.approx(dict(zip(expected.dtype.names, expected[4].tolist(), strict=True)))
+    assert service(body, "/predict?by=size")[0] == Service(runs / "retrieval")(body)[0] == 400
     candidates[1]["price"] = "many"
     assert service(body)[0] == 400
     found = service(body, "/predict?bad_rows=skip")[1]

@@ -24,6 +24,7 @@ from paceline.data.lines import Lines
 from paceline.data.numbers import LARGEST
 from paceline.data.records import Records, index_records
 from paceline.data.sparse import SparseRows, by_field, filled_cells
+from paceline.data.targets import BINARY
 from paceline.embedding.index import distinct
 from paceline.errors import BadRow
 from paceline.federated.settings import FederatedSettings
@@ -35,7 +36,7 @@ from paceline.trainer.plan import BatchPlan, RowDataset
 
 _BATCH_ROWS, _LISTED_FAULTS, _KEPT_HASHES, _ALL_KEPT_HASHES = 16_384, 10, 1 << 16, 1 << 24
 # With the defaults: an id's values, their optimiser's state, the id and its place in the index; and all else.
-_BYTES_FOR_ID, _OTHER_BYTES = {"ctr": 3 * 10 * 4 + 16, "linear": 3 * 4 + 16}, 300 << 20
+_BYTES_FOR_ID, _OTHER_BYTES = {"ctr": 2 * 10 * 4 + 16, "linear": 3 * 4 + 16}, 300 << 20
 _WINDOW_ROWS, _ARROW_BYTES = 32_768, 100 << 20
 _GRAPH_FILES = ("nodes.", "edges.", "edge.csv", "reddit_data")
 
@@ -91,19 +92,18 @@ def _rows(settings: RowSettings, spool: Path, notify: Notify) -> tuple[dict[str,
         notify(f"Warning: {text}")
     for file in [file for file in records.files if file.layout.unlabelled][:1]:
         notify(f"{file.name} has no label column{file.layout.unlabelled}")
-    settings, dataset, unclear = reading.with_found(settings, records), RowDataset(records, 0, records.count), False
+    settings, dataset = reading.with_found(settings, records), RowDataset(records, 0, records.count)
+    unclear: Sequence[str] = ()
     try:
         features = reading.describe(settings, records, sample := dataset.sample(reading.SAMPLE_BLOCKS), notify)
     except UnclearLabels as error:
         notify(str(error))
-        features, unclear = (
-            reading.describe(replace(settings, label=None, positive=None), records, sample, notify),
-            True,
-        )
+        unlabelled = replace(settings, label=None, positive=None, task=BINARY)
+        features, unclear = reading.describe(unlabelled, records, sample, notify), error.options
     found = {"format": settings.format, "about": reading.summary(features)[:1], "files": len(records.files)}
     found |= {"label": settings.label} | _counted(settings, features, dataset)
     is_unlabelled = found["label_rate"] is None and not settings.label and settings.format == "table"
-    lacking = ["--label", "COLUMN"] * is_unlabelled + ["--positive", "VALUE"] * unclear
+    lacking = ["--label", "COLUMN"] * is_unlabelled + [*unclear]
     return found, lacking + ["--bad-rows", "skip"] * bool(found["bad_rows"])
 
 
@@ -117,6 +117,8 @@ def _counted(settings: RowSettings, features: dict[str, Any], dataset: RowDatase
     for step in range(plan.steps_per_epoch):
         values.add(rows.add(plan.read(plan.whole(step))))
     found = rows.figures() | values.figures()
+    if reading.targets_of(features):  # Only one binary label has a rate.
+        found["label_rate"] = None
     # Shuffling holds a window of rows, and Arrow's libraries stay loaded.
     window = min(len(dataset), _WINDOW_ROWS) * int(dataset.records.block_offsets[-1]) // len(dataset)
     other = _OTHER_BYTES + window + _ARROW_BYTES * any(file.is_typed for file in dataset.records.files)

@@ -106,6 +106,9 @@ def figures_text(figures: dict[str, Any]) -> str:
         means = ", ".join(f"{name} {shown(mean)}" for name, mean in figures.items() if name != "rows")
         return f"{means} ({figures['rows']:,} rows)"
     skipped = f", {figures['skipped_rows']:,} skipped" if figures["skipped_rows"] else ""
+    skipped += (
+        f", {figures['unknown_items']:,} with an item that is no candidate" if figures.get("unknown_items") else ""
+    )
     names = _FIGURE_NAMES | ({} if figures.keys() & {"rmse", "logloss"} else {"loss": "loss"})
     said = [f"{label} {shown(figures[name])}" for name, label in names.items() if name in figures]
     said += [f"{name.replace('_at_', '@')} {shown(figures[name])}" for name in figures if "_at_" in name]

@@ -9,7 +9,7 @@ from paceline.config.catalogue import as_typed
 from paceline.config.sources import gather
 from paceline.data.options import OF_COLUMNS
 
-_READING = ("format", *OF_COLUMNS, "separator", "header", "decimal", "encoding")
+_READING = ("format", "task", *OF_COLUMNS, "separator", "header", "decimal", "encoding")
 
 
 @click.command()

@@ -1,13 +1,15 @@
 """The columns and labels that a model gains or loses when it goes on under --from. All others keep their ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from paceline.data import reading
+from paceline.data.column_choice import positives_of
 from paceline.data.columns import Columns
 from paceline.data.dialect import column_key, in_natural_order
 from paceline.data.headers import all_named, listed, resolved_name, resolved_names
+from paceline.data.labels import label_key
 from paceline.data.lines import Lines
 from paceline.data.options import KIND_OPTIONS, ReadOptions
 from paceline.data.records import Records
@@ -72,6 +74,8 @@ def changed(
         each for each in dict.fromkeys(resolved_names(settings.named_features(), names)) if each not in columns.features
     ]
     _refuse_other_kinds(settings, columns, names, dropped)
+    positives = dict(zip(tasks, positives_of(settings.positive, [*tasks.values()]), strict=True))
+    _refuse_other_positives(kept.values(), positives)
     if not (added or dropped) and labels == [each.label for each in earlier] == [*kept]:
         return features
     for name in (name for name in added if name not in present):
@@ -79,7 +83,9 @@ def changed(
     if not added and dropped == {*columns.features}:
         raise InputError("That would leave the model no feature. Drop fewer.")
     new_labels = {label: task for label, task in tasks.items() if label not in kept}
-    described = reading.describe(_for_only(settings, added, new_labels, present), records, sample(), warn, some=True)
+    only_new = _for_only(settings, added, new_labels, present)
+    only_new = replace(only_new, positive=",".join(filter(None, map(positives.get, new_labels))) or None)
+    described = reading.describe(only_new, records, sample(), warn, some=True)
     fresh = Columns.from_stored(described["columns"]).only(added)
     first_key = features.get("next_key", len(columns.hashed) + columns.width + len(columns.times) + len(earlier))
     joined, key = _joined(columns.only({*columns.features} - dropped), fresh, first_key)
@@ -109,6 +115,15 @@ def with_columns(settings: reading.Reading, features: Features) -> reading.Readi
 
 def _is_same_task(target: Target, task: str) -> bool:
     return task == target.task or (task, target.task) == (BINARY, SOFT)
+
+
+def _refuse_other_positives(kept: Iterable[Target], positives: dict[str, str | None]) -> None:
+    for target in kept:
+        if (given := positives[target.label]) and target.labels and label_key(given) not in target.labels.positives:
+            raise InputError(
+                f"--from cannot change --positive: in the model, {target.label} has the positive value "
+                f"{target.labels.positives[0]}, and not {given}. Give a value for each binary label, in order."
+            )
 
 
 def _refuse_other_kinds(settings: ReadOptions, columns: Columns, names: Sequence[str], dropped: set[str]) -> None:

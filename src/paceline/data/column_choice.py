@@ -13,12 +13,13 @@ from paceline.data.columns import Columns, named_kinds
 from paceline.data.dialect import column_key, in_natural_order, is_unnamed
 from paceline.data.headers import listed, resolved_name
 from paceline.data.labels import Labels, label_key
+from paceline.data.number_format import is_blank
 from paceline.data.options import ReadOptions
 from paceline.data.samples import Declared, SampleColumn
-from paceline.data.targets import BINARY, REGRESSION, SOFT, Target, describe_target, tasks_for
+from paceline.data.targets import BINARY, MULTICLASS, REGRESSION, SOFT, Target, describe_target, tasks_for
 from paceline.errors import InputError
 
-_GLANCE_LISTS = 200
+_GLANCE_LISTS, _GLANCE_HISTORIES = 200, 2000
 _READ_AS_TEXT = ("label", "categories", "lists", "weighted")
 _EARLIEST_COUNT = 1e8  # seconds: in 1973, and above any date that is written as 20240131
 
@@ -34,7 +35,7 @@ def describe_columns(
     weight = next((name for name in kinds if kinds[name] == "weight"), None)
     sample = _rows_that_count(sample, weight, settings.missing)
     verbatim = [name for name in names if sample[name].has_strings]
-    targets = describe_targets(settings, [name for name in kinds if kinds[name] == "label"], sample)
+    targets = describe_targets(settings, [name for name in kinds if kinds[name] == "label"], sample, warn)
     is_plain = len(targets) == 1 and targets[0].labels is not None
     clicks = _outcomes(targets[0], sample[targets[0].label].cells) if targets and not is_criteo else None
     for name, column in sample.items():
@@ -50,12 +51,15 @@ def describe_columns(
         in_natural_order(name for name in names if kinds[name] == kind)
         for kind in ("numbers", "categories", "lists", "weighted", "vectors", "times", "ignore")
     )
+    marks = {name: settings.list_separator or _mark_of(sample[name]) for name in (*lists, *weighted)}
+    for history, item in sequences.items():
+        _warn_of_foreign_items(history, item, marks[history], sample, warn)
     return Columns(
         targets[0].label if is_plain else None,
         (is_plain and targets[0].labels) or Labels(),
         numbers,
         categories,
-        {name: settings.list_separator or _mark_of(sample[name]) for name in (*lists, *weighted)},
+        marks,
         None if is_criteo else [fit_edges(as_numbers(sample[name].cells), rows) for name in numbers],
         weight,
         settings.group and resolved_name(settings.group, names),
@@ -71,21 +75,43 @@ def describe_columns(
     )
 
 
-def describe_targets(settings: ReadOptions, labels: Sequence[str], sample: dict[str, SampleColumn]) -> list[Target]:
+def describe_targets(
+    settings: ReadOptions, labels: Sequence[str], sample: dict[str, SampleColumn], warn: Warn
+) -> list[Target]:
     tasks = tasks_for(settings.tasks(), labels) if labels else []
     if settings.format == "criteo" and tasks == [BINARY] and not settings.positive:
         return [Target(labels[0], BINARY, labels=Labels())]
     if settings.positive and BINARY not in tasks and labels:
         raise InputError("--positive applies only to a binary label. Leave it out.")
-    positives = _positives(settings.positive, tasks)
+    positives = positives_of(settings.positive, tasks)
     found = []
     for key, (label, task, positive) in enumerate(zip(labels, tasks, positives, strict=True)):
         verbatim = sample[label].has_strings or bool(settings.missing)
         found.append(replace(describe_target(label, task, sample[label].cells, positive, verbatim), key=key))
+        words = Counter(cell for cell in sample[label].cells if cell and is_blank(cell))
+        for word, count in words.most_common(task == MULTICLASS and not verbatim):
+            warn(
+                f"the label {label} is {word!r} in {count:,} sampled rows, which is read as a missing label. If it is "
+                "a class, add --missing ''."
+            )
     return found
 
 
-def _positives(given: str | None, tasks: Sequence[str]) -> list[str | None]:
+def _warn_of_foreign_items(history: str, item: str, mark: str, sample: dict[str, SampleColumn], warn: Warn) -> None:
+    """A history that is written unlike its item shares no embedding with it, and nothing else would show that."""
+    known = Counter(each.strip().removesuffix(".0") for each in sample[item].cells if each)
+    items = {
+        each.strip("[]'\" ") for cell in sample[history].cells[:_GLANCE_HISTORIES] for each in cell.split(mark)
+    } - {""}
+    items_repeat = 2 * len(known) < known.total()  # Otherwise two samples of them may well have none in common.
+    if items and items_repeat and items.isdisjoint(known):
+        warn(
+            f"no sampled item of {history}, such as {min(items)!r:.40}, is a value of {item}, such as "
+            f"{min(known)!r:.40}. Check --sequence, and that both columns write their ids alike."
+        )
+
+
+def positives_of(given: str | None, tasks: Sequence[str]) -> list[str | None]:
     """With several binary labels, --positive has a value for each, or one for all."""
     count = tasks.count(BINARY)
     values: list[str | None] = [*given.split(",")] if given and count > 1 and "," in given else [given] * count

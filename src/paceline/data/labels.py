@@ -17,6 +17,8 @@ _POSITIVE_WORDS = ("positive", "pos", "click", "clicked", "converted", "fraud", 
 class UnclearLabels(InputError):
     """Nothing shows which of the label's values is the positive one."""
 
+    options: Sequence[str] = ("--positive", "VALUE")  # Those that are likeliest to settle it.
+
 
 @dataclass(frozen=True)
 class Labels:

@@ -85,7 +85,10 @@ def describe_target(label: str, task: str, cells: Sequence[str], positive: str |
             return Target(label, task, labels=describe_labels(label, cells, positive, verbatim))
         except UnclearLabels as error:
             others = " For a number, add --task regression, and for several classes, --task multiclass."
-            raise UnclearLabels(f"{error}{others * (len(set(filled)) > 2)}") from None
+            unclear = UnclearLabels(f"{error}{others * (len(set(filled)) > 2)}")
+            if len(set(filled)) > 2:
+                unclear.options = ("--task", MULTICLASS if np.isnan(as_numbers(filled)).mean() > 0.5 else REGRESSION)
+            raise unclear from None
     numbers = as_numbers([cell for cell in filled if not is_blank(cell)])
     if 2 * np.isnan(numbers).sum() > len(numbers):
         word = next(cell for cell in filled if not is_blank(cell) and np.isnan(as_numbers([cell])[0]))

@@ -91,7 +91,7 @@ def of_run(summary: dict[str, Any]) -> dict[str, float]:
 
 def undefined(summary: dict[str, Any]) -> list[str]:
     """Return the names of the quality metrics that came out as NaN or undefined."""
-    return [name for name, value in (summary["test"] or summary["valid"] or {}).items() if value is None]
+    return [name for name, value in flat_figures(summary["test"] or summary["valid"] or {}).items() if value is None]
 
 
 def of_step(summary: dict[str, Any]) -> dict[str, float] | None:

@@ -10,6 +10,7 @@ from paceline.experiments.figures import is_known
 from paceline.experiments.journal import Record
 from paceline.experiments.runner import Outcome
 from paceline.experiments.search import Search
+from paceline.metrics.evaluation import flat_figures
 
 _PATIENCE = 1.5  # For time to a target, a trial is pruned after this many times the best time so far.
 
@@ -28,9 +29,11 @@ class TrialPruner:
         self._progress.observe(kind, details)
         if kind == "metrics" and details["step"] != self._step:  # A step's later lines come while it is validated.
             self._step, self._seconds = details["step"], details["seconds"]
-        if kind not in ("epoch", "validation") or self._goal.metric not in (details["valid"] or {}):
+        if kind not in ("epoch", "validation") or self._goal.metric not in (
+            valid := flat_figures(details["valid"] or {})
+        ):
             return False
-        if (quality := details["valid"][self._goal.metric]) is None:
+        if (quality := valid[self._goal.metric]) is None:
             self._fault = f"The validation {self._goal.metric} is NaN or undefined after step {details['step']:,}."
             return True
         self._curve.append({"step": details["step"], "seconds": self._seconds, "quality": quality})
@@ -43,7 +46,7 @@ class TrialPruner:
         goal, error = self._goal, outcome.error or self._fault
         summary = None if error else outcome.summary
         if not self._curve and summary and summary["valid"]:
-            given = ", ".join(name for name in summary["valid"] if is_known(name))
+            given = ", ".join(name for name in flat_figures(summary["valid"]) if is_known(name))
             raise InputError(
                 f"The job gives no validation {goal.metric}, by which trials are judged. Under [goal], set metric to "
                 f"one that it gives{f': {given}' * bool(given)}."
@@ -56,7 +59,7 @@ class TrialPruner:
         quality = min((each["quality"] for each in self._curve), key=goal.shortfall, default=None)
         status, value = "failed" if error else "pruned" if summary is None else "missed", None
         if goal.target is None and summary is not None:
-            quality = summary["valid"][goal.metric]  # of the model that the same job will end with
+            quality = flat_figures(summary["valid"])[goal.metric]  # of the model that the same job will end with
             status, value = "finished", goal.shortfall(quality)
         elif goal.target is not None and self._has_reached():
             status, value, error = "finished", self._seconds, None

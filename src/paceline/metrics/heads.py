@@ -66,6 +66,9 @@ class Heads(Supervised):
     def summed_loss(self, scores: Scores) -> float:
         return sum(head.weight * own.loss() for head, own in self.parts(scores))
 
+    def blind_loss(self, scores: Scores) -> float:
+        return sum(head.weight * (head.objective.blind_loss(own) or 0) for head, own in self.parts(scores))
+
     def summed_losses(self, scores: Scores) -> tuple[float, ...]:
         return tuple(own.loss() for _, own in self.parts(scores))
 

@@ -60,6 +60,10 @@ class Objective(ABC):
         """Return the total weight of each class, if the labels are classes."""
         return None
 
+    def blind_loss(self, scores: "Scores") -> float | None:
+        """Return the summed loss of outputs that are all 0: a number's centre, or even chances. None if unknown."""
+        return None
+
 
 class Supervised(Objective):
     """An objective that paceline computes itself, from a model's outputs and the rows' labels."""
@@ -86,6 +90,9 @@ class _Classification(Supervised):
 
     def summed_loss(self, scores: "Scores") -> float:
         return scores.weighted_sum(self._row_losses(scores.logits, scores.labels))
+
+    def blind_loss(self, scores: "Scores") -> float:
+        return scores.weight() * math.log(2 if self.output_axes == 1 else scores.logits.shape[1])
 
     def figures(self, predicted: "Scores", loss: float) -> dict[str, Any]:
         weight = predicted.weight()
@@ -218,6 +225,9 @@ class Multilabel(Supervised):
     def summed_loss(self, scores: "Scores") -> float:
         return scores.weighted_sum(_logistic_losses(scores.logits, scores.labels).mean(axis=1))
 
+    def blind_loss(self, scores: "Scores") -> float:
+        return scores.weight() * math.log(2)
+
     def figures(self, predicted: "Scores", loss: float) -> dict[str, Any]:
         weight, classes = predicted.weight(), zip(predicted.logits.T, predicted.labels.T, strict=True)
         defined = [area for each in classes if (area := auc(*each, predicted.weights)) is not None]
@@ -268,6 +278,9 @@ class Regression(Supervised):
 
     def summed_loss(self, scores: "Scores") -> float:
         return scores.weighted_sum(np.square(scores.logits - self.standardised(scores.labels), dtype=np.float64)) / 2
+
+    def blind_loss(self, scores: "Scores") -> float:
+        return scores.weighted_sum(np.square(self.standardised(scores.labels), dtype=np.float64)) / 2
 
     def figures(self, predicted: "Scores", loss: float) -> dict[str, Any]:
         weight, errors = predicted.weight(), predicted.logits.astype(np.float64) - predicted.labels

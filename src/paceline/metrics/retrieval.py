@@ -29,7 +29,7 @@ class Retrieval(Objective):
         """An item that is no candidate is a miss, and has no loss."""
         places, weight = predicted.logits[:, PLACE].astype(np.float64), predicted.weight()
         known = predicted.weighted_sum(places != UNKNOWN)
-        figures: dict[str, Any] = {"rows": predicted.count(), "loss": loss / known if known else 0.0}
+        figures: dict[str, Any] = {"rows": predicted.count(), "loss": loss / known if known else None}
         for cutoff in self.cutoffs:
             hits = (places != UNKNOWN) & (places < cutoff)
             gains = {"recall": hits, "ndcg": hits / np.log2(places.clip(0) + 2)}

@@ -122,8 +122,8 @@ class App:
         self._gauges.rows.inc(len(predictions))
         model: Headers = ((b"x-paceline-model", served.model.encode()),) if served.model else ()
         answer = b'"predictions": %b' % (await _listed(predictions)).encode()
-        if request.has_candidates and (ranking := _ranking(predictions, request)) is not None:
-            answer += b', "ranking": %b' % (await _listed(ranking)).encode()
+        if request.has_candidates:
+            answer += b', "ranking": %b' % (await _listed(_ranking(predictions, request))).encode()
         return Response(200, b"{%b}" % answer, model)
 
     async def _scored(self, request: PredictRequest, receive: Receive) -> tuple[Array, ServedModel]:
@@ -200,14 +200,18 @@ def _check_size(size: int) -> None:
         raise TooLarge(f"A request may have at most {MAX_BODY_BYTES >> 20} MiB. Send the rows in several.")
 
 
-def _ranking(predictions: Array, request: PredictRequest) -> Array | None:
-    """Return the places of the best candidates, the best first. Classes have no order."""
+def _ranking(predictions: Array, request: PredictRequest) -> Array:
+    """Return the places of the best candidates, the best first."""
     if labels := predictions.dtype.names:
         if (label := request.options.get("by", labels[0])) not in labels:
             raise InputError(f"by is {label!r:.60}, but the labels are {', '.join(labels)}.")
         predictions = predictions[label]
     if predictions.dtype.kind != "f":
-        return None
+        raise InputError(
+            "Candidates are ranked by a chance or a number, and this prediction is neither. Send the rows as a list"
+            + ", or name another label with by=LABEL." * bool(labels)
+            + "." * (not labels)
+        )
     scored = len(predictions) - int(np.isnan(predictions).sum())
     return np.argsort(-predictions, kind="stable")[: min(scored, request.top(MAX_ROWS))]
 

@@ -1,4 +1,4 @@
-"""Whether a run has learned anything. The yardstick is the log loss of a constant: always predicting the labels' rates.
+"""Whether a run has learned anything. The yardstick is the loss of a constant, such as the labels' rates.
 
 It follows from a checkpoint alone, so `train`, `--resume` and `export` agree.
 """
@@ -17,6 +17,7 @@ from paceline.trainer.progress import Progress, TrainingStats
 
 _FAILS_AT, _WARNS_AT = 10.0, 2.0  # times a constant's loss
 _FAR_ODDS, _FAR_ERRORS = 2.0, 4.0
+_CONSTANTS = ("a constant prediction", "always predicting the labels' rates")
 _REMEDY = "Lower the learning rate, or look for features or weights of a wrong scale."
 
 
@@ -36,6 +37,9 @@ def note_step(fit: TrainingStats, scores: Scores, loss: float, epoch_rows: int) 
     if (labels := scores.objective.label_weights(scores)) is not None:
         fit.labels = (labels + (fit.labels or 0)).tolist()
         fit.recent_labels = (labels + kept * np.array(fit.recent_labels or 0)).tolist()
+    elif (blind := scores.objective.blind_loss(scores)) is not None:
+        fit.blind_loss, fit.weight = fit.blind_loss + blind, fit.weight + weight
+        fit.recent_blind_loss = kept * fit.recent_blind_loss + blind
 
 
 def constant_loss(labels: Sequence[float]) -> float:
@@ -44,17 +48,21 @@ def constant_loss(labels: Sequence[float]) -> float:
 
 
 def of_loss(name: str, loss: float | None, constant: float, classes: int) -> ModelHealth:
-    """A rare label makes a constant's loss tiny, so a model fails only at twice the loss of a blind guess, or more."""
+    """A rare label makes a constant's loss tiny, so a model fails only at twice the loss of a blind guess, or more.
+
+    `classes` is 1 where the labels are numbers, or several.
+    """
     if loss is None or math.isnan(loss):
         return ModelHealth(f"Its {name} is NaN. {_REMEDY}")
-    said = f"{name} is {loss:,.4g}, where always predicting the labels' rates gives {constant:.4g}. {_REMEDY}"
+    said = f"{name} is {loss:,.4g}, where {_CONSTANTS[classes > 1]} gives {constant:.4g}. {_REMEDY}"
     if loss > max(_FAILS_AT * constant, 2 * math.log(classes)):
         return ModelHealth(f"Its {said}")
     return ModelHealth(warnings=[f"the model's {said}"] * (loss > _WARNS_AT * constant > 0))
 
 
 def is_not_a_number(figures: dict[str, Any] | None) -> bool:
-    return bool(figures and figures["rows"] and figures.get("logloss", figures.get("loss")) is None)
+    has_loss = figures and figures["rows"] > figures.get("unknown_items", 0)  # An unknown item has none.
+    return bool(figures and has_loss and figures.get("logloss", figures.get("loss")) is None)
 
 
 def of_model(progress: Progress, test: dict[str, Any] | None = None) -> ModelHealth:
@@ -67,12 +75,16 @@ def of_model(progress: Progress, test: dict[str, Any] | None = None) -> ModelHea
     if not fit.recent_weight:  # No step was taken, or the checkpoint is from before fits were kept.
         return ModelHealth()
     recent = fit.recent_loss / fit.recent_weight
-    if not fit.labels:  # A user's own loss has no constant, so it is held to its own start.
+    if not (fit.labels or fit.blind_loss):  # A user's own loss has no constant, so it is held to its own start.
         has_grown = fit.first_loss is not None and recent > _FAILS_AT * fit.first_loss > 0
         said = f"the loss has grown from {fit.first_loss:,.4g} to {recent:,.4g}. {_REMEDY}"
         return ModelHealth(warnings=[said] * has_grown + ["the test loss is NaN."] * is_not_a_number(test))
-    usual, classes = constant_loss(fit.labels), len(fit.labels)
-    name, loss, constant = "final training loss", recent, constant_loss(fit.recent_labels)
+    name, loss, classes = "final training loss", recent, len(fit.labels) or 1
+    if fit.labels:
+        usual, constant = constant_loss(fit.labels), constant_loss(fit.recent_labels)
+    else:  # One huge label among the held-out rows would fail a good model, so the training rows decide.
+        usual, constant = fit.blind_loss / fit.weight, fit.recent_blind_loss / fit.recent_weight
+        valid = test = None
     if valid and valid["logloss"] is not None:
         name, loss, constant = "validation loss", valid["logloss"], _constant_of(valid, fit.labels)
     verdict = of_loss(name, loss, max(constant, usual), classes)

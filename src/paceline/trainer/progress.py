@@ -14,6 +14,9 @@ class TrainingStats:
     recent_loss: float = 0.0
     recent_weight: float = 0.0
     first_loss: float | None = None
+    blind_loss: float = 0.0  # Where labels are not classes: that of a model whose outputs are 0, over all the rows,
+    weight: float = 0.0  # which weigh this much,
+    recent_blind_loss: float = 0.0  # and over the recent ones.
     earlier_labels: list[float] = field(default_factory=list)  # Of the --from run,
     earlier_negative_rate: float = 1.0  # and the share of its negative rows that those kept.
 

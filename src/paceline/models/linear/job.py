@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from paceline.data.dialect import column_key
 from paceline.data.reading import SAMPLE_BLOCKS, parser_for, targets_of
 from paceline.embedding.index import distinct
 from paceline.models.linear.defaults import ftrl_defaults
@@ -40,9 +41,10 @@ class LinearJob(RowJob[LinearSettings]):
         return replace(settings, device="cpu")
 
     def continued(self, stored: dict[str, Any], given: dict[str, Any], features: Features) -> dict[str, Any]:
-        """A new cross has new ids, whose weights start at zero."""
-        crosses = {"cross": given["cross"]} if "cross" in given else {}
-        return super().continued(stored, given, features) | crosses
+        """A new cross has new ids, whose weights start at zero. A dropped column takes its crosses with it."""
+        dropped = {*map(column_key, given.get("ignore", ()))}
+        kept = [each for each in stored.get("cross", ()) if dropped.isdisjoint(map(column_key, each.split(":")))]
+        return super().continued(stored, given, features) | {"cross": given.get("cross", (*kept,))}
 
     def defaults(self, settings: LinearSettings, train: RowDataset, rows: int, features: Features) -> dict[str, Any]:
         """Small files need more steps, but without a penalty further passes soon overfit rare ids."""

@@ -16,7 +16,7 @@ from paceline.errors import InputError, PacelineError
 from paceline.models.layers import traced
 from paceline.models.rows.autograd import Inputs
 from paceline.models.rows.onnx_graph import GraphBuilder, looked_up
-from paceline.models.rows.onnx_inputs import described_inputs, inputs_of
+from paceline.models.rows.onnx_inputs import described_inputs, inputs_of, output_name
 from paceline.models.rows.scorer import RowScorer
 
 TOLERANCE = 1e-5
@@ -103,6 +103,5 @@ def _outputs(graph: GraphBuilder, scorer: RowScorer, logits: str) -> dict[str, t
             own = graph.node("Add", graph.node("Mul", own, np.float32(target.spread)), np.float32(target.centre))
         else:
             own = graph.node("Sigmoid", graph.node("Add", own, np.float32(math.log(model.settings.negative_rate))))
-        name = f"{target.label}_prediction" if target.label in graph.inputs else target.label
-        found[name], first = (own, len(target.classes) or None), first + target.outputs
+        found[output_name(target.label)], first = (own, len(target.classes) or None), first + target.outputs
     return found

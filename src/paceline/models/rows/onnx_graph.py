@@ -56,7 +56,10 @@ class GraphBuilder:
             helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", width] if width else ["batch"])
             for name, (_, width) in outputs.items()
         ]
-        graph = helper.make_graph([*self._nodes, *named], "paceline", inputs, described, self._constants)
+        used = {name for node in self._nodes for name in node.input}  # Runtimes warn of any other constant.
+        has_branches = any(each.HasField("g") for node in self._nodes for each in node.attribute)
+        constants = [each for each in self._constants if has_branches or each.name in used]
+        graph = helper.make_graph([*self._nodes, *named], "paceline", inputs, described, constants)
         about = {"producer_name": "paceline", "producer_version": __version__, "ir_version": _IR_VERSION}
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], **about)
 

@@ -24,10 +24,18 @@ def inputs_of(batch: FeatureBatch) -> dict[str, Array]:
     }
 
 
+def output_name(label: str) -> str:
+    """An output cannot have an input's name."""
+    return f"{label}_prediction" if label in ("ids", "values", "rows", "fields", "numbers") else label
+
+
 def described_inputs(model: RowModel) -> dict[str, Any]:
     """Return the content of inputs.json. docs/onnx.md explains it."""
     settings, features = model.settings.stored(), model.input_features
-    outputs = [{"label": each.label, "task": each.task, "classes": [*each.classes]} for each in model.targets]
+    outputs = [
+        {"name": output_name(each.label), "label": each.label, "task": each.task, "classes": [*each.classes]}
+        for each in model.targets
+    ]
     found = {"format": FORMAT, "rows": model.settings.format, "outputs": outputs}
     if (columns := columns_of(features)) is None:
         return found

@@ -11,7 +11,7 @@ from paceline.data import reading
 from paceline.data.formats import SPARSE_FORMATS, FormatSniffer
 from paceline.data.options import ReadOptions
 from paceline.data.records import Records, index_records
-from paceline.data.targets import BINARY, MULTICLASS
+from paceline.data.targets import BINARY, MULTICLASS, REGRESSION
 from paceline.errors import InputError, warn_of_data
 from paceline.models.rows import scoring
 from paceline.models.rows.model import RowModel
@@ -20,7 +20,7 @@ from paceline.trainer.plan import RowDataset, cut_for_holdout
 from paceline.trainer.streams import StreamDataset
 
 GLANCE_BLOCKS = 8
-_LARGE_VALUE, _LEAST_LARGE_VALUES = 30.0, 10
+_LARGE_VALUE, _LEAST_LARGE_VALUES, _OTHER_SCALE = 30.0, 10, 5.0
 
 
 def open_rows(
@@ -79,11 +79,30 @@ def check_rows(
             f"Warning: many rows have values of {size:g} or more, and values far from 1 are learned badly. "
             "Add --bucket-values on, or scale them."
         )
+    if settings.from_:
+        _warn_of_other_scales(model, datasets["train"], notify)
     for split, dataset in datasets.items():
         for text in reading.strange_columns(features, dataset.records, dataset.sample(GLANCE_BLOCKS)):
             notify(f"Warning: {text}")
         if split != "train":
             _check_held_out(settings, model, split, dataset, notify)
+
+
+def _warn_of_other_scales(model: RowModel, train: RowDataset, notify: Callable[[str], None]) -> None:
+    """A number keeps the centre and the spread that the first run gave it."""
+    if not any(each.task == REGRESSION for each in model.targets):
+        return
+    labels = train.parse_sample(GLANCE_BLOCKS, model.parser, True).labels.reshape(-1, len(model.targets))
+    for target, own in zip(model.targets, labels.T.astype(np.float64), strict=True):
+        if target.task != REGRESSION or len(own := own[~np.isnan(own)]) < _LEAST_LARGE_VALUES:
+            continue
+        has_moved = abs(own.mean() - target.centre) > _OTHER_SCALE * target.spread
+        if has_moved or not target.spread / _OTHER_SCALE < own.std() < target.spread * _OTHER_SCALE:
+            notify(
+                f"Warning: {target.label} is {own.mean():.4g} ± {own.std():.4g} in these rows, and the model was "
+                f"scaled for {target.centre:.4g} ± {target.spread:.4g}. If its unit has changed, convert it back, or "
+                "train from scratch."
+            )
 
 
 def _check_held_out(
