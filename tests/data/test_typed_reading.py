@@ -313,7 +313,7 @@ def test_a_first_release_model_keeps_its_reading_rules(tmp_path):
         paceline.ps.saved.write_manifest(manifest, stored)
     paceline.train("linear", table, out=tmp_path / "old", resume=True, quiet=True)
     paceline.train("linear", table, out=tmp_path / "next", from_=tmp_path / "old", quiet=True)
-    paceline.train("linear", table, out=tmp_path / "new", quiet=True)
+    paceline.train("linear", table, out=tmp_path / "new", learn_blanks=False, quiet=True)
     distinct = {name: len({*paceline.load(tmp_path / name).predict(table).tolist()}) for name in ("old", "next")}
     assert distinct == {"old": 2, "next": 2}
     assert len(arrays(tmp_path / "new")["weights.ids"]) == 3

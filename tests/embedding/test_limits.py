@@ -22,7 +22,7 @@ SPEC = TableSpec(2, 0.1, key=3)
 # Ids of a few logical shards, so that quotas bind.
 CROWDED = (everything := np.arange(60_000, dtype=np.uint64))[np.isin(logical_shards(everything), (0, 1, 2, 1023))]
 LIMITS = {"min_count": 2, "max_ids": 1500, "max_age": 6}
-LINEAR = {"job": "linear", "batch": 50, "epochs": 1}
+LINEAR = {"job": "linear", "batch": 50, "epochs": 1, "alpha": 0.1}
 
 
 class Reference:

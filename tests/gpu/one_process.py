@@ -119,7 +119,11 @@ def test_dropout_draws_as_the_cpu_does(rate):
 )
 def test_a_click_model_is_the_cpus(rows, tmp_path, settings):
     summaries = [train(rows, tmp_path / each, device=each, **settings) for each in ("cpu", "cuda")]
-    assert_close(state(tmp_path / "cuda"), state(tmp_path / "cpu"), 2e-5)
+    states = [state(tmp_path / each) for each in ("cuda", "cpu")]
+    for each in states if "optimizer" not in settings else ():
+        # Adagrad's sums of squares reach hundreds, where float32's own steps are larger. The rule uses their roots.
+        each["embedding.rows"][:, 1] **= 0.5
+    assert_close(*states, 2e-5)
     if "holdout" in settings:
         assert summaries[0]["valid"]["logloss"] == pytest.approx(summaries[1]["valid"]["logloss"], abs=1e-5)
 

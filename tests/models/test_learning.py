@@ -98,7 +98,7 @@ def test_divergence_is_an_error_and_is_never_saved(rows, tmp_path, exact):
 def test_the_best_epoch_is_the_final_model(tmp_path, unseen_rows):
     data = write(tmp_path / "rows", synthetic_lines(600))
     summary = train(data, tmp_path / "run", valid=unseen_rows, test=unseen_rows, epochs=12, lr=0.02)
-    best = max(summary["epochs"], key=lambda epoch: epoch["valid"]["auc"])
+    best = min(summary["epochs"], key=lambda epoch: epoch["valid"]["logloss"])
     assert best["epoch"] < 12
     assert summary["valid"] == summary["test"] == best["valid"]
     for choice in ("best", f"epoch:{best['epoch']}", f"step:{best['step']}"):

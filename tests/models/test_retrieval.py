@@ -100,8 +100,11 @@ def test_an_export_has_the_items_vectors_and_other_candidates_can_be_given(run, 
 
 
 def test_a_query_that_is_only_an_empty_history_is_learned_like_any_other(shop_log, tmp_path):
-    trained("retrieval", shop_log, tmp_path / "run", query="history", exact=True, steps=3)
-    assert state(tmp_path / "run")["query.0.bias"][2].max() < 1  # Adam's mean square
+    gradients = {}
+    for query in ("history", "user,history"):
+        trained("retrieval", shop_log, tmp_path / query, query=query, exact=True, steps=3)
+        gradients[query] = state(tmp_path / query)["query.0.bias"][2].max() ** 0.5  # From Adam's mean square.
+    assert gradients["history"] < 10 * gradients["user,history"]
 
 
 def test_items_stay_as_they_were_typed_and_a_blank_one_is_a_bad_row(tmp_path):

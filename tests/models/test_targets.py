@@ -145,7 +145,7 @@ def test_a_run_that_is_far_worse_than_a_constant_fails_whatever_its_labels(shop_
 
 def test_a_class_that_reads_as_blank_and_a_history_of_other_ids_are_warned_of(tmp_path, capsys):
     rows = [f"{['None', 'Mild', 'Severe'][row % 3]},i{row % 5},{row % 5}|{row % 4},i{row % 4}|i1" for row in range(90)]
-    data = write(tmp_path / "rows.csv", "\n".join(["pain,item,foreign,own", *rows]))
+    data = write(tmp_path / "rows.csv", ["pain,item,foreign,own", *rows])
     given = {"label": "pain", "task": "multiclass", "steps": 0, "bad_rows": "skip"}
     paceline.train("ctr", data, out=tmp_path / "a", sequence="foreign:item", **given)
     said = capsys.readouterr().err
@@ -242,7 +242,8 @@ def test_scores_use_the_average_of_the_dense_weights_and_rare_ids_move_by_their_
         values = state(tmp_path / "run", f"step:{step}")["layers.0.bias"][0]
         average += (values - average) * max(1 / 3, 4 / (step + 3))
     np.testing.assert_allclose(paceline.load(tmp_path / "run").arrays()["layers.0.bias"], average, atol=1e-7)
-    damped = stepped("ctr", shop_log, tmp_path / "damped", [0, 1], 1, embedding_lr=0.5, embedding_init=0.1)
+    given = {"embedding_lr": 0.5, "embedding_damping": 1, "embedding_init": 0.1}
+    damped = stepped("ctr", shop_log, tmp_path / "damped", [0, 1], 1, **given)
     plain = {"optimizer": "sgd", "embedding_init": 0.1}
     before, after = (
         stepped("ctr", shop_log, tmp_path / str(lr), [0, 1], 1, **plain, lr=lr)["embedding.rows"][:, 0]

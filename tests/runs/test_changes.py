@@ -142,7 +142,7 @@ def test_a_new_label_takes_its_own_positive_and_a_dropped_column_takes_its_cross
     changes = {"label": "clicked,bought", "positive": "1,no", "ignore": "country", "steps": 0}
     trained("linear", shop(100), tmp_path / "b", from_=tmp_path / "a", **changes)
     stored = checkpoints.pick(tmp_path / "b")
-    assert stored.settings.stored()["cross"] == ("user:item",)
+    assert stored.settings.stored()["cross"] == ["user:item"]
     assert [each.labels.positives[0] for each in every_target(stored.features)] == ["1", "0"]
 
 

@@ -154,7 +154,7 @@ def named_pipe(path, text):
     writer.join(DEADLINE_S)
 
 
-@pytest.mark.parametrize("job", [LINEAR, {"job": "ctr", "hidden": (8,), "batch": 100, "epochs": 1}])
+@pytest.mark.parametrize("job", [LINEAR | {"alpha": 0.1}, {"job": "ctr", "hidden": (8,), "batch": 100, "epochs": 1}])
 def test_a_pipe_gives_the_model_of_the_same_rows_in_a_file(tmp_path, monkeypatch, job):
     rng = np.random.default_rng(0)
     frame = pandas.DataFrame({"x": rng.normal(size=950).round(2), "note": rng.choice(["a\nb", "c"], 950)})

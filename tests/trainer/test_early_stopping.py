@@ -50,7 +50,8 @@ def test_best_by_chooses_another_figure(stopped, rows, unseen_rows, tmp_path):
 def test_a_best_step_within_an_epoch_outlives_pruning(rows, tmp_path):
     # The better it knows its training rows, the worse it does on their opposites.
     opposites = write(tmp_path / "valid.tsv", [f"{1 - int(line[0])}{line[1:]}" for line in synthetic_lines(1050)])
-    summary = train(rows, tmp_path / "run", valid=opposites, keep_checkpoints=1, epochs=2, lr=0.02, validate_every=4)
+    given = {"epochs": 2, "optimizer": "adam", "lr": 0.02, "validate_every": 4, "best_by": "auc"}
+    summary = train(rows, tmp_path / "run", valid=opposites, keep_checkpoints=1, **given)
     assert (summary["final_step"], list(checkpoints.saved(tmp_path / "run"))) == (4, [4, 11, 20, 22])
 
 

@@ -107,7 +107,9 @@ def privacy() -> None:
 
 
 @privacy.command(short_help="Show the noise that a budget needs.")
-@setting_flags(["epsilon", "delta", "privacy_unit", "rounds", "clients", "per_round", "clip", "batch", "local_epochs"])
+@setting_flags(
+    ["epsilon", "delta", "privacy_unit", "rounds", "clients", "per_round", "clip", "batch", "local_epochs"], "federated"
+)
 @click.option(
     "--units", "--rows", type=click.FloatRange(1), metavar="N", help="The mean count of rows or groups at a site."
 )

@@ -14,7 +14,7 @@ _READING = ("format", "task", *OF_COLUMNS, "separator", "header", "decimal", "en
 
 @click.command()
 @click.argument("data", nargs=-1, required=True, metavar="DATA...")
-@setting_flags(_READING)
+@setting_flags(_READING, "ctr")
 @json_option
 def inspect(as_json: bool, **flags: Any) -> None:
     """Count rows, labels, blanks, distinct values and bad lines, and say what training will need."""

@@ -70,7 +70,7 @@ def _advice(unknown: str) -> str:
     if near := difflib.get_close_matches(unknown.lower(), built_in_settings(), 1):
         return f"Did you mean {near[0]!r}?"
     flagless = ", ".join(name for name in built_in_settings() if as_typed(name) == name)
-    return f"Beside the flags of train --help, there are {flagless}."
+    return f"Beside the flags of train JOB --help, there are {flagless}."
 
 
 def gather(flags: Mapping[str, Any], assignments: Sequence[str] = (), config: Path | None = None) -> Given:

@@ -22,60 +22,63 @@ class ReadOptions(Options):
 
     data: tuple[str, ...] = setting((), kinds.paths, FREE, "Training files, folders or globs.")
     valid: tuple[str, ...] = setting(
-        (), kinds.paths, FREE, "Rows that choose the best epoch. Can be repeated.", flag="DATA",
+        (), kinds.paths, FREE, "Validation files, which choose the best epoch. Can be repeated.", flag="DATA",
         derived_from=("holdout",))
     test: tuple[str, ...] = setting(
-        (), kinds.paths, FREE, "Rows that score the final model. Can be repeated.", flag="DATA")
+        (), kinds.paths, FREE, "Test files, on which the final model is evaluated. Can be repeated.", flag="DATA")
     format: str = setting(
         "auto", kinds.format_name(FORMATS), MODEL,
-        "How rows are written: table (CSV, TSV or Parquet), criteo, libsvm, libffm or vw.", flag="NAME",
+        "The format of the files: table (CSV, TSV or Parquet), criteo, libsvm, libffm or vw.", flag="NAME",
         derived_from=("data",))
 
     label: str | None = setting(
-        None, kinds.column_names, MODEL, "The label's column. By default one named like label, target or click.",
-        flag="COLUMN")
+        None, kinds.column_names, MODEL,
+        "The column to predict. By default it is one with a name like label, target or click. ctr and linear accept "
+        "several, separated by commas.", flag="COLUMN")
     positive: str | None = setting(
-        None, kinds.label_value, MODEL, "The label that counts as a click, where that is not clear.", flag="VALUE")
+        None, kinds.label_value, MODEL, "The label value that counts as positive, if paceline cannot tell.",
+        flag="VALUE")
     weight: str | None = setting(None, kinds.text, MODEL, "The column that holds each row's weight.", flag="COLUMN")
     group: str | None = setting(
         None, kinds.text, RUN, "The column that names a row's group, such as its user or patient.", flag="COLUMN")
-    ignore: tuple[str, ...] = setting((), list_of(kinds.text), MODEL, "Columns that are no features.", flag="A,B,...")
+    ignore: tuple[str, ...] = setting((), list_of(kinds.text), MODEL, "Columns to leave out.", flag="A,B,...")
     numbers: tuple[str, ...] = setting(
         (), list_of(kinds.text), MODEL, "Columns to read as numbers, whatever they look like.", flag="A,B,...")
     categories: tuple[str, ...] = setting(
         (), list_of(kinds.text), MODEL, "Columns to read as categories.", flag="A,B,...")
     lists: tuple[str, ...] = setting(
-        (), list_of(kinds.text), MODEL, "Columns that hold several categories in a cell.", flag="A,B,...")
+        (), list_of(kinds.text), MODEL, "Columns that hold a list of categories in each cell.", flag="A,B,...")
     weighted: tuple[str, ...] = setting(
-        (), list_of(kinds.text), MODEL, "Lists whose items are written name:weight.", flag="A,B,...")
+        (), list_of(kinds.text), MODEL, "List columns whose items are written as name:weight.", flag="A,B,...")
     times: tuple[str, ...] = setting(
-        (), list_of(kinds.text), MODEL, "Columns of dates or times, in ISO 8601 or counted from 1970.", flag="A,B,...")
+        (), list_of(kinds.text), MODEL, "Columns of dates or times, in ISO 8601 or as Unix timestamps.", flag="A,B,...")
     missing: tuple[str, ...] = setting(
         (), list_of(kinds.any_text), MODEL,
-        "The texts that mean a blank, in place of NA, null and the like. '' leaves only the empty cell.",
+        "The texts that mean a missing value, instead of NA, null and the like. With '', only an empty cell does.",
         flag="A,B,...")
     bucket_values: bool = setting(
-        False, switch, MODEL, "Learn sparse rows' values beyond ±1 in buckets. On if many are beyond ±1,000.",
+        False, switch, MODEL,
+        "In sparse formats, put values beyond ±1 into buckets. It is on by default if many values are beyond ±1,000.",
         flag="on|off", automatic=True, derived_from=("data",))
     reading_version: int = setting(
         2, whole(1, 2), MODEL, "The version of the rules by which rows are read. The first release's is 1.", earlier=1)
     list_separator: str | None = setting(
-        None, kinds.character, MODEL, "What parts a cell's categories, if that is not detected.")
+        None, kinds.character, MODEL, "The character between a list's items, if it is not detected.")
     columns: tuple[str, ...] = setting(
-        (), list_of(kinds.text), MODEL, "The columns of files that have no header. By default the first file's.",
-        flag="A,B,...")
+        (), list_of(kinds.text), MODEL,
+        "The column names for files that have no header. By default they are those of the first file.", flag="A,B,...")
     separator: str | None = setting(
-        None, kinds.character, FREE, "What parts a table's cells, if that is not detected.", flag="CHARACTER",
+        None, kinds.character, FREE, "The character between cells, if it is not detected.", flag="CHARACTER",
         inherited=True)
     header: bool | None = setting(
-        None, switch, FREE, "Whether a table starts with its columns' names, if that is not detected.", flag="on|off",
+        None, switch, FREE, "Whether the first line holds the column names, if that is not detected.", flag="on|off",
         inherited=True)
     decimal: str = setting(
         "auto", one_of("auto", "point", "comma"), FREE, "The decimal mark, where a table leaves it unclear.",
         flag="point|comma", inherited=True)
     encoding: str | None = setting(
-        None, kinds.encoding, FREE, "Of text that is not Unicode. By default Windows-1252.", flag="NAME",
-        inherited=True)
+        None, kinds.encoding, FREE, "The encoding of files that are not Unicode. By default it is Windows-1252.",
+        flag="NAME", inherited=True)
 # fmt: on
 
     def label_names(self, columns: Sequence[str]) -> list[str]:

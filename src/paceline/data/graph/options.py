@@ -23,10 +23,11 @@ class GraphOptions(ReadOptions):
 
     task: str = setting(
         "node", one_of("node", "link", "multiclass", "multilabel", "regression"), MODEL,
-        "link, or node. For nodes the labels show whether it is multiclass, multilabel or regression, or you name it.",
-        flag="TASK")
+        "What to predict: node or link. For nodes, paceline infers multiclass, multilabel or regression from the "
+        "labels. You can also name one of those.", flag="TASK")
     symmetric: bool | None = setting(
-        None, switch, MODEL, "Let every edge run both ways. --task link turns it on.", flag="", derived_from=("task",))
+        None, switch, MODEL, "Treat every edge as going both ways. --task link turns this on.", flag="",
+        derived_from=("task",))
     typed: bool = setting(False, switch, MODEL, "Read the types of nodes and edges.", flag="")
     edge_weight: str | None = setting(
         None, kinds.text, MODEL, "The column that holds each edge's weight.", flag="COLUMN")

@@ -16,12 +16,15 @@ class CtrSettings(EmbeddingSettings):
         "dnn", kinds.model("dnn", "deepfm", "dcn", "din", "mmoe", file="MODEL.py"), MODEL,
         "The network: dnn, deepfm, dcn, din, mmoe, or a MODEL.py of your own.", flag="NAME")
     hidden: tuple[int, ...] = setting(
-        (400, 400, 400), list_of(whole(1, 16384)), MODEL, "Widths of the ReLU layers.", flag="N,N,...",
-        automatic=True, derived_from=("model",))
-    experts: int = setting(4, whole(2, 64), MODEL, "The experts of --model mmoe.", flag="N", derived_from=("model",))
+        (400, 400, 400), list_of(whole(1, 16384)), MODEL,
+        "The widths of the ReLU layers. By default they are 400,400,400.", flag="N,N,...", automatic=True,
+        derived_from=("model",))
+    experts: int = setting(
+        4, whole(2, 64), MODEL, "The number of experts in --model mmoe.", flag="N", derived_from=("model",))
     cross_layers: int = setting(
-        2, whole(1, 16), MODEL, "The cross layers of --model dcn.", flag="N", derived_from=("model",))
-    precision: str = setting("fp32", one_of("fp32", "bf16"), RUN, "Of the hidden layers' products.", flag="fp32|bf16")
+        2, whole(1, 16), MODEL, "The number of cross layers in --model dcn.", flag="N", derived_from=("model",))
+    precision: str = setting(
+        "fp32", one_of("fp32", "bf16"), RUN, "The precision of the hidden layers' matrix products.", flag="fp32|bf16")
     kernel: str = setting(
         "auto", one_of("auto", "native", "blas", "torch", "autograd"), LAUNCH,
         "The matrix kernel: auto, native, blas or torch. With autograd, the PyTorch module computes the model.",

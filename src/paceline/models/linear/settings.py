@@ -27,9 +27,11 @@ class LinearSettings(RowSettings):
         False, switch, MODEL, "Give a table's blank cells weights of their own.", automatic=True,
         derived_from=("optimizer",))
     cross: tuple[str, ...] = setting(
-        (), list_of(kinds.text), MODEL, "Add a feature for each pair of these columns' values. all: of every two.",
+        (), list_of(kinds.text), MODEL,
+        "Add a feature for each combination of values in columns A and B. With all, every pair of columns is crossed.",
         flag="A:B,...")
-    device: str = setting("auto", one_of("auto", "cpu"), LAUNCH, "auto or cpu.", flag="NAME", derived_from=("kernel",))
+    device: str = setting(
+        "auto", one_of("auto", "cpu"), LAUNCH, "Where to compute: auto or cpu.", flag="NAME", derived_from=("kernel",))
 # fmt: on
 
     def why_inapplicable(self, name: str) -> str | None:

@@ -19,14 +19,15 @@ class FileSettings(ReadOptions, Settings):
     """The settings of a job that can read rows from files, and keep tables of their ids."""
 
     bad_rows: str = setting(
-        "error", one_of("error", "skip"), FREE, "Stop at a bad row, or skip and count it.", flag="error|skip")
+        "error", one_of("error", "skip"), FREE, "Whether a malformed row stops the job, or is skipped and counted.",
+        flag="error|skip")
     min_count: int = setting(
-        1, whole(1, 1_000_000), RUN, "An id gets a row of its own once so many rows have held it.", flag="N",
+        1, whole(1, 1_000_000), RUN, "Give an id its own parameters only after it has appeared in N rows.", flag="N",
         inherited=True)
     max_ids: int | None = setting(
-        None, whole(1), RUN, "The most ids to keep. Those longest unseen leave first.", flag="N", inherited=True)
+        None, whole(1), RUN, "Keep at most N ids. The least recently seen are evicted first.", flag="N", inherited=True)
     max_age: int | None = setting(
-        None, whole(1), RUN, "Forget an id that so many steps have not seen.", flag="STEPS", inherited=True)
+        None, whole(1), RUN, "Evict an id that has not appeared for this many steps.", flag="STEPS", inherited=True)
 # fmt: on
 
 
@@ -35,19 +36,20 @@ class FileSettings(ReadOptions, Settings):
 class RowSettings(FileSettings):
     task: str = setting(
         "binary", kinds.joined(one_of("binary", "soft", "multiclass", "regression")), MODEL,
-        "What is predicted of each label: binary, soft, multiclass or regression.", flag="NAME")
+        "The kind of each label: binary, soft, multiclass or regression.", flag="NAME")
     label_weights: tuple[float, ...] = setting(
-        (), list_of(kinds.strength), RUN, "With several labels, what each one's loss is multiplied by.",
-        flag="A,B,...", inherited=True)
+        (), list_of(kinds.strength), RUN, "With several labels, the weight of each one's loss.", flag="A,B,...",
+        inherited=True)
     best_by: str = setting(
-        "logloss", kinds.text, RUN, "The validation figure that chooses the final model.", flag="FIGURE",
-        earlier="auc")
+        "logloss", kinds.text, RUN, "The validation metric that chooses the final model.", flag="FIGURE", earlier="auc")
     add: tuple[str, ...] = setting(
-        (), list_of(kinds.text), RUN, "With --from, columns that become features.", flag="A,B,...")
+        (), list_of(kinds.text), RUN, "With --from, columns to add as new features.", flag="A,B,...")
     lr: float = setting(
-        1.0, kinds.rate, RUN, "Learning rate.", flag="X", automatic=True, derived_from=("optimizer",), inherited=True)
+        1.0, kinds.rate, RUN, "The learning rate.", flag="X", automatic=True, derived_from=("optimizer",),
+        inherited=True)
     negative_rate: float = setting(
-        1.0, kinds.share, RUN, "The share of negative rows that the data kept. Scores are corrected for it.", flag="X",
+        1.0, kinds.share, RUN,
+        "If you downsampled the negative rows, the share that you kept. Scores are corrected for it.", flag="X",
         inherited=True)
     held_out_negative_rate: float | None = setting(
         None, kinds.share, FREE, "The share that the --valid and --test files kept, if it is not --negative-rate.",
@@ -59,8 +61,8 @@ class RowSettings(FileSettings):
         derived_from=("stream",))
     publish_every: float | None = setting(
         None, kinds.seconds, FREE,
-        "How often a stream is saved and exported. By default each second, or five times as long as that takes.",
-        flag="SECONDS", derived_from=("stream",))
+        "How often a stream's model is saved and exported. By default that is every second, or five times the time "
+        "that an export takes if that is longer.", flag="SECONDS", derived_from=("stream",))
 # fmt: on
 
     def check(self) -> None:
@@ -109,29 +111,35 @@ class EmbeddingSettings(RowSettings):
     optimizer: str = setting(
         "adam", one_of("adam", "adagrad", "sgd"), MODEL, "The optimiser: adam, adagrad or sgd.", flag="NAME")
     embedding_dim: int = setting(
-        10, whole(1, 1024), MODEL, "Values for each id.", flag="N", automatic=True)
+        10, whole(1, 1024), MODEL,
+        "The length of each id's embedding. By default it is 10 for ctr, and 64 for retrieval.", flag="N",
+        automatic=True)
     embedding_init: float = setting(
-        0.01, kinds.not_negative, MODEL, "Standard deviation of an id's first values.", automatic=True,
+        0.01, kinds.not_negative, MODEL, "The standard deviation of a new embedding's values.", automatic=True,
         derived_from=("optimizer",))
     embedding_l2: float = setting(
-        0.0, kinds.strength, RUN, "Half this, times the squared norms of a row's embeddings, is added to its loss.",
-        flag="X", inherited=True)
+        0.0, kinds.strength, RUN,
+        "The L2 penalty on embeddings. Half of it, times the squared norms of a row's embeddings, is added to that "
+        "row's loss.", flag="X", inherited=True)
     embed_numbers: bool = setting(
         False, switch, MODEL, "Also give each number's bucket an embedding.", automatic=True, derived_from=("model",))
     embedding_lr: float = setting(
-        0.0, kinds.strength, MODEL, "Adagrad's rate for the table. With 0, --optimizer and --lr step the table too.",
-        flag="X", automatic=True, derived_from=("optimizer",), earlier=0.0)
+        0.0, kinds.strength, MODEL,
+        "Adagrad's learning rate for the embeddings. With 0, they use --optimizer and --lr instead.", flag="X",
+        automatic=True, derived_from=("optimizer",), earlier=0.0)
     embedding_damping: float = setting(
         1.0, kinds.rate, RUN, "Added to the root of an id's summed squared gradients, so that rare ids move less.",
         automatic=True, inherited=True)
     average: int = setting(
-        0, whole(0), MODEL, "Score with the dense weights averaged over up to so many steps. 0: with the last.",
+        0, whole(0), MODEL,
+        "Score with the dense weights averaged over at most this many steps. With 0, the last weights are used.",
         flag="STEPS", automatic=True, derived_from=("optimizer",), earlier=0)
     sequence: tuple[str, ...] = setting(
         (), list_of(kinds.pair("LIST:COLUMN")), MODEL,
-        "A list, oldest item first, that shares the embeddings of that column.", flag="LIST:COLUMN")
+        "Treat the column LIST as a history, oldest item first, that shares the embeddings of COLUMN.",
+        flag="LIST:COLUMN")
     pretrained: tuple[str, ...] = setting(
-        (), list_of(kinds.named_path), RUN, "A table of ids and vectors, from which that column's embeddings start.",
+        (), list_of(kinds.named_path), RUN, "Start the embeddings of COLUMN from a table of ids and vectors.",
         flag="COLUMN:FILE")
     dropout: float = setting(
         0.5, kinds.below_one, RUN, "The share of hidden values dropped in training.", flag="X", automatic=True,
