@@ -24,7 +24,8 @@ class Lines:
         return len(self.spans)
 
     def take(self, picks: Indices | slice) -> "Lines":
-        return Lines(self.text, self.spans[picks] if isinstance(picks, slice) else self.spans.take(picks, axis=0))
+        spans = self.spans[picks] if isinstance(picks, slice) else self.spans.take(picks, axis=0)
+        return Lines(self.text, np.ascontiguousarray(spans))  # Or each parser would be compiled a second time.
 
     def record(self, row: int) -> bytes:
         return self.text[self.spans[row, 0] : self.spans[row, 1]].tobytes()

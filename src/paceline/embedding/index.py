@@ -10,7 +10,7 @@ from paceline.arrays import Array, Ids, Indices
 from paceline.errors import PacelineError
 from paceline.kernels.jit import borrowing, compiled, inlined
 from paceline.kernels.keyed import mix
-from paceline.kernels.memory import prefetch
+from paceline.kernels.memory import leading_zeros, prefetch
 
 MISSING = -1
 MAX_ENTRIES = 2**32 - 1
@@ -24,10 +24,7 @@ _AHEAD = 16  # Lookups miss the cache, so this many are kept in flight.
 
 @compiled
 def _slot_mask(entries: int) -> np.uint64:
-    mask = _ONE
-    while mask < np.uint64(entries):
-        mask += mask + _ONE
-    return mask
+    return ~np.uint64(0) >> np.uint64(leading_zeros(np.uint64(entries) | _ONE))
 
 
 @compiled
@@ -54,11 +51,11 @@ def find(index: Array, stored: Ids, count: int, ids: Ids, add: bool) -> tuple[In
     With `add`, a missing id is appended to `stored`; the caller has made room in both arrays.
     """
     slots = np.empty(len(ids), np.int64)
-    return slots, _find(index, stored, count, ids, add, slots)
+    return slots, fill_slots(index, stored, count, ids, add, slots)
 
 
 @borrowing
-def _find(index: Array, stored: Ids, count: int, ids: Ids, add: bool, slots: Indices) -> int:
+def fill_slots(index: Array, stored: Ids, count: int, ids: Ids, add: bool, slots: Indices) -> int:
     mask, entries = _slot_mask(len(index)), np.uint64(len(index))
     index_address, stored_address = np.int64(index.ctypes.data), np.int64(stored.ctypes.data)
     for at in range(len(ids)):
@@ -105,6 +102,12 @@ def _enter(index: Array, mask: np.uint64, mixed: np.uint64, slot: int) -> None:
     while index[at] != 0:
         at = _next(index, at)
     index[at] = _tag(mixed, mask) | np.uint64(slot + 1)
+
+
+@borrowing
+def fetch_entry(index: Array, wanted: np.uint64) -> None:
+    """Start loading the place where an id is looked for."""
+    prefetch(np.int64(index.ctypes.data) + 4 * np.int64(_home(mix(wanted), len(index))))
 
 
 @borrowing

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices
+from paceline.embedding import index, recent
 from paceline.embedding.growing import GrowingArray
 from paceline.embedding.index import MISSING
-from paceline.embedding.recent import RecentIds
+from paceline.embedding.recent import RecentIds, Rings
 from paceline.embedding.shards import LOGICAL_SHARDS
 from paceline.embedding.table import PAGE_BYTES, KeptRows, Page, TableSpec, gather
-from paceline.kernels.jit import compiled
+from paceline.kernels.jit import borrowing, compiled
 
 # Of each logical shard. A counter must outlast the wait for its id's next rows, so there are more than there are ids.
 _COUNTERS_PER_ID, _FEWEST_COUNTERS, _COUNTERS_WITHOUT_MAX_IDS = 4, 64, 8192
@@ -65,7 +66,7 @@ class LimitedTable:
 
     @property
     def rows(self) -> Floats:
-        """A view by slot, with one spare row at the end. That is no id's, and `sight` zeroes it."""
+        """A view by slot, with one spare row at the end, which is no id's."""
         return self._rows.array[: self._held.extent + 1]
 
     @property
@@ -80,23 +81,36 @@ class LimitedTable:
 
         Return each id's place in `rows`, or MISSING. The places hold until the next call, evicted or not.
         """
-        order = ids.argsort()
-        ids, found = ids[order], np.full(len(ids), MISSING)
-        slots = self._held.find(ids)
-        if self._min_count > 1:
-            assert sightings is not None
-            admitted = slots != MISSING
-            new = np.flatnonzero(~admitted)
-            admitted[new] = self._count(ids[new], sightings[order[new]], step)
-            order, ids, slots = order[admitted], ids[admitted], slots[admitted]
-        new = np.flatnonzero(slots == MISSING)
-        self._held.see(ids, slots, step)
+        slots, fresh, _ = self.sight_steps(ids, np.array([0, len(ids)]), sightings, np.array([step]))
+        slots[slots == self._held.extent] = MISSING
+        self.rows[fresh] = 0
+        fresh = fresh[fresh < self._held.extent]
+        self.rows[fresh, 0] = gather(self.rows, np.full(len(fresh), MISSING), self._held.ids_in(fresh), self._law)
+        return slots
+
+    def sight_steps(
+        self, ids: Ids, cuts: Indices, sightings: Array | None, steps: Indices
+    ) -> tuple[Indices, Indices, Indices]:
+        """Admit and evict for several steps, whose ids lie between `cuts`. A step numbered 0 is passed over.
+
+        No row is written. Return each id's place in `rows` during its step, which is the spare row for one that is
+        not admitted; the places that must be set to first values before a step; and where each step's of those start.
+        """
+        assert sightings is not None or self._min_count == 1
+        bounds = int(steps[steps > 0].min(initial=steps.max())), int(steps.max())
+        sizes = len(ids), int(np.diff(cuts).max())
+        held = self._held.rings(*bounds, *sizes)
+        waiting = self._waiting.rings(*bounds, *(sizes if self._min_count > 1 else (0, 0)))
+        counts = np.zeros(0, np.uint32) if sightings is None else np.ascontiguousarray(sightings, np.uint32)
+        slots, fresh, starts = np.empty(len(ids), np.int64), np.empty(len(ids) + len(steps), np.int64), 0 * cuts
+        room = np.empty(sizes[1], np.uint64), np.empty(sizes[1], np.int64), np.empty(sizes[1], np.int64)
+        _sight(held, waiting, self._min_count, (ids, cuts, counts, steps), room, slots, fresh, starts)
+        del held, waiting  # Arrays that are in view would be copied to grow.
+        fresh = fresh[: starts[-1]]
+        for places in (slots, fresh) if self._min_count > 1 else ():
+            np.putmask(places, places == MISSING, self._held.extent)
         self._make_room(slots)
-        self.rows[slots[new]] = self.rows[-1] = 0
-        self.rows[slots[new], 0] = gather(self.rows, np.full(len(new), MISSING), ids[new], self._law)
-        self._held.forget(step)
-        found[order] = slots
-        return found
+        return slots, fresh, starts
 
     def restore(self, page: Page, step: int) -> None:
         """Ids from a table that had no limits count as seen at `step`."""
@@ -119,16 +133,6 @@ class LimitedTable:
         contents = self.contents()
         self._kept = weakref.ref(contents.kept)
         return contents
-
-    def _count(self, ids: Ids, sightings: Array, step: int) -> Array:
-        """Return which of these ids have now been seen enough."""
-        waiting = self._waiting
-        waiting.see(ids, slots := waiting.find(ids), step)
-        waiting.counts[slots] = counts = waiting.counts[slots] + sightings
-        enough: Array = counts >= self._min_count
-        waiting.drop(slots[enough])
-        waiting.forget(step)
-        return enough
 
     def _make_room(self, changing: Indices) -> None:
         kept = self._kept()
@@ -154,12 +158,50 @@ class Contents:
         return Page(ids[span], self.kept.read(slots[span]), steps[span])
 
 
+@borrowing
+def _sight(
+    held: Rings,
+    waiting: Rings,
+    min_count: int,
+    seen: tuple[Ids, Indices, Array, Indices],
+    room: tuple[Ids, Indices, Indices],
+    slots: Indices,
+    fresh: Indices,
+    starts: Indices,
+) -> None:
+    (ids, cuts, sightings, steps), (missing, places, counters), count = seen, room, 0
+    for number in range(len(steps)):
+        step, first, stop, size = steps[number], cuts[number], cuts[number + 1], 0
+        index.fill_slots(held.entries, held.ids, 0, ids[first:stop], False, slots[first:stop])
+        recent.touch(held, slots[first:stop], step)
+        for at in range(np.uint64(first), np.uint64(stop)):
+            missing[np.uint64(size)], places[np.uint64(size)] = ids[at], at
+            size += slots[at] == MISSING
+        if min_count > 1:
+            index.fill_slots(waiting.entries, waiting.ids, 0, missing[:size], False, counters[:size])
+            recent.see(waiting, missing[:size], counters[:size], step)
+            fresh[count], count = MISSING, count + 1
+        for at in range(size):
+            if min_count > 1:
+                if recent.count_up(waiting, counters[at], sightings[places[at]]) < min_count:
+                    continue
+                recent.drop(waiting, counters[at])
+            slots[places[at]] = fresh[count] = recent.add(held, missing[at], step)
+            count += 1
+        starts[number + 1] = count
+        if step:
+            recent.forget(held, step)
+        if step and min_count > 1:
+            recent.forget(waiting, step)
+
+
 @compiled
 def rows_holding(offsets: Indices, places: Array, count: int) -> Array:
     """Return how many rows hold each of `count` ids. Row i holds `places[offsets[i] : offsets[i + 1]]`."""
     sightings, last_row = np.zeros(count, np.uint32), np.full(count, -1)
     for row in range(len(offsets) - 1):
-        for at in range(offsets[row], offsets[row + 1]):
-            sightings[places[at]] += last_row[places[at]] != row
-            last_row[places[at]] = row
+        for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            place = np.uint64(places[at])
+            sightings[place] += last_row[place] != row
+            last_row[place] = row
     return sightings

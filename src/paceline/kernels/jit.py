@@ -21,6 +21,7 @@ from numba.core.runtime import rtsys
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BUILDING_BLOCKS = frozenset(map(str, Path(__file__).parent.glob("*.py")))
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _LOCK_WAIT_SECONDS, _POLL_SECONDS = 30.0, 0.02
 
 
@@ -68,6 +69,8 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
 
     def compile_then_unlock(self, compile: Callable[[Any], Any], signature: Any) -> Any:
         """Call numba's `compile`. Then release the file lock that a cache miss takes, even after an error."""
+        if isinstance(signature, tuple):  # numba would compile again for each constant that a caller passes.
+            signature = tuple(map(numba.types.unliteral, signature))
         try:
             return compile(signature)
         finally:
@@ -121,12 +124,12 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
 
 def compiled(function: Function) -> Function:
     """Compile on first call. Arithmetic is strict IEEE, so vector and scalar loops give the same bits."""
-    return _cached(function, numba.njit(function, nogil=True, error_model="numpy"))
+    return _cached(function, numba.njit(function, **_OPTIONS))
 
 
 def borrowing(function: Function) -> Function:
     """Compile a function that allocates nothing, without reference counts: in a tight loop they dominate."""
-    return _cached(function, numba.njit(function, nogil=True, error_model="numpy", _nrt=False))
+    return _cached(function, numba.njit(function, **_OPTIONS, _nrt=False))
 
 
 def _cached(function: Function, dispatcher: Any) -> Function:
@@ -162,7 +165,7 @@ def _warn_uncached(reason: str) -> None:
 
 def inlined(function: Function) -> Function:
     """Compile a helper into its compiled callers, which spares the reference counting of a call."""
-    return cast(Function, numba.njit(function, nogil=True, error_model="numpy", inline="always"))
+    return cast(Function, numba.njit(function, **_OPTIONS, inline="always"))
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

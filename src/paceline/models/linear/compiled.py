@@ -1,7 +1,5 @@
 """The linear job's arithmetic: the pieces of one step for a cluster, and many whole steps for one process."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from paceline.arrays import Array, Floats, Ids, Indices
@@ -16,6 +14,7 @@ from paceline.trainer.gradient_sums import FIXED_LIMIT, fixed
 Features = tuple[Indices, Array, Floats]  # each row's offset; each feature's place and value
 Targets = tuple[Floats, Floats, bool]  # each row's label and weight; whether the loss is the squared one
 Cuts = tuple[Indices, Indices]  # where each step's rows start, and its ids; and where the last one's end
+Placed = tuple[Indices, Indices, Indices]  # each id's slot; the slots to clear first; where each step's of those start
 
 _SCATTER, _ONE = np.uint64(0x9E3779B97F4A7C15), np.uint64(1)
 
@@ -104,21 +103,35 @@ def scratch(step_ids: Indices, depth: int, outputs: int) -> tuple[Floats, Floats
     return np.empty((1, depth, widest), np.float32), np.zeros(widest, np.float32), np.zeros(widest, np.int64)
 
 
-def stretches(shard: Shard, name: str, ids: Ids, features: Features, cuts: Cuts) -> Iterator[tuple[Cuts, Indices]]:
-    """Yield the steps that one call of `take_steps` can take, with the slots of their ids.
-
-    That is all of them, or under limits one at a time, since each may evict what the next one reads.
-    """
+def placed(shard: Shard, name: str, ids: Ids, features: Features, cuts: Cuts) -> Placed:
+    """Admit the ids of some steps to a table. Under limits, a step may take over a row that an earlier one used."""
     table, (step_rows, step_ids) = shard.tables[name], cuts
     if not isinstance(table, LimitedTable):
-        yield cuts, table.admit(ids)
-        return
-    for step in np.flatnonzero(np.diff(step_rows)).tolist():  # A step with no good row changes nothing.
-        own, offsets = ids[step_ids[step] : step_ids[step + 1]], features[0][step_rows[step] : step_rows[step + 1] + 1]
-        sightings = rows_holding(offsets, features[1], len(own)) if shard.spec.counts_sightings else None
-        slots = table.sight(own, sightings, shard.age + shard.ledger.step + step + 1)
-        slots[slots < 0] = len(table.rows) - 1  # The spare row, whose zeros are any id's first weight.
-        yield (step_rows[step : step + 2], np.array([0, len(own)])), slots
+        return table.admit(ids), step_ids[:0], np.zeros_like(step_ids)
+    sightings = _sightings(features, cuts) if shard.spec.counts_sightings else None
+    steps = shard.age + shard.ledger.step + np.arange(1, len(step_rows))
+    return table.sight_steps(ids, step_ids, sightings, steps * (np.diff(step_rows) > 0))  # No good row, no change.
+
+
+@compiled
+def _sightings(features: Features, cuts: Cuts) -> Array:
+    (offsets, places, _), (step_rows, step_ids) = features, cuts
+    sightings = np.empty(step_ids[-1], np.uint32)
+    for step in range(len(step_rows) - 1):
+        own = rows_holding(
+            offsets[step_rows[step] : step_rows[step + 1] + 1], places, step_ids[step + 1] - step_ids[step]
+        )
+        for at in range(len(own)):
+            sightings[np.uint64(step_ids[step] + at)] = own[at]
+    return sightings
+
+
+@borrowing
+def clear_rows(table: Floats, slots: Indices) -> None:
+    for slot in slots:
+        for state in range(table.shape[1]):
+            for output in range(table.shape[2]):
+                table[slot, state, output] = 0
 
 
 @borrowing
@@ -126,7 +139,7 @@ def take_steps(
     features: Features,
     targets: Targets,
     steps: Cuts,
-    parameters: tuple[Floats, Indices, Floats],
+    parameters: tuple[Floats, Placed, Floats],
     optimiser: tuple[int, Floats, bool, int],
     room: tuple[Floats, Floats, Indices],
     found: Floats,
@@ -136,7 +149,8 @@ def take_steps(
     A step's weights are gathered into one long row, with the intercept last, so that the rule is vectorised.
     """
     offsets, places, values = features
-    (labels, row_weights, is_squared), (step_rows, step_ids), (table, slots, intercept) = targets, steps, parameters
+    (labels, row_weights, is_squared), (step_rows, step_ids), (table, own, intercept) = targets, steps, parameters
+    slots, fresh, fresh_starts = own
     (rule, constants, takes_mean, bits), (block, gradient, exact) = optimiser, room
     weights, depth = block[0, 0], table.shape[1]
     scale, largest, address = np.float32(2.0**bits), 0, np.int64(table.ctypes.data)
@@ -144,6 +158,7 @@ def take_steps(
         first, count, rows = step_ids[step], step_ids[step + 1] - step_ids[step], step_rows[step + 1] - step_rows[step]
         if not rows:
             continue
+        clear_rows(table, fresh[fresh_starts[step] : fresh_starts[step + 1]])
         for at in range(count):
             prefetch(address + slots[np.uint64(min(first + at + 48, len(slots) - 1))] * table.strides[0])
             slot = np.uint64(slots[np.uint64(first + at)])

@@ -117,9 +117,9 @@ class CompiledLinearModel(LinearModel):
             take, room = wide.take_steps, (*room, np.empty(self.outputs, np.float32))
         intercept, logits = shard.optimiser.blocks[INTERCEPT], np.empty((len(steps), *self.logits_shape), np.float32)
         table, cuts = shard.tables[TABLE], (steps.step_rows, steps.step_ids)
-        for stretch, slots in compiled.stretches(shard, TABLE, steps.ids[TABLE], features, cuts):
-            if not take(features, targets, stretch, (table.rows, slots, intercept), optimiser, room, logits):
-                raise overflow(TABLE, bits or 0)
+        placed = compiled.placed(shard, TABLE, steps.ids[TABLE], features, cuts)
+        if not take(features, targets, cuts, (table.rows, placed, intercept), optimiser, room, logits):
+            raise overflow(TABLE, bits or 0)
         shard.note_steps(len(steps.step_rows) - 1, len(steps))
         return logits
 

@@ -11,7 +11,7 @@ from paceline.embedding.rules import step_row
 from paceline.kernels.jit import borrowing, compiled, inlined
 from paceline.kernels.logistic import logit_gradient
 from paceline.kernels.memory import prefetch
-from paceline.models.linear.compiled import Cuts, Features
+from paceline.models.linear.compiled import Cuts, Features, Placed, clear_rows
 from paceline.trainer.gradient_sums import FIXED_LIMIT, fixed
 
 # Each head's [kind, first output, end], and its [centre, spread, weight].
@@ -95,14 +95,15 @@ def take_steps(
     features: Features,
     targets: tuple[Floats, Floats, HeadForm],
     steps: Cuts,
-    parameters: tuple[Floats, Indices, Floats],
+    parameters: tuple[Floats, Placed, Floats],
     optimiser: tuple[int, Floats, bool, int],
     room: tuple[Floats, Floats, Indices, Floats],
     found: Floats,
 ) -> bool:
     """It is `compiled.take_steps`, with each id's weights side by side in the long row."""
     offsets, places, values = features
-    (labels, row_weights, heads), (step_rows, step_ids), (table, slots, intercept) = targets, steps, parameters
+    (labels, row_weights, heads), (step_rows, step_ids), (table, placed, intercept) = targets, steps, parameters
+    slots, fresh, fresh_starts = placed
     (rule, constants, takes_mean, bits), (block, gradient, exact, grads) = optimiser, room
     weights, depth, width = block[0, 0], table.shape[1], np.uint64(table.shape[2])
     scale, largest, address = np.float32(2.0**bits), 0, np.int64(table.ctypes.data)
@@ -110,6 +111,7 @@ def take_steps(
         first, count, rows = step_ids[step], step_ids[step + 1] - step_ids[step], step_rows[step + 1] - step_rows[step]
         if not rows:
             continue
+        clear_rows(table, fresh[fresh_starts[step] : fresh_starts[step + 1]])
         last = np.uint64(count) * width
         for at in range(count):
             prefetch(address + slots[np.uint64(min(first + at + 48, len(slots) - 1))] * table.strides[0])
