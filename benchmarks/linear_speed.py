@@ -37,6 +37,8 @@ def main():
             "one-core": ours(text, cores=CORES[:1]),
             "libsvm": ours(libsvm),
             "criteo": ours(criteo),
+            "max-ids": ours(text, "--max-ids", given.rows // 4),  # Under half of the ids that the rows hold.
+            "min-count": ours(text, "--min-count", 2),
         }
         speeds = {name: [] for name in contenders}
         for number in range(given.rounds + 1):  # The first round only warms the caches.
@@ -54,6 +56,8 @@ def main():
     print("\nRatios of speed: median (least to greatest round)")
     for name in list(contenders)[1:]:
         print_ratio(speeds, name, "vw", "aim 5" * (name == "paceline"))
+    for name in ("max-ids", "min-count"):
+        print_ratio(speeds, name, "paceline")
 
 
 if __name__ == "__main__":

@@ -12,9 +12,11 @@ import pytest
 import xxhash
 from numba.core import caching
 
+from paceline.cli import display
 from paceline.kernels import jit
 from paceline.kernels.hashing import hash_text
 from paceline.kernels.keyed import centred_array, draw, key_for, permutation, rank_of
+from paceline.kernels.runs import add_scaled, write_scaled
 
 
 def test_the_hash_is_xxh64():
@@ -76,6 +78,30 @@ def outcome(add):
 
 def refuse(*_):
     raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_compiling_is_shown_and_loading_is_not(start, capsys, monkeypatch):
+    monkeypatch.setattr(display, "_FEW_FUNCTIONS", 1)
+    for is_shown in (True, False):
+        with display.Display():
+            start()(1)
+        assert ("Compiling for this processor" in capsys.readouterr().err) == is_shown
+
+
+@pytest.mark.parametrize("count", range(20))
+def test_short_runs_have_the_bits_of_a_plain_loop_and_touch_nothing_else(count):
+    source, before = np.random.default_rng(count).standard_normal((2, 22), np.float32)
+    written, added, factor = before.copy(), before.copy(), np.float32(0.3)
+    scale_both(written.ctypes.data + 4, added.ctypes.data + 4, source.ctypes.data + 4, factor, count)
+    is_inside = (np.arange(22) > 0) & (np.arange(22) <= count)
+    assert written.tobytes() == np.where(is_inside, factor * source, before).tobytes()
+    assert added.tobytes() == np.where(is_inside, before + factor * source, before).tobytes()
+
+
+@numba.njit
+def scale_both(written, added, source, factor, count):
+    write_scaled(written, source, factor, count)
+    add_scaled(added, source, factor, count)
 
 
 @pytest.mark.parametrize("ending", ["nbi", "nbc"])

@@ -92,6 +92,44 @@ def test_the_native_kernel_is_right_with_narrower_registers(processor, features)
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=os.path.dirname(__file__), check=True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("machine", "lanes", "tile"), [("x86_64", 16, (5, 80)), ("aarch64", 4, (4, 16))])
+def test_the_tiles_of_avx512_and_of_arm_are_right_on_this_processor(tmp_path, machine, lanes, tile):
+    """LLVM makes vectors of any width from this processor's own."""
+    script = f"""
+import platform
+from unittest import mock
+from paceline.kernels import vectors
+vectors.LANES, vectors.VECTOR = {lanes}, vectors.ir.VectorType(vectors.FLOAT, {lanes})
+with mock.patch.object(platform, "machine", lambda: {machine!r}):
+    from paceline.kernels import tile
+assert (tile.TILE_ROWS, tile.TILE_COLUMNS) == {tile}
+from test_dense import *
+for seed in range(25): check_against_autograd(choice.make_kernel("native"), seed)
+for seed in range(60): test_skipping_zeros_gives_the_values_of_the_whole_product(seed)
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": f"{ROOT}/tests"}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=os.path.dirname(__file__), check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 target")
+def test_the_kernel_compiles_to_avx512s_multiply_adds(tmp_path):
+    """The code is only read, since this processor may be unable to run it."""
+    script = """
+from numba import float32, int64
+from paceline.models.layers import products
+matrix = float32[:, ::1]
+for product in (products.multiply, products.multiply_skipping):
+    product.compile(signature := (matrix, float32[:, :, ::1], matrix, matrix, int64, matrix))
+    fused = [line for line in product.inspect_asm(signature).splitlines() if "vfmadd" in line]
+    assert fused and all("%zmm" in line and "%rsp" not in line for line in fused), fused
+"""
+    features = "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq"
+    target = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | target, check=True)
+
+
 def test_bfloat16_is_close_but_really_rounds():
     values = mlp.initial_values(0, mlp.shapes(50, (64, 64)))
     inputs, errors = np.random.default_rng(0).standard_normal((200, 50), np.float32), np.ones(200, np.float32)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.cli.options import drop_messages, echo
 from paceline.errors import printable
+from paceline.kernels import jit
 from paceline.metrics.evaluation import running_text, shown
 from paceline.reports.charts import bytes_text
 from paceline.trainer.streams import ENDLESS
@@ -15,7 +16,7 @@ from paceline.trainer.streams import ENDLESS
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_PLAIN_LINE_SECONDS = 5.0
+_PLAIN_LINE_SECONDS, _FEW_FUNCTIONS = 5.0, 5
 _FIGURE_NAMES = {"accuracy": "accuracy", "f1": "F1", "auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE"}
 _FIGURE_NAMES |= {"mrr": "MRR"}
 
@@ -39,12 +40,15 @@ class Display:
         self._bar = progress_bar() if has_bar and sys.stderr.isatty() and not quiet else None
         self._last_step = 0
         self._first: dict[str, Any] | None = None
-        self._printed_at = -_PLAIN_LINE_SECONDS
+        self._printed_at = self._compiling_said_at = -_PLAIN_LINE_SECONDS
+        self._compiled = 0
 
     def __enter__(self) -> "Display":
+        jit.watchers.append(self._note_compiling)
         return self
 
     def __exit__(self, *_: object) -> None:
+        jit.watchers.remove(self._note_compiling)
         if self._bar:
             with suppress(OSError):
                 self._bar.stop()
@@ -78,6 +82,13 @@ class Display:
                     total=None if self._last_step >= ENDLESS else self._last_step,
                 )
                 self._bar.start()
+
+    def _note_compiling(self) -> None:
+        self._compiled += 1
+        if self._compiled >= _FEW_FUNCTIONS and time.monotonic() - self._compiling_said_at >= _PLAIN_LINE_SECONDS:
+            self._compiling_said_at = time.monotonic()
+            text = f"Compiling for this processor, which is needed only once: function {self._compiled}."
+            self.observe("notice", {"text": text})
 
     def _print(self, text: str) -> None:
         if self._bar:

@@ -26,6 +26,7 @@ from paceline.cli.options import (
 from paceline.config.sources import Given, gather
 from paceline.errors import PacelineError
 from paceline.jobs import NAMED, USERS_OWN
+from paceline.machine import lasting_objects
 from paceline.storage import Location
 from paceline.temporary import scratch_folder
 
@@ -96,7 +97,7 @@ def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> Non
     towers = {"query": "user_id,history", "item": "item_id,kind", "sequence": "history:item_id"}
     given = gather((federated or cluster) | (towers if chosen["job"] == "retrieval" else {}) | chosen)
     with scratch_folder() as scratch:
-        echo("Generating synthetic rows. The first run also compiles, for about a minute.", err=True)
+        echo("Generating synthetic rows. The first run also compiles, for about half a minute.", err=True)
         job = given["job"]
         rows = rows or _DEMO_ROWS[job]
         given |= gather({"data": write_rows(job, scratch / "train", rows, seed=0, files=None if job == "graph" else 3)})
@@ -132,8 +133,9 @@ def _run(
     auto_resume: bool = False,
     prints_result: bool = True,
 ) -> None:
-    from paceline.cli.display import Display, summary_lines
-    from paceline.runs.train import train
+    with lasting_objects():
+        from paceline.cli.display import Display, summary_lines
+        from paceline.runs.train import train
 
     try:
         with Display() as display, redirect_stdout(sys.stderr if as_json else sys.stdout):  # A user's code may print.

@@ -200,7 +200,10 @@ def _trim(rings: Rings, head: int, step: int, too_old: int) -> None:
     while nodes[head, _COUNT]:
         if not rings.unchecked[head]:
             _sort(rings, head)
-            rings.unchecked[head], nodes[head, _STEP] = nodes[head, _COUNT], max(step, nodes[nodes[head, _OLDER], _STEP])
+            rings.unchecked[head], nodes[head, _STEP] = (
+                nodes[head, _COUNT],
+                max(step, nodes[nodes[head, _OLDER], _STEP]),
+            )
         node = int(np.int64(nodes[head, _NEWER]))
         if nodes[node, _STEP] > nodes[head, _STEP]:  # Seen since the sort, and so newer than all that were not.
             _unlink(nodes, head, node)

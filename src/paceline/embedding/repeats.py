@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paceline.arrays import Array, Ids
+from paceline.arrays import Array, Floats, Ids
 from paceline.embedding.index import distinct
 from paceline.kernels.jit import compiled
+from paceline.kernels.runs import add_scaled
 
 
 def summed_by_id(gradients: Sequence[tuple[Ids, Array]]) -> tuple[Ids, Array]:
@@ -21,8 +22,22 @@ def summed_by_id(gradients: Sequence[tuple[Ids, Array]]) -> tuple[Ids, Array]:
     return ids, total
 
 
-@compiled
 def add_rows(total: Array, places: Array, sums: Array) -> None:
+    if total.dtype == sums.dtype == np.float32 and total.flags.c_contiguous:
+        _add_floats(total, places, np.ascontiguousarray(sums))
+    else:
+        _add_any(total, places, sums)
+
+
+@compiled
+def _add_floats(total: Floats, places: Array, sums: Floats) -> None:
+    out, values, width = np.int64(total.ctypes.data), np.int64(sums.ctypes.data), sums.shape[1]
+    for at in range(len(places)):
+        add_scaled(out + np.int64(places[at]) * total.strides[0], values + 4 * width * at, 1, width)
+
+
+@compiled
+def _add_any(total: Array, places: Array, sums: Array) -> None:
     for at in range(len(places)):
         place = np.uint64(places[at])
         for column in range(sums.shape[1]):

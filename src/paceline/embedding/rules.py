@@ -13,14 +13,16 @@ import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
 from paceline.errors import InputError
-from paceline.kernels.jit import compiled, inlined
+from paceline.kernels.jit import borrowing, compiled, inlined
 from paceline.kernels.memory import prefetch
+from paceline.kernels.runs import write_scaled
 
 _SGD, _MOMENTUM, _ADAGRAD, _ADAM, _FTRL, _ASSIGN = range(6)
 
 # State that decays into denormal numbers makes every later step many times slower, so it stops at zero.
 NEGLIGIBLE = np.float32(1e-30)
 
+_LONG_ROW = 320  # values
 _ABOVE_ZERO, _BELOW_ONE = ("alpha", "eps"), ("momentum", "betas")
 
 
@@ -54,7 +56,7 @@ class Rule:
 
     def apply(self, rows: Floats, slots: Indices, sums: Array, scale: float, step: int) -> None:
         """Step each of the distinct `slots` by the gradient `sums * scale`."""
-        _step_rows(self.code, np.array(self.constants(step), np.float32), rows, slots, sums, scale)
+        _step_rows(self.code, np.array(self.constants(step), np.float32), rows, slots, np.ravel(sums), scale)
 
 
 @dataclass(frozen=True)
@@ -229,12 +231,31 @@ def step_row(code: int, constants: Floats, rows: Floats, slot: np.uint64, gradie
 
 @compiled
 def _step_rows(code: int, constants: Floats, rows: Floats, slots: Indices, sums: Array, scale: float) -> None:
-    gradient = np.empty(rows.shape[2], np.float32)
-    for at in range(len(slots)):
-        if at + 8 < len(slots):
-            upcoming = np.int64(rows.ctypes.data) + slots[at + 8] * rows.strides[0]
+    """Short rows are gathered into one long row, so that the rule is vectorised. `sums` is flat."""
+    (_, depth, dim), table = rows.shape, np.int64(rows.ctypes.data)
+    together = max(1, _LONG_ROW // max(1, dim))
+    gradient = np.empty(together * dim, np.float32)
+    block = np.empty((1, depth, together * dim if together > 1 else 0), np.float32)
+    for first in range(0, len(slots), together):
+        count = min(together, len(slots) - first)
+        for at in range(count * dim):
+            gradient[at] = sums[np.uint64(first * dim + at)] * scale
+        for at in range(first + together, min(first + 2 * together, len(slots))):
             for offset in range(0, min(rows.strides[0] + 63, 256), 64):
-                prefetch(upcoming + offset)
-        for column in range(len(gradient)):
-            gradient[column] = sums[at, column] * scale
-        step_row(code, constants, rows, np.uint64(slots[at]), gradient)
+                prefetch(table + slots[at] * rows.strides[0] + offset)
+        if together > 1:
+            _move(rows, slots[first : first + count], block, True)
+        own, slot = (block, 0) if together > 1 else (rows, slots[first])
+        step_row(code, constants, own, np.uint64(slot), gradient[: count * dim])
+        if together > 1:
+            _move(rows, slots[first : first + count], block, False)
+
+
+@borrowing
+def _move(rows: Floats, slots: Indices, block: Floats, gathers: bool) -> None:
+    dim = rows.shape[2]
+    for at in range(len(slots)):
+        for state in range(rows.shape[1]):
+            own = np.int64(rows.ctypes.data) + slots[at] * rows.strides[0] + state * rows.strides[1]
+            beside = np.int64(block.ctypes.data) + state * block.strides[1] + 4 * dim * at
+            write_scaled(beside if gathers else own, own if gathers else beside, 1, dim)

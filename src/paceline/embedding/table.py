@@ -15,6 +15,7 @@ from paceline.embedding.growing import GrowingArray, zeros
 from paceline.kernels.jit import compiled
 from paceline.kernels.keyed import centred, mix, unit
 from paceline.kernels.memory import prefetch
+from paceline.kernels.runs import write_scaled
 
 PAGE_BYTES = 8 << 20
 
@@ -192,17 +193,16 @@ def gather(rows: Floats, slots: Indices, ids: Ids, law: _Law) -> Floats:
     dim = rows.shape[2]
     values = np.empty((len(slots), dim), np.float32)
     for at in range(len(slots)):
-        if at + 8 < len(slots):
-            upcoming = np.int64(rows.ctypes.data) + slots[at + 8] * rows.strides[0]
+        if at + 16 < len(slots):
+            upcoming = np.int64(rows.ctypes.data) + slots[at + 16] * rows.strides[0]
             prefetch(upcoming)
             prefetch(upcoming + 4 * dim - 1)
         if slots[at] == index.MISSING:
             for column in range(dim):
                 values[at, column] = _first_value(law, ids[at], column)
         else:
-            slot = np.uint64(slots[at])
-            for column in range(dim):
-                values[at, column] = rows[slot, 0, column]
+            own = np.int64(rows.ctypes.data) + slots[at] * rows.strides[0]
+            write_scaled(np.int64(values.ctypes.data) + 4 * dim * at, own, 1, dim)
     return values
 
 

@@ -24,6 +24,8 @@ _BUILDING_BLOCKS = frozenset(map(str, Path(__file__).parent.glob("*.py")))
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _LOCK_WAIT_SECONDS, _POLL_SECONDS = 30.0, 0.02
 
+watchers: list[Callable[[], None]] = []  # Each is called as this process starts to compile a function.
+
 
 @cache
 def _checksum(file: str) -> int:
@@ -86,6 +88,8 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
                 time.sleep(_POLL_SECONDS)
             except Exception:
                 break
+        for watch in watchers if found is None else ():
+            watch()
         return found
 
     def save_overload(self, signature: Any, compiled: Any) -> None:

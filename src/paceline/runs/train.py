@@ -6,18 +6,15 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline import mirrors
 from paceline.cluster import running_job
-from paceline.cluster.handshake import default_threads
 from paceline.config.schema import Settings
 from paceline.config.sources import Given, build, read_config, write_config
 from paceline.errors import InputError, PacelineError
 from paceline.jobs import DEFAULT, job_type
 from paceline.launch.environment import read_slot, with_current_address
-from paceline.launch.failed_start import failure_shared
-from paceline.launch.launcher import Launcher, RemoteLauncher
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.rendezvous import COORDINATOR, Rendezvous
 from paceline.runs import resuming
@@ -34,6 +31,9 @@ from paceline.trainer.job_type import Notify, RoundJob, step_job
 from paceline.trainer.setup import Setup
 from paceline.trainer.trainer import Observer, trainer_type
 
+if TYPE_CHECKING:
+    from paceline.launch.launcher import Launcher, RemoteLauncher
+
 _CHECK_STEPS = 10
 _PREDECESSOR_SECONDS = 10.0  # A job that is started again may find the one before it still ending.
 _LAUNCHERS_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PADDLE_TRAINERS", "PADDLE_TRAINERS_NUM")
@@ -48,7 +48,7 @@ def train(
     job: object = None,
     checking: bool = False,
     auto_resume: bool = False,
-    placer: RemoteLauncher | None = None,
+    placer: "RemoteLauncher | None" = None,
 ) -> dict[str, Any]:
     """Return the run's summary. A new run's folder is made only once its settings and data have passed.
 
@@ -77,7 +77,7 @@ def _train(
     job: object,
     checking: bool,
     auto_resume: bool,
-    placer: RemoteLauncher | None,
+    placer: "RemoteLauncher | None",
 ) -> dict[str, Any]:
     def notify(text: str) -> None:
         observe("notice", {"text": text})
@@ -103,9 +103,11 @@ def _train(
         private = held.enter_context(PrivateFolder.create())
         site = Rendezvous.of(typed, slot) if given.get("on") != "ray" else Rendezvous(typed)
         if slot is not None and not slot.hosts_coordinator:
-            return Launcher(site, private, folder, observe, running_job.wrap(job) if job else b"").follow()
+            return _launcher(site, private, folder, observe, running_job.wrap(job) if job else b"").follow()
         starting = held.enter_context(ExitStack())
         if slot is not None and (others := slot.workers + slot.servers - 1):
+            from paceline.launch.failed_start import failure_shared
+
             starting.enter_context(failure_shared(site.launch_config(COORDINATOR, 0, private, ""), others, notify))
         if resume:
             if not folder.config.is_file():
@@ -123,6 +125,8 @@ def _train(
             given = {name: value for name, value in given.items() if name != "source"}
         setup = prepare(given, folder.path, private.path, origin, last is not None, notify)
         if slot is not None and "threads" not in typed:  # Only this machine's workers share its cores.
+            from paceline.cluster.handshake import default_threads
+
             setup = _with_threads(setup, default_threads(setup.settings, slot.local_processes, slot.cores))
         recording = Recording(setup.settings, folder, observe, step_job(setup.settings).observer(setup))
         if setup.settings.on == "ray":
@@ -142,7 +146,7 @@ def _train(
                     notify(f"Warning: {text}")
                 if slot is not None:  # The other ranks cannot know, and would wait.
                     starting.close()
-                    Launcher(site, private, folder, observe, serialised_job).lead(replace(setup, finished=True), claim)
+                    _launcher(site, private, folder, observe, serialised_job).lead(replace(setup, finished=True), claim)
                 return summary
             done = last.progress.step
             finished = f"The run has taken all its {done} steps already; raise --epochs or --steps for more."
@@ -167,7 +171,7 @@ def _train(
             work = partial(_train_here, setup, recording.observe)
         else:
             work = partial(
-                Launcher(site, private, folder, recording.observe, serialised_job).lead, setup, claim, placer
+                _launcher(site, private, folder, recording.observe, serialised_job).lead, setup, claim, placer
             )
         return work() if checking else recording.of(work)
 
@@ -182,6 +186,13 @@ def check(given: Given, scratch: Path, *, observe: Observer, job: object = None)
     length = {} if "steps" in given else {"steps": _CHECK_STEPS}
     length |= {"max_restarts": 0, "tensorboard": False}
     return train(given | length, scratch, resume=False, observe=observe, job=job, checking=True)
+
+
+def _launcher(site: Rendezvous, private: PrivateFolder, folder: RunFolder, observe: Observer, job: bytes) -> "Launcher":
+    """One process starts a tenth of a second sooner without the cluster's code."""
+    from paceline.launch.launcher import Launcher
+
+    return Launcher(site, private, folder, observe, job)
 
 
 def _claim_again(folder: RunFolder, given: Given, held: ExitStack, notify: Notify) -> int:

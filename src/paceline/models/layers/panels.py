@@ -4,8 +4,11 @@ import numpy as np
 
 from paceline.arrays import Floats
 from paceline.kernels.jit import compiled
+from paceline.kernels.memory import copy_bytes
 from paceline.kernels.tile import TILE_COLUMNS, transpose_square
 from paceline.kernels.vectors import LANES
+
+_PACKED_ROWS = 16  # Panels crowd the same cache sets, so each gets several rows at once.
 
 
 @compiled
@@ -22,11 +25,15 @@ def pack(matrix: Floats) -> Floats:
     depth, columns = matrix.shape
     whole, count = columns // TILE_COLUMNS, -(-columns // TILE_COLUMNS)
     panels = aligned(count * depth * TILE_COLUMNS).reshape(count, depth, TILE_COLUMNS)
+    assert not whole or matrix.strides[1] == 4
+    source, target = np.int64(matrix.ctypes.data), np.int64(panels.ctypes.data)
+    for first in range(0, depth, _PACKED_ROWS):
+        for panel in range(whole):
+            for row in range(first, min(first + _PACKED_ROWS, depth)):
+                own = source + row * matrix.strides[0] + 4 * panel * TILE_COLUMNS
+                copy_bytes(target + 4 * (panel * depth + row) * TILE_COLUMNS, own, 4 * TILE_COLUMNS)
     # Unsigned indices, here and below, spare the test for negative ones that stops vectorisation.
     for row in range(depth):
-        for panel in range(whole):
-            for column in range(TILE_COLUMNS):
-                panels[panel, row, column] = matrix[row, np.uint64(panel * TILE_COLUMNS + column)]
         for panel in range(whole, count):
             for column in range(TILE_COLUMNS):
                 panels[count - 1, row, column] = 0
@@ -40,8 +47,8 @@ def transpose(source: Floats, target: Floats) -> None:
     """Write `source.T` to the top left of `target`."""
     rows, columns = source.shape
     whole_rows, whole_columns = rows - rows % LANES, columns - columns % LANES
-    for row in range(0, whole_rows, LANES):
-        for column in range(0, whole_columns, LANES):
+    for column in range(0, whole_columns, LANES):  # In the target's order, whose rows would crowd the same cache sets.
+        for row in range(0, whole_rows, LANES):
             transpose_square(
                 np.int64(source.ctypes.data) + row * source.strides[0] + 4 * column, source.strides[0],
                 np.int64(target.ctypes.data) + column * target.strides[0] + 4 * row, target.strides[0],

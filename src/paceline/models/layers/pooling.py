@@ -4,35 +4,47 @@ import numpy as np
 
 from paceline.arrays import Array, Floats, Indices
 from paceline.kernels.jit import compiled
+from paceline.kernels.runs import add_scaled, write_scaled
 
 Features = tuple[Indices, Indices, Array, Floats]  # each row's offset; each feature's place, field and value
 
 
-@compiled
 def pooled(features: Features, embeddings: Floats, count: int, dim: int, numbers: Floats) -> Floats:
     """Return the sum of value times embedding in each of `count` fields, side by side, and then the numbers."""
-    offsets, places, fields, values = features
     inputs = np.zeros((len(numbers), count * dim + numbers.shape[1]), np.float32)
-    for row in range(len(numbers)):
-        for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            place, first, value = np.uint64(places[at]), fields[at] * dim, values[at]
-            for column in range(dim):
-                inputs[row, np.uint64(first + column)] += value * embeddings[place, column]
-        for column in range(numbers.shape[1]):
-            inputs[row, np.uint64(count * dim + column)] = numbers[row, column]
+    inputs[:, count * dim :] = numbers
+    _pool(features, np.ascontiguousarray(embeddings, np.float32), dim, inputs)
     return inputs
 
 
 @compiled
+def _pool(features: Features, embeddings: Floats, dim: int, inputs: Floats) -> None:
+    (offsets, places, fields, values), table = features, np.int64(embeddings.ctypes.data)
+    for row in range(len(inputs)):
+        own = np.int64(inputs.ctypes.data) + row * inputs.strides[0]
+        for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            add_scaled(own + 4 * dim * fields[at], table + places[at] * embeddings.strides[0], values[at], dim)
+
+
 def feature_grads(features: Features, embeddings: Floats, dim: int, of_inputs: Floats, penalties: Floats) -> Floats:
     """The penalty is a part of each row's loss, so that it too is the same under any slicing."""
-    offsets, places, fields, values = features
-    grads = np.zeros((offsets[-1] - offsets[0], embeddings.shape[1]), np.float32)
-    for row in range(len(penalties)):
-        for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            first, value, own = fields[at] * dim, values[at], at - np.uint64(offsets[0])
-            for column in range(dim):
-                grads[own, column] = value * of_inputs[row, np.uint64(first + column)]
-            for column in range(embeddings.shape[1] if penalties[row] else 0):
-                grads[own, column] += penalties[row] * embeddings[places[at], column]
+    offsets, width = features[0], embeddings.shape[1]
+    grads = (np.empty if width == dim else np.zeros)((offsets[-1] - offsets[0], width), np.float32)
+    embeddings, of_inputs = (np.ascontiguousarray(each, np.float32) for each in (embeddings, of_inputs))
+    _spread(features, embeddings, dim, of_inputs, penalties, grads)
     return grads
+
+
+@compiled
+def _spread(
+    features: Features, embeddings: Floats, dim: int, of_inputs: Floats, penalties: Floats, grads: Floats
+) -> None:
+    (offsets, places, fields, values), table = features, np.int64(embeddings.ctypes.data)
+    out, width = np.int64(grads.ctypes.data), embeddings.shape[1]
+    for row in range(len(penalties)):
+        own, penalty = np.int64(of_inputs.ctypes.data) + row * of_inputs.strides[0], penalties[row]
+        for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            write_scaled(out, own + 4 * dim * fields[at], values[at], dim)
+            if penalty:
+                add_scaled(out, table + places[at] * embeddings.strides[0], penalty, width)
+            out += 4 * width
