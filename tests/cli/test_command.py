@@ -143,6 +143,7 @@ def test_cuda_without_a_gpu_is_refused(rows, tmp_path):
     assert "needs a CUDA GPU" in command("train", "ctr", rows, "--device", "cuda", "--out", tmp_path, status=2).stderr
 
 
+@pytest.mark.slow
 def test_workers_can_train_on_a_pipe(rows, tmp_path):
     text = "".join(path.read_text() for path in sorted(rows.iterdir()))
     command("train", "ctr", "-", "--hidden", 8, "--servers", 1, "--threads", 1, "--out", tmp_path / "piped", input=text)

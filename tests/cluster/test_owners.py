@@ -299,7 +299,7 @@ def test_a_replacement_gets_only_the_lost_copies_wherever_it_ranks(machines, los
     assert len({server for server, _ in after.primaries()}) == 6
 
 
-@pytest.mark.parametrize("shared", [True, False], ids=["shared", "mixed"])
+@pytest.mark.parametrize("shared", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["shared", "mixed"])
 def test_real_servers_save_resume_past_damage_and_test_the_best_epoch(rows, unseen_rows, tmp_path, monkeypatch, shared):
     log, run = tmp_path / "relayed", tmp_path / "run"
     planned = {("coordinator", 0): partial(faults.log_table_bytes, log)}

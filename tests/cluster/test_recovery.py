@@ -212,11 +212,8 @@ def test_each_launcher_of_a_spread_job_starts_its_own_member_again(clicks, tmp_p
     assert_as_undisturbed(job.run, steps, "ctr", clicks, **CLICKS)
 
 
-@pytest.mark.parametrize(
-    "limits",
-    [{}, pytest.param({"min_count": 2, "max_ids": 1024, "max_age": 4}, marks=pytest.mark.slow)],
-    ids=["all ids", "limits"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("limits", [{}, {"min_count": 2, "max_ids": 1024, "max_age": 4}], ids=["all ids", "limits"])
 def test_deaths_between_two_servers_in_a_save_and_in_the_final_scoring(rows, unseen_rows, tmp_path, limits):
     deaths = {
         ("worker", 1): partial(faults.die_once_between_two_servers, 2, tmp_path / "a"),

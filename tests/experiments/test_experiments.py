@@ -184,7 +184,7 @@ def test_a_folder_of_other_files_is_refused(tmp_path):
         given("experiment", toml(tmp_path, "[variants.a]"), tmp_path)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_a_stop_leaves_no_process_and_keeps_the_finished_runs(rows, tmp_path, how):
     cluster = "workers = 1\nservers = 1" if how == signal.SIGINT else ""
     file = toml(tmp_path, f"seeds = 1\n{BASE}[variants.short]\n[variants.endless]\nsteps = 1_000_000_000\n{cluster}")

@@ -230,6 +230,7 @@ def test_a_stop_changes_no_bit_with_norms_residuals_and_adams_state(sites, tmp_p
     assert_same_bits(arrays(tmp_path / "stopped"), arrays(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_is_restarted_and_changes_no_bit(sites, tmp_path):
     def kill_after_round_one(kind, details):
         if kind == "metrics" and details["round"] == 1:

@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 import xxhash
 from numba.core import caching
+from support import COMMAND, DEADLINE_S
 
 from paceline.cli import display
 from paceline.kernels import jit
 from paceline.kernels.hashing import hash_text
 from paceline.kernels.keyed import centred_array, draw, key_for, permutation, rank_of
 from paceline.kernels.runs import add_scaled, write_scaled
+from paceline.models.rows import rehearsal
 
 
 def test_the_hash_is_xxh64():
@@ -86,6 +88,21 @@ def test_compiling_is_shown_and_loading_is_not(start, capsys, monkeypatch):
         with display.Display():
             start()(1)
         assert ("Compiling for this processor" in capsys.readouterr().err) == is_shown
+
+
+@pytest.mark.slow
+def test_a_rehearsal_compiles_the_very_kernels_that_a_click_run_needs(rows, tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    with subprocess.Popen([sys.executable, "-m", rehearsal.__name__], stdin=subprocess.PIPE, env=environment) as helper:
+        assert helper.wait(DEADLINE_S) == 0
+
+    def compiled():
+        return sorted(each.name for each in tmp_path.rglob("*.nbc") if each.name.startswith(("native.", "rules.")))
+
+    rehearsed = compiled()
+    command = [*COMMAND, "train", "ctr", rows, "--steps", "1", "--device", "cpu", "--out", tmp_path / "run"]
+    subprocess.run(command, env=environment, check=True, timeout=DEADLINE_S)
+    assert compiled() == rehearsed != []
 
 
 @pytest.mark.parametrize("count", range(20))

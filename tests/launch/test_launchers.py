@@ -84,6 +84,7 @@ def test_a_server_beside_each_worker(start, alone, tmp_path, options):
     assert_same_bits(state(tmp_path / "run"), alone)
 
 
+@pytest.mark.slow
 def test_torchrun(start, alone, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 3, "--no-python"]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]

@@ -247,6 +247,7 @@ def pushes(seed):
     return [(rng.integers(40, size=n), rng.standard_normal((n, 2))) for n in rng.integers(1, 9, size=30)]
 
 
+@pytest.mark.slow
 def test_saved_tables_go_on_alike_on_another_count_of_servers(tmp_path):
     def go_on(client, seed):
         for number in range(len(RULES)):

@@ -153,6 +153,7 @@ def test_a_stalled_server_is_named_and_makes_pushers_wait(cluster):
         assert set(table.pull(range(100)).flat) == {accepted}
 
 
+@pytest.mark.slow
 def test_clients_follow_new_servers_and_lose_nothing(cluster, dropped):
     stop, ids = threading.Event(), np.arange(3000) * 4
 
@@ -179,6 +180,7 @@ def test_clients_follow_new_servers_and_lose_nothing(cluster, dropped):
         assert [650 < server["ids"] < 850 for server in client.usage()] == [True] * 4
 
 
+@pytest.mark.slow
 def test_with_replicas_clients_meet_no_error_and_lose_no_push_as_servers_die():
     stop, ids = threading.Event(), np.arange(300)
 

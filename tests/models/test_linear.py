@@ -118,6 +118,7 @@ def test_going_on_in_a_new_process_equals_one_go_even_for_weights_at_zero(tmp_pa
         train(second, tmp_path / "other", optimizer="sgd", **{"from": tmp_path / "first"})
 
 
+@pytest.mark.slow
 def test_two_features_on_four_servers_equal_one_server(tmp_path):
     data = write(tmp_path / "rows", ["1 1:1", "1 1:1", "0 2:1", "0 2:1", "1", "0"] * 5)
     for servers in (1, 4):

@@ -136,6 +136,7 @@ class Stochastic(All):
         self.cnn = Cnn(lambda: nn.Sequential(nn.BatchNorm2d(4), nn.Dropout(0.3)))
 
 
+@pytest.mark.slow
 def test_exact_holds_with_dropout_batch_normalisation_augmentation_and_clipping(tmp_path):
     own = job(Stochastic, data=Noisy(), optimizer=torch.optim.Adam, clip_norm=0.4)
     exact = partial(train, own, exact=True, shuffle=True)
@@ -148,6 +149,7 @@ def test_exact_holds_with_dropout_batch_normalisation_augmentation_and_clipping(
     assert (found["cnn.layers.1.0.running_var"] != 1).all()
 
 
+@pytest.mark.slow
 def test_buffers_are_averaged_by_rows_with_a_warning(tmp_path, capsys):
     own = job(partial(Cnn, lambda: nn.BatchNorm2d(4)))
     train(own, out=tmp_path / "alone")
@@ -291,7 +293,9 @@ assert not {"torch._dynamo", "sympy"} & sys.modules.keys(), "Each would slow eve
     assert "__main__" in command("train", "script.py", "--out", "again", cwd=tmp_path, status=2).stderr
 
 
-@pytest.mark.parametrize("cluster", [[], ["--workers", "2"]], ids=["alone", "all-reduce"])
+@pytest.mark.parametrize(
+    "cluster", [[], pytest.param(["--workers", "2"], marks=pytest.mark.slow)], ids=["alone", "all-reduce"]
+)
 def test_the_users_traceback_comes_first(tmp_path, monkeypatch, cluster):
     (tmp_path / "job.py").write_text(SCRIPT)
     monkeypatch.setenv("FAIL", "1")

@@ -39,6 +39,7 @@ def test_one_process_resumes_before_and_after_a_thaw_as_a_plain_loop_goes_on(tmp
     assert_like_a_plain_loop(tmp_path, own)
 
 
+@pytest.mark.slow
 def test_workers_alone_need_no_server_and_thaw_clamp_and_observe_as_a_plain_loop(tmp_path):
     train(eventful(), out=tmp_path, steps=3)
     summary = train(

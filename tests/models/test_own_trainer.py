@@ -107,7 +107,9 @@ def by_hand(epochs):
 
 @pytest.mark.filterwarnings("ignore:Mind the first row")
 @pytest.mark.parametrize(
-    "cluster", [{}, {"workers": 2}, pytest.param({"workers": 2, "servers": 2}, marks=pytest.mark.slow)], ids=str
+    "cluster",
+    [{}, *(pytest.param({"workers": 2} | each, marks=pytest.mark.slow) for each in ({}, {"servers": 2}))],
+    ids=str,
 )
 def test_callbacks_an_average_and_a_plateau_resume_as_a_plain_loop_goes_on(tmp_path, capsys, cluster):
     logged, (expected, losses, figures) = [], by_hand(6)

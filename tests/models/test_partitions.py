@@ -179,6 +179,7 @@ def test_links_types_weights_and_sharded_embeddings_give_the_model_of_one_proces
     assert sum(server["ids"] for server in summary["servers"]) == 60
 
 
+@pytest.mark.slow
 def test_no_neighbour_is_lost_across_four_parts_that_each_hold_under_half(tmp_path):
     """One seed a step, with all its neighbours: isolated nodes, a hub and one-way edges, in sparse half precision."""
     awkward(tmp_path / "graph", is_sparse=True)

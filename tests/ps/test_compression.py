@@ -116,6 +116,7 @@ def test_half_precision_both_ways_stays_close_to_one_process_for_tables_too(rows
     assert summary["pull_bytes"] < 2.1 * ids
 
 
+@pytest.mark.slow
 def test_a_users_buffers_are_never_compressed(tmp_path):
     inputs = torch.arange(64.0).reshape(32, 2)
     job = paceline.Job(

@@ -102,7 +102,7 @@ def test_alone_a_worker_gets_a_server_and_is_never_stale(rows, tmp_path, mode):
     assert_same_bits(state(tmp_path / "stale"), state(tmp_path / "sync"))
 
 
-@pytest.mark.parametrize("mode", ["ssp:2", "async"])
+@pytest.mark.parametrize("mode", ["ssp:2", pytest.param("async", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("job", [{"job": "linear"}, pytest.param({"hidden": 8}, marks=pytest.mark.slow)], ids=str)
 def test_uneven_files_and_idle_workers_use_every_row_once_an_epoch(tmp_path, mode, job):
     lines = synthetic_lines(1007)

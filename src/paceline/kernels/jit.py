@@ -136,6 +136,11 @@ def borrowing(function: Function) -> Function:
     return _cached(function, numba.njit(function, **_OPTIONS, _nrt=False))
 
 
+def was_never_compiled(function: Any) -> bool:
+    """Whether it has a cache, and that is empty."""
+    return isinstance(cache := getattr(function, "_cache", None), _SharedCache) and not cache._is_indexed()
+
+
 def _cached(function: Function, dispatcher: Any) -> Function:
     try:
         if not (hasattr(dispatcher, "_cache") and {"_index_key", "_load_overload"} <= set(dir(FunctionCache))):

@@ -100,6 +100,7 @@ def _train(
     typed = given
     with ExitStack() as held:
         held.enter_context(running_job.running(job))
+        held.enter_context(kind.compiling_ahead())
         private = held.enter_context(PrivateFolder.create())
         site = Rendezvous.of(typed, slot) if given.get("on") != "ray" else Rendezvous(typed)
         if slot is not None and not slot.hosts_coordinator:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
@@ -45,6 +46,10 @@ class JobType(ABC, Generic[JobSettings]):
     def imports(self) -> list[str]:
         """Return the slow imports that are worth making once, before a job's processes are forked."""
         return [type(self).__module__]
+
+    def compiling_ahead(self) -> AbstractContextManager[None]:
+        """Return a context for a whole run, in which its later kernels may be compiled beside its first ones."""
+        return nullcontext()
 
     def write_synthetic(self, out: Path, rows: int, seed: int, files: int | None, format: str | None) -> list[Path]:
         raise InputError("This job has no synthetic data. Give it files of your own.")

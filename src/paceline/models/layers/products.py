@@ -3,7 +3,7 @@
 import numpy as np
 
 from paceline.arrays import Floats, Indices
-from paceline.kernels.jit import borrowing, compiled
+from paceline.kernels.jit import borrowing, compiled, inlined
 from paceline.kernels.memory import count_ones
 from paceline.kernels.skipping import DEPTHS, PANELS, add_marked, nonzero_bits
 from paceline.kernels.tile import GATED, RELU, TILE_COLUMNS, TILE_ROWS, multiply_tile
@@ -19,7 +19,7 @@ _MOST_NONZERO = 0.45 if LANES == 16 else 0.62
 _SAMPLED_EVERY = 7
 
 
-@compiled
+@inlined
 def multiply_quickest(left: Floats, panels: Floats, start: Floats, out: Floats, finish: int, gate: Floats) -> None:
     """As `multiply`, by whichever way suits `left`."""
     if len(panels) >= PANELS and left.shape[1] >= DEPTHS and _nonzero_share(left) <= _MOST_NONZERO:

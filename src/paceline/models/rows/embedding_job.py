@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -58,6 +59,11 @@ class Shape(_InputSizes):
 
 class FieldJob(RowJob[OwnSettings]):
     """A job whose inputs are fields of embeddings, and scaled numbers."""
+
+    def compiling_ahead(self) -> AbstractContextManager[None]:
+        from paceline.models.rows.rehearsal import rehearsing
+
+        return rehearsing()
 
     def new_features(self, settings: OwnSettings, train: RowDataset, notify: Notify) -> Features:
         features = super().new_features(settings, train, notify)
