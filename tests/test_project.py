@@ -23,13 +23,13 @@ CORE = LAYERS[LAYERS.index("runs") : LAYERS.index("data")]
 
 
 @cache
-def tree_of(path):
-    return ast.parse(path.read_text())
-
-
 def imports(path):
+    return [*_imports(path)]
+
+
+def _imports(path):
     """Those that run. One that is only for the type checker may point up."""
-    tree = tree_of(path)
+    tree = ast.parse(path.read_text())
     tree.body = [
         node for node in tree.body if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
     ]
@@ -63,7 +63,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_the_core_names_no_job():
     for path in (path for layer in CORE for path in (SOURCE / layer).rglob("*.py")):
-        compared = (node for node in ast.walk(tree_of(path)) if isinstance(node, ast.Compare))
+        compared = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Compare))
         words = {each.value for node in compared for each in ast.walk(node) if isinstance(each, ast.Constant)}
         assert not words & set(BUILT_IN), path
 
