@@ -244,16 +244,15 @@ def _step_rows(code: int, constants: Floats, rows: Floats, slots: Indices, sums:
             for offset in range(0, min(rows.strides[0] + 63, 256), 64):
                 prefetch(table + slots[at] * rows.strides[0] + offset)
         if together > 1:
-            move_rows(rows, slots[first : first + count], block, True)
+            _move(rows, slots[first : first + count], block, True)
         own, slot = (block, 0) if together > 1 else (rows, slots[first])
         step_row(code, constants, own, np.uint64(slot), gradient[: count * dim])
         if together > 1:
-            move_rows(rows, slots[first : first + count], block, False)
+            _move(rows, slots[first : first + count], block, False)
 
 
 @borrowing
-def move_rows(rows: Floats, slots: Indices, block: Floats, gathers: bool) -> None:
-    """Copy rows into one long row, side by side, or else back."""
+def _move(rows: Floats, slots: Indices, block: Floats, gathers: bool) -> None:
     dim = rows.shape[2]
     for at in range(len(slots)):
         for state in range(rows.shape[1]):

@@ -7,11 +7,10 @@ import numpy as np
 
 from paceline.arrays import Floats, Indices
 from paceline.data.targets import MULTICLASS, REGRESSION, Target
-from paceline.embedding.rules import move_rows, step_row
+from paceline.embedding.rules import step_row
 from paceline.kernels.jit import borrowing, compiled, inlined
 from paceline.kernels.logistic import logit_gradient
 from paceline.kernels.memory import prefetch
-from paceline.kernels.runs import add_scaled
 from paceline.models.linear.compiled import Cuts, Features, Placed, clear_rows
 from paceline.trainer.gradient_sums import FIXED_LIMIT, fixed
 
@@ -33,17 +32,11 @@ def head_form(targets: Sequence[Target], weights: Sequence[float]) -> HeadForm:
 def _fill_logits(features: Features, row: int, weights: Floats, intercept: int, found: Floats) -> None:
     """`weights` is flat, and has the intercepts at `intercept`."""
     (offsets, places, values), width = features, np.uint64(found.shape[1])
-    for first in range(0, found.shape[1], 3):  # Three sums at once, since each addition waits for the one before.
-        last = found.shape[1] - 1
-        a, b, c = np.uint64(first), np.uint64(min(first + 1, last)), np.uint64(min(first + 2, last))
-        own = np.uint64(intercept)
-        one, two, three = weights[own + a], weights[own + b], weights[own + c]
+    for output in range(width):
+        total = weights[np.uint64(intercept) + output]
         for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            own, value = np.uint64(places[at]) * width, values[at]
-            one += weights[own + a] * value
-            two += weights[own + b] * value
-            three += weights[own + c] * value
-        found[row, a], found[row, b], found[row, c] = one, two, three
+            total += weights[np.uint64(places[at]) * width + output] * values[at]
+        found[row, output] = total
 
 
 @inlined
@@ -114,36 +107,40 @@ def take_steps(
     (rule, constants, takes_mean, bits), (block, gradient, exact, grads) = optimiser, room
     weights, depth, width = block[0, 0], table.shape[1], np.uint64(table.shape[2])
     scale, largest, address = np.float32(2.0**bits), 0, np.int64(table.ctypes.data)
-    sums, of_row = np.int64(gradient.ctypes.data), np.int64(grads.ctypes.data)
     for step in range(len(step_rows) - 1):
         first, count, rows = step_ids[step], step_ids[step + 1] - step_ids[step], step_rows[step + 1] - step_rows[step]
         if not rows:
             continue
         clear_rows(table, fresh[fresh_starts[step] : fresh_starts[step + 1]])
         last = np.uint64(count) * width
-        own = slots[first : first + count]
-        for at in range(first + count, min(first + 2 * count, len(slots))):  # Mostly the next step's.
-            prefetch(address + slots[np.uint64(at)] * table.strides[0])
-        move_rows(table, own, block, True)
+        for at in range(count):
+            prefetch(address + slots[np.uint64(min(first + at + 48, len(slots) - 1))] * table.strides[0])
+            slot, start = np.uint64(slots[np.uint64(first + at)]), np.uint64(at) * width
+            for output in range(width):
+                block[0, 0, start + output] = table[slot, 0, output]
+                if depth == 3:
+                    block[0, 1, start + output], block[0, 2, start + output] = (
+                        table[slot, 1, output],
+                        table[slot, 2, output],
+                    )
         for state in range(depth):
             for output in range(width):
                 block[0, state, last + output] = intercept[0, state, output]
         for row in range(step_rows[step], step_rows[step + 1]):
             _fill_logits(features, row, weights, count * table.shape[2], found)
             _fill_gradient(heads, found, labels, row, row_weights[row], grads)
-            if not bits:
-                add_scaled(sums + 4 * np.int64(last), of_row, 1, table.shape[2])
-                for feature in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-                    add_scaled(
-                        sums + table.strides[1] * np.int64(places[feature]), of_row, values[feature], table.shape[2]
-                    )
-                continue
             for output in range(width):
-                exact[last + output] += fixed(grads[output], scale)
-                largest = max(largest, abs(exact[last + output]))
-                for at in range(offsets[row], offsets[row + 1]):
-                    exact[np.uint64(places[at]) * width + output] += fixed(grads[output] * values[at], scale)
-                    largest = max(largest, abs(exact[np.uint64(places[at]) * width + output]))
+                grad = grads[output]
+                if bits:
+                    exact[last + output] += fixed(grad, scale)
+                    largest = max(largest, abs(exact[last + output]))
+                    for at in range(offsets[row], offsets[row + 1]):
+                        exact[np.uint64(places[at]) * width + output] += fixed(grad * values[at], scale)
+                        largest = max(largest, abs(exact[np.uint64(places[at]) * width + output]))
+                else:
+                    gradient[last + output] += grad
+                    for feature in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+                        gradient[np.uint64(places[feature]) * width + output] += grad * values[feature]
         if largest >= FIXED_LIMIT:
             return False
         if bits or takes_mean:
@@ -152,7 +149,15 @@ def take_steps(
                 gradient[value] = (np.float64(exact[value]) if bits else np.float64(gradient[value])) * share
                 exact[value] = 0
         step_row(rule, constants, block, np.uint64(0), gradient[: last + width])
-        move_rows(table, own, block, False)
+        for at in range(count):
+            slot, start = np.uint64(slots[np.uint64(first + at)]), np.uint64(at) * width
+            for output in range(width):
+                table[slot, 0, output] = block[0, 0, start + output]
+                if depth == 3:
+                    table[slot, 1, output], table[slot, 2, output] = (
+                        block[0, 1, start + output],
+                        block[0, 2, start + output],
+                    )
         for state in range(depth):
             for output in range(width):
                 intercept[0, state, output] = block[0, state, last + output]
