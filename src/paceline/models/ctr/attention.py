@@ -7,6 +7,7 @@ import numpy as np
 
 from paceline.arrays import Floats, Indices
 from paceline.kernels.jit import compiled
+from paceline.kernels.runs import add_scaled
 from paceline.models.ctr.branches import Architecture, Backward, BranchGradients, BranchInputs
 from paceline.models.layers import mlp
 from paceline.models.layers.pooling import Features
@@ -92,9 +93,9 @@ def _attend(pairs: Floats, starts: Indices, scores: Floats, inputs: Floats, item
         sums, scale = inputs[row, first : first + dim], np.float32(max(1, starts[row + 1] - starts[row]) ** -0.5)
         sums[:] = 0
         for at in range(starts[row], starts[row + 1]):
-            weight, pair = scores[at] * scale, pairs[at]
-            for column in range(np.uint64(dim)):
-                sums[column] += weight * pair[column]
+            add_scaled(
+                np.int64(sums.ctypes.data), np.int64(pairs.ctypes.data) + at * pairs.strides[0], scores[at] * scale, dim
+            )
         for column in range(dim):
             inputs[row, first + dim + column] = sums[column] * inputs[row, item + column]
 

@@ -5,6 +5,7 @@ import numpy as np
 from paceline.arrays import Floats
 from paceline.kernels.jit import compiled
 from paceline.kernels.memory import copy_bytes
+from paceline.kernels.runs import write_scaled
 from paceline.kernels.tile import TILE_COLUMNS, transpose_square
 from paceline.kernels.vectors import LANES
 
@@ -25,20 +26,19 @@ def pack(matrix: Floats) -> Floats:
     depth, columns = matrix.shape
     whole, count = columns // TILE_COLUMNS, -(-columns // TILE_COLUMNS)
     panels = aligned(count * depth * TILE_COLUMNS).reshape(count, depth, TILE_COLUMNS)
-    assert not whole or matrix.strides[1] == 4
+    assert columns < 2 or not depth or matrix.strides[1] == 4
     source, target = np.int64(matrix.ctypes.data), np.int64(panels.ctypes.data)
     for first in range(0, depth, _PACKED_ROWS):
         for panel in range(whole):
             for row in range(first, min(first + _PACKED_ROWS, depth)):
                 own = source + row * matrix.strides[0] + 4 * panel * TILE_COLUMNS
                 copy_bytes(target + 4 * (panel * depth + row) * TILE_COLUMNS, own, 4 * TILE_COLUMNS)
-    # Unsigned indices, here and below, spare the test for negative ones that stops vectorisation.
     for row in range(depth):
         for panel in range(whole, count):
             for column in range(TILE_COLUMNS):
                 panels[count - 1, row, column] = 0
-            for column in range(columns - panel * TILE_COLUMNS):
-                panels[count - 1, row, column] = matrix[row, np.uint64(panel * TILE_COLUMNS + column)]
+            own = source + row * matrix.strides[0] + 4 * panel * TILE_COLUMNS
+            write_scaled(target + 4 * (panel * depth + row) * TILE_COLUMNS, own, 1, columns - panel * TILE_COLUMNS)
     return panels
 
 
