@@ -78,13 +78,14 @@ bench: install
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
 	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
+# pip would compile every module, on one core, and that is most of its time. The tests use few of their own packages' modules.
 .venv/installed: pyproject.toml constraints.txt
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -c constraints.txt -e .
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e .
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing)/' src .venv/lib
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@

@@ -84,6 +84,7 @@ PAGES = {
 # Each of these takes more than about eight seconds.
 COSTLY = {"daily.md", "experiments.md", "failures.md", "library.md", "linear.md", "models.md", "moving.md", "onnx.md"}
 COSTLY |= {"privacy.md", "recommenders.md", "tutorials/clicks.md", "tutorials/pytorch.md"}
+COSTLY |= {"tutorials/federated.md", "tutorials/graphs.md"}
 
 
 def blocks(text):

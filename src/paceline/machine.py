@@ -44,12 +44,12 @@ def child_environment() -> dict[str, str]:
     return os.environ | ONE_LIBRARY_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(most_bytes: int = 128 << 20) -> None:
     """Stop glibc from handing each step's buffers back to the kernel, only to fault them in again."""
     with suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_TRIM_THRESHOLD, most_bytes)
         mallopt(_M_ARENA_MAX, 1)
 
 

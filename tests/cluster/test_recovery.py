@@ -301,7 +301,9 @@ def test_a_worker_that_is_stuck_but_alive_is_named(rows, tmp_path):
     assert "No answer from worker 1 for 2 seconds" in said.stderr
 
 
-@pytest.mark.parametrize("cluster", [[], ["--workers", 2, "--servers", 2]], ids=["alone", "cluster"])
+@pytest.mark.parametrize(
+    "cluster", [[], pytest.param(["--workers", 2, "--servers", 2], marks=pytest.mark.slow)], ids=["alone", "cluster"]
+)
 def test_sigterm_to_everyone_saves_and_sigkill_to_everyone_loses_only_the_steps_since(clicks, tmp_path, cluster):
     with Running(tmp_path / "run", "ctr", clicks, *flags(CLICKS), *OFTEN, *cluster) as job:
         job.goes_on()

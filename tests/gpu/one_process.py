@@ -132,12 +132,13 @@ def test_a_click_model_is_the_cpus(rows, tmp_path, settings):
     ("job", "settings"),
     [
         ("retrieval", {"hidden": 8, "dropout": 0.2, "embedding_l2": 0.01}),
-        pytest.param("ctr", shop.SEVERAL | {"model": "din", "sequence": "history:item"}, marks=slow),
-        pytest.param("ctr", shop.SEVERAL | {"model": "mmoe", "dropout": 0.2}, marks=slow),
-        pytest.param("ctr", shop.SEVERAL | {"model": "model.py"}, marks=slow),
+        ("ctr", shop.SEVERAL | {"model": "din", "sequence": "history:item"}),
+        ("ctr", shop.SEVERAL | {"model": "mmoe", "dropout": 0.2}),
+        ("ctr", shop.SEVERAL | {"model": "model.py"}),
     ],
     ids=str,
 )
+@slow
 def test_a_recommender_is_the_cpus(shop_log, tmp_path, monkeypatch, job, settings):
     monkeypatch.chdir(write(tmp_path / "model.py", [shop.TOWER]).parent)
     given = [shop.settings_for(job, **settings, device=each, holdout=0.1, steps=8) for each in ("cpu", "cuda")]
@@ -195,12 +196,13 @@ def test_a_graph_model_is_the_cpus(tmp_path, is_sparse, settings):
     "settings",
     [
         {"task": "link", "edge_weight": "w", "symmetric": False},
-        pytest.param({"task": "link", "model": "gat", "exact": True, "grain": 20}, marks=slow),
-        pytest.param({"model": "sage", "edge_weight": "w", "input_dropout": 0.2, "symmetric": True}, marks=slow),
-        pytest.param({"task": "link", "model": "layers.py"}, marks=slow),
+        {"task": "link", "model": "gat", "exact": True, "grain": 20},
+        {"model": "sage", "edge_weight": "w", "input_dropout": 0.2, "symmetric": True},
+        {"task": "link", "model": "layers.py"},
     ],
     ids=str,
 )
+@slow
 def test_a_typed_graphs_model_is_the_cpus(tmp_path, monkeypatch, settings):
     graphs.shop(tmp_path / "graph")
     monkeypatch.chdir(tmp_path)
@@ -220,6 +222,7 @@ def test_a_typed_graphs_model_is_the_cpus(tmp_path, monkeypatch, settings):
 
 
 @pytest.mark.parametrize("fits", [True, pytest.param(False, marks=slow)])
+@slow
 def test_a_graph_step_moves_numbers_of_nodes_if_the_features_fit_and_else_their_rows(tmp_path, monkeypatch, fits):
     graphs.awkward(folder := tmp_path / "graph", 400)
     np.save(folder / "features.npy", np.random.default_rng(0).standard_normal((400, 300), np.float32))
@@ -325,6 +328,7 @@ job = paceline.Job(model=layers, data=data, loss=loss, optimizer=torch.optim.SGD
 """
 
 
+@slow
 def test_federated_clients_draw_by_the_seed_on_a_gpu_too(tmp_path):
     (job := tmp_path / "job.py").write_text(FEDERATED_JOB)
     settings = {"model": str(job), "clients": 2, "device": "cuda", "exact": True, "quiet": True}

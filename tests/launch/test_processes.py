@@ -207,6 +207,7 @@ def test_a_bad_row_met_by_a_worker_is_bad_input(tmp_path):
     assert "Bad rows skipped: 1" in command("train", "ctr", *options, "--resume", "--bad-rows", "skip").stdout
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_never_meet(start, rows, tmp_path):
     jobs = [start(rows, tmp_path / seed, "--workers", "2", "--exact", "--seed", seed) for seed in "12"]
     assert [ended(job)[0] for job in jobs] == [0, 0]

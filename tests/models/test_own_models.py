@@ -31,7 +31,7 @@ SHAPES = {
     "all-reduce on 3": {"workers": 3},
     "a ring beside 2 servers": {"workers": 2, "servers": 2, "allreduce": True, "collective": "ring"},
 }
-RARER = ("1 server and 1 worker", "a ring beside 2 servers")
+RARER = ("1 server and 1 worker", "2x2", "a ring beside 2 servers")
 
 
 @pytest.mark.parametrize("model", [Mlp, Cnn, TwoTowers])

@@ -227,12 +227,11 @@ def learned(job, rows):
     ("cluster", "lost"),
     [
         (["--workers", 2], [("worker", 1)]),
-        pytest.param([], [], marks=pytest.mark.slow),
-        pytest.param(
-            ["--workers", 2, "--servers", 2], [("server", 0), ("coordinator", 0), ("worker", 0)], marks=pytest.mark.slow
-        ),
+        ([], []),
+        (["--workers", 2, "--servers", 2], [("server", 0), ("coordinator", 0), ("worker", 0)]),
     ],
 )
+@pytest.mark.slow
 def test_after_kills_each_row_of_a_folder_counts_once(tmp_path, cluster, lost):
     train(write(tmp_path / "rows", LINES), tmp_path / "file", base=LINEAR, shuffle=False)
     (folder := tmp_path / "in").mkdir()

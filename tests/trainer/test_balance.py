@@ -85,7 +85,9 @@ def test_no_other_allotment_ends_sooner(seed):
     assert max(allot(8, speeds) / speeds) == pytest.approx(best)
 
 
-@pytest.mark.parametrize("cluster", [{"shape": (2, 1)}, {"workers": 2, "collective": "ring"}], ids=str)
+@pytest.mark.parametrize(
+    "cluster", [{"shape": (2, 1)}, pytest.param({"workers": 2, "collective": "ring"}, marks=pytest.mark.slow)], ids=str
+)
 def test_a_slowed_worker_sheds_rows_and_the_model_is_that_of_one_process(rows, tmp_path, cluster):
     common = {"optimizer": "sgd", "lr": 0.02, "steps": 33}
     train(rows, tmp_path / "alone", **common)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import cache
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 from paceline.config.kinds import Kind
+
+Class = TypeVar("Class")
 
 
 class Scope(Enum):
@@ -61,11 +63,39 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def options_class(cls: type[Class]) -> type[Class]:
+    """Make a frozen dataclass that takes its methods from `Options`. Writing each one's own slowed every command."""
+    return dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)(cls)
+
+
+@options_class
 class Options:
     """A group of settings. A job's class inherits from every group that it uses."""
 
     unused: ClassVar[frozenset[str]] = frozenset()  # Inherited settings that this class does not accept.
+
+    if not TYPE_CHECKING:  # The type checker sees a dataclass's own.
+
+        def __init__(self, **given):
+            defaults = {each.name: each.default for each in fields(self)}
+            if unknown := given.keys() - defaults.keys():
+                raise TypeError(f"{type(self).__name__} has no setting {min(unknown)!r}.")
+            vars(self).update(defaults | given)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({', '.join(f'{each.name}={getattr(self, each.name)!r}' for each in fields(self))})"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(self._values())
+
+    def _values(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, each.name) for each in fields(self))
 
     @classmethod
     @cache

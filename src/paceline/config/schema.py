@@ -1,12 +1,11 @@
 """The settings of running: steps, the cluster and checkpoints. Each job adds its own in a subclass."""
 
-from dataclasses import dataclass
 from typing import TypeVar
 
 from paceline import jobs
 from paceline.config import kinds
 from paceline.config.kinds import list_of, number, one_of, switch, whole
-from paceline.config.options import FREE, LAUNCH, MODEL, RUN, Options, setting
+from paceline.config.options import FREE, LAUNCH, MODEL, RUN, Options, options_class, setting
 from paceline.errors import InputError
 from paceline.signals import STOP_TIMEOUT
 
@@ -19,7 +18,7 @@ _address = kinds.matching(r"(?=.)[a-z0-9_.-]*(:[0-9]{1,5})?", "an IPv4 host or a
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class Settings(Options):
     job: str = setting(
         jobs.DEFAULT, jobs.known_name, MODEL,

@@ -1,12 +1,11 @@
 """The settings that say how files are read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from paceline.config import kinds
 from paceline.config.kinds import list_of, one_of, switch, whole
-from paceline.config.options import FREE, MODEL, RUN, Options, setting
+from paceline.config.options import FREE, MODEL, RUN, Options, options_class, setting
 
 SPARSE_FORMAT_NAMES = ("libsvm", "libffm", "vw")
 FORMATS = (*SPARSE_FORMAT_NAMES, "criteo", "table")  # A table has named columns: CSV, TSV or Parquet.
@@ -16,7 +15,7 @@ OF_ROW_JOBS = frozenset({"weighted", "times", "missing", "bucket_values", "readi
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class ReadOptions(Options):
     has_label: ClassVar[bool] = True
 
@@ -106,7 +105,7 @@ class ReadOptions(Options):
         return super().why_inapplicable(name)
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class UnlabelledOptions(ReadOptions):
     """For a table in which no column is to be taken as the label."""
 

@@ -1,10 +1,8 @@
 """The federated job's settings."""
 
-from dataclasses import dataclass
-
 from paceline.config import kinds
 from paceline.config.kinds import list_of, number, one_of, switch, whole
-from paceline.config.options import FREE, LAUNCH, MODEL, RUN, setting
+from paceline.config.options import FREE, LAUNCH, MODEL, RUN, options_class, setting
 from paceline.config.schema import Settings
 from paceline.data.options import OF_ROW_JOBS, ReadOptions
 from paceline.errors import InputError
@@ -22,7 +20,7 @@ def _renaming(value: object) -> str:
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class FederatedSettings(ReadOptions, Settings):
     unused = frozenset(Settings.declared()) - _CORE_SETTINGS | _OF_OTHER_READERS
 

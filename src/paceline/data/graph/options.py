@@ -1,10 +1,8 @@
 """The settings that say how a graph's files are read."""
 
-from dataclasses import dataclass
-
 from paceline.config import kinds
 from paceline.config.kinds import list_of, one_of, switch
-from paceline.config.options import MODEL, setting
+from paceline.config.options import MODEL, options_class, setting
 from paceline.data.options import KIND_OPTIONS, ReadOptions
 
 OF_TEXT = ("separator", "decimal", "encoding")
@@ -17,7 +15,7 @@ _OF_LINKS, _OF_LABELS = ("link_types", "link_split"), ("label", "unlabelled")
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class GraphOptions(ReadOptions):
     unused = frozenset(ReadOptions.declared()) - {"data", "label", *OF_TEXT, *OF_NODE_COLUMNS}
 

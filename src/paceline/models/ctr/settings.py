@@ -1,16 +1,14 @@
 """The click job's settings."""
 
-from dataclasses import dataclass
-
 from paceline.config import kinds
 from paceline.config.kinds import list_of, one_of, whole
-from paceline.config.options import LAUNCH, MODEL, RUN, setting
+from paceline.config.options import LAUNCH, MODEL, RUN, options_class, setting
 from paceline.errors import InputError
 from paceline.models.rows.settings import EmbeddingSettings
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class CtrSettings(EmbeddingSettings):
     model: str = setting(
         "dnn", kinds.model("dnn", "deepfm", "dcn", "din", "mmoe", file="MODEL.py"), MODEL,

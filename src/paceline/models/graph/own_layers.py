@@ -7,7 +7,7 @@ depend on which nodes are computed together, and so on the cluster.
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ from paceline.data.graph.sampling import ALL, Block, part_of, sampled_block
 from paceline.data.graph.topology import NO_EDGES, Topology, read_only
 from paceline.errors import InputError
 from paceline.gpu import upload
+from paceline.machine import keep_freed_memory
 from paceline.models.graph.layers import normalised, weights_between
 from paceline.models.pytorch.user_code import import_file, seed_all, user_code
 
@@ -41,7 +42,8 @@ SQUARE = "square"  # the sources and edge_index, and only the targets' outputs a
 DEGREES = "degrees"  # likewise, with edges and weights that give each node its degree in the whole graph
 LOOPS = "loops"  # likewise, with a loop for each, since GCNConv weighs those that it adds otherwise once it has weights
 
-_PART_EDGES = 4096
+_PART_EDGES = 32_768  # Smaller parts repeat more of the work on nodes that they share.
+_STEP_BYTES = 1 << 30  # Autograd may hold this much for a step, and free it all at once.
 _TRIAL_NODES, _TRIAL_EDGES = 24, 70
 _TRIAL_TARGETS = (np.array([7, 0, 3]), np.arange(5, 24))
 
@@ -74,6 +76,7 @@ class OwnLayers:
         if not callable(self._make) or isinstance(self._make, nn.Module):
             raise InputError(f"{self._file} must define `def model(shape)`, which returns a list of layers.")
         seed_all(model.first_seed)
+        keep_freed_memory(_STEP_BYTES)
         self.with_degrees = False
         self._ways: list[str] = []
         self._takes_relations = all("edge_type" in _arguments(layer) for layer in self._layers())
@@ -126,7 +129,9 @@ def _in_turn(lock: Lock, layer: nn.Module, way: str, inputs: Any, block: Block) 
             return _on_block(layer, way, inputs, block)
         # Such a layer makes several arrays with a row for each edge. In parts, those stay in the cache.
         sources, parts = zip(*_parts(block), strict=True)
-        rows = inputs.index_select(0, torch.from_numpy(np.concatenate(sources))).split([*map(len, sources)])
+        rows: Iterable[Tensor] = (inputs.index_select(0, torch.from_numpy(each)) for each in sources)
+        if inputs.requires_grad:  # Each selection would otherwise pass back a gradient as large as the inputs.
+            rows = inputs.index_select(0, torch.from_numpy(np.concatenate(sources))).split([*map(len, sources)])
         return torch.cat([_on_block(layer, way, *each) for each in zip(rows, parts, strict=True)])
 
 

@@ -1,10 +1,8 @@
 """The graph job's settings."""
 
-from dataclasses import dataclass
-
 from paceline.config import kinds
 from paceline.config.kinds import list_of, number, one_of, switch, whole
-from paceline.config.options import LAUNCH, MODEL, RUN, setting
+from paceline.config.options import LAUNCH, MODEL, RUN, options_class, setting
 from paceline.config.schema import Settings
 from paceline.data.graph.options import GraphOptions
 from paceline.errors import InputError
@@ -21,7 +19,7 @@ FIGURES = {
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class GraphSettings(GraphOptions, Settings):
     model: str = setting(
         "sage", kinds.model(*LAYERS, file="MODEL.py"), MODEL,

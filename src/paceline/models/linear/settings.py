@@ -1,15 +1,13 @@
 """The linear job's settings."""
 
-from dataclasses import dataclass
-
 from paceline.config import kinds
 from paceline.config.kinds import list_of, number, one_of, switch
-from paceline.config.options import LAUNCH, MODEL, setting
+from paceline.config.options import LAUNCH, MODEL, options_class, setting
 from paceline.models.rows.settings import RowSettings
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class LinearSettings(RowSettings):
     optimizer: str = setting(
         "ftrl", one_of("ftrl", "sgd"), MODEL, "The optimiser: ftrl, whose rate is --alpha, or sgd.", flag="NAME")

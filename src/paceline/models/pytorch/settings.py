@@ -1,12 +1,11 @@
 """The settings of a user's own model. Its code defines the rest."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from paceline.config import kinds
 from paceline.config.kinds import switch, whole
-from paceline.config.options import FREE, LAUNCH, RUN, setting
+from paceline.config.options import FREE, LAUNCH, RUN, options_class, setting
 from paceline.data.options import ReadOptions
 from paceline.errors import InputError
 from paceline.models.rows.settings import FileSettings
@@ -15,7 +14,7 @@ OF_FILES = frozenset({*ReadOptions.declared(), "bad_rows"})
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class ModuleSettings(FileSettings):
     unused = frozenset({"kernel", "prefetch", "group", "bucket_values"})
 

@@ -1,16 +1,14 @@
 """The retrieval job's settings."""
 
-from dataclasses import dataclass
-
 from paceline.config import kinds
 from paceline.config.kinds import list_of, number, switch, whole
-from paceline.config.options import MODEL, RUN, setting
+from paceline.config.options import MODEL, RUN, options_class, setting
 from paceline.errors import InputError
 from paceline.models.rows.settings import EmbeddingSettings
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class RetrievalSettings(EmbeddingSettings):
     has_label = False
     unused = frozenset({

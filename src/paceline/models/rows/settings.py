@@ -1,11 +1,10 @@
 """The settings of the jobs that read rows from files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from paceline.config import kinds
 from paceline.config.kinds import list_of, one_of, switch, whole
-from paceline.config.options import FREE, MODEL, RUN, setting
+from paceline.config.options import FREE, MODEL, RUN, options_class, setting
 from paceline.config.schema import Settings
 from paceline.data.options import SPARSE_FORMAT_NAMES, ReadOptions
 from paceline.errors import InputError
@@ -14,7 +13,7 @@ _BETTER_IF_LOWER = ("logloss", "loss", "rmse", "mae", "calibration_error")
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class FileSettings(ReadOptions, Settings):
     """The settings of a job that can read rows from files, and keep tables of their ids."""
 
@@ -32,7 +31,7 @@ class FileSettings(ReadOptions, Settings):
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class RowSettings(FileSettings):
     task: str = setting(
         "binary", kinds.joined(one_of("binary", "soft", "multiclass", "regression")), MODEL,
@@ -104,7 +103,7 @@ class RowSettings(FileSettings):
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class EmbeddingSettings(RowSettings):
     """The settings of a job that gives each category an embedding."""
 
