@@ -78,12 +78,13 @@ bench: install
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
 	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
-# pip would compile every module, on one core, and that is most of its time. The tests use few of their own packages' modules.
+# pip would compile every module on one core, which is most of its time. Some packages hold files for a newer Python,
+# which do not compile and are never imported.
 .venv/installed: pyproject.toml constraints.txt
 	@echo 'Installing into .venv. The first time, this takes a few minutes.'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e .
-	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing)/' src .venv/lib
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing)/' src .venv/lib || true
 	touch $@
 
 .venv/installed-dev: .venv/installed
