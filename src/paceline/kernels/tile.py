@@ -130,18 +130,48 @@ class _TileWriter:
             call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), [value, target, INT32(4), self.edge])
 
 
-@intrinsic
-def multiply_tile(_typing: Any, operands: Any) -> Any:
-    """out = finish(start + left @ panel), for a tuple of int64 in the order of `_Operands`."""
+class _ListedTileWriter(_TileWriter):
+    """Emits a tile whose rows and depths are listed in two arrays of uint32."""
 
+    def __init__(self, builder: Any, operands: _Operands, vectors: int, rows: Any, depths: Any, count: Any) -> None:
+        super().__init__(builder, operands, vectors)
+        self.rows, self.depths, self.count = [self._listed(rows, row) for row in self.rows], depths, count
+
+    def _listed(self, address: Any, index: Any) -> Any:
+        builder = self.builder
+        return builder.zext(builder.load(builder.gep(builder.inttoptr(address, INT32.as_pointer()), [index])), INT64)
+
+    def _accumulate(self, sums: dict[tuple[int, int], Any]) -> None:
+        builder, given = self.builder, self.operands
+        lefts = [offset(builder, given.left, row, builder.mul(given.depth, INT64(4))) for row in self.rows]
+        with cgutils.for_range(builder, self.count) as loop:
+            self._add_depth(sums, lefts, self._listed(self.depths, loop.index), 0)
+
+
+def _emitter(writer: type[_TileWriter]) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         given = _Operands(*cgutils.unpack_tuple(builder, arguments[0]))
         needed = builder.sdiv(builder.add(given.columns, INT64(LANES - 1)), INT64(LANES))
         for vectors in range(1, TILE_VECTORS + 1):
             with builder.if_then(builder.icmp_signed("==", needed, INT64(vectors))):
-                _TileWriter(builder, given, vectors).write()
+                writer(builder, given, vectors, *arguments[1:]).write()
 
-    return types.void(types.UniTuple(types.int64, len(_Operands._fields))), emit
+    return emit
+
+
+_OPERANDS = types.UniTuple(types.int64, len(_Operands._fields))
+
+
+@intrinsic
+def multiply_tile(_typing: Any, operands: Any) -> Any:
+    """out = finish(start + left @ panel), for a tuple of int64 in the order of `_Operands`."""
+    return types.void(_OPERANDS), _emitter(_TileWriter)
+
+
+@intrinsic
+def multiply_listed_tile(_typing: Any, operands: Any, rows: Any, depths: Any, count: Any) -> Any:
+    """As `multiply_tile`, for the rows listed at one address, and over only the `count` depths listed at another."""
+    return types.void(_OPERANDS, types.int64, types.int64, types.int64), _emitter(_ListedTileWriter)
 
 
 @intrinsic

@@ -1,31 +1,22 @@
-"""Matrix products on packed panels: by tiles, or row by row past the zeros. Both give the same values."""
+"""Matrix products on packed panels: in whole tiles, or in two ways that skip zeros. All give the same values."""
 
 import numpy as np
 
-from paceline.arrays import Floats, Indices
+from paceline.arrays import Array, Floats, Indices
 from paceline.kernels.jit import borrowing, compiled, inlined
 from paceline.kernels.memory import count_ones
 from paceline.kernels.skipping import DEPTHS, PANELS, add_marked, nonzero_bits
-from paceline.kernels.tile import GATED, RELU, TILE_COLUMNS, TILE_ROWS, multiply_tile
+from paceline.kernels.tile import GATED, RELU, TILE_COLUMNS, TILE_ROWS, multiply_listed_tile, multiply_tile
 from paceline.kernels.vectors import LANES
 from paceline.models.layers.panels import aligned
 
-# Both keep a block of each operand in the second-level cache. Neither changes a result.
+# These keep a block of each operand in the second-level cache. None changes a result.
 _TILED_ROWS, _SKIPPING_ROWS = 48 * TILE_ROWS, 128
+_GROUPED_ROWS, _GROUPED_PANEL_BYTES = 24 * TILE_ROWS, 700_000
 _SKIPPING_COLUMNS = PANELS * TILE_COLUMNS
 
-# With AVX2, skipping was measured to win up to 0.7. With AVX-512 it has fewer sums in flight, and is untimed.
-_MOST_NONZERO = 0.45 if LANES == 16 else 0.62
+_MOST_NONZERO = 0.62  # Above this share, skipping costs more than it saves.
 _SAMPLED_EVERY = 7
-
-
-@inlined
-def multiply_quickest(left: Floats, panels: Floats, start: Floats, out: Floats, finish: int, gate: Floats) -> None:
-    """As `multiply`, by whichever way suits `left`."""
-    if len(panels) >= PANELS and left.shape[1] >= DEPTHS and _nonzero_share(left) <= _MOST_NONZERO:
-        multiply_skipping(left, panels, start, out, finish, gate)
-    else:
-        multiply(left, panels, start, out, finish, gate)
 
 
 @compiled
@@ -72,6 +63,88 @@ def multiply_skipping(left: Floats, panels: Floats, start: Floats, out: Floats, 
                         right, 4 * TILE_COLUMNS * depth, min(PANELS, len(panels) - panel),
                     )  # fmt: skip
             _finish(sums, out, finish, gate, block)
+
+
+@compiled
+def multiply_grouped(left: Floats, panels: Floats, start: Floats, out: Floats, finish: int, gate: Floats) -> None:
+    """As `multiply`, for a depth of at least DEPTHS. A tile skips the depths at which all of its rows are zero."""
+    columns, depth = out.shape[1], left.shape[1]
+    stride = 4 * columns
+    start_stride = stride if len(start) > 1 else 0
+    bits = np.empty((-(-depth // DEPTHS), _GROUPED_ROWS), np.int64)
+    order, counts = np.empty(_GROUPED_ROWS, np.uint32), np.empty(max(_GROUPED_ROWS, DEPTHS + 2), np.uint32)
+    depths = np.empty((_GROUPED_ROWS // TILE_ROWS, len(bits) * DEPTHS + 1), np.uint32)
+    block_columns = max(1, _GROUPED_PANEL_BYTES // (4 * depth * TILE_COLUMNS)) * TILE_COLUMNS
+    for first in range(0, len(out), _GROUPED_ROWS):
+        rows, corner = min(_GROUPED_ROWS, len(out) - first), np.int64(left.ctypes.data) + 4 * first * depth
+        _mark(corner, rows, depth, bits)
+        _order_by_count(bits, rows, counts, order)
+        _list_depths(bits, rows, order, depths, counts)
+        for block in range(0, columns, block_columns):
+            for tile in range(-(-rows // TILE_ROWS)):
+                for column in range(block, min(block + block_columns, columns), TILE_COLUMNS):
+                    multiply_listed_tile(
+                        (
+                            min(TILE_ROWS, rows - tile * TILE_ROWS), min(TILE_COLUMNS, columns - column), depth,
+                            corner, np.int64(panels.ctypes.data) + 4 * column * depth,
+                            np.int64(start.ctypes.data) + first * start_stride + 4 * column, start_stride,
+                            np.int64(out.ctypes.data) + first * stride + 4 * column, stride,
+                            finish, np.int64(gate.ctypes.data) + first * stride + 4 * column,
+                        ),
+                        np.int64(order.ctypes.data) + 4 * tile * TILE_ROWS,
+                        np.int64(depths.ctypes.data) + tile * depths.strides[0], np.int64(counts[tile]),
+                    )  # fmt: skip
+
+
+# One row at a time skips the most, but loads a vector for each multiply-add. AVX-512 cannot load that fast.
+_multiply_sparse, _FEWEST_PANELS = (multiply_grouped, 2) if LANES == 16 else (multiply_skipping, PANELS)
+
+
+@inlined
+def multiply_quickest(left: Floats, panels: Floats, start: Floats, out: Floats, finish: int, gate: Floats) -> None:
+    """As `multiply`, by whichever way suits `left`."""
+    if len(panels) >= _FEWEST_PANELS and left.shape[1] >= DEPTHS and _nonzero_share(left) <= _MOST_NONZERO:
+        _multiply_sparse(left, panels, start, out, finish, gate)
+    else:
+        multiply(left, panels, start, out, finish, gate)
+
+
+@borrowing
+def _order_by_count(bits: Indices, rows: int, starts: Array, order: Array) -> None:
+    """Sort the rows by how many values are not zero. Rows with like counts tend to have their zeros in like places."""
+    for share in range(len(starts)):
+        starts[share] = 0
+    for row in range(rows):
+        starts[_ones_per_word(bits, row) + 1] += 1
+    for share in range(DEPTHS):
+        starts[share + 1] += starts[share]
+    for row in range(rows):
+        share = _ones_per_word(bits, row)
+        order[starts[share]] = row
+        starts[share] += 1
+
+
+@inlined
+def _ones_per_word(bits: Indices, row: int) -> int:
+    ones = 0
+    for word in range(len(bits)):
+        ones += count_ones(bits[word, row])
+    return ones // len(bits)
+
+
+@borrowing
+def _list_depths(bits: Indices, rows: int, order: Array, depths: Array, counts: Array) -> None:
+    """List, for each tile, the depths at which one of its rows is not zero."""
+    for tile in range(-(-rows // TILE_ROWS)):
+        count = np.uint64(0)
+        for word in range(len(bits)):
+            union = 0
+            for at in range(tile * TILE_ROWS, min(rows, (tile + 1) * TILE_ROWS)):
+                union |= bits[word, order[at]]
+            for bit in range(DEPTHS):  # Every depth is written, and kept only if it counts, so that nothing branches.
+                depths[tile, count] = word * DEPTHS + bit
+                count += np.uint64((union >> bit) & 1)
+        counts[tile] = count
 
 
 @borrowing
