@@ -3,6 +3,7 @@
 The group is private, so it leaves a default group of the user's alone. Neither encrypts nor authenticates.
 """
 
+import atexit
 import os
 import socket
 import threading
@@ -21,6 +22,8 @@ import torch.distributed as distributed
 from paceline.gpu import upload
 from paceline.transport.codecs import ErrorFeedback
 from paceline.transport.sockets import LOOK_SECONDS, ConnectionLost, Network
+
+_CLOSING_SECONDS = 5.0
 
 
 def _configure_nccl(host: str) -> None:
@@ -87,7 +90,9 @@ class TorchGroup:
     def close(self) -> None:
         if self._device.type != "cpu":
             self._held[0].abort()
-        threading.Thread(target=self._held.clear, daemon=True).start()  # It waits for any sum that is stuck.
+        (closing := threading.Thread(target=self._held.clear, daemon=True)).start()  # It waits for any stuck sum.
+        # If Python ended this thread inside PyTorch's destructor, a user's script would abort as it exits.
+        atexit.register(closing.join, _CLOSING_SECONDS)
 
     def buffer(self, size: int, dtype: type) -> Any:
         zeros: Any = np.zeros(size, dtype)
