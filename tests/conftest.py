@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import s3_server
@@ -15,6 +16,12 @@ pytest.register_assert_rewrite("support")
 
 from shop import as_csv, shop  # noqa: E402
 from support import synthetic_lines, train, write  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a job's file puts its folder on the path, where its neighbours would shadow another test's modules."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
 
 
 @pytest.fixture(scope="session")
