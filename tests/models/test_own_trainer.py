@@ -222,7 +222,7 @@ def test_a_metric_of_a_batch_may_have_its_own_count(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "options", "reason"),
     [
-        ({"valid": data()}, {"best_by": "auc"}, "figures are loss"),
+        ({"valid": data()}, {"best_by": "auc"}, "metrics are loss"),
         ({"metrics": ["auc"]}, {"best_by": "auc"}, "needs a metric of validation rows"),
         ({"valid": data(), "metrics": {"mine": lambda *_: 1}}, {"best_by": "mine"}, "max:mine or min:mine"),
         ({"valid": data(), "metrics": ["auc"], "schedule": ReduceLROnPlateau}, {"best_by": "auc"}, "mode='min'"),

@@ -125,7 +125,7 @@ def test_sparse_rows_take_other_labels_too(tmp_path, task, labels, row):
         ({"label": "clicked,stras"}, "no label column named 'stras'"),
         (SEVERAL | {"negative_rate": 0.5}, "only to one binary label"),
         (SEVERAL | {"label_weights": "1,2"}, "2 values for 4 labels"),
-        ({"best_by": "rmse"}, "this model's figures are logloss, auc"),
+        ({"best_by": "rmse"}, "this model's metrics are logloss, auc"),
         ({"model": "din"}, "--sequence history:movie_id"),
         ({"sequence": "history:itme"}, "no column 'itme' for --sequence"),
         ({"add": "country"}, "only with --from"),

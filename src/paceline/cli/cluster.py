@@ -13,8 +13,16 @@ def cluster() -> None:
 
 
 @cluster.command()
-@click.option("--servers", type=click.IntRange(1, 1024), default=1, show_default=True, help="How many.")
-@click.option("--replicas", type=click.IntRange(1, 2), default=1, show_default=True, help="Copies of each server.")
+@click.option(
+    "--servers", type=click.IntRange(1, 1024), default=1, show_default=True, help="How many servers to start."
+)
+@click.option(
+    "--replicas",
+    type=click.IntRange(1, 2),
+    default=1,
+    show_default=True,
+    help="How many copies of each server to keep. With 2, the loss of one loses nothing.",
+)
 @setting_flags(["listen", "advertise", "keys"])
 @json_option
 def start(servers: int, as_json: bool, **network: Any) -> None:
@@ -32,7 +40,13 @@ def start(servers: int, as_json: bool, **network: Any) -> None:
 
 @cluster.command(short_help="Add a worker or a server to a running job.")
 @click.argument("target", metavar="RUN|ADDRESS")
-@click.option("--role", type=click.Choice(["worker", "server", "standby"]), default="worker", show_default=True)
+@click.option(
+    "--role",
+    type=click.Choice(["worker", "server", "standby"]),
+    default="worker",
+    show_default=True,
+    help="What the new process does.",
+)
 @click.option("--data", multiple=True, metavar="DATA", help="The training data, if it has another path here.")
 @setting_flags(["valid", "test", "threads", "device", "listen", "advertise", "keys"])
 @json_option

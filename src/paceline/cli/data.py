@@ -24,13 +24,19 @@ data.add_command(inspect)
 
 @data.command()
 @click.argument("job", type=click.Choice(NAMED))
-@click.option("--rows", type=click.IntRange(1), required=True, help="How many.")
+@click.option("--rows", type=click.IntRange(1), required=True, help="How many rows, or nodes, to generate.")
 @click.option("--out", type=PATH, required=True, metavar="DIR", help="A folder that is new or empty.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Another seed gives other rows with the same signal.")
 @click.option(
-    "--files", type=click.IntRange(1, 99_999), help="How many files.  [default: one to a million rows, or 6 sites]"
+    "--files",
+    type=click.IntRange(1, 99_999),
+    help="How many files to write.  [default: one for each million rows, or 6 for federated sites]",
 )
-@click.option("--format", type=click.Choice(_WRITTEN_FORMATS), help="[default: criteo for ctr, libsvm for linear]")
+@click.option(
+    "--format",
+    type=click.Choice(_WRITTEN_FORMATS),
+    help="The format of the files.  [default: criteo for ctr, libsvm for linear]",
+)
 @json_option
 def generate(job: str, rows: int, out: Path, seed: int, files: int | None, format: str | None, as_json: bool) -> None:
     """Write synthetic rows, with skewed ids and a planted signal. For graph, a power-law graph of so many nodes."""

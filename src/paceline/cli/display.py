@@ -187,7 +187,7 @@ def _round_lines(summary: dict[str, Any]) -> list[str]:
     for split, figures in summary.get("shared", {}).items():
         if figures:
             whose, is_shown = f"{figures['sites']:,} sites' own {split} rows", summary[split] == figures
-            line = f"The {split} figures are on {whose}." if is_shown else f"On {whose}: {figures_text(figures)}."
+            line = f"The {split} metrics are on {whose}." if is_shown else f"On {whose}: {figures_text(figures)}."
             noised = [name for name in _FIGURE_NAMES if f"{name}_noise" in figures]
             noise = ", ".join(f"{_FIGURE_NAMES[name]} ±{figures[f'{name}_noise']:.2g}" for name in noised)
             line += f" They have noise: {noise}." * bool(noise)

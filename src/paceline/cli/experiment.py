@@ -25,15 +25,30 @@ _PLAIN_LINE_SECONDS, _MOST_WARNINGS = 30.0, 20
 def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
         json_option,
-        click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change the base job."),
-        click.option("--epochs", metavar="N", help="Of the base job; for a federated one, its rounds."),
-        click.option("--quick", is_flag=True, help="The file's small size, to see that all runs."),
-        click.option("--test", multiple=True, metavar="DATA", help="Your own test rows."),
-        click.option("--valid", multiple=True, metavar="DATA", help="Your own validation rows."),
         click.option(
-            "--data", multiple=True, metavar="DATA", help="Your own data.  [default: the file's, or synthetic]"
+            "--set",
+            "assignments",
+            multiple=True,
+            metavar="KEY=VALUE",
+            help="Override a setting of the base job. Can be repeated.",
         ),
-        click.option("--out", required=True, type=PATH, metavar="DIR", help="New, or one to go on with."),
+        click.option("--epochs", metavar="N", help="Override the base job's epochs, or its rounds if it is federated."),
+        click.option("--quick", is_flag=True, help="Run at the file's small size, to check that everything works."),
+        click.option("--test", multiple=True, metavar="DATA", help="Test on this data."),
+        click.option("--valid", multiple=True, metavar="DATA", help="Validate on this data."),
+        click.option(
+            "--data",
+            multiple=True,
+            metavar="DATA",
+            help="Train on this data.  [default: the data that the file names, or synthetic data]",
+        ),
+        click.option(
+            "--out",
+            required=True,
+            type=PATH,
+            metavar="DIR",
+            help="The folder for the results. Give the same one again to resume.",
+        ),
         click.argument("file", type=PATH, metavar="FILE.toml"),
     ):
         command = option(command)
@@ -42,8 +57,17 @@ def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 @click.command(short_help="Compare variants of a job, with statistics.")
 @file_options
-@click.option("--seeds", type=click.IntRange(1, 10_000), help="Runs of each variant.  [default: the file's]")
-@click.option("--on", type=click.Choice(["local", "ray"]), default="local", help="With ray, runs go side by side.")
+@click.option(
+    "--seeds",
+    type=click.IntRange(1, 10_000),
+    help="How many seeds to run each variant with.  [default: as in the file]",
+)
+@click.option(
+    "--on",
+    type=click.Choice(["local", "ray"]),
+    default="local",
+    help="Where to run. On Ray, several runs train at once.",
+)
 @click.option("--parallel", type=click.IntRange(1), help="The most runs at once on Ray.  [default: as many as fit]")
 def experiment(seeds: int | None, on: str, parallel: int | None, as_json: bool, **options: Any) -> None:
     """Run each variant in FILE.toml with several seeds, and compare it with the baseline.

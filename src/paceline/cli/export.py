@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.option(
     "--since", type=LOCATION, metavar="EXPORT", help="Write only the rows changed or evicted since this export."
 )
-@click.option("--onnx", is_flag=True, help="Also write model.onnx, and inputs.json, which says how to feed it.")
+@click.option("--onnx", is_flag=True, help="Also write model.onnx, and inputs.json, which describes its inputs.")
 @model_options
 @json_option
 def export(

@@ -36,11 +36,17 @@ def federate() -> None:
 
 
 @federate.command(short_help="Wait for the sites, and run the rounds.")
-@click.option("--out", required=True, type=PATH, metavar="RUN", help="The run's folder: new, or empty.")
-@click.option("--resume", is_flag=True, help="Go on from the last round in --out.")
+@click.option(
+    "--out",
+    required=True,
+    type=PATH,
+    metavar="RUN",
+    help="The run's folder. It must be new or empty, unless you resume.",
+)
+@click.option("--resume", is_flag=True, help="Continue from the last round in --out.")
 @click.option("--auto-resume", is_flag=True, help="Resume if --out holds a run, and otherwise start it.")
-@click.option("--config", type=PATH, metavar="FILE.toml", help="Settings.")
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated.")
+@click.option("--config", type=PATH, metavar="FILE.toml", help="Read settings from this file. Flags override it.")
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Give any setting. Can be repeated.")
 @setting_flags([name for name in FederatedSettings.declared() if name not in _SIMULATED], "federated")
 @json_option
 def coordinator(
@@ -64,17 +70,46 @@ def coordinator(
 @click.argument("address", metavar="HOST[:PORT]")
 @click.argument("data", nargs=-1)
 @click.option(
-    "--keys", "key", required=True, type=PATH, envvar="PACELINE_KEYS", metavar="FILE", help="This site's key."
+    "--keys",
+    "key",
+    required=True,
+    type=PATH,
+    envvar="PACELINE_KEYS",
+    metavar="FILE",
+    help="The file with this site's private key.",
 )
 @click.option("--roster", type=PATH, metavar="FILE", help="The public keys of the coordinator and the other sites.")
-@click.option("--policy", type=PATH, metavar="POLICY.toml", help="The most that a study may ask of this site.")
-@click.option("--out", type=PATH, metavar="DIR", help="For its logs, ledger, state and model.  [default: NAME-site]")
-@click.option("--model", metavar="JOB.py", help="The run's model, if it is not a built-in one.")
-@click.option("--epsilon", metavar="X", help="Take part only if each row or group is protected at least so well.")
-@click.option("--delta", metavar="X", help="With --epsilon, the most delta.  [default: 1e-5]")
-@click.option("--test", multiple=True, metavar="DATA", help="Rows that score the final model here. Nothing is sent.")
-@click.option("--valid", multiple=True, metavar="DATA", help="With --share-figures, rows that choose the best round.")
-@click.option("--share-figures", is_flag=True, help="Add the figures on those rows to the other sites'.")
+@click.option("--policy", type=PATH, metavar="POLICY.toml", help="The limits on what a study may ask of this site.")
+@click.option(
+    "--out",
+    type=PATH,
+    metavar="DIR",
+    help="The folder for this site's logs, privacy ledger, state and model.  [default: NAME-site]",
+)
+@click.option(
+    "--model", metavar="JOB.py", help="The file that defines the study's model, if that is not a built-in one."
+)
+@click.option(
+    "--epsilon", metavar="X", help="Take part only if the study's epsilon for each row or group is at most this."
+)
+@click.option("--delta", metavar="X", help="With --epsilon, the largest delta to accept.  [default: 1e-5]")
+@click.option(
+    "--test",
+    multiple=True,
+    metavar="DATA",
+    help="Test the final model on these rows. The result stays here, unless you give --share-figures.",
+)
+@click.option(
+    "--valid",
+    multiple=True,
+    metavar="DATA",
+    help="With --share-figures, the validation rows that help to choose the best round.",
+)
+@click.option(
+    "--share-figures",
+    is_flag=True,
+    help="Combine this site's validation and test metrics with those of the other sites.",
+)
 @click.option(
     "--patience", "start_timeout", metavar="SECONDS", help="How long to wait for the coordinator.  [default: 300]"
 )
@@ -111,11 +146,21 @@ def privacy() -> None:
     ["epsilon", "delta", "privacy_unit", "rounds", "clients", "per_round", "clip", "batch", "local_epochs"], "federated"
 )
 @click.option(
-    "--units", "--rows", type=click.FloatRange(1), metavar="N", help="The mean count of rows or groups at a site."
+    "--units", "--rows", type=click.FloatRange(1), metavar="N", help="The mean number of rows or groups at a site."
 )
-@click.option("--ranges", is_flag=True, help="Also pay for the columns' ranges, as a run without --scaling does.")
-@click.option("--share-figures", is_flag=True, help="Also pay for the figures that sites share.")
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Such as count_noise.")
+@click.option(
+    "--ranges",
+    is_flag=True,
+    help="Include the cost of estimating the columns' ranges, which a run without --scaling pays.",
+)
+@click.option("--share-figures", is_flag=True, help="Include the cost of the metrics that sites share.")
+@click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Give any setting, such as count_noise. Can be repeated.",
+)
 @json_option
 def plan(
     units: float | None, ranges: bool, share_figures: bool, assignments: list[str], as_json: bool, **flags: Any
@@ -160,7 +205,7 @@ def verify(run: Path, as_json: bool) -> int:
     else:
         spent = "Epsilon {recomputed_epsilon:.4f} of {epsilon_budget:g}, at delta {delta:g}, for each {unit}, "
         spent += "after {rounds_spent} rounds."
-        holds = "The record's figures are right, but see the warning." if found["warnings"] else "The record holds."
+        holds = "The record's numbers are right, but see the warning." if found["warnings"] else "The record holds."
         echo("\n".join([spent.format(**found), *(found["problems"] or [holds]), *found["assumptions"]]))
     return 0 if found["verified"] else 1
 

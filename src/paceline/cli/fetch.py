@@ -18,7 +18,7 @@ from paceline.errors import InputError, PacelineError, describe_os_error
 @click.command(short_help="Download a public data set.")
 @click.argument("name", type=click.Choice(list(DATA_SETS), case_sensitive=False))
 @click.option("--out", type=PATH, metavar="DIR", help="Where to put it.  [default: its name]")
-@click.option("--mirror", metavar="URL", help="Take the same files from under this address.")
+@click.option("--mirror", metavar="URL", help="Download the files from this mirror instead.")
 @click.option("--manual", is_flag=True, help="Only print how to get it by hand.")
 @json_option
 def fetch(name: str, out: Path | None, mirror: str | None, manual: bool, as_json: bool) -> None:

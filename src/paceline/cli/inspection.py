@@ -35,7 +35,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
         lines += [f"Label rate: {found['label_rate']:.4g}"]
     if columns := found.get("columns"):
         width = min(40, max(len("Column"), *(len(each["name"]) for each in columns)))
-        lines += ["", f"{'Column':{width}}  Kind      Missing     Distinct"]
+        lines += ["", f"{'Column':{width}}  Type      Missing     Distinct"]
         for each in columns:
             figures = "not read"
             if each["distinct"] is not None:

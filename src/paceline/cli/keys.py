@@ -15,9 +15,14 @@ def keys() -> None:
 @keys.command()
 @click.argument("file", type=PATH, required=False)
 @click.option("--out", type=PATH, hidden=True)
-@click.option("--site", metavar="NAME", help="Write a key for a federated site instead, by default to NAME.key.")
 @click.option(
-    "--keys", "keyring", metavar="FILE", help="With --site: the coordinator's key file, which is made if need be."
+    "--site", metavar="NAME", help="Make a key for a federated site instead. By default it is written to NAME.key."
+)
+@click.option(
+    "--keys",
+    "keyring",
+    metavar="FILE",
+    help="With --site, the coordinator's key file. It is created if it does not exist.",
 )
 @json_option
 def new(file: Path | None, out: Path | None, site: str | None, keyring: str | None, as_json: bool) -> None:
@@ -37,7 +42,7 @@ def new(file: Path | None, out: Path | None, site: str | None, keyring: str | No
 
 @keys.command(short_help="At a federated site, make its own key.")
 @click.argument("name")
-@click.option("--out", type=PATH, metavar="FILE", help="The private key.  [default: NAME.key]")
+@click.option("--out", type=PATH, metavar="FILE", help="Where to write the private key.  [default: NAME.key]")
 @json_option
 def site(name: str, out: Path | None, as_json: bool) -> None:
     """Write the private key of the site NAME, and beside it the public half, for the coordinator."""
@@ -52,8 +57,17 @@ def site(name: str, out: Path | None, as_json: bool) -> None:
 
 @keys.command(short_help="At the coordinator, admit sites by their public keys.")
 @click.argument("files", type=PATH, nargs=-1, metavar="NAME.pub...")
-@click.option("--keys", "keyring", metavar="FILE", help="The coordinator's key file, which is made if need be.")
-@click.option("--roster", type=PATH, default="roster.json", show_default=True, metavar="FILE", help="For the sites.")
+@click.option(
+    "--keys", "keyring", metavar="FILE", help="The coordinator's key file. It is created if it does not exist."
+)
+@click.option(
+    "--roster",
+    type=PATH,
+    default="roster.json",
+    show_default=True,
+    metavar="FILE",
+    help="Where to write the list of public keys, which you then give to the sites.",
+)
 @json_option
 def add(files: tuple[Path, ...], keyring: str | None, roster: Path, as_json: bool) -> None:
     """Admit the sites whose public keys these are, and write the roster of all public keys, which every site needs."""

@@ -19,7 +19,9 @@ from paceline.temporary import scratch_folder
 @click.argument("data", type=PATH)
 @click.option("--speeds", required=True, metavar="A,B,...", help="The workers' relative speeds: one for each part.")
 @click.option("--out", type=PATH, required=True, metavar="DIR", help="A folder that is new or empty.")
-@click.option("--method", type=click.Choice(PARTITIONERS), default="capacity", show_default=True)
+@click.option(
+    "--method", type=click.Choice(PARTITIONERS), default="capacity", show_default=True, help="How to cut the graph."
+)
 @setting_flags(["memory", "half_features", "seed", "task", *OF_CONVERSION, *OF_TEXT], "graph")
 @json_option
 def partition(data: Path, out: Path, method: str, as_json: bool, **flags: Any) -> None:

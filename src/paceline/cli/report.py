@@ -13,10 +13,14 @@ from paceline.storage import Location
 @click.command(short_help="Show runs in pictures, on one HTML page.")
 @click.argument("runs", nargs=-1, required=True, type=LOCATION, metavar="RUN...")
 @click.option(
-    "-o", "--output", type=PATH, metavar="FILE", help="The page.  [default: RUN/report.html; for several, report.html]"
+    "-o",
+    "--output",
+    type=PATH,
+    metavar="FILE",
+    help="The file to write.  [default: RUN/report.html, or report.html for several runs]",
 )
 @click.option("--png", is_flag=True, help="Also save each chart as PNG, in a folder beside the page.")
-@click.option("--svg", is_flag=True, help="Also save each chart as SVG, likewise.")
+@click.option("--svg", is_flag=True, help="Also save each chart as SVG, in a folder beside the page.")
 @json_option
 def report(runs: tuple[Location, ...], output: Path | None, png: bool, svg: bool, as_json: bool) -> None:
     """Write one page, which needs no network, on a RUN that has finished, has failed or is still going.

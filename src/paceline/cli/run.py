@@ -23,7 +23,7 @@ _USERS_ENVIRONMENT = dict(os.environ)  # Before the command has limited its own 
 @click.argument("script", type=PATH, metavar="SCRIPT.py")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @setting_flags(["workers", "threads", "slowdown"])
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting. Can be repeated.")
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Give any setting. Can be repeated.")
 def run(script: Path, arguments: tuple[str, ...], assignments: list[str], **flags: Any) -> None:
     """Start SCRIPT.py once for each worker, and start again any that is lost.
 

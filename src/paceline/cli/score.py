@@ -18,20 +18,26 @@ from paceline.jobs import USERS_CODE
 from paceline.storage import Location, replacing, writing_to
 
 base_option = click.option(
-    "--base", type=LOCATION, multiple=True, metavar="EXPORT", help="Of a delta, if not beside it. Can be repeated."
+    "--base",
+    type=LOCATION,
+    multiple=True,
+    metavar="EXPORT",
+    help="An export that a delta builds on, if it is not in the same parent folder. Can be repeated.",
 )
 
 
 def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    choose = click.option("--checkpoint", metavar="epoch:N|step:N|best|last", help="Instead of the final model.")
+    choose = click.option(
+        "--checkpoint", metavar="epoch:N|step:N|best|last", help="Use this checkpoint instead of the run's final model."
+    )
     return choose(base_option(command))
 
 
 def _scoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
         json_option,
-        setting_flags(["bad_rows"]),
-        click.option("--job", type=PATH, metavar="JOB.py", help="The code of a model of your own."),
+        setting_flags(["bad_rows"], "ctr"),
+        click.option("--job", type=PATH, metavar="JOB.py", help="The file that defines the model, if it is your own."),
         model_options,
         click.argument("data", nargs=-1, required=True),
         click.argument("run", type=LOCATION),
@@ -40,13 +46,24 @@ def _scoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-@click.command("eval", short_help="Measure a model's AUC, log loss and accuracy.")
-@_scoring_options
-@click.option("--split", metavar="train|valid|test|all", help="Of a graph.  [default: test, or all if it has none]")
-@click.option(
-    "--negative-rate", type=float, metavar="X", help="The share of negative rows that DATA kept.  [default: the run's]"
+@click.command(
+    "eval",
+    short_help="Measure a model's quality on labelled data.",
+    epilog="Example: paceline eval run test.csv --by country",
 )
-@click.option("--by", metavar="COLUMN", help="Also give the figures for each value of this column.")
+@_scoring_options
+@click.option(
+    "--split",
+    metavar="train|valid|test|all",
+    help="Which nodes or links of a graph to evaluate.  [default: test, or all if there is no test split]",
+)
+@click.option(
+    "--negative-rate",
+    type=float,
+    metavar="X",
+    help="If DATA's negative rows were sampled, the share that was kept.  [default: as in training]",
+)
+@click.option("--by", metavar="COLUMN", help="Also give the metrics for each value of this column.")
 def evaluate(
     run: Location,
     data: list[str],
@@ -59,9 +76,12 @@ def evaluate(
     by: str | None,
     as_json: bool,
 ) -> None:
-    """Measure the exact AUC, log loss and calibration of RUN's model on labelled DATA, and for a graph the accuracy.
+    """Measure the quality of RUN's model on labelled DATA. RUN may be a run or an export.
 
-    For a model of your own, give --job. DATA is then a table, a path for the job's `read`, or train, valid or test.
+    The metrics suit the task: for example AUC, log loss and calibration for clicks, or accuracy for classes.
+
+    For a model of your own, give --job. DATA is then a table, a path for the job's `read` function, or one of the
+    words train, valid and test.
     """
     from paceline.cli.display import figures_lines
 
@@ -77,17 +97,38 @@ def evaluate(
             echo("\n".join(figures_lines(own, f"{by}={value or '(blank)'}: ")))
 
 
-@click.command(short_help="Score new rows.")
+@click.command(short_help="Score new rows.", epilog="Example: paceline predict run new.csv --keep id -o scores.csv")
 @_scoring_options
-@click.option("-o", "--output", type=PATH, metavar="FILE", help="Write here, as Parquet if it ends with .parquet.")
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    metavar="FILE",
+    help="Write to this file instead of printing. A name that ends with .parquet gets Parquet.",
+)
 @click.option("--keep", metavar="A,B,...", help="Columns of DATA to write before the predictions.")
 @click.option("--probabilities", is_flag=True, help="For a label of several classes, add each one's probability.")
-@click.option("--top", type=click.IntRange(1), metavar="K", help="List each query's K best items, or node's K nearest.")
-@click.option("--items", multiple=True, metavar="FILE", help="For retrieval, the candidates.  [default: the run's]")
+@click.option(
+    "--top",
+    type=click.IntRange(1),
+    metavar="K",
+    help="List the K best items for each query, or the K nearest nodes for each node.",
+)
+@click.option(
+    "--items",
+    multiple=True,
+    metavar="FILE",
+    help="For retrieval, the items to choose from.  [default: the items that the run saved]",
+)
 @click.option("--embeddings", is_flag=True, help="Write each query's vector, or add each node's embedding.")
-@click.option("--pairs", type=PATH, metavar="FILE", help="For a graph's links, score each source and target in it.")
-@click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="Processes that score.")
-@click.option("--on", type=click.Choice(["local", "ray", "env"]), default="local", help="Who starts the processes.")
+@click.option("--pairs", type=PATH, metavar="FILE", help="For link prediction, score the pairs of nodes in this file.")
+@click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="Score with this many processes.")
+@click.option(
+    "--on",
+    type=click.Choice(["local", "ray", "env"]),
+    default="local",
+    help="Where the processes run: on this machine, on Ray, or as the tasks of a launcher such as Slurm.",
+)
 def predict(
     run: Location,
     data: list[str],
@@ -106,12 +147,13 @@ def predict(
     workers: int | None,
     on: str,
 ) -> None:
-    """Write a prediction for each row of DATA, one a line, in order: a probability, a number or a class.
+    """Write one line for each row of DATA, in order, with its prediction: a probability, a number or a class.
 
-    RUN may be an export. The label column may be there, blank, or removed. A skipped row gets nan.
-    With several labels or --keep, write CSV with a header. For retrieval, write each query's best items.
-    For a graph, write CSV with each node's id, and its prediction or embedding. For a model of your own, give --job,
-    and each line holds what its `predict` returns for a row.
+    RUN may be a run or an export. DATA needs no label column. A row that is skipped gets nan. With several labels or
+    with --keep, the output is CSV with a header.
+
+    A retrieval model lists each query's best items. A graph model writes CSV with each node's id and its prediction.
+    For a model of your own, give --job. Each line then holds what the job's `predict` function returns for the row.
     """
     from paceline.cli import predictions
     from paceline.serving.scorer import Piece, Wanted
@@ -159,8 +201,16 @@ def predict(
 
 @click.command(short_help="Show which features a model relies on.")
 @_scoring_options
-@click.option("--rows", type=click.IntRange(1), default=20_000, metavar="N", help="Sample about so many rows.")
-@click.option("--top", type=click.IntRange(1, 10_000), default=20, metavar="K", help="Name so many linear weights.")
+@click.option(
+    "--rows", type=click.IntRange(1), default=20_000, metavar="N", help="Use a sample of about this many rows."
+)
+@click.option(
+    "--top",
+    type=click.IntRange(1, 10_000),
+    default=20,
+    metavar="K",
+    help="For a linear model, list this many of the largest weights.",
+)
 def explain(
     run: Location,
     data: list[str],

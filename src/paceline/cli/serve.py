@@ -15,18 +15,55 @@ from paceline.errors import InputError, describe_os_error
 from paceline.storage import Location
 
 
-@click.command(short_help="Answer HTTP requests with an export's scores.")
-@click.argument("path", type=LOCATION, metavar="DIR")
-@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any that is free.")
-@click.option("--token-file", type=PATH, metavar="FILE", help="Holds the token.  [default: $PACELINE_TOKEN]")
-@click.option("--tls-cert", type=PATH, metavar="FILE", help="Speak HTTPS, with the certificate chain in this PEM file.")
-@click.option("--tls-key", type=PATH, metavar="FILE", help="Its private key.  [default: in the certificate's file]")
-@click.option(
-    "--workers", type=click.IntRange(1, 256), default=1, show_default=True, help="Processes that share the tables."
+@click.command(
+    short_help="Answer HTTP requests with a model's scores.", epilog="Example: paceline serve exports --port 8000"
 )
-@click.option("--graph", type=LOCATION, metavar="DATA", help="For a graph model, its graph.  [default: a run's own]")
-@click.option("--job", type=PATH, metavar="MODEL.py", help="For a graph or federated model of your own, its file.")
+@click.argument("path", type=LOCATION, metavar="DIR")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on. Any address other than loopback needs a token.",
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="The port to listen on. With 0, a free one is chosen.",
+)
+@click.option(
+    "--token-file",
+    type=PATH,
+    metavar="FILE",
+    help="A file with the token that clients must send.  [default: $PACELINE_TOKEN]",
+)
+@click.option("--tls-cert", type=PATH, metavar="FILE", help="Use HTTPS, with the certificate chain in this PEM file.")
+@click.option(
+    "--tls-key",
+    type=PATH,
+    metavar="FILE",
+    help="The certificate's private key.  [default: read from the --tls-cert file]",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 256),
+    default=1,
+    show_default=True,
+    help="How many processes answer requests. They share one copy of the embedding tables.",
+)
+@click.option(
+    "--graph",
+    type=LOCATION,
+    metavar="DATA",
+    help="For a graph model, the graph to answer from.  [default: the one that a run trained on]",
+)
+@click.option(
+    "--job",
+    type=PATH,
+    metavar="MODEL.py",
+    help="The file that defines the model, if it is your own graph or federated model.",
+)
 @model_options
 @json_option
 def serve(
@@ -45,7 +82,8 @@ def serve(
 ) -> None:
     """Serve the export in DIR: POST /predict takes raw rows or JSON records. There are also /health and /metrics.
 
-    DIR may be a folder of exports, whose newest whole one is served. A new export is swapped in with no failed request.
+    If DIR is a folder of exports, the newest complete one is served. The server switches to each new export without
+    failing a request.
     """
     if not all(map(find_spec, ("uvicorn", "httptools", "prometheus_client"))):
         raise InputError("serve needs an HTTP server. In paceline's source folder, run: pip install -e '.[serve]'")

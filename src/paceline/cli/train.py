@@ -107,7 +107,7 @@ def demo(rows: int | None, out: Path | None, as_json: bool, **flags: Any) -> Non
     if out is not None:
         _name_report(out, as_json)
     if not as_json:
-        echo(f"These figures are on synthetic rows. For your own: paceline train {given['job']} DATA --out RUN")
+        echo(f"These metrics are on synthetic rows. For your own: paceline train {given['job']} DATA --out RUN")
 
 
 def _prints_result(given: Given, as_json: bool) -> bool:

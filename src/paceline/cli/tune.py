@@ -14,8 +14,10 @@ from paceline.errors import InputError, PacelineError
 
 @click.command(short_help="Search for the settings that learn best, or soonest.")
 @file_options
-@click.option("--trials", type=click.IntRange(1), help="How many in all.  [default: the file's]")
-@click.option("--target", type=float, metavar="X", help="Seek the least time to this quality.")
+@click.option("--trials", type=click.IntRange(1), help="The total number of trials.  [default: as in the file]")
+@click.option(
+    "--target", type=float, metavar="X", help="Search for the settings that reach this value of the metric soonest."
+)
 def tune(trials: int | None, target: float | None, as_json: bool, **options: Any) -> None:
     """Search the settings in FILE.toml, judged on validation rows, and write the best as a config for `train`.
 

@@ -41,7 +41,7 @@ def run_experiment(
             for name in results["metrics"]
             if all(name not in (*each["figures"], *each.get("undefined", ())) for each in course.records())
         ]:
-            request.notify(f"Warning: no run has the figure {', '.join(lacking)}. Check that it applies to this job.")
+            request.notify(f"Warning: no run has the metric {', '.join(lacking)}. Check that it applies to this job.")
         for text in pages.undefined_notes(results):
             request.notify(f"Warning: {text}")
         page = pages.of_experiment(results)

@@ -39,7 +39,7 @@ def labelled(title: str, results: Results) -> str:
 
 def caveats(results: Results) -> list[Notice]:
     texts = {
-        "quick": "This is the quick size. It shows that all runs, and its figures mean little.",
+        "quick": "This is the quick size. It shows that everything runs, but its results mean little.",
         "synthetic": "The data is synthetic. For your own, give --data.",
         "emulated": "The workers' speeds are emulated: they are slowed by sleeping.",
         "side_by_side": "Runs were side by side on Ray, so their times may have disturbed each other.",

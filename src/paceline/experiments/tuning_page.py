@@ -60,7 +60,7 @@ def _best(results: Results) -> list[Block]:
         Headline(f"{about(results['goal']['metric']).label} on validation", best["quality"]),
         Headline("Training, s", best["seconds"]),
         PageTable(["Setting", "Value"], [[name, value_text(value)] for name, value in best["settings"].items()]),
-        "The best of many trials is partly lucky. Train with its config for a figure on test rows.",
+        "The best of many trials is partly lucky. Train with its config to measure it on test rows.",
     ]
 
 

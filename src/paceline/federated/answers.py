@@ -49,7 +49,7 @@ class Answers:
         if not is_planned or not isinstance(self._data.train, ClientRows):
             return withheld(question, "the study has no such question")
         if topic == "figures" and question.get("split", str) not in self._data.held_out:
-            return withheld(question, "it does not share those figures")
+            return withheld(question, "it does not share those metrics")
         return None
 
     def answer(self, question: Message) -> Message:

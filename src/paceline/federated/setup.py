@@ -236,9 +236,10 @@ def plan_text(plan: PrivacyPlan) -> str:
     sample = f"Poisson samples of {plan.sampling_rate:.3g}" if plan.sampling_rate < 1 else f"every {plan.unit}"
     parts = f" ({plan.update_multiplier:.4g} on updates, and a deviation of {plan.count_noise:.3g} on the count)"
     asked = plan.question_rounds
-    uses = {"the columns' ranges": asked.get("octaves", 0) + asked.get("ranges", 0), "figures": asked.get("figures")}
+    uses = {"the columns' ranges": asked.get("octaves", 0) + asked.get("ranges", 0), "metrics": asked.get("figures")}
     questions = " and ".join(f"{rounds} on {use}" for use, rounds in uses.items() if rounds)
     return (
         f"Privacy: epsilon {plan.epsilon_budget:g}, delta {plan.delta:g}, for each {plan.unit}, over {plan.rounds:,} "
-        f"rounds of {steps} on {sample}: noise multiplier {plan.noise_multiplier:.4g}{parts * bool(plan.count_noise)}"
-    ) + f". Of those rounds it spends {questions}." * bool(questions)
+        f"rounds.\n  A round has {steps} on {sample}, with noise multiplier {plan.noise_multiplier:.4g}"
+        f"{parts * bool(plan.count_noise)}."
+    ) + f"\n  Of those rounds it spends {questions}." * bool(questions)

@@ -83,11 +83,11 @@ class SiteFiles:
         )
         for split, rows in shared.items():
             if is_by_group and rows.groups is None:
-                raise InputError(f"{rows.source} needs the column {setup.settings.group!r} to share figures. Add it.")
+                raise InputError(f"{rows.source} needs the column {setup.settings.group!r} to share metrics. Add it.")
             units = rows.describe(setup.settings)["units"]
-            self._policy.check_rows(units, "group" if is_by_group else "row", f"in --{split} to share figures of")
+            self._policy.check_rows(units, "group" if is_by_group else "row", f"in --{split} to share metrics of")
             if setup.plan is None and index not in setup.features.get("sharing", {}).get(split, ()):
-                self._warn(f"the study began without the figures of this site's --{split}, and will not ask for them.")
+                self._warn(f"the study began without the metrics of this site's --{split}, and will not ask for them.")
         return shared
 
     def warn_of_columns(self, rows: ClientRows, held_out: dict[str, ClientRows], setup: FederatedSetup) -> None:

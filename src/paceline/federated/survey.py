@@ -75,7 +75,7 @@ class Survey:
             total = self._ask("figures", sums.length, values, clients=clients, split=split)
         except Unanswered as fault:
             if not self._has_warned:
-                self._notify(f"Warning: there are no figures on the sites' {split} rows. {fault}")
+                self._notify(f"Warning: there are no metrics on the sites' {split} rows. {fault}")
             self._has_warned = True
             return None
         return sums.figures(total.sums, total.noise) | {"sites": len(total.clients)}

@@ -21,7 +21,7 @@ _STATUSES = {
 }
 _CALIBRATION = {"predicted_rate": "Predicted", "observed_rate": "Observed", "calibration_error": "Binned error"}
 _PRIVATE = (
-    "Figures on valid and test rows, times and comparisons are outside the privacy guarantee. "
+    "Metrics on valid and test rows, times and comparisons are outside the privacy guarantee. "
     "Who took part is left out of this page."
 )
 _MOST_EVENTS, _MOST_HEADLINES, _MOST_DIFFERENCES = 100, 3, 15

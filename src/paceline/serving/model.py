@@ -47,7 +47,7 @@ class Model:
 
     For a job of your own that has data sets, it is a data set, "train", "valid", "test", or a path for its `read`.
 
-    `job` is its kind, and `step` the number of steps that its run had taken.
+    `job` is the name of its job, and `step` the number of steps that its run had taken.
     """
 
     def __init__(self, stored: StoredModel) -> None:
@@ -94,7 +94,7 @@ class Model:
         return self._scorer.onnx_inputs(data)
 
     def explain(self, data: Data, *, rows: int = 20_000, top: int = 20, bad_rows: str = "error") -> dict[str, Any]:
-        """Return each feature's permutation `importance` on about so many labelled `rows`, and their `figures`.
+        """Return each feature's permutation `importance` on about this many labelled `rows`, and their `figures`.
 
         For a linear model, also its `top` largest `weights` among those rows' features, by name.
         """
@@ -129,11 +129,11 @@ class Model:
         negative_rate: float | None = None,
         by: str | None = None,
     ) -> dict[str, Any]:
-        """Return `rows`, `skipped_rows`, the exact `auc`, `logloss` and calibration. An undefined figure is None.
+        """Return `rows`, `skipped_rows`, the exact `auc`, `logloss` and calibration. An undefined metric is None.
 
         `negative_rate` is the share of negative rows that `data` kept, by default that of the run's held-out files.
         For a graph, also the `accuracy`, on a `split`: by default test, or all labelled nodes if it has none.
-        With `by`, a column's name, `by` in the result holds the figures for each of its values.
+        With `by`, a column's name, `by` in the result holds the metrics for each of its values.
         """
         kept = self._scorer.settings.negative_rate_of("test")
         if negative_rate is not None:

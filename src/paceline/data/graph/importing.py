@@ -61,7 +61,7 @@ def open_graph(
     if model and not predicting and graph.about.get("marks_links") and not model.get("marks_links", True):
         warn(
             f"{graph.about['source']} marks its own splits, but the model began on a graph that marked none. It has "
-            "probably learned any valid or test link that was in that graph, so the figures hold only if those are new."
+            "probably learned any valid or test link that was in that graph, so the metrics hold only if those are new."
         )
     return graph
 

@@ -30,7 +30,7 @@ def check_settings(settings: GraphSettings, graph: Graph, stored: Features | Non
         raise InputError(f"{settings.heads} heads must divide each width of --hidden. Change one of the two.")
     task = "link" if is_link else label_task(stored or graph.about)
     if settings.best_by not in FIGURES[task]:
-        raise InputError(f"--best-by is {settings.best_by}, but the figures of {task} are {', '.join(FIGURES[task])}.")
+        raise InputError(f"--best-by is {settings.best_by}, but the metrics of {task} are {', '.join(FIGURES[task])}.")
     if settings.class_weights != "none" and task != "multiclass":
         raise InputError(f"--class-weights does not apply to {task}. Leave it out.")
     if graph.about.get("featureless") == graph.count and not settings.embedding_dim:

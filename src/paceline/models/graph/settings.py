@@ -23,7 +23,7 @@ FIGURES = {
 class GraphSettings(GraphOptions, Settings):
     model: str = setting(
         "sage", kinds.model(*LAYERS, file="MODEL.py"), MODEL,
-        "The kind of layer: sage, gcn, gat, or your own from a MODEL.py.", flag="NAME", automatic=True)
+        "The type of layer: sage, gcn, gat, or your own from a MODEL.py.", flag="NAME", automatic=True)
     optimizer: str = setting(
         "adam", one_of("adam", "adagrad", "sgd"), MODEL, "The optimiser: adam, adagrad or sgd.", flag="NAME")
     lr: float = setting(

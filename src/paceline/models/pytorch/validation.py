@@ -78,11 +78,11 @@ def of_training(
         names = in_fork_or_here(lambda: _figure_names(built, example, features))
     direction, _, name = best_by.partition(":")
     if name not in names and not any(name.startswith(f"{each}_") for each in names):
-        raise InputError(f"--best-by names {name}, but the job's figures are {', '.join(names)}.")
+        raise InputError(f"--best-by names {name}, but the job's metrics are {', '.join(names)}.")
     if features.get("plateau_mode") not in (None, direction):
         raise InputError(
             f"The schedule has mode={features['plateau_mode']!r}, but follows the validation {name}, which is best at "
-            f"its {direction}. Change the mode, or name another figure with --best-by."
+            f"its {direction}. Change the mode, or name another metric with --best-by."
         )
     return {"best_by": best_by} | ({"read_ahead": depth} if depth else {})
 

@@ -46,4 +46,4 @@ class RetrievalSettings(EmbeddingSettings):
         super().check()
         figures = ["loss", *(f"{name}_at_{cutoff}" for cutoff in self.at for name in ("recall", "ndcg"))]
         if self.best_by not in (*figures, "logloss"):
-            raise InputError(f"--best-by is {self.best_by!r}, but this model's figures are {', '.join(figures)}.")
+            raise InputError(f"--best-by is {self.best_by!r}, but this model's metrics are {', '.join(figures)}.")

@@ -86,8 +86,8 @@ class RowJob(StepJob[OwnSettings]):
         is_early = isinstance(train, StreamDataset) and len(train) < min(_FEW_ROWS, train.expected_rows)
         if is_early and not stored and settings.format == "table":
             notify(
-                f"Warning: the columns' kinds and buckets are told from the first {len(train):,} rows alone, and stay. "
-                "For better ones, start --from a run on more rows."
+                f"Warning: the columns' types and buckets are inferred from only the first {len(train):,} rows. "
+                "They will not change. For better ones, start --from a run on more rows."
             )
         for line in reading.summary(features) if settings.format == "table" else ():
             notify(line)

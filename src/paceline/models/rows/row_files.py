@@ -57,7 +57,7 @@ def open_datasets(
     trained_on = {os.path.realpath(file.name) for file in datasets["train"].records.files}
     for split in sorted(datasets.keys() - {"train"}):
         if both := [file.name for file in datasets[split].records.files if os.path.realpath(file.name) in trained_on]:
-            notify(f"Warning: {both[0]} is also trained on, so the --{split} figures will flatter the model.")
+            notify(f"Warning: {both[0]} is also trained on, so the --{split} metrics will flatter the model.")
     if settings.holdout:
         records = datasets["train"].records
         cut = cut_for_holdout(records.count, settings.holdout)

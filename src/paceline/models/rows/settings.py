@@ -35,12 +35,12 @@ class FileSettings(ReadOptions, Settings):
 class RowSettings(FileSettings):
     task: str = setting(
         "binary", kinds.joined(one_of("binary", "soft", "multiclass", "regression")), MODEL,
-        "The kind of each label: binary, soft, multiclass or regression.", flag="NAME")
+        "The type of each label: binary, soft, multiclass or regression.", flag="NAME")
     label_weights: tuple[float, ...] = setting(
         (), list_of(kinds.strength), RUN, "With several labels, the weight of each one's loss.", flag="A,B,...",
         inherited=True)
     best_by: str = setting(
-        "logloss", kinds.text, RUN, "The validation metric that chooses the final model.", flag="FIGURE", earlier="auc")
+        "logloss", kinds.text, RUN, "The validation metric that chooses the final model.", flag="METRIC", earlier="auc")
     add: tuple[str, ...] = setting(
         (), list_of(kinds.text), RUN, "With --from, columns to add as new features.", flag="A,B,...")
     lr: float = setting(

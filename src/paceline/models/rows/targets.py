@@ -90,7 +90,7 @@ def check_targets(settings: RowSettings, targets: Sequence[Target]) -> None:
         ]
     figures = [each for each in figures if settings.group or not each.endswith("group_auc")]
     if settings.best_by not in (*figures, "logloss"):
-        raise InputError(f"--best-by is {settings.best_by!r}, but this model's figures are {', '.join(figures)}.")
+        raise InputError(f"--best-by is {settings.best_by!r}, but this model's metrics are {', '.join(figures)}.")
 
 
 def predicted_columns(
