@@ -1,7 +1,7 @@
 """Kill real processes at random, or with --links cut the links between network namespaces, and compare the bits.
 
-The job is the click model on synthetic rows, under --exact. It runs until it is told to stop, and one undisturbed
-process then takes as many steps. --links needs root and iproute2.
+The job trains on synthetic data, under --exact. It runs until it is told to stop, and one undisturbed process then
+takes as many steps. --links needs root and iproute2.
 """
 
 import argparse
@@ -17,22 +17,46 @@ from collections import defaultdict
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from harness import PACELINE, generate, run
+from harness import HERE, PACELINE, generate, seconds
 from namespaces import bridged
 
 import paceline
 
+# Each job's number of rows, and its options.
+JOBS = {
+    "ctr": (50_000, ["--hidden", 32, "--batch", 256]),
+    "linear": (200_000, ["--batch", 256]),
+    "retrieval": (50_000, ["--query", "user_id,history", "--item", "item_id,kind", "--hidden", 32, "--batch", 256]),
+    "graph": (20_000, ["--hidden", 32, "--batch", 256]),
+}
+
 parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--job", choices=[*JOBS, "loop"], default="ctr")
 parser.add_argument("--faults", type=int, help="[default: 100 kills, or 10 cuts]")
 parser.add_argument("--links", action="store_true")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", type=Path, help="Keep the runs here.")
 options, cluster = parser.parse_known_args()
+if options.links and options.job == "loop":
+    parser.error("--links cannot be used with a loop.")
 
 HEARTBEAT, PATIENCE = 2, 120
-MODEL = ["--hidden", 32, "--batch", 256, "--exact", "--threads", 1, "--set", "keep_epochs=2"]
-TOLERANT = ["--checkpoint-every", 50, "--set", "max_restarts=10000", "--set", f"heartbeat_timeout={HEARTBEAT}"]
+EXACT = {"exact": "true", "threads": 1, "keep_epochs": 2}
+TOLERANT = {"checkpoint_every": 50, "max_restarts": 10_000, "heartbeat_timeout": HEARTBEAT, "steps": 10**9}
 draws = random.Random(options.seed)
+
+
+def flags(**settings):
+    return [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
+
+
+def job_command(scratch):
+    """Return the words after `paceline`, and the cluster to kill processes in."""
+    if options.job == "loop":
+        return ["run", HERE / "looping.py"], ["--workers", 3]
+    rows, model = JOBS[options.job]
+    data = generate(options.job, scratch / "rows", rows)
+    return ["train", options.job, data, *model], ["--workers", 2, "--servers", 2, *flags(standby=1, replicas=2)]
 
 
 def lines(path):
@@ -65,12 +89,8 @@ def launched(held, scratch, name, *command):
 
 def kill_at_random(held, scratch, job):
     """A fifth of the kills come before the job has recovered from the last."""
-    shape = cluster or ["--workers", 2, "--servers", 2, "--standby", 1, "--set", "replicas=2"]
-    launchers, out, killed = (
-        [launched(held, scratch, "launcher", *PACELINE, "train", *job, *shape, "--out", scratch / "run")],
-        scratch / "run",
-        set(),
-    )
+    out, killed = scratch / "run", set()
+    launchers = [launched(held, scratch, "launcher", *PACELINE, *job, "--out", out)]
     while len(killed) < (options.faults or 100):
         if not killed or draws.random() < 0.8:
             await_progress(launchers, out)
@@ -86,7 +106,7 @@ def cut_links(held, scratch, job):
     """Two workers and a server, each in a namespace. Cuts last from a moment to two heartbeat timeouts."""
     machines, launchers = held.enter_context(bridged(3)), []
     for each in machines:
-        command = each.train_command([*job, *(cluster or ["--servers", 1])], scratch / f"run{each.rank or ''}")
+        command = each.train_command(job[1:], scratch / f"run{each.rank or ''}")
         launchers.append(launched(held, scratch, each.rank, *command))
     for _ in range(options.faults or 10):
         await_progress(launchers, scratch / "run")
@@ -105,18 +125,20 @@ def cut_links(held, scratch, job):
 
 with ExitStack() as held:
     scratch = options.out or Path(held.enter_context(tempfile.TemporaryDirectory()))
-    model = ["ctr", generate("ctr", scratch / "rows", 50_000), *MODEL]
-    launchers = (cut_links if options.links else kill_at_random)(held, scratch, [*model, *TOLERANT, "--steps", 10**9])
+    command, shape = job_command(scratch)
+    shape = cluster or (["--servers", 1] if options.links else shape)
+    disturb = cut_links if options.links else kill_at_random
+    launchers = disturb(held, scratch, [*command, *shape, *flags(**EXACT, **TOLERANT)])
     await_progress(launchers, scratch / "run")
     launchers[0].terminate()
     statuses = [each.wait(PATIENCE) for each in launchers]
     events, costs = lines(scratch / "run/events.jsonl"), defaultdict(list)
     for each in (each for each in events if each["event"] == "takeover"):
         costs[f"{each['role']}, by {each['by'].rstrip(' 0123456789')}"].append(each["seconds"])
-    for name, seconds in sorted(costs.items()):
-        print(f"{name}: {len(seconds)} times, median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s")
+    for name, times in sorted(costs.items()):
+        print(f"{name}: {len(times)} times, median {statistics.median(times):.2f} s, at most {max(times):.2f} s")
     steps = next(each["step"] for each in events if each["event"] == "stop")
-    run(*PACELINE, "train", *model, "--steps", steps, "--out", scratch / "alone", "--json")
+    seconds(*PACELINE, *command, *flags(**EXACT, steps=steps), "--out", scratch / "alone")
     found, expected = (paceline.load(scratch / name, "last").arrays() for name in ("run", "alone"))
     left = [each["pid"] for each in events if "pid" in each and Path(f"/proc/{each['pid']}/cmdline").exists()]
     if any(found[name].tobytes() != expected[name].tobytes() for name in expected) or left:
