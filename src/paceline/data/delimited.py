@@ -103,7 +103,8 @@ class TableParser:
         if file.layout.dialect is None:  # It is empty.
             return [0] * (FEATURES + len(self._cells))
         places = self._places(file.cell_names)
-        if lacking := [name for name, place in zip(self.columns.features, places[3:], strict=False) if place < 0]:
+        if -1 in (of_features := places[3 : 3 + len(self.columns.features)]):
+            lacking = [name for name, place in zip(self.columns.features, of_features, strict=True) if place < 0]
             raise InputError(
                 f"{file.name} lacks {listed(lacking)}, which the model reads. Its columns are "
                 f"{listed(file.layout.dialect.names, 40)}. Add or rename what is missing; a column may be blank. "

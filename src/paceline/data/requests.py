@@ -62,7 +62,10 @@ class RequestReader:
         self._structs = {name.rsplit(".", depth + 1)[0] for name in names for depth in range(name.count("."))} - {
             *names
         }
-        self._with_header = lru_cache(64)(self._dialect_of_header)
+        labels, features = (self._columns.label_names, self._columns.features) if self._columns else ((), ())
+        self._names, self._unlabelled = tuple(names), tuple(name for name in names if name not in labels)
+        self._header_words = [column_key(name).partition("_")[0] for name in features[:4]]
+        self._with_header, self._dialect = lru_cache(64)(self._dialect_of_header), lru_cache(64)(self._dialect_of)
         self._keyed = lru_cache(64)(self._keys_of_record)
 
     def text(self, body: bytes) -> RequestRows:
@@ -75,10 +78,10 @@ class RequestReader:
         first, _, rest = body.lstrip(b"\r\n").partition(b"\n")
         if len(first) > MAX_LINE_BYTES:
             raise _too_long(1)
-        if dialect := self._header(self._columns, first):
+        if dialect := self._header(first):
             body = rest
         else:
-            dialect = self._by_position(self._columns, body.split(b"\n", 20)[:20])
+            dialect = self._by_position(body.split(b"\n", 20)[:20])
         if dialect.separator == ";" and self._trained["separator"] != ";" and _DECIMAL_COMMA.search(body):
             numbers = set(map(column_key, self._columns.numbers))
             places = tuple(place for place, name in enumerate(dialect.names) if column_key(name) in numbers)
@@ -121,16 +124,16 @@ class RequestReader:
         return RequestRows(_InMemory(files, len(spans), spans[:, 2], _NO_DIGESTS), lines)
 
     def _checked(self, rows: RequestRows) -> RequestRows:
-        spans = rows.lines.spans
-        for row in np.flatnonzero(spans[:, 1] - spans[:, 0] > MAX_LINE_BYTES)[:1]:
+        spans, may_be_long = rows.lines.spans, len(rows.lines.text) > MAX_LINE_BYTES
+        for row in np.flatnonzero(spans[:, 1] - spans[:, 0] > MAX_LINE_BYTES)[:1] if may_be_long else ():
             raise _too_long(row + 1)
         return rows
 
-    def _header(self, columns: Columns, line: bytes) -> Dialect | None:
+    def _header(self, line: bytes) -> Dialect | None:
         """Most first lines are rows, and hold no column's name."""
         lower = line.decode().casefold()
-        words = (column_key(name).partition("_")[0] for name in columns.features[:4])
-        return self._with_header(line) if len(line) < _LONGEST_HEADER and any(word in lower for word in words) else None
+        may_be_header = len(line) < _LONGEST_HEADER and any(word in lower for word in self._header_words)
+        return self._with_header(line) if may_be_header else None
 
     def _dialect_of_header(self, line: bytes) -> Dialect | None:
         assert self._columns is not None
@@ -140,13 +143,12 @@ class RequestReader:
             if 2 * len(found := wanted.keys() & set(map(column_key, names))) > len(wanted):
                 if lacking := [name for key, name in wanted.items() if key not in found]:
                     raise InputError(f"The header lacks {listed(lacking)}, which the model reads. Add what is missing.")
-                return self._dialect(separator, names, header=True)
+                return self._dialect(separator, tuple(names), header=True)
         return None
 
-    def _by_position(self, columns: Columns, lines: list[bytes]) -> Dialect:
+    def _by_position(self, lines: list[bytes]) -> Dialect:
         """The rows have the columns of the first training file, with its label or without."""
-        names = self._trained["names"]
-        unlabelled = [name for name in names if name not in columns.label_names]
+        names, unlabelled = self._names, self._unlabelled
         trained = "," if self._trained["separator"] == CELL_MARK else self._trained["separator"]
         for separator in dict.fromkeys([trained, *SEPARATORS]):
             text = b"\n".join(lines)
@@ -157,8 +159,8 @@ class RequestReader:
                 return self._dialect(separator, names if labelled else unlabelled, header=False)
         return self._dialect(trained, names, header=False)
 
-    def _dialect(self, separator: str, names: Sequence[str], header: bool) -> Dialect:
-        trained, dialect = self._trained, Dialect(separator, tuple(names), header, 0)
+    def _dialect_of(self, separator: str, names: tuple[str, ...], header: bool) -> Dialect:
+        trained, dialect = self._trained, Dialect(separator, names, header, 0)
         if separator != trained["separator"] or not (trained["respelled"] or trained["padded"]):
             return dialect
         marked = {column_key(trained["names"][place]) for place in trained["respelled"]}

@@ -99,7 +99,8 @@ class DataFile:
         """Of a row's cells, as they lie at `path`. A column that is not read has no typed cell, and an empty text."""
         if (dialect := self.layout.dialect) is None:
             return ()
-        unread = set(dialect.unread)
+        if not (unread := set(dialect.unread)):
+            return dialect.names
         names = (None if place in unread else name for place, name in enumerate(dialect.names))
         return tuple(name or "" for name in names if name is not None or not self.is_typed)
 

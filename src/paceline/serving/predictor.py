@@ -122,8 +122,10 @@ def renumbered(error: InputError, first: int) -> InputError:
 
 
 def _count_lines(text: bytes) -> int:
-    codes = np.frombuffer(text, np.uint8)  # Ten times as fast as bytes.count.
-    return max(int(np.count_nonzero(codes == end)) for end in b"\n\r") + (not text.endswith((b"\n", b"\r")))
+    def count(end: int) -> int:  # On a long text, numpy is ten times as fast.
+        return text.count(end) if len(text) < 4096 else int(np.count_nonzero(np.frombuffer(text, np.uint8) == end))
+
+    return max(map(count, b"\n\r")) + (not text.endswith((b"\n", b"\r")))
 
 
 def _checked_object(found: dict[str, Any]) -> dict[str, Any]:
