@@ -114,7 +114,7 @@ class CompiledLinearModel(LinearModel):
         room: Any = compiled.scratch(steps.step_ids, 1 + rule.states, self.outputs)
         take: Any = compiled.take_steps
         if self.outputs > 1:
-            take, room = wide.take_steps, (*room, np.empty(self.outputs, np.float32))
+            take, room = wide.take_steps, (*room, *wide.scratch(self.outputs))
         intercept, logits = shard.optimiser.blocks[INTERCEPT], np.empty((len(steps), *self.logits_shape), np.float32)
         table, cuts = shard.tables[TABLE], (steps.step_rows, steps.step_ids)
         placed = compiled.placed(shard, TABLE, steps.ids[TABLE], features, cuts)

@@ -18,6 +18,7 @@ from paceline.trainer.gradient_sums import FIXED_LIMIT, fixed
 HeadForm = tuple[Indices, Floats]
 
 _LOGISTIC, _SOFTMAX, _SQUARED = range(3)
+_MOST_UNROLLED = 4
 
 
 def head_form(targets: Sequence[Target], weights: Sequence[float]) -> HeadForm:
@@ -28,10 +29,20 @@ def head_form(targets: Sequence[Target], weights: Sequence[float]) -> HeadForm:
     return np.stack([kinds, ends[:-1], ends[1:]], 1), np.array(constants, np.float32)
 
 
+def scratch(outputs: int) -> tuple[Floats, tuple[int, ...]]:
+    """Return room for a row's gradient and, for a few outputs, a tuple of that length.
+
+    A tuple's length is a part of its type, so the compiler knows it, and unrolls the loops over the outputs.
+    """
+    return np.empty(outputs, np.float32), (0,) * outputs if outputs <= _MOST_UNROLLED else ()
+
+
 @inlined
-def _fill_logits(features: Features, row: int, weights: Floats, intercept: int, found: Floats) -> None:
+def _fill_logits(
+    features: Features, row: int, weights: Floats, intercept: int, width: np.uint64, found: Floats
+) -> None:
     """`weights` is flat, and has the intercepts at `intercept`."""
-    (offsets, places, values), width = features, np.uint64(found.shape[1])
+    offsets, places, values = features
     for output in range(width):
         total = weights[np.uint64(intercept) + output]
         for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
@@ -71,7 +82,7 @@ def logits(features: Features, weights: Floats, width: int) -> Floats:
     """`weights` has each id's, and then the intercepts."""
     found = np.empty((len(features[0]) - 1, width), np.float32)
     for row in range(len(found)):
-        _fill_logits(features, row, weights, len(weights) - width, found)
+        _fill_logits(features, row, weights, len(weights) - width, np.uint64(width), found)
     return found
 
 
@@ -97,15 +108,15 @@ def take_steps(
     steps: Cuts,
     parameters: tuple[Floats, Placed, Floats],
     optimiser: tuple[int, Floats, bool, int],
-    room: tuple[Floats, Floats, Indices, Floats],
+    room: tuple[Floats, Floats, Indices, Floats, tuple[int, ...]],
     found: Floats,
 ) -> bool:
     """It is `compiled.take_steps`, with each id's weights side by side in the long row."""
     offsets, places, values = features
     (labels, row_weights, heads), (step_rows, step_ids), (table, placed, intercept) = targets, steps, parameters
     slots, fresh, fresh_starts = placed
-    (rule, constants, takes_mean, bits), (block, gradient, exact, grads) = optimiser, room
-    weights, depth, width = block[0, 0], table.shape[1], np.uint64(table.shape[2])
+    (rule, constants, takes_mean, bits), (block, gradient, exact, grads, unrolled) = optimiser, room
+    weights, depth, width = block[0, 0], table.shape[1], np.uint64(len(unrolled) or table.shape[2])
     scale, largest, address = np.float32(2.0**bits), 0, np.int64(table.ctypes.data)
     for step in range(len(step_rows) - 1):
         first, count, rows = step_ids[step], step_ids[step + 1] - step_ids[step], step_rows[step + 1] - step_rows[step]
@@ -127,7 +138,7 @@ def take_steps(
             for output in range(width):
                 block[0, state, last + output] = intercept[0, state, output]
         for row in range(step_rows[step], step_rows[step + 1]):
-            _fill_logits(features, row, weights, count * table.shape[2], found)
+            _fill_logits(features, row, weights, count * table.shape[2], width, found)
             _fill_gradient(heads, found, labels, row, row_weights[row], grads)
             for output in range(width):
                 grad = grads[output]
