@@ -50,7 +50,7 @@ class ClickNetwork:
         grads = self._objective.gradient(logits[rows], batch.labels[rows], weights)
         of_inputs, dense, of_features = zip(*(backward(grads) for backward in backwards), strict=True)
         penalties, dim = weights * np.float32(self._settings.embedding_l2), self._settings.embedding_dim
-        own = feature_grads(seen.features, self._embeddings, dim, _total(of_inputs), penalties)
+        own = feature_grads(self._embeddings, dim, (seen.features, _total(of_inputs), penalties))
         offsets = seen.features[0]
         # The table's goes first, since servers take longest over it.
         yield TABLE, RowGradients(batch.places[offsets[0] : offsets[-1]], _total([own, *of_features]))

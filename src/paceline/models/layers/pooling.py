@@ -26,12 +26,17 @@ def _pool(features: Features, embeddings: Floats, dim: int, inputs: Floats) -> N
             add_scaled(own + 4 * dim * fields[at], table + places[at] * embeddings.strides[0], values[at], dim)
 
 
-def feature_grads(features: Features, embeddings: Floats, dim: int, of_inputs: Floats, penalties: Floats) -> Floats:
-    """The penalty is a part of each row's loss, so that it too is the same under any slicing."""
-    offsets, width = features[0], embeddings.shape[1]
-    grads = (np.empty if width == dim else np.zeros)((offsets[-1] - offsets[0], width), np.float32)
-    embeddings, of_inputs = (np.ascontiguousarray(each, np.float32) for each in (embeddings, of_inputs))
-    _spread(features, embeddings, dim, of_inputs, penalties, grads)
+def feature_grads(embeddings: Floats, dim: int, *parts: tuple[Features, Floats, Floats]) -> Floats:
+    """Return the gradient of each feature's embedding, for one part after another.
+
+    A part is some rows' features, the gradients of their inputs, and their penalties. The penalty is a part of each
+    row's loss, so that it too is the same under any slicing.
+    """
+    starts = np.cumsum([0, *(offsets[-1] - offsets[0] for (offsets, *_), _, _ in parts)])
+    embeddings, width = np.ascontiguousarray(embeddings, np.float32), embeddings.shape[1]
+    grads = (np.empty if width == dim else np.zeros)((starts[-1], width), np.float32)
+    for start, (features, of_inputs, penalties) in zip(starts, parts, strict=False):
+        _spread(features, embeddings, dim, np.ascontiguousarray(of_inputs, np.float32), penalties, grads[start:])
     return grads
 
 

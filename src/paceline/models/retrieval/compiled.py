@@ -76,11 +76,12 @@ class TowerNetwork:
                 of_items += self._kernel.gradients(scaled * (counted / totals), scores)[0].T
                 add_rows(of_items, right, -scaled * counted)
         penalties = weights * np.float32(self._settings.embedding_l2)
-        of_query_rows, by_queries = self._backward(QUERY, queries, of_queries, penalties, dropout)
-        penalties = np.bincount(answers, penalties, len(of_items)).astype(np.float32)
-        of_item_rows, by_items = self._backward(ITEM, items, of_items, penalties, None)
+        item_penalties = np.bincount(answers, penalties, len(of_items)).astype(np.float32)
+        of_query_inputs, by_queries = self._backward(QUERY, queries, of_queries, dropout)
+        of_item_inputs, by_items = self._backward(ITEM, items, of_items, None)
+        parts = (queries.features, of_query_inputs, penalties), (items.features, of_item_inputs, item_penalties)
         places = np.concatenate([batch.places[queries.features[0][0] : queries.features[0][-1]], batch.items.places])
-        yield TABLE, RowGradients(places, np.concatenate([of_query_rows, of_item_rows]))
+        yield TABLE, RowGradients(places, feature_grads(self._embeddings, self._settings.embedding_dim, *parts))
         yield from by_queries
         yield from by_items
 
@@ -106,11 +107,8 @@ class TowerNetwork:
             return _Pass(features, seen, outputs / lengths, lengths)
 
     def _backward(
-        self, tower: str, passed: _Pass, grads: Floats, penalties: Floats, dropout: Dropout | None
+        self, tower: str, passed: _Pass, grads: Floats, dropout: Dropout | None
     ) -> tuple[Floats, Iterator[tuple[str, Floats]]]:
         with np.errstate(all="ignore"):
             grads = (grads - passed.vectors * (grads * passed.vectors).sum(axis=1, keepdims=True)) / passed.lengths
-        of_inputs, dense = self._towers[tower].backward(passed.seen, grads, dropout)
-        return feature_grads(
-            passed.features, self._embeddings, self._settings.embedding_dim, of_inputs, penalties
-        ), dense
+        return self._towers[tower].backward(passed.seen, grads, dropout)
