@@ -25,7 +25,7 @@ NOTICE_SECONDS = 10.0
 CLOSED = "is gone: it has died, or is frozen, or cannot be reached."
 
 _PROCESS = ("pid", "host", "pid_namespace")
-_COMPILING = " A first run also compiles, for about a minute."
+_COMPILING = " A first run also compiles, for about half a minute."
 _GOODBYE_SECONDS, _RETURN_SECONDS = 5.0, 3.0
 _LEAVE_SECONDS = 0.5  # A signal that is meant for the whole job may reach a member before it reaches the coordinator.
 _CHECK_SECONDS = 2.0

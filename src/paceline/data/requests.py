@@ -62,9 +62,9 @@ class RequestReader:
         self._structs = {name.rsplit(".", depth + 1)[0] for name in names for depth in range(name.count("."))} - {
             *names
         }
-        labels, features = (self._columns.label_names, self._columns.features) if self._columns else ((), ())
+        labels, read = (self._columns.label_names, self._columns.features) if self._columns else ((), ())
         self._names, self._unlabelled = tuple(names), tuple(name for name in names if name not in labels)
-        self._header_words = [column_key(name).partition("_")[0] for name in features[:4]]
+        self._header_words = [column_key(name).partition("_")[0] for name in read[:4]]
         self._with_header, self._dialect = lru_cache(64)(self._dialect_of_header), lru_cache(64)(self._dialect_of)
         self._keyed = lru_cache(64)(self._keys_of_record)
 

@@ -130,7 +130,7 @@ class _ExperimentRun:
     def _warm_up(self, runner: Runner) -> None:
         """Briefly run the first and last variants, so that no timed run pays for compiling or for cold files."""
         variants = self._design.variants
-        self._notify("Warming up. The first run on a machine also compiles, for about a minute.")
+        self._notify("Warming up. The first run on a machine also compiles, for about half a minute.")
         for variant in [variants[0], *variants[1:][-1:]]:
             runner.run(self._order(_WARM_UP, variant, self._design.seeds[0]).brief())
         self._journal.clear(_WARM_UP)
