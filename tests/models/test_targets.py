@@ -21,6 +21,7 @@ VARIANTS = {
     "deepfm": ("ctr", SEVERAL | {"model": "deepfm"}),
     "dcn": ("ctr", {"model": "dcn", "label": "size", "task": "multiclass"}),
     "linear heads": ("linear", SEVERAL | {"cross": "user:tags", "label_weights": "1,2,0.5,1"}),
+    "linear classes": ("linear", {"label": "size", "task": "multiclass"}),  # So few outputs are unrolled.
     "linear regression": ("linear", {"label": "stars", "task": "regression"}),
 }
 variants = pytest.mark.parametrize(("job", "settings"), VARIANTS.values(), ids=VARIANTS)
