@@ -105,12 +105,12 @@ def main():
         print(f"{name}: {statistics.median(speeds):,.0f}")
     print("\nRatios: median (least to greatest round)")
     for peer in ("paddle", "paddle-static"):
-        print_ratio(results, "paceline", peer, "aim 3")
-        print_ratio(results, "bf16", peer, "aim 5")
+        print_ratio(results, "paceline", peer, "floor 3, aim 5")
+    print_ratio(results, "bf16", "paceline", "floor 1.4, aim 2")
     for peer in ("pytorch", "torchrec"):
         print_ratio(results, "paceline", peer, "target 1.2" * (peer == "pytorch"))
     for layers in ("layers-native", "layers-blas"):
-        print_ratio(results, "paceline", layers, "aim 0.9")
+        print_ratio(results, "paceline", layers, "floor 0.88, aim 0.95")
     print_ratio(results, "paceline", "exact", "aim at most 1.2")
     for cluster in ("2x2", "2x2-sockets"):
         print_ratio(results, cluster, "paceline")

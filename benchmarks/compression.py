@@ -4,6 +4,7 @@ The link needs root and iproute2. Unless --delay is 0, it also needs Debian's vd
 """
 
 import argparse
+import shutil
 import subprocess
 import tempfile
 import time
@@ -21,6 +22,8 @@ parser.add_argument("--rate", default="100mbit")
 parser.add_argument("--seeds", type=int, default=3)
 parser.add_argument("job", nargs=argparse.REMAINDER, help="What train takes.  [default: synthetic data]")
 options = parser.parse_args()
+if options.link and options.delay and not (shutil.which("vde_switch") and shutil.which("wirefilter")):
+    parser.error("The delay needs two tools: apt-get install vde-switch vde-wirefilter. Or give --delay 0.")
 
 CODECS = ("none", "fp16", "int8", "topk:0.01")
 CLUSTERS = {"pushes": ["--servers", 1], "ring": ["--set", "collective=ring"]}

@@ -55,7 +55,7 @@ def main():
         print(f"{name}: {1 / statistics.median(each):.2f}")
     print("\nRatios of speed: median (least to greatest round)")
     for name in list(contenders)[1:]:
-        print_ratio(speeds, name, "vw", "aim 5" * (name == "paceline"))
+        print_ratio(speeds, name, "vw", "floor 3.5, aim 5" * (name == "paceline"))
     for name in ("max-ids", "min-count"):
         print_ratio(speeds, name, "paceline")
 
