@@ -60,7 +60,8 @@ def test_kernels_match_autograd(name, seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_skipping_zeros_gives_the_values_of_the_whole_product(seed):
     rng = np.random.default_rng(seed)
-    rows, depth, columns = map(rng.choice, ([1, 7, 128, 129, 300], [64, 65, 127, 400, 900], [1, 24, 71, 72, 73, 400]))
+    sizes = [1, 7, 128, 129, 300], [64, 65, 127, 128, 400, 900], [1, 24, 71, 72, 73, 400]
+    rows, depth, columns = map(rng.choice, sizes)
     left = rng.standard_normal((rows, depth), np.float32) * (rng.random((rows, depth)) < rng.choice([0, 0.1, 0.5, 1]))
     left[rng.integers(rows), rng.integers(depth)] = rng.choice([np.nan, 1e-40, -2])
     right, gate = rng.standard_normal((depth, columns), np.float32), rng.standard_normal((rows, columns), np.float32)
@@ -122,7 +123,7 @@ def test_the_kernel_compiles_to_avx512s_multiply_adds(tmp_path):
 from numba import float32, int64
 from paceline.models.layers import products
 matrix = float32[:, ::1]
-for product in (products.multiply, products.multiply_grouped):
+for product in (products.multiply, products.multiply_skipping, products.multiply_grouped):
     product.compile(signature := (matrix, float32[:, :, ::1], matrix, matrix, int64, matrix))
     fused = [line for line in product.inspect_asm(signature).splitlines() if "vfmadd" in line]
     assert fused and all("%zmm" in line and "%rsp" not in line for line in fused), fused
