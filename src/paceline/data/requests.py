@@ -124,8 +124,10 @@ class RequestReader:
         return RequestRows(_InMemory(files, len(spans), spans[:, 2], _NO_DIGESTS), lines)
 
     def _checked(self, rows: RequestRows) -> RequestRows:
-        spans, may_be_long = rows.lines.spans, len(rows.lines.text) > MAX_LINE_BYTES
-        for row in np.flatnonzero(spans[:, 1] - spans[:, 0] > MAX_LINE_BYTES)[:1] if may_be_long else ():
+        if len(rows.lines.text) <= MAX_LINE_BYTES:
+            return rows
+        spans = rows.lines.spans
+        for row in np.flatnonzero(spans[:, 1] - spans[:, 0] > MAX_LINE_BYTES)[:1]:
             raise _too_long(row + 1)
         return rows
 

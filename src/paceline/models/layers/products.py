@@ -72,13 +72,14 @@ def multiply_grouped(left: Floats, panels: Floats, start: Floats, out: Floats, f
     stride = 4 * columns
     start_stride = stride if len(start) > 1 else 0
     bits = np.empty((-(-depth // DEPTHS), _GROUPED_ROWS), np.int64)
-    order, counts = np.empty(_GROUPED_ROWS, np.uint32), np.empty(max(_GROUPED_ROWS, DEPTHS + 2), np.uint32)
+    order, starts = np.empty(_GROUPED_ROWS, np.uint32), np.empty(DEPTHS + 2, np.uint32)
     depths = np.empty((_GROUPED_ROWS // TILE_ROWS, len(bits) * DEPTHS + 1), np.uint32)
+    counts = np.empty(len(depths), np.uint32)
     block_columns = max(1, _GROUPED_PANEL_BYTES // (4 * depth * TILE_COLUMNS)) * TILE_COLUMNS
     for first in range(0, len(out), _GROUPED_ROWS):
         rows, corner = min(_GROUPED_ROWS, len(out) - first), np.int64(left.ctypes.data) + 4 * first * depth
         _mark(corner, rows, depth, bits)
-        _order_by_count(bits, rows, counts, order)
+        _order_by_count(bits, rows, starts, order)
         _list_depths(bits, rows, order, depths, counts)
         for block in range(0, columns, block_columns):
             for tile in range(-(-rows // TILE_ROWS)):
