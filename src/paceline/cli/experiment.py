@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paceline.cli.data import write_rows
-from paceline.cli.options import PATH, echo, given_flags, json_option, print_json
+from paceline.cli.options import PATH, echo, given_flags, json_option, print_json, set_option
 from paceline.config.sources import gather
 from paceline.errors import InputError, PacelineError, printable
 
@@ -25,13 +25,7 @@ _PLAIN_LINE_SECONDS, _MOST_WARNINGS = 30.0, 20
 def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
         json_option,
-        click.option(
-            "--set",
-            "assignments",
-            multiple=True,
-            metavar="KEY=VALUE",
-            help="Override a setting of the base job. Can be repeated.",
-        ),
+        set_option("Override a setting of the base job"),
         click.option("--epochs", metavar="N", help="Override the base job's epochs, or its rounds if it is federated."),
         click.option("--quick", is_flag=True, help="Run at the file's small size, to check that everything works."),
         click.option("--test", multiple=True, metavar="DATA", help="Test on this data."),

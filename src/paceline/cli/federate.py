@@ -9,7 +9,16 @@ from typing import Any
 
 import click
 
-from paceline.cli.options import PATH, echo, given_flags, json_option, print_json, setting_flags
+from paceline.cli.options import (
+    PATH,
+    config_option,
+    echo,
+    given_flags,
+    json_option,
+    print_json,
+    set_option,
+    setting_flags,
+)
 from paceline.config.sources import build_as, gather
 from paceline.errors import InputError
 from paceline.federated.settings import FederatedSettings
@@ -45,8 +54,8 @@ def federate() -> None:
 )
 @click.option("--resume", is_flag=True, help="Continue from the last round in --out.")
 @click.option("--auto-resume", is_flag=True, help="Resume if --out holds a run, and otherwise start it.")
-@click.option("--config", type=PATH, metavar="FILE.toml", help="Read settings from this file. Flags override it.")
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Give any setting. Can be repeated.")
+@config_option
+@set_option()
 @setting_flags([name for name in FederatedSettings.declared() if name not in _SIMULATED], "federated")
 @json_option
 def coordinator(
@@ -154,13 +163,7 @@ def privacy() -> None:
     help="Include the cost of estimating the columns' ranges, which a run without --scaling pays.",
 )
 @click.option("--share-figures", is_flag=True, help="Include the cost of the metrics that sites share.")
-@click.option(
-    "--set",
-    "assignments",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="Give any setting, such as count_noise. Can be repeated.",
-)
+@set_option("Give any setting, such as count_noise")
 @json_option
 def plan(
     units: float | None, ranges: bool, share_figures: bool, assignments: list[str], as_json: bool, **flags: Any

@@ -32,6 +32,9 @@ class _Location(click.Path):
 
 PATH, LOCATION = _LocalPath(), _Location()
 
+config_option = click.option(
+    "--config", type=PATH, metavar="FILE.toml", help="Read settings from this file. Flags override it."
+)
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as one JSON object, and nothing else."
 )
@@ -142,17 +145,19 @@ def _is_of_launch(name: str) -> bool:
     return declarations(name)[0].scope is Scope.LAUNCH
 
 
+def set_option(purpose: str = "Give any setting") -> Callable[..., Any]:
+    return click.option(
+        "--set", "assignments", multiple=True, metavar="NAME=VALUE", help=f"{purpose}. Can be repeated."
+    )
+
+
 def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add what `train` and `check` both take."""
     for option in (
         json_option,
         setting_flags(sorted(built_in_settings(), key=_is_of_launch)),
-        click.option(
-            "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Give any setting. Can be repeated."
-        ),
-        click.option(
-            "--config", type=PATH, metavar="FILE.toml", help="Read settings from this file. Flags override it."
-        ),
+        set_option(),
+        config_option,
         click.argument("data", nargs=-1, metavar="[DATA...]"),
         click.argument("job", required=False, metavar="|".join([*NAMED, "JOB.py"])),
     ):

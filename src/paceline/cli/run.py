@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from paceline.cli.options import PATH, echo, given_flags, setting_flags
+from paceline.cli.options import PATH, echo, given_flags, set_option, setting_flags
 from paceline.config.sources import gather
 from paceline.errors import InputError, PacelineError, for_a_script
 from paceline.jobs import USERS_LOOP
@@ -23,7 +23,7 @@ _USERS_ENVIRONMENT = dict(os.environ)  # Before the command has limited its own 
 @click.argument("script", type=PATH, metavar="SCRIPT.py")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @setting_flags(["workers", "threads", "slowdown"])
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Give any setting. Can be repeated.")
+@set_option()
 def run(script: Path, arguments: tuple[str, ...], assignments: list[str], **flags: Any) -> None:
     """Start SCRIPT.py once for each worker, and start again any that is lost.
 

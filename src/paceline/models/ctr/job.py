@@ -72,7 +72,7 @@ class CtrJob(EmbeddingJob[CtrSettings]):
         return super().starting_point(settings, features, moved, spool)
 
     def on_machine(self, settings: CtrSettings, notify: Notify) -> CtrSettings:
-        cpu_only = settings.device == "auto" and settings.kernel in ("native", "blas")
+        cpu_only = settings.device == "auto" and settings.kernel in ("native", "amx", "blas")
         device = "cpu" if cpu_only else resolved_devices(settings)
         kernel = "autograd"
         if not settings.has_own_model:

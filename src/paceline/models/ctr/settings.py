@@ -24,8 +24,8 @@ class CtrSettings(EmbeddingSettings):
     precision: str = setting(
         "fp32", one_of("fp32", "bf16"), RUN, "The precision of the hidden layers' matrix products.", flag="fp32|bf16")
     kernel: str = setting(
-        "auto", one_of("auto", "native", "blas", "torch", "autograd"), LAUNCH,
-        "The matrix kernel: auto, native, blas or torch. With autograd, the PyTorch module computes the model.",
+        "auto", one_of("auto", "native", "amx", "blas", "torch", "autograd"), LAUNCH,
+        "The matrix kernel: auto, native, amx, blas or torch. With autograd, the PyTorch module computes the model.",
         derived_from=("device", "precision", "aggregator"))
 # fmt: on
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from paceline import __version__
 from paceline.errors import InputError
+from paceline.kernels import amx
 from paceline.kernels.vectors import FEATURES
 from paceline.machine import cache_folder
 from paceline.models.layers import mlp
@@ -23,6 +24,10 @@ _NATIVE_EDGE = 0.95  # In a near tie it wins within a whole step, as measured.
 def make_kernel(name: str, precision: str = "fp32") -> mlp.Kernel:
     if name == "native":
         return NativeKernel()
+    if name == "amx":
+        from paceline.models.layers.amx import AmxKernel
+
+        return AmxKernel()
     if name == "blas":
         from paceline.models.layers.blas import BlasKernel
 
@@ -36,9 +41,18 @@ def choose(on_gpu: bool, kernel: str, precision: str, exact: bool) -> str:
     """Return the kernel, with `auto` resolved. `on_gpu` says that no worker is on a CPU."""
     if kernel == "autograd" and precision == "fp32":
         return kernel
+    suits_amx = precision == "bf16" and not on_gpu
+    if kernel == "amx":
+        if not suits_amx:
+            raise InputError("kernel=amx computes only bf16 on the CPU. Set kernel=auto for this job.")
+        amx.require()
+        return kernel
+    # A run with --exact keeps its kernel, and must be able to go on where there is no AMX.
+    if kernel == "auto" and suits_amx and not exact and amx.enable():
+        return "amx"
     if on_gpu or precision == "bf16":
         if kernel not in ("auto", "torch"):
-            raise InputError(f"kernel={kernel} computes only fp32 on the CPU. Set kernel=torch for this job.")
+            raise InputError(f"kernel={kernel} computes only fp32 on the CPU. Set kernel=auto for this job.")
         return "torch"
     if kernel != "auto":
         return kernel
