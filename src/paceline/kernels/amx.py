@@ -39,6 +39,8 @@ tileloadd ($1,$2), %tmm5
 tdpbf16ps %tmm6, %tmm5, %tmm2
 tdpbf16ps %tmm7, %tmm5, %tmm3
 """
+_FETCHED_LINES = 3
+_FETCH = "\n".join(f"prefetcht1 {64 * line}($0)" for line in range(_FETCHED_LINES))
 _CLEAR = "\n".join(f"tilezero %tmm{tile}" for tile in range(4))
 _STORE = "\n".join(f"tilestored %tmm{tile}, {tile // 2 * 2048 + tile % 2 * 64}($0,$1)" for tile in range(4))
 
@@ -114,20 +116,25 @@ def release_tiles(_typing: Any) -> Any:
 
 
 @intrinsic
-def multiply_block(_typing: Any, sums: Any, left: Any, left_stride: Any, panel: Any, steps: Any) -> Any:
-    """Write SIDE rows of `left` times a panel to `sums`. Addresses and strides are in bytes."""
+def multiply_block(_typing: Any, sums: Any, left: Any, left_stride: Any, panel: Any, steps: Any, ahead: Any) -> Any:
+    """Write SIDE rows of `left` times a panel to `sums`. Addresses and strides are in bytes.
+
+    Meanwhile, fetch some lines from each of the addresses `ahead`. The tiles would otherwise wait for memory.
+    """
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        sums, left, left_stride, panel, steps = arguments
+        sums, left, left_stride, panel, steps, ahead = arguments
         _assemble(builder, _CLEAR)
         with cgutils.for_range(builder, steps) as loop:
             upper = offset(builder, left, loop.index, INT64(2 * SIDE))
             lower = offset(builder, upper, INT64(SIDE // 2), left_stride)
             right = offset(builder, panel, loop.index, INT64(2 * SIDE * SIDE))
             _assemble(builder, _STEP, upper, lower, left_stride, right, INT64(4 * SIDE))
+            for address in cgutils.unpack_tuple(builder, ahead):
+                _assemble(builder, _FETCH, offset(builder, address, loop.index, INT64(64 * _FETCHED_LINES)))
         _assemble(builder, _STORE, sums, INT64(4 * SIDE))
 
-    return types.void(*[types.int64] * 5), emit
+    return types.void(*[types.int64] * 5, ahead), emit
 
 
 @intrinsic

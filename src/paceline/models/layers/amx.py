@@ -38,7 +38,7 @@ def _bits(matrix: _Matrix) -> Array:
     return matrix.bits if isinstance(matrix, _Rounded) else _round(np.ascontiguousarray(matrix))
 
 
-class _Layer:
+class _RoundedLayer:
     def __init__(self, weight: Floats, bias: Floats) -> None:
         self._weight, self.bias = _bits(weight), bias
         self.forward_panels = _pack_transposed(self._weight)
@@ -58,19 +58,19 @@ class AmxKernel:
     def download(self, values: Floats) -> Floats:
         return values
 
-    def layer(self, weight: Floats, bias: Floats) -> _Layer:
-        return _Layer(weight, bias)
+    def layer(self, weight: Floats, bias: Floats) -> _RoundedLayer:
+        return _RoundedLayer(weight, bias)
 
-    def forward(self, layer: _Layer, inputs: _Matrix, relu: bool) -> _Matrix:
+    def forward(self, layer: _RoundedLayer, inputs: _Matrix, relu: bool) -> _Matrix:
         shape = inputs.shape[0], len(layer.bias)
         return _product(inputs, layer.forward_panels, shape, RELU if relu else PLAIN, layer.bias.reshape(1, -1))
 
-    def backward(self, layer: _Layer, grads: _Matrix, inputs: _Matrix, relu: bool) -> _Matrix:
+    def backward(self, layer: _RoundedLayer, grads: _Matrix, inputs: _Matrix, relu: bool) -> _Matrix:
         other = _bits(inputs) if relu else np.zeros((1, inputs.shape[1]), np.float32)
         return _product(grads, layer.backward_panels, inputs.shape, GATED if relu else PLAIN, other)
 
     def gradients(self, grads: _Matrix, inputs: _Matrix) -> tuple[Floats, Floats]:
-        return _gradients(_bits(grads), _bits(inputs), grads.shape[1], inputs.shape[1])
+        return _gradients(_bits(grads), _bits(inputs), grads.shape[1], inputs.shape[1], PLAIN)
 
 
 def _product(left: _Matrix, panels: Floats, shape: tuple[int, ...], finish: int, other: Array) -> _Matrix:
@@ -78,6 +78,11 @@ def _product(left: _Matrix, panels: Floats, shape: tuple[int, ...], finish: int,
     out = aligned(rows * columns).reshape(shape) if finish == PLAIN else _blank(rows, columns)
     _multiply(_bits(left), panels, out.view(np.uint8), rows, columns, finish, other.view(np.uint8))
     return out if finish == PLAIN else _Rounded(out, (rows, columns))
+
+
+@inlined
+def _address(array: Array, row: float) -> int:
+    return int(np.int64(array.ctypes.data) + np.int64(row * array.strides[0]))
 
 
 @compiled
@@ -91,14 +96,19 @@ def _multiply(left: Array, panels: Floats, out: Array, rows: int, columns: int, 
     for first in range(0, len(panels), together):
         for top in range(0, rows, SIDE):
             for panel in range(first, min(first + together, len(panels))):
-                amx.multiply_block(
-                    np.int64(sums.ctypes.data), np.int64(left.ctypes.data) + top * left.strides[0], left.strides[0],
-                    np.int64(panels.ctypes.data) + panel * panels.strides[0], left.shape[1] // SIDE,
-                )  # fmt: skip
                 column = panel * SIDE
+                # Each panel fetches its share of the rows that come next.
+                ahead = top + SIDE + SIDE * panel / len(panels)
+                next_left, next_out = _address(left, ahead), _address(out, ahead)
+                next_other = _address(other, ahead) if finish == GATED else next_out + (out_size - 2) * SIDE * SIDE
+                amx.multiply_block(
+                    np.int64(sums.ctypes.data), _address(left, top), left.strides[0],
+                    _address(panels, panel), left.shape[1] // SIDE,
+                    (next_left, next_out, next_other),
+                )  # fmt: skip
                 for row in range(top, min(top + SIDE, rows)):
                     amx.finish_line(
-                        np.int64(out.ctypes.data) + row * out.strides[0] + column * out_size,
+                        _address(out, row) + column * out_size,
                         np.int64(sums.ctypes.data) + 4 * SIDE * (row - top),
                         np.int64(other.ctypes.data) + row * other_stride + column * other_size,
                         columns - column, finish,
@@ -107,7 +117,7 @@ def _multiply(left: Array, panels: Floats, out: Array, rows: int, columns: int, 
 
 
 @compiled
-def _gradients(grads: Array, inputs: Array, outputs: int, width: int) -> tuple[Floats, Floats]:
+def _gradients(grads: Array, inputs: Array, outputs: int, width: int, finish: int) -> tuple[Floats, Floats]:
     weight, bias = aligned(outputs * width).reshape(outputs, width), np.zeros(grads.shape[1], np.float32)
     zeros = np.zeros((1, width), np.float32)
     for first in range(0, max(1, len(grads)), _BLOCK_DEPTH):
@@ -125,7 +135,7 @@ def _gradients(grads: Array, inputs: Array, outputs: int, width: int) -> tuple[F
                 own.view(np.uint8),
                 len(own),
                 width,
-                np.int64(PLAIN),
+                finish,
                 start.view(np.uint8),
             )
     return weight, bias[:outputs]
