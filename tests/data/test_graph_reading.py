@@ -406,7 +406,7 @@ def test_messages_about_a_graph_in_memory_name_no_scratch_folder(tmp_path, capsy
         (NODES[:1], EDGES, "has no nodes"),
         (["node,x,x", "0,1,2"], EDGES, "two columns named 'x'"),
         (["node,label,x", "0,a,1", "1,a,1"], EDGES, "two classes"),
-        (["node,x", "0,1", "1,1"], EDGES, "no node with both a label and the split train"),
+        (["node,x", "0,1", "1,1"], EDGES, "has no labels. Name their column"),
         (NODES, ["source,target", "a,b"], "Not one edge joins two nodes"),
         (NODES, [], "is empty"),
     ],

@@ -19,7 +19,7 @@ from paceline.data.dialect import column_key
 from paceline.data.drift import habits
 from paceline.data.formats import FormatSniffer
 from paceline.data.graph.matrix import Matrix
-from paceline.data.graph.nodes import NodeList, Warn
+from paceline.data.graph.nodes import NodeList, Warn, holds_splits
 from paceline.data.graph.options import OF_NODE_COLUMNS, OF_TEXT, GraphOptions
 from paceline.data.graph.scaling import fit_scaling, scaled
 from paceline.data.headers import listed
@@ -86,13 +86,17 @@ class NodeColumns:
         unused = tuple(name for key, name in names.items() if name not in wanted and key != roles[0])
         options = replace(options, ignore=(*unused, *(options.ignore if fit is None else ())))
         sniff = FormatSniffer(replace(options, label=names[roles[0]]))
-        self._records = records = index_records([str(nodes.table.path)], sniff, spool)
+        self._records = records = index_records([*map(str, nodes.table.paths)], sniff, spool)
         if records.count != len(nodes.ids):
             raise InputError(f"{nodes.table.name} has a row with features and no id. Give it one, or remove it.")
         blocks = len(records.block_offsets) - 1
         sample = records.load(np.unique(np.linspace(0, blocks - 1, reading.SAMPLE_BLOCKS).astype(np.int64)))
         if fit is None:
             self.fit = fit = self._fitted(options, names[roles[0]], sample, settings, warn)
+            is_unsplit = nodes.labels is not None and nodes.splits is None
+            for name in Columns.from_stored(fit["reading"]["columns"]).categories if fit and is_unsplit else ():
+                if column_key(name) in names and holds_splits(nodes.table, column_key(name)):
+                    warn(f"{name} seems to hold the splits, but is read as a feature. Add --split-column {name!r}.")
         else:
             for text in reading.strange_columns(fit["reading"], records, sample):
                 warn(text)
@@ -159,7 +163,8 @@ def _recurring(pieces: Iterator[SparseRows], names: list[str], warn: Warn) -> li
     kept, rare = order[:_MOST_VALUES], order[_MOST_VALUES:]
     if lost := [name for field, name in enumerate(names) if field in fields and field not in fields[order]]:
         warn(
-            f"No two nodes share a value of {listed(lost)}, so nothing is learned from that. Add --ignore, or mend it."
+            f"No two nodes share a value of {listed(lost)}, so nothing is learned from that. Leave it out with "
+            "--ignore COLUMN."
         )
     if cut := [name for field, name in enumerate(names) if field in fields[rare]]:
         warn(f"Only the commonest {_MOST_VALUES:,} values of categories are used, and not all of {listed(cut)}.")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from paceline.data.graph.columns import NodeColumns
 from paceline.data.graph.feature_files import FeatureFile
 from paceline.data.graph.feature_store import FeatureSource, NoFeatures, store_features
 from paceline.data.graph.first_release import PlainColumns
-from paceline.data.graph.labels import FIRST_RULES, read_labels
+from paceline.data.graph.labels import FIRST_RULES, read_labels, warn_of_capitals
 from paceline.data.graph.layouts import read_graph
 from paceline.data.graph.nodes import ONLY_TYPE, NodeList, Warn
 from paceline.data.graph.options import GraphOptions
@@ -38,11 +37,11 @@ _DIGESTED = (
 
 
 def convert(
-    source: Path, folder: Path, settings: GraphOptions, model: dict[str, Any] | None, labelled: bool, warn: Warn
+    paths: list[Path], folder: Path, settings: GraphOptions, model: dict[str, Any] | None, labelled: bool, warn: Warn
 ) -> dict[str, Any]:
     """Fill the folder, and return what `Graph.about` holds. `model` is a trained one's features, which it must suit."""
-    is_first_release = model is not None and "encoding" not in model
-    raw = read_graph(source, folder, settings, labelled, model is None, is_first_release)
+    source, is_first_release = paths[0], model is not None and "encoding" not in model
+    raw = read_graph(paths, folder, settings, labelled, model is None, is_first_release, warn)
     degrees = write_edges(sorted_edges(raw.edges.pieces(), folder), folder)
     nodes = raw.edges.nodes()
     if (count := len(nodes.ids)) >= 2**31:
@@ -55,9 +54,8 @@ def convert(
         about |= {"node_types": nodes.index.type_names, "relations": raw.edges.relations}
         np.save(folder / "types.npy", nodes.types)
         names = {relation[1] for relation in about["relations"]}, about["node_types"]
-        alike = [name for each in names for name, count in Counter(map(str.casefold, each)).items() if count > 1]
-        for name in sorted(alike)[:1]:
-            warn(f"The type {name!r} is written with different capitals, and each is a type of its own.")
+        for each in names:
+            warn_of_capitals(each, "type", warn)
         if model is None and about["node_types"] == [ONLY_TYPE] and len(about["relations"]) < 2:
             warn(f"--typed finds one type of node and one of edge in {source}. Name their column with --type-column.")
     np.save(folder / "keys.npy", nodes.index.keys)
@@ -110,7 +108,9 @@ def _encoded(
 def _as_first_release(
     nodes: NodeList, file: FeatureFile | None, spool: Path, settings: GraphOptions, model: dict[str, Any], warn: Warn
 ) -> tuple[list[FeatureSource], dict[str, Any]]:
-    columns = nodes.table and PlainColumns(nodes.table.path, spool, settings, model["feature_names"], warn)
+    if nodes.table and len(nodes.table.paths) > 1:
+        raise InputError("This model is of the first release, and needs the nodes in one file. Join their parts.")
+    columns = nodes.table and PlainColumns(nodes.table.paths[0], spool, settings, model["feature_names"], warn)
     sources = [each for each in (columns, file) if each and each.width]
     if not sources:
         raise InputError(f"The graph has no features, but the model was trained on {model['width']:,}. Add them.")
@@ -142,7 +142,7 @@ def _store_labels(
     given: Array | None = None if nodes is None else nodes.splits
     splits = np.where(numbers >= 0, 0 if given is None else given, -1).astype(np.int8)
     if given is not None and (unlabelled := int((splits != given).sum())):
-        warn(f"{unlabelled:,} nodes have a split but no label, and so are in none.")
+        warn(f"{unlabelled:,} nodes have a split but no label. They are not trained on, and count in no metric.")
     np.save(folder / "labels.npy", numbers)
     np.save(folder / "splits.npy", splits)
     return about

@@ -13,7 +13,7 @@ def describe(graph: Graph) -> list[str]:
     about, edges = graph.about, len(graph.neighbours)
     notes = [f"{about['edges']:,} as listed"] * (edges != about["edges"]) + ["weighted"] * (graph.weights is not None)
     noted = f" ({', '.join(notes)})" if notes else ""
-    features = f"{graph.width:,} {'sparse' if about['sparse'] else 'dense'} features"
+    features = f"{graph.width:,} {'sparse' if about['sparse'] else 'dense'} feature{'s' * (graph.width != 1)}"
     if (featureless := about.get("featureless", 0)) == graph.count:
         features = "no features"
     elif featureless:

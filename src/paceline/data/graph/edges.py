@@ -1,7 +1,7 @@
 """A table of edges, or of pairs to score: their ends, types, weights and splits."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +36,21 @@ class EdgeTable:
     """`node_types` are those that the graph has, or None if its nodes are to come from this table."""
 
     def __init__(
-        self, path: Path, spool: Path, settings: GraphOptions, node_types: list[str] | None, is_new: bool = False
+        self,
+        paths: Sequence[Path],
+        spool: Path,
+        settings: GraphOptions,
+        node_types: list[str] | None,
+        is_new: bool = False,
     ) -> None:
         """The columns that options name must be there if the model `is_new`. Later files may have the usual names."""
         named = settings.source_column or "source", settings.target_column or "target"
         is_bound = is_new and bool(settings.source_column or settings.target_column)
         remedy = "Add or rename the header, or give --source-column and --target-column."
+        if len(paths) > 1:
+            remedy += " A table of nodes must be named nodes.csv, and be beside edges.csv."
         self.table = table = GraphTable(
-            path, spool, settings, [named] if is_bound else [named, *_ENDS], remedy, 0 if is_bound else 2
+            paths, spool, settings, [named] if is_bound else [named, *_ENDS], remedy, 0 if is_bound else 2
         )
         self.ends, self._node_types, self._typed = table.roles, node_types, settings.typed
         self.kind = type_column(table, settings, "edge_type", "relation")
@@ -91,8 +98,10 @@ class EdgeTable:
 class EdgeReader:
     """Turns a table of edges into records. With no `nodes` given, it collects those that the edges name."""
 
-    def __init__(self, path: Path, spool: Path, settings: GraphOptions, nodes: NodeList | None, is_new: bool) -> None:
-        self._edges = EdgeTable(path, spool, settings, nodes.index.type_names if nodes else None, is_new)
+    def __init__(
+        self, paths: Sequence[Path], spool: Path, settings: GraphOptions, nodes: NodeList | None, is_new: bool
+    ) -> None:
+        self._edges = EdgeTable(paths, spool, settings, nodes.index.type_names if nodes else None, is_new)
         self._table, self._settings, self._nodes = self._edges.table, settings, nodes
         self._index, self._new_ids = nodes.index if nodes else NodeIndex(), list[Any]()
         self._types = nodes.types if nodes and nodes.types is not None else np.empty(0, np.int16)
@@ -137,17 +146,18 @@ class EdgeReader:
     def remark(self, warn: Warn, training: bool) -> None:
         """Say what was left out."""
         if self.dangling:
-            warn(f"Dangling edges are left out. The first: {self._first_dangling}.")
+            counts = f"{self.dangling:,} of {self.dangling + self.listed + self._weightless:,}"
+            warn(f"Dangling edges are left out: {counts}. The first: {self._first_dangling}.")
         if self._weightless:
             warn(f"{self._weightless:,} edges have the weight 0, and are left out.")
         used = {*self._edges.keys, self._weight, *self._split.keys}
         if training and (unused := [name for key, name in self._table.columns.items() if key not in used]):
-            options = ["--edge-weight COLUMN weighs the edges by one"] * (self._weight is None)
+            options = ["--edge-weight COLUMN reads their weights"] * (self._weight is None)
             options += ["--typed reads their types"] * (self._edges.kind not in used)
             remedy = f" {', and '.join(options)}." if options else ""
             if self._settings.task == "link" and {*map(str.lower, unused)} & _LINK_LABELS:
                 remedy = f" Every row is a link, so leave out any that stand for no link.{remedy}"
-            warn(f"Columns of {self._table.path.name} are not used: {listed(unused)}.{remedy}")
+            warn(f"Columns of {self._table.paths[0].name} are not used: {listed(unused)}.{remedy}")
         if training and self._nodes is None and self._edges.has_own_names and not self._settings.typed:
             warn(
                 f"An id in {self._edges.ends[0]} and the same id in {self._edges.ends[1]} are one node. If those "
@@ -162,7 +172,9 @@ class EdgeReader:
         kept = (sources >= 0) & (targets >= 0)
         if not kept.all() and not self.dangling:
             assert self._nodes is not None
-            row, where = int(kept.argmin()), self._nodes.table.path.name if self._nodes.table else "the nodes"
+            row, where = int(kept.argmin()), "the nodes"
+            if self._nodes.table and len(self._nodes.table.paths) == 1:
+                where = self._nodes.table.paths[0].name
             unknown = rows.cells[self._edges.ends[int(sources[row] >= 0)]][row].as_py()
             self._first_dangling = f"{rows.place(row)}: {unknown!r:.60} is not in {where}"
         self.dangling += int((~kept).sum())

@@ -1,5 +1,6 @@
 """From a user's files, or a saved partition, to a `Graph` in a scratch folder."""
 
+import glob
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -35,9 +36,10 @@ def open_graph(
 
     For `predicting`, no labels are read, and paceline holds out no links of its own choice.
     """
-    paths = [downloaded(each, spool) if is_url(each) else Path(each) for each in data]
+    paths = [*dict.fromkeys(path for each in map(str, data) for path in _paths_meant(each, spool))]
     if len({path.parent if path.is_file() else path for path in paths}) != 1:
-        raise InputError(f"A graph is one folder, but {len(paths)} paths were given. Name just that folder.")
+        pairs = " Give pairs to score with --pairs." * (predicting and settings.task == "link")
+        raise InputError(f"A graph is one folder, but {len(paths)} paths were given. Name just that folder.{pairs}")
     source, folder = paths[0], Path(tempfile.mkdtemp(prefix="graph-", dir=spool))
 
     def warn(text: str) -> None:
@@ -50,7 +52,7 @@ def open_graph(
             from paceline.data.graph.converting import convert  # Roles that get the graph ready-made need no Arrow.
 
             labelled = settings.task != "link" and not predicting
-            about = convert(source, folder, settings, model, labelled, warn)
+            about = convert(paths, folder, settings, model, labelled, warn)
             about["options"] = {name: getattr(settings, name) for name in OF_CONVERSION if getattr(settings, name)}
         about |= {"source": _without_scratch(str(source), source), "stamps": linked_stamps(folder)}
         (folder / ABOUT).write_text(json.dumps(about))
@@ -64,6 +66,12 @@ def open_graph(
             "probably learned any valid or test link that was in that graph, so the metrics hold only if those are new."
         )
     return graph
+
+
+def _paths_meant(pattern: str, spool: Path) -> list[Path]:
+    if is_url(pattern):
+        return [downloaded(pattern, spool)]
+    return [*map(Path, sorted(glob.glob(pattern)) if not Path(pattern).exists() else [])] or [Path(pattern)]
 
 
 def _without_scratch(text: str, source: Path) -> str:

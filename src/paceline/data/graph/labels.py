@@ -1,6 +1,7 @@
 """What the nodes' labels are: classes, sets of classes, or numbers."""
 
 from collections import Counter
+from collections.abc import Collection
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from paceline.data.column_kinds import list_mark
 from paceline.data.graph.nodes import Warn
 from paceline.data.graph.options import GraphOptions
 from paceline.data.graph.tables import coded
+from paceline.data.headers import listed
 from paceline.data.number_format import NUMBER, is_blank
 from paceline.errors import InputError
 
@@ -43,9 +45,19 @@ def read_labels(cells: Any, settings: GraphOptions, rules: dict[str, Any] | None
         classes, values = _sets(labels, rules["mark"])
     else:
         classes, numbers = _classes(labels)
-    if alike := [name for name, many in Counter(map(str.casefold, classes)).items() if many > 1]:
-        warn(f"The label {alike[0]!r} is written with different capitals, and each is a class of its own.")
+    warn_of_capitals(classes, "label", warn)
     return NodeLabels(np.array([numbers.get(text, -1) for text in texts], np.int32)[codes], classes, rules, values)
+
+
+def warn_of_capitals(names: Collection[str], kind: str, warn: Warn) -> None:
+    counts = Counter(map(str.casefold, names))
+    if alike := sorted(
+        (name for name in names if counts[name.casefold()] > 1), key=lambda name: (name.casefold(), name)
+    ):
+        warn(
+            f"Some {kind}s are written with different capitals, and each spelling is a {kind} of its own: "
+            f"{listed([*map(repr, alike)])}. Write them alike if they mean the same."
+        )
 
 
 def _rules(counts: Counter[str], settings: GraphOptions, warn: Warn) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The layouts in which a graph may come: tables, OGB's raw files, and the Reddit pair."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from paceline.arrays import Array
 from paceline.data import memory_tables
+from paceline.data.files import matching
 from paceline.data.graph.array_files import ArrayFile, spans_of
 from paceline.data.graph.edges import EdgeReader
 from paceline.data.graph.feature_files import FeatureFile, load_matrix, reading
@@ -18,11 +20,14 @@ from paceline.data.graph.options import GraphOptions
 from paceline.data.graph.sorting import edge_records
 from paceline.data.graph.store import SPLITS
 from paceline.data.graph.tables import GraphTable
+from paceline.data.headers import listed
 from paceline.errors import InputError, warn_of_data
 
 _KINDS = (".csv", ".tsv", ".parquet", ".txt")
-_ENDINGS = [f"{kind}{packing}" for kind in _KINDS for packing in ("", ".gz", ".bz2", ".xz", ".zst")]
-_OWN_FILES = ("nodes.", "edges.", "features.", "edge.", "node-", "reddit_")
+_ENDINGS = tuple(f"{kind}{packing}" for kind in _KINDS for packing in ("", ".gz", ".bz2", ".xz", ".zst"))
+_PART = r"[-_.]?(part[-_.]?)?[0-9].*"  # What follows a table's name in that of a part.
+_OWN_FILE = re.compile(rf"nodes{_PART}|(nodes|edges?|features)(\.[a-z][a-z0-9]*)+|(node-|reddit_).*", re.IGNORECASE)
+_NAMING = "A graph's tables must be named nodes and edges, such as nodes.csv and edges.csv."
 
 
 class EdgeSource(Protocol):
@@ -49,20 +54,35 @@ class RawGraph(NamedTuple):
 
 
 def read_graph(
-    path: Path, spool: Path, settings: GraphOptions, labelled: bool, is_new: bool, first_release: bool
+    paths: list[Path],
+    spool: Path,
+    settings: GraphOptions,
+    labelled: bool,
+    is_new: bool,
+    first_release: bool,
+    warn: Warn,
 ) -> RawGraph:
-    """`path` is a folder, any of a graph's own files in it, or a table of edges under another name."""
-    if path.is_file() and not path.name.lower().startswith(_OWN_FILES):
-        return RawGraph(EdgeReader(path, spool, settings, None, is_new), None)
+    """`paths` are a folder, any of a graph's own files in it, or the files of a table of edges under other names."""
+    path = paths[0]
+    if all(each.is_file() and not _OWN_FILE.fullmatch(each.name) for each in paths):
+        return RawGraph(EdgeReader(paths, spool, settings, None, is_new), None)
     folder = path.parent if path.is_file() else path
-    if node_file := _table(folder, "nodes"):
-        nodes = read_nodes(node_file, spool, settings, labelled, first_release)
-        edges = EdgeReader(_needed(folder, "edges"), spool, settings, nodes, is_new)
+    node_files, edge_files = (_parts(folder, name, paths) for name in ("nodes", "edges"))
+    tables = _tables(folder)
+    if not (node_files or edge_files) and all(each.name.startswith("part-") for each in tables):
+        edge_files = tables
+    meant = tables if is_new and not node_files else [each for each in tables if each in paths]
+    unused = [each.name for each in meant if each not in node_files and each not in edge_files]
+    if edge_files and unused:
+        warn(f"Tables in {folder} are not used: {listed(unused)}. {_NAMING}")
+    if node_files:
+        nodes = read_nodes(node_files, spool, settings, labelled, first_release)
+        edges = EdgeReader(edge_files or [_needed(folder, "edges")], spool, settings, nodes, is_new)
         return RawGraph(edges, FeatureFile.beside(folder, nodes.ids))
-    if edge_file := _table(folder, "edges"):
+    if edge_files:
         if any(folder.glob("features.np[yz]")):
             raise InputError(f"{folder} has features but no nodes.csv, which says whose each row is. Add it.")
-        return RawGraph(EdgeReader(edge_file, spool, settings, None, is_new), None)
+        return RawGraph(EdgeReader(edge_files, spool, settings, None, is_new), None)
     for raw in (folder / "raw", folder):
         if _table(raw, "edge"):
             return _from_ogb(raw, spool, settings, labelled)
@@ -72,15 +92,33 @@ def read_graph(
         raise InputError("The run was given a graph in memory, and keeps no copy. Give that graph again.")
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
+    if unused:
+        raise InputError(f"{folder} holds no graph, only {listed(unused)}. {_NAMING} Rename or link yours.")
     raise InputError(
         f"{path} holds no graph. Name a table of edges, or a folder with edges.csv, with OGB's raw/edge.csv.gz, or "
         "with reddit_data.npz and reddit_graph.npz."
     )
 
 
+def _tables(folder: Path) -> list[Path]:
+    named = (path for path in sorted(folder.glob("[!._]*")) if path.name.lower().endswith(_ENDINGS))
+    return [path for path in named if path.is_file()]
+
+
 def _table(folder: Path, name: str) -> Path | None:
-    files = {path.name.lower(): path for path in sorted(folder.glob("*")) if path.is_file()}
+    files = {path.name.lower(): path for path in _tables(folder)}
     return next((files[name + ending] for ending in _ENDINGS if name + ending in files), None)
+
+
+def _parts(folder: Path, name: str, given: list[Path]) -> list[Path]:
+    """Return a table's one file, or the files in a folder of its name, or those that have its name and a number."""
+    if whole := _table(folder, name):
+        return [whole]
+    for inner in sorted(folder.glob("*")):
+        if inner.is_dir() and inner.name.lower() in (name + ending for ending in ("", *_KINDS)):
+            return [*map(Path, matching(str(inner)) or ())]
+    numbered = [path for path in _tables(folder) if re.fullmatch(name + _PART, path.name.lower())]
+    return [path for path in numbered if path in given] or numbered
 
 
 def _needed(folder: Path, name: str) -> Path:
@@ -95,7 +133,9 @@ def _refuse_table_options(settings: GraphOptions, layout: str) -> None:
 
 
 def _of_numbers(path: Path, spool: Path) -> GraphTable:
-    return GraphTable(path, spool, GraphOptions(separator=",", decimal="point"), [], "Copy it again.", numbers_first=1)
+    return GraphTable(
+        [path], spool, GraphOptions(separator=",", decimal="point"), [], "Copy it again.", numbers_first=1
+    )
 
 
 def _from_ogb(raw: Path, spool: Path, settings: GraphOptions, labelled: bool) -> RawGraph:
@@ -113,7 +153,7 @@ def _from_ogb(raw: Path, spool: Path, settings: GraphOptions, labelled: bool) ->
         if len(nodes.labels) != count:
             raise InputError(f"{labels.name} must hold a label for each of the {count:,} nodes, or nan for none.")
         _read_ogb_splits(raw.absolute().parent / "split", spool, nodes)
-    edges = EdgeReader(_needed(raw, "edge"), spool, settings, nodes, is_new=False)
+    edges = EdgeReader([_needed(raw, "edge")], spool, settings, nodes, is_new=False)
     return RawGraph(edges, FeatureFile(features.path, nodes.ids, name=table.name))
 
 

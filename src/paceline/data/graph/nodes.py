@@ -1,6 +1,6 @@
 """A table of nodes: their ids, types, labels and splits. Its other columns are features."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,10 +47,12 @@ class NodeList:
         return cls(ids, index, None, labels, splits)
 
 
-def read_nodes(path: Path, spool: Path, settings: GraphOptions, labelled: bool, first_release: bool) -> NodeList:
+def read_nodes(
+    paths: Sequence[Path], spool: Path, settings: GraphOptions, labelled: bool, first_release: bool
+) -> NodeList:
     """Labels and splits are read only if `labelled`. A model of the first release knows no masks, nor other names."""
     headers = [[name] for name in ([settings.node_column] if settings.node_column else _ID_NAMES)]
-    table = GraphTable(path, spool, settings, headers, "Add or rename the header, or give --node-column.")
+    table = GraphTable(paths, spool, settings, headers, "Add or rename the header, or give --node-column.")
     node, *_ = table.roles
     # A graph that is only scored need not have the columns that training read.
     label = table.column(
@@ -69,9 +71,9 @@ def read_nodes(path: Path, spool: Path, settings: GraphOptions, labelled: bool, 
     if index.count < len(ids):
         again = int((numbers != np.arange(len(ids))).argmax())
         has_types = not settings.typed and type_column(table, settings, "node_type")
+        earlier = rows.place(numbers[again]).removeprefix(f"{rows.file_of(again).name}, ")
         raise InputError(
-            f"{rows.place(again)}: the node {ids[again].as_py()!r:.60} is on "
-            f"{rows.place(numbers[again]).rpartition(', ')[2]} too. "
+            f"{rows.place(again)}: the node {ids[again].as_py()!r:.60} is on {earlier} too. "
             + ("If they are of different types, add --typed." if has_types else "Keep one.")
         )
     roles = [node, *filter(None, [kind, label, *split.keys])]
@@ -105,6 +107,17 @@ class SplitColumns:
         return splits if self._masks else None
 
 
+def holds_splits(table: GraphTable, key: str) -> bool:
+    """Whether a column's first cells name several splits, and nothing else."""
+    first = next(table.pieces([key]), None)
+    found = (
+        {_SPLIT_NAMES.get(text.lower()) for text in coded(first.cells[key])[0] if not is_blank(text)}
+        if first
+        else set()
+    )
+    return len(found) > 1 and None not in found
+
+
 def _meanings(rows: TablePiece, key: str, meanings: dict[str, Any], of_blank: int, why: str) -> Array:
     texts, codes = coded(rows.cells[key])
     found = np.array([of_blank if is_blank(text) else meanings.get(text.lower(), -2) for text in texts], np.int8)[codes]
@@ -126,8 +139,8 @@ def _types(rows: TablePiece, key: str | None) -> tuple[list[str], Array]:
     texts, codes = coded(rows.cells[key])
     if len(texts) > MOST_TYPES:
         raise InputError(
-            f"{rows.file.name} has {len(texts):,} types of node, and the most is {MOST_TYPES}. Group them, or rename "
-            "the column so that it is a feature."
+            f"{rows.file_of(0).name} has {len(texts):,} types of node, and the most is {MOST_TYPES}. Group them, "
+            "or rename the column so that it is a feature."
         )
     names = sorted(texts)
     return names, np.array([*map(names.index, texts)], np.int16)[codes]

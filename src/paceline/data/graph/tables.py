@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,12 +32,15 @@ _TITLE_LINES = 50
 
 
 class TablePiece(NamedTuple):
-    file: DataFile
+    files: list[tuple[int, DataFile]]  # each with the first of its rows
     cells: dict[str, Any]  # Arrow strings, by `column_key`
-    lines: Indices  # each row's line in the file
+    lines: Indices  # each row's line in its file
+
+    def file_of(self, row: int) -> DataFile:
+        return next(file for first, file in reversed(self.files) if first <= row)
 
     def place(self, row: int) -> str:
-        return self.file.name_line(int(self.lines[row]))
+        return self.file_of(row).name_line(int(self.lines[row]))
 
     def numbers(self, key: str) -> Array:
         """Return a column as floats, with NaN for what is no number."""
@@ -54,14 +57,14 @@ class TablePiece(NamedTuple):
 
 
 class GraphTable:
-    """`headers` are sets of names, one of which the header must have. `roles` is then that one.
+    """A table in one file or several. `headers` are sets of names, of which the header must have one: its `roles`.
 
     With `numbers_first`, a file with no header will do too if its rows start with so many numbers.
     """
 
     def __init__(
         self,
-        path: Path,
+        paths: Sequence[Path],
         spool: Path,
         settings: ReadOptions,
         headers: Sequence[Sequence[str]],
@@ -70,16 +73,17 @@ class GraphTable:
     ) -> None:
         self._spool, self._settings, self._remedy = spool, settings, remedy
         self._headers, self._numbers_first = [[*map(column_key, each)] for each in headers], numbers_first
-        file = open_head(path, self._sniff, settings, spool)
-        if not file.is_arrow and any(file.looks_untidy(text) for _, text in file.stretches()):
-            file = tidied(file, settings.encoding, spool)
-        if file.layout.dialect is None:
-            raise self._headless(file.name, "is empty")
-        check_names(file.name, file.cell_names, by_key=True)
-        for text in file.layout.warnings:
-            warn_of_data(text)
-        self.path, self.name, self._file, self._dialect = path, file.name, file, file.layout.dialect
-        self.columns = {column_key(name): name for name in self._dialect.names if not is_unnamed(name)}
+        # Spark writes an empty file for a part with no rows.
+        self.paths = [path for path in paths if len(paths) == 1 or path.stat().st_size] or [paths[0]]
+        self._parts = [*map(self._opened, self.paths)]
+        (first, self._dialect), *others = self._parts
+        self.name, self.columns = first.name, _columns_of(self._dialect)
+        for file, dialect in others:
+            if _columns_of(dialect).keys() != self.columns.keys():
+                raise InputError(
+                    f"{file.name} has the columns {listed(dialect.names)}, but {self.name} has "
+                    f"{listed(self._dialect.names)}. Give all the parts of a table the same ones."
+                )
 
     def column(self, typed: str | None, option: str, *usual: str) -> str | None:
         """Return the key of the column that an option names, or else of the first that has a usual name."""
@@ -93,18 +97,32 @@ class GraphTable:
     def pieces(self, keys: Sequence[str | None]) -> Iterator[TablePiece]:
         """Yield the rows that are not empty. Cells have no spaces around them, and 3.0 is 3."""
         wanted = [*dict.fromkeys(filter(None, keys))]
-        for cells, lines in self._of_arrow(wanted) if self._file.is_arrow else self._of_text(wanted):
-            plain = dict(zip(wanted, map(_plain, cells), strict=True))
-            filled = reduce(pc.or_, (pc.not_equal(each, "") for each in plain.values()))
-            if filled.false_count:
-                plain, lines = {key: each.filter(filled) for key, each in plain.items()}, lines[np.asarray(filled)]
-            if len(lines):
-                yield TablePiece(self._file, plain, lines)
+        for file, dialect in self._parts:
+            for cells, lines in (self._of_arrow if file.is_arrow else _of_text)(file, dialect, wanted):
+                plain = dict(zip(wanted, map(_plain, cells), strict=True))
+                filled = reduce(pc.or_, (pc.not_equal(each, "") for each in plain.values()))
+                if filled.false_count:
+                    plain, lines = {key: each.filter(filled) for key, each in plain.items()}, lines[np.asarray(filled)]
+                if len(lines):
+                    yield TablePiece([(0, file)], plain, lines)
 
     def whole(self, keys: Sequence[str | None]) -> TablePiece:
         pieces, nothing = list(self.pieces(keys)), pa.array([], pa.large_string())
         cells = {key: pa.concat_arrays([nothing, *(each.cells[key] for each in pieces)]) for key in filter(None, keys)}
-        return TablePiece(self._file, cells, np.concatenate([np.empty(0, np.int64), *(each.lines for each in pieces)]))
+        firsts = accumulate((len(each.lines) for each in pieces), initial=0)
+        parts = [(first, each.file_of(0)) for first, each in zip(firsts, pieces, strict=False)]
+        return TablePiece(parts, cells, np.concatenate([np.empty(0, np.int64), *(each.lines for each in pieces)]))
+
+    def _opened(self, path: Path) -> tuple[DataFile, Dialect]:
+        file = open_head(path, self._sniff, self._settings, self._spool)
+        if not file.is_arrow and any(file.looks_untidy(text) for _, text in file.stretches()):
+            file = tidied(file, self._settings.encoding, self._spool)
+        if file.layout.dialect is None:
+            raise self._headless(file.name, "is empty")
+        check_names(file.name, file.cell_names, by_key=True)
+        for text in file.layout.warnings:
+            warn_of_data(text)
+        return file, file.layout.dialect
 
     def _sniff(self, name: str, head: list[bytes]) -> FileLayout:
         comments = len([*takewhile(_COMMENT.match, head)])
@@ -133,27 +151,32 @@ class GraphTable:
         needs = f"a header that names {' and '.join(self._headers[0])}" if self._headers else "rows of numbers"
         return InputError(f"{name} needs {needs}, but {found}. {self._remedy}")
 
-    def _of_arrow(self, keys: list[str]) -> Iterator[tuple[list[Any], Indices]]:
-        with open_source(self.name, files.located(self._file.path, self._spool)) as source:
-            leaves, line = dict(zip(map(column_key, self._dialect.names), source.columns(), strict=True)), 2
+    def _of_arrow(self, file: DataFile, dialect: Dialect, keys: list[str]) -> Iterator[tuple[list[Any], Indices]]:
+        with open_source(file.name, files.located(file.path, self._spool)) as source:
+            leaves, line = dict(zip(map(column_key, dialect.names), source.columns(), strict=True)), 2
             for batch in source.batches([leaves[key] for key in keys]):
                 yield [_as_text(batch.column(leaves[key].path[0])) for key in keys], np.arange(len(batch)) + line
                 line += len(batch)
 
-    def _of_text(self, keys: list[str]) -> Iterator[tuple[list[Any], Indices]]:
-        line, file = self._dialect.skipped + 1, self._file
-        for _, text in file.stretches():
-            table, odd = _parsed(text, self._dialect, file.separator, keys)
-            if odd and not file.is_tidy:  # Such as empty cells after the last column.
-                table, odd = _parsed(self._dialect.tidying(True).whole(text), self._dialect, CELL_MARK, keys)
-            for row in (row for row in odd if row.text.strip() and not _COMMENT.match(row.text.encode())):
-                raise InputError(
-                    f"{file.name_line(line + row.number - 1)}: {row.expected_columns} columns are expected, but the "
-                    f"row has {row.actual_columns}. Mend it."
-                )
-            lines = np.delete(np.arange(len(table) + len(odd)), [row.number - 1 for row in odd]) + line
-            yield [table[key].combine_chunks() for key in keys], lines
-            line += len(table) + len(odd)
+
+def _columns_of(dialect: Dialect) -> dict[str, str]:
+    return {column_key(name): name for name in dialect.names if not is_unnamed(name)}
+
+
+def _of_text(file: DataFile, dialect: Dialect, keys: list[str]) -> Iterator[tuple[list[Any], Indices]]:
+    line = dialect.skipped + 1
+    for _, text in file.stretches():
+        table, odd = _parsed(text, dialect, file.separator, keys)
+        if odd and not file.is_tidy:  # Such as empty cells after the last column.
+            table, odd = _parsed(dialect.tidying(True).whole(text), dialect, CELL_MARK, keys)
+        for row in (row for row in odd if row.text.strip() and not _COMMENT.match(row.text.encode())):
+            raise InputError(
+                f"{file.name_line(line + row.number - 1)}: {row.expected_columns} columns are expected, but the "
+                f"row has {row.actual_columns}. Mend it."
+            )
+        lines = np.delete(np.arange(len(table) + len(odd)), [row.number - 1 for row in odd]) + line
+        yield [table[key].combine_chunks() for key in keys], lines
+        line += len(table) + len(odd)
 
 
 def _parsed(text: bytes, dialect: Dialect, separator: str, keys: list[str]) -> tuple[Any, list[Any]]:

@@ -44,7 +44,10 @@ def check_graph(settings: GraphSettings, graph: Graph, notify: Notify) -> None:
     if _cuts_graph(settings, graph) and (warning := missing_metis(settings.partition, settings.workers)):
         notify(warning)
     if not settings.both_ways and _is_one_way(graph):
-        notify("Edges are listed one way, and a node hears only their sources. If they are mutual, add --symmetric.")
+        notify(
+            "Edges are listed one way, so messages pass only from source to target. If they are mutual, add "
+            "--symmetric."
+        )
     # Only a model or a partition of the first release leaves features so large.
     largest = max(map(abs, graph.about["mean"] + graph.about["spread"]), default=0)
     if not settings.normalize and largest > _UNSCALED:

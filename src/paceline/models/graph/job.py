@@ -91,6 +91,8 @@ class GraphJob(StepJob[GraphSettings]):
                 )
             cut, train = cut_for_holdout(sizes["train"], settings.holdout), datasets["train"]
             datasets |= {"train": replace(train, stop=cut), "valid": replace(train, first=cut)}
+        if datasets.keys() == {"train"} and not is_link:
+            notify("Every labelled node is trained on, so none can measure the model. To keep some, add --holdout 0.1.")
         return datasets
 
     def describe(
@@ -142,7 +144,7 @@ class GraphJob(StepJob[GraphSettings]):
     def outline(self, setup: Setup) -> Outline:
         given = setup.settings.as_type(GraphSettings)
         applying, remarks = given.stored(), [f"{given.aggregator} aggregator"] * (given.model == "sage")
-        remarks += [f"best epoch by {given.best_by}"]
+        remarks += [f"best epoch by {given.best_by}"] * ("valid" in setup.datasets)
         remarks += [name for name in ("normalize", "half_features") if getattr(given, name)]
         remarks += [f"{name} {','.join(map(str, getattr(given, name)))}" for name in ("hidden", "fanouts")]
         remarks += [f"{name} {applying[name]:g}" for name in ("heads", "negatives", "temperature") if name in applying]
@@ -190,6 +192,5 @@ def _nothing_to_learn(graph: Graph, is_link: bool) -> InputError:
     if (graph.labels >= 0).any():
         return InputError(f"{source} has no node with both a label and the split train. Mark some.")
     return InputError(
-        f"{source} has no node with both a label and the split train. Name the labels' column with --label, or add "
-        "--task link, which needs none."
+        f"{source} has no labels. Name their column in nodes.csv with --label, or add --task link, which needs none."
     )

@@ -38,6 +38,11 @@ def label_features(
         raise InputError(f"Every label in {settings.data[0]} is {classes[0]!r}. It takes two classes to learn.")
     counts = np.zeros(len(classes), np.int64)
     counts[[classes.index(name) for name in graph.about["classes"]]] = class_counts(graph, trained)
+    if _are_unalike(class_counts(graph, trained), class_counts(graph, graph.count)):
+        notify(
+            "Warning: --holdout keeps the last nodes, and their classes are unlike those of the rest. If the table is "
+            "sorted by its label, shuffle its rows or add a split column."
+        )
     features = {"positive": _positive(classes, counts)} | features
     weights = _class_weights(settings.class_weights, counts, classes)
     listed = [
@@ -47,6 +52,15 @@ def label_features(
     scored = f"; probabilities are of {classes[features['positive']]}" if len(classes) == 2 else ""
     notify(f"Classes in training: {', '.join(listed)}{', ...' * (len(classes) > len(listed))}{scored}")
     return features | {"class_weights": weights}
+
+
+def _are_unalike(trained: Any, every: Any) -> bool:
+    """Whether the held-out nodes' classes differ by far more than chance would make them."""
+    held = every - trained
+    if not held.any():
+        return False
+    distance = np.abs(held / held.sum() - trained / trained.sum()).sum() / 2
+    return bool(distance > 0.2 + (len(held) / held.sum()) ** 0.5)
 
 
 def _positive(classes: list[str], counts: Any) -> int:

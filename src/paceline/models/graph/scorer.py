@@ -71,7 +71,7 @@ class GraphScorer(Scorer):
         with self.opened(data) as graph, table_names() as tables:
             types, embeddings = graph.about.get("node_types", []), self.outputs(graph)[1]
             for path in map(Path, paths_of(pairs, tables)):
-                table = EdgeTable(path, tables.folder, self._settings, types)
+                table = EdgeTable([path], tables.folder, self._settings, types)
                 yield from pair_scores(table, graph, self.model, self.of_links, embeddings, skip_bad)
 
     def nearest_nodes(self, data: Data, top: int) -> dict[str, Array]:

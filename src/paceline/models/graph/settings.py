@@ -55,7 +55,7 @@ class GraphSettings(GraphOptions, Settings):
         derived_from=("task",), inherited=True)
     temperature: float = setting(
         0.1, number("a number from 0.01 to 100", lambda value: 0.01 <= value <= 100), MODEL,
-        "A link's score is the cosine of its two nodes' vectors, divided by this. By default it is 0.1, or 0.07 with "
+        "A link's score is the cosine of its two nodes' outputs, divided by this. By default it is 0.1, or 0.07 with "
         "learned embeddings.", flag="X", automatic=True, derived_from=("task",))
     fanouts: tuple[int, ...] = setting(
         (25, 10), list_of(kinds.fanout), MODEL,
