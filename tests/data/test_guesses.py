@@ -158,4 +158,59 @@ def test_large_sparse_values_are_learned_in_buckets_or_get_a_warning(tmp_path, c
     file = write(tmp_path / "rows", [f"{int(income > 50_000)} 1:0.5 2:{income}" for income in incomes])
     assert "--bucket-values on" in trained(job, file, tmp_path / "raw", capsys, steps=0, bucket_values=False)[1][0]
     summary, warnings = trained(job, file, tmp_path / "run", capsys, holdout=0.25)
-    assert (summary["valid"]["auc"] > 0.99, summary["valid"]["logloss"] < 0.5, warnings) == (True, True, [])
+    assert (summary["valid"]["auc"] > 0.99, summary["valid"]["logloss"] < 0.5) == (True, True)
+    assert ["gives the label away" in each for each in warnings] == [True]  # As one value here does.
+
+
+@pytest.mark.parametrize(("negative", "positive", "hint"), [("", "1", "write 0 there"), ("0", "2", "counts clicks")])
+def test_a_label_that_skipping_would_bias_has_a_remedy_of_its_own(tmp_path, negative, positive, hint):
+    labels = [*np.where(LABELS, "1", negative)[:-1], positive]
+    data = write(tmp_path / "rows.csv", as_csv({"size": SIZES, "clicked": labels}).splitlines())
+    with pytest.raises(InputError, match=hint):
+        paceline.train("linear", data, out=tmp_path / "run", quiet=True)
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_column_that_gives_the_label_away_gets_a_warning(tmp_path, capsys, leaks):
+    labels = np.tile(LABELS, 4)
+    rows = pandas.DataFrame({"label": labels, "page": np.where(labels * leaks, "thanks", "home")})
+    _, warnings = trained("linear", rows, tmp_path, capsys, holdout=0.25)
+    assert ["gives the label away" in each for each in warnings] == [True] * leaks
+
+
+def test_a_holdout_from_a_sorted_table_gets_a_warning(tmp_path, capsys):
+    rows = pandas.DataFrame({"label": LABELS, "user": [f"u{row // 60}" for row in range(600)]})
+    _, warnings = trained("linear", rows, tmp_path, capsys, holdout=0.1)
+    assert ["is in user. --holdout keeps the last rows" in each for each in warnings] == [True]
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_held_out_nodes_of_one_class_get_a_warning(tmp_path, capsys, is_sorted):
+    nodes = pandas.DataFrame({"node": range(600), "label": np.sort(LABELS) if is_sorted else LABELS, "x": NOISE})
+    graph = {"nodes": nodes, "edges": pandas.DataFrame({"source": [0, 1], "target": [1, 0]})}
+    _, warnings = trained("graph", graph, tmp_path, capsys, holdout=0.2, steps=0)
+    assert ["sorted by its label" in each for each in warnings] == [True] * is_sorted
+
+
+@pytest.mark.parametrize("weight", [None, "clicked"])
+def test_retrieval_warns_of_items_that_were_passed_over_and_scores_a_list_of_users(tmp_path, capsys, weight):
+    rows = pandas.DataFrame({"user": [f"u{each % 9}" for each in SIZES], "item": SIZES % 7, "clicked": LABELS})
+    rows.assign(price=NOISE).to_parquet(data := tmp_path / "rows.parquet")
+    given = {"query": "user", "item": "item", "steps": 1} | ({"weight": weight} if weight else {})
+    _, warnings = trained("retrieval", data, tmp_path / "run", capsys, **given)
+    assert ["add --weight clicked" in each for each in warnings] == [True] * (not weight)
+    model = paceline.load(tmp_path / "run")
+    found = model.predict_table(write(tmp_path / "users.csv", ["user", "u3", "u5"]), top=2)
+    assert found == model.predict_table(rows[:2].assign(user=["u3", "u5"]), top=2)
+
+
+def test_a_federated_run_says_that_it_guessed_the_label_and_that_a_column_may_be_an_id(tmp_path, capsys):
+    for site in range(2):
+        columns = {"mrn": np.arange(600) + 100_000 * 3**site, "disease": LABELS, "booked": SIZES % 2}
+        write(tmp_path / f"sites/{site}.csv", as_csv(columns).splitlines())
+    paceline.train("federated", tmp_path / "sites", out=tmp_path / "guessed", rounds=1)
+    said = capsys.readouterr().err
+    assert (said.count("'booked', is taken as the label"), said.count("If it is an id, name it with")) == (1, 2)
+    assert not trained(
+        "federated", tmp_path / "sites", tmp_path / "named", capsys, rounds=1, label="disease", group="mrn"
+    )[1]

@@ -87,7 +87,7 @@ def test_compiling_is_shown_and_loading_is_not(start, capsys, monkeypatch):
     for is_shown in (True, False):
         with display.Display():
             start()(1)
-        assert ("Compiling for this processor" in capsys.readouterr().err) == is_shown
+        assert ("Compiling this job's kernels" in capsys.readouterr().err) == is_shown
 
 
 @pytest.mark.slow

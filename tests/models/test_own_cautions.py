@@ -236,7 +236,7 @@ def test_resume_refuses_a_changed_label_outside_the_sample(tmp_path, form):
 
 def test_what_is_checked_of_other_data_is_said(tmp_path):
     (line,) = said(job(Cnn, data=Held(*own_jobs.data().tensors)), tmp_path)
-    assert "its length and 32 of its items, and by its pixels, columns, labels." in line
+    assert "its length and 32 of its items, and its attributes pixels, columns, labels." in line
 
 
 class Augmented(TensorDataset):

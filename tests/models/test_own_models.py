@@ -222,7 +222,7 @@ def test_the_best_epoch_has_the_lowest_validation_loss(tmp_path):
         ({"data": (torch.ones(9, 2), torch.ones(9))}, {}, "TensorDataset"),
         ({"test": own_jobs.data(), "metrics": lambda *_: {"loss": 0}}, {}, "another name"),
         ({"data": []}, {}, "no items"),
-        ({}, {"lr": 0.1}, "the job's own to define"),
+        ({}, {"lr": 0.1}, "not a setting of your own model"),
         ({}, {"workers": 2, "device": "cpu,cpu,cpu"}, "3 devices for 2 workers"),
         ({}, {"workers": 2, "allreduce": True, "sync": "async"}, "needs every parameter on servers"),
     ],
@@ -317,3 +317,21 @@ def test_the_example_learns(tmp_path):
 def test_a_gpu_matches_a_plain_loop(tmp_path, cluster):
     train(elaborate(), out=tmp_path, **cluster)
     assert_close(comparable(arrays(tmp_path)), plain_loop(elaborate()), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "is_warned"),
+    [
+        ("StepLR", (1, 0.5), True),
+        ("StepLR", (30, 0.5), False),
+        ("MultiStepLR", ([2, 3],), True),
+        ("MultiStepLR", ([2, 90],), False),
+        ("CosineAnnealingLR", (3,), True),
+        ("ExponentialLR", (0.5,), True),
+        ("ExponentialLR", (0.999,), False),
+    ],
+)
+def test_a_schedule_that_counts_epochs_gets_a_warning(tmp_path, capsys, kind, arguments, is_warned):
+    own = job(Mlp, schedule=lambda optimizer: getattr(torch.optim.lr_scheduler, kind)(optimizer, *arguments))
+    train(own, out=tmp_path, batch=4, epochs=3, steps=0, quiet=False)
+    assert ("seems to count epochs" in capsys.readouterr().err) == is_warned

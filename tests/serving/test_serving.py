@@ -394,6 +394,14 @@ def test_a_swap_lets_go_of_the_old_models_files(trained, tmp_path):
     assert str(old) not in Path("/proc/self/maps").read_text()
 
 
+def test_a_swap_to_another_kind_of_model_is_pointed_out(trained, unseen_rows, tmp_path, caplog):
+    service = Service(live := export(trained, tmp_path / "live"))
+    paceline.train("linear", unseen_rows, out=tmp_path / "linear", steps=1, quiet=True)
+    export(tmp_path / "linear", live)
+    service.watcher.look(0), service.watcher.look(1)
+    assert "it is a linear model, and the one before was a ctr model" in caplog.text
+
+
 def test_serve_refuses_to_start_with_the_reason(clicks, tmp_path, monkeypatch):
     def refusal(*arguments, **environment):
         with pytest.raises(InputError) as refused:

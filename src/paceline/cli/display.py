@@ -87,7 +87,7 @@ class Display:
         self._compiled += 1
         if self._compiled >= _FEW_FUNCTIONS and time.monotonic() - self._compiling_said_at >= _PLAIN_LINE_SECONDS:
             self._compiling_said_at = time.monotonic()
-            text = f"Compiling for this processor, which is needed only once: function {self._compiled}."
+            text = f"Compiling this job's kernels, which later runs will reuse: {self._compiled} so far."
             self.observe("notice", {"text": text})
 
     def _print(self, text: str) -> None:

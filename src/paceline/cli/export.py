@@ -49,7 +49,7 @@ def export(
     if as_json:
         print_json({"export": str(out)} | summary)
         return
-    what, rows = f"the {summary['job']} model after step {summary['step']:,}", f"{summary['rows']:,} rows"
+    what, rows = f"the {summary['job']} model after step {summary['step']:,}", f"{summary['rows']:,} ids"
     if since is not None:
         what = f"the delta from {summary['base']['name']} to {what}"
         rows += f", {summary['evicted_rows']:,} evicted"

@@ -79,6 +79,7 @@ def add(files: tuple[Path, ...], keyring: str | None, roster: Path, as_json: boo
         print_json({"added": added, "roster": str(roster), "fingerprint": fingerprint})
     else:
         echo(f"Wrote {roster}, which holds no secret. Send it to every site. Its fingerprint is {fingerprint}.")
+        echo(f"The sites in {Keyring(keyring).path} are now {', '.join(Keyring(keyring).names())}.")
 
 
 @keys.command()

@@ -109,7 +109,7 @@ def build(given: Mapping[str, Any]) -> Settings:
     for name in (name for name in given if declared_name(name) not in jobs.settings_class(job).declared()):
         if job == jobs.USERS_OWN:
             remedy = f"Leave it out, or let a function `job` take it, and give --arg {name}=VALUE."
-            raise InputError(f"{as_typed(name)} is the job's own to define. {remedy}")
+            raise InputError(f"{as_typed(name)} is not a setting of your own model, whose code chooses that. {remedy}")
         raise InputError(f"{as_typed(name)} does not apply to {job}. Leave it out.")
     settings = unchecked(given)
     settings.check()

@@ -71,7 +71,14 @@ def kind_of_column(name: str, column: SampleColumn, clicks: Array | None, warn: 
         with_units = len(words) > 20 and len({_DIGITS.sub("#", word) for word in words}) < 3
         with_units = with_units and all(_WITH_UNIT.fullmatch(word) for word in words)
         if with_units or (2 * strays < counts.total() and 2 * len(words) < len(counts) - 10):
-            warn(f"{name} looks like numbers, but holds {words[0]!r:.40}, and so is read as categories.")
+            warn(
+                f"{name} looks like numbers, but holds {words[0]!r:.40}, and so is read as categories. To have "
+                + (
+                    "numbers, remove the unit from its cells."
+                    if with_units
+                    else "numbers, name such cells with --missing."
+                )
+            )
         return "categories"
     if are_whole and clicks is not None and _neighbours_differ(as_numbers(cells), clicks):
         return "categories"

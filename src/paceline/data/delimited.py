@@ -131,6 +131,10 @@ class TableParser:
             )
         name = file.cell_names[place := mapped[verdict]]
         expected = self._expected(verdict, has_options=bool(file.path))
+        if verdict == LABEL and (cell := found[place].strip()) == b"":
+            expected += " If a blank means no click, write 0 there, since skipping would lose those rows."
+        elif verdict == LABEL and cell.isdigit() and "1" in self.columns.labels.positives:
+            expected += " If it counts clicks, write 1 for any count, since skipping would lose those rows."
         return f"column {names.index(name) + 1} ({name}): {quoted(found[place])} is not {expected}"
 
     def _expected(self, verdict: int, has_options: bool) -> str:

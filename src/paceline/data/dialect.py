@@ -160,6 +160,8 @@ def _header(rows: list[Row], asked: bool | None, known: Collection[str]) -> int 
     matches = [len(keys.intersection(map(column_key, row))) * (len(row) > 1 or len(rows[-1]) == 1) for row in top]
     if keys and 2 * max(matches) >= len(keys):
         return matches.index(max(matches))
+    if matches[0] == len(top[0]) == len(rows[-1]):  # Few of the columns, as a retrieval model's queries have.
+        return 0
     typical = rows[-min(_TYPICAL_ROWS, max(1, len(rows) // 2)) :]
     width = sorted(len(row) - _trailing_blanks(row) for row in typical)[len(typical) // 2]
     numeric = [place for place, cells in enumerate(_columns_of(typical, width)) if _mostly_numbers(cells)]

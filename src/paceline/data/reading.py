@@ -49,6 +49,7 @@ _PROBING_SCALE = 2.0**-60  # So small that no weight is clipped.
 Reading = TypeVar("Reading", bound=ReadOptions)
 
 _TO_ADD = "To learn from a new column, give --from with --add COLUMN."
+_AS_BEFORE = "Check that the values are written as they were in training."
 SPARSE_LABEL = "label"
 SAMPLE_BLOCKS = 128  # of the rows from which columns are described and defaults chosen
 
@@ -155,11 +156,11 @@ def _thinned(sample: Lines) -> Lines:
     return sample.take(slice(None, None, 1 + len(sample) // _FAMILIAR_ROWS))
 
 
-def strange_columns(features: dict[str, Any], records: Records, sample: Lines) -> list[str]:
+def strange_columns(features: dict[str, Any], records: Records, sample: Lines, remedy: str = _AS_BEFORE) -> list[str]:
     """Return warnings of the columns that are not as they were in training."""
     columns = columns_of(features)
     return [
-        f"{records.files[0].name}: {change} {listed(names)}. The model can use only what is written as it was."
+        f"{records.files[0].name}: {change} {listed(names)}. {remedy}"
         for change, names in (changes(columns, features["habits"], records, sample) if columns else {}).items()
     ]
 

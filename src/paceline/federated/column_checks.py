@@ -21,6 +21,7 @@ from paceline.federated.settings import FederatedSettings
 _FEWEST_VALUES, _LEAST_RATIO, _FAR_DEVIATIONS, _LEAST_SHARED = 20, 1.5, 4.0, 0.2
 _LEAST_RATIO_OF_CODES = 5.0
 _UNITS = "Check that its unit is the same at every site."
+_AN_ID = "If it is an id, name it with --group or --ignore. Otherwise check its unit."
 _SPELLING = "Check that its values are spelled alike at every site."
 
 
@@ -41,7 +42,8 @@ def differences(own: LocalStatistics, features: dict[str, Any], magnitudes: Arra
             # If one of the other sites is the odd one, their spread is wide, and this site is not blamed.
             if abs(mean - other_mean) > max(np.log(ratio), 2 * deviation, 1.2 * other_deviation):
                 sizes = f"about {np.exp(mean):.3g} here, and about {np.exp(other_mean):.3g} at the other sites"
-                found[name] = f"{name!r} is {sizes}. {_UNITS}"
+                is_unique = not (column % 1).any() and len(np.unique(column)) == len(column)
+                found[name] = f"{name!r} is {sizes}. {_AN_ID if is_unique else _UNITS}"
     columns = len(own.items)
     for (name, items), here, pooled in zip(
         own.items.items(), by_column(own.counts(), columns), by_column(counts, columns), strict=True
@@ -101,7 +103,7 @@ def changes(rows: ClientRows, features: dict[str, Any], settings: FederatedSetti
             found.setdefault("every sampled cell is blank, unlike in training, in", []).append(name)
         elif filled >= FEWEST_ROWS and is_strange:
             found.setdefault("none of the values that were common in training is in", []).append(name)
-    remedy = "The model can use only what is written as it was."
+    remedy = "Check that the values are written as they were in training."
     return [f"{rows.source}: {change} {listed(names)}. {remedy}" for change, names in found.items()]
 
 

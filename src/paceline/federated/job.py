@@ -49,7 +49,7 @@ class FederatedJob(RoundJob[FederatedSettings]):
         if "job" in stored.given:
             scorer.use_job(stored.given["job"])
         elif scorer.settings.has_own_model:
-            raise InputError("This run is of your own model, which only your code can feed. Add --job JOB.py.")
+            raise InputError("This run is of your own model, so scoring needs its code. Add --job JOB.py.")
         return FederatedPredictor(scorer)
 
     def write_synthetic(self, out: Path, rows: int, seed: int, files: int | None, format: str | None) -> list[Path]:

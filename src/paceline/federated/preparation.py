@@ -11,6 +11,7 @@ import numpy as np
 from paceline.config.sources import Given
 from paceline.data.files import expand
 from paceline.data.headers import listed
+from paceline.data.labels import named_like_label
 from paceline.errors import InputError
 from paceline.federated import column_checks
 from paceline.federated.column_statistics import LocalStatistics
@@ -165,13 +166,17 @@ def outline(setup: FederatedSetup) -> str:
     if "columns" in features:
         classes = f"classes of {features['label']!r}: {', '.join(features['classes'][:12])}"
         table = f"; {f'''predicts the number {features['label']!r}''' if is_regression(features) else classes}"
+        if not (given.label or given.from_ or named_like_label([features["label"]])):
+            table += f"\nThe last column, {features['label']!r}, is taken as the label. To name another, give --label."
         table += f"\nInputs: {width_of(features):,}"
         for kind, title in _KIND_NAMES.items():
             names = [name for name, each in features["columns"].items() if kind_of(each) == kind]
             table += f"; {title}: {listed(names)}" * bool(names)
         table += f"; ignored: {listed(features.get('ignored', []))}" * bool(features.get("ignored"))
     steps = f"lr {given.lr:g}" if given.optimizer == "sgd" else "the job's optimiser"
-    secure = f"\nSecure aggregation: every sum is over at least {given.threshold} sites" * given.secure_aggregation
+    secure = f"\nSecure aggregation: every sum is over at least {given.threshold} sites"
+    secure += ", so one site of a pair could work out the other's update" * (given.clients == 2)
+    secure *= given.secure_aggregation
     return (
         f"Clients: {given.clients:,}, with {min(rows):,} to {max(rows):,} rows; {given.per_round:,} a round{table}\n"
         f"Learning: {Path(given.model).name}, {given.strategy}, rounds {given.rounds}, "

@@ -93,14 +93,14 @@ class FederatedScorer(Scorer):
     def _model(self) -> FederatedModel:
         if self.settings.has_own_model and self._with_job is None:  # Opening a run must never run code that it names.
             raise InputError(
-                "This run is of your own model, which only your code can feed. Add --job JOB.py. In Python, write "
+                "This run is of your own model, so scoring needs its code. Add --job JOB.py. In Python, write "
                 "paceline.load(RUN, job=job), or module.load_state_dict(paceline.load(RUN).state_dict())."
             )
         return self._with_job or FederatedModel(self.settings, self.features)
 
     def _rows(self, data: Data, bad_rows: str = "error", needs_labels: bool = False, warns: bool = True) -> ClientRows:
         if "columns" not in self.features:
-            raise InputError("This run was of the job's own data, so only your code can feed it. Use state_dict().")
+            raise InputError("This run read the job's own data, so score it in your code, with state_dict().")
         if bad_rows not in ("error", "skip"):
             raise InputError(f"bad_rows is {bad_rows!r}, but must be error or skip.")
         with table_names() as tables:

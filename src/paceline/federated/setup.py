@@ -109,7 +109,10 @@ def check_privacy(settings: FederatedSettings, given: Given) -> None:
     if settings.delta is None or settings.privacy_unit is None:
         raise InputError("--epsilon needs --delta, such as 1e-6, and --privacy-unit client, row or group.")
     if settings.privacy_unit == "group" and not settings.group:
-        raise InputError("--privacy-unit group needs --group COLUMN, such as the patient's id.")
+        raise InputError(
+            "--privacy-unit group needs --group COLUMN, such as the patient's id. If each patient has one row, give "
+            "--privacy-unit row."
+        )
     if given.get("clip", "fixed").startswith(("none", "percentile")):
         raise InputError(
             "Privacy needs a bound that does not depend on the data, and a percentile does. "

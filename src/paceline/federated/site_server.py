@@ -90,7 +90,10 @@ class SiteServer:
                     )
                 if now - noticed_at > _NOTICE_SECONDS:
                     noticed_at = now
-                    self._notify(f"Waiting at {self._listener.address} for {missing}.")
+                    self._notify(
+                        f"Waiting at {self._listener.address} for {missing}. {known} of {count} sites have joined. To "
+                        "start with fewer, give --clients."
+                    )
         return dict(sorted(self._described.items()))
 
     def collect(self, request: Request, check: StopCheck) -> None:

@@ -104,8 +104,8 @@ class Survey:
             scaling = {name: each for name, each in scales if each}
         if unknown := [name for name in names if name not in scaling]:
             self._notify(
-                f"Warning: the noise hides the range of {listed(unknown)}. Such inputs are only put on a log scale, "
-                "and such a label is not scaled at all. --scaling FILE learns better."
+                f"Warning: the noise hides the range of {listed(unknown)}, which cannot be standardised. The model may "
+                "learn better with publicly known values: give --scaling FILE, with the header column,mean,deviation."
             )
         return features | {"scaling": features["scaling"] | scaling}
 

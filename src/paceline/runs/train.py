@@ -13,7 +13,7 @@ from paceline.cluster import running_job
 from paceline.config.schema import Settings
 from paceline.config.sources import Given, build, read_config, write_config
 from paceline.errors import InputError, PacelineError
-from paceline.jobs import DEFAULT, job_type
+from paceline.jobs import DEFAULT, USERS_LOOP, job_type
 from paceline.launch.environment import read_slot, with_current_address
 from paceline.launch.private_folder import PrivateFolder
 from paceline.launch.rendezvous import COORDINATOR, Rendezvous
@@ -150,7 +150,8 @@ def _train(
                     _launcher(site, private, folder, observe, serialised_job).lead(replace(setup, finished=True), claim)
                 return summary
             done = last.progress.step
-            finished = f"The run has taken all its {done} steps already; raise --epochs or --steps for more."
+            more = "the Loop's epochs" if setup.settings.job == USERS_LOOP else "--epochs or --steps"
+            finished = f"The run has taken all its {done} steps already; raise {more} for more, or start a new run."
             notify(finished if done == setup.last_step() else f"Resuming after step {done}.")
         elif resume:
             notify("The run has no checkpoint yet, so it starts over.")

@@ -80,7 +80,7 @@ class Watcher:
         if (files := self._listing()) == self._files and now_s < self._retry_at:
             return
         self._files, self._retry_at = files, math.inf
-        old = self.served.answerer
+        old, old_job = self.served.answerer, self.served.job
         try:
             self._swap(now_s)
         except Exception as error:
@@ -89,6 +89,11 @@ class Watcher:
             self._retired.add(old)
             self._gauges.swaps.labels("done").inc()
             log.info("Now serving %s, after step %s.", self._name(), f"{self.served.step:,}")
+            if self.served.job != old_job:
+                log.warning(
+                    "Warning: it is a %s model, and the one before was a %s model. If that is not meant, keep each "
+                    "model's exports in a folder of its own.", self.served.job, old_job,
+                )  # fmt: skip
 
     def _swap(self, now_s: float) -> None:
         try:

@@ -17,6 +17,7 @@ from paceline.trainer.progress import Progress, TrainingStats
 
 _FAILS_AT, _WARNS_AT = 10.0, 2.0  # times a constant's loss
 _FAR_ODDS, _FAR_ERRORS = 2.0, 4.0
+_SUSPECT_AUC, _FEWEST_TO_SUSPECT = 0.99995, 500
 _CONSTANTS = ("a constant prediction", "always predicting the labels' rates")
 _REMEDY = "Lower the learning rate, or look for features or weights of a wrong scale."
 
@@ -97,6 +98,15 @@ def of_model(progress: Progress, test: dict[str, Any] | None = None) -> ModelHea
     if test and test["logloss"] is not None and not verdict.warnings:
         tested = of_loss("test loss", test["logloss"], max(_constant_of(test, fit.labels), usual), classes)
         verdict.warnings = [f"the model's {tested.failure.removeprefix('Its ')}"] if tested.failure else tested.warnings
+    if (
+        valid
+        and "observed_rate" in valid
+        and valid["rows"] >= _FEWEST_TO_SUSPECT
+        and (valid["auc"] or 0) > _SUSPECT_AUC
+    ):
+        verdict.warnings.append(
+            "the validation AUC is 1. Check that no column gives the label away, such as one that is filled in later."
+        )
     return verdict
 
 

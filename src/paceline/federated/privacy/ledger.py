@@ -80,8 +80,8 @@ def read(folder: Path) -> dict[str, Any]:
         record = dict(json.loads(file.read_bytes()))
     except FileNotFoundError:
         raise InputError(
-            f"{file} does not exist, so nothing shows what has been spent. Only a run with --epsilon has one; "
-            "if it had, restore the latest copy."
+            f"{file} does not exist, so nothing shows what has been spent. A run without --epsilon has no such "
+            "record. If this run had one, restore its latest copy."
         ) from None
     except (ValueError, TypeError, RecursionError):
         record = {"format": FORMAT}

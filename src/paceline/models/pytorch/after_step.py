@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, MultiStepLR, StepLR
 
 from paceline.arrays import Array
 from paceline.errors import InputError
@@ -21,6 +22,17 @@ from paceline.ps.layout import AVERAGE, OPTIMISER
 Slots = dict[tuple[str, str], Array]
 
 _AVERAGED, _VALIDATIONS = "averaged", "validations"
+
+
+def counts_epochs(scheduler: Any, epochs: int, epoch_steps: int) -> bool:
+    """Whether one of PyTorch's schedulers seems written to be stepped once in each epoch."""
+    if isinstance(scheduler, ExponentialLR):
+        return bool(scheduler.gamma**epoch_steps < 1e-3)
+    periods = [getattr(scheduler, name) for name in ("step_size", "T_max") if hasattr(scheduler, name)]
+    periods += getattr(scheduler, "milestones", ())
+    return isinstance(scheduler, StepLR | MultiStepLR | CosineAnnealingLR) and max(periods, default=epoch_steps) <= min(
+        epochs, epoch_steps // 2
+    )
 
 
 class Scheduler:

@@ -42,9 +42,11 @@ def open_datasets(job: Job, settings: ModuleSettings, notify: Notify) -> dict[st
     with user_code():
         held = {each.source: DataDigest(getattr(job, each.source)) for each in found.values() if not each.bookmark}
     if "data" not in held or not held["data"].is_whole:
-        also = f", and by its {list_parts(names)}" if "data" in held and (names := held["data"].attributes) else ""
+        also = (
+            f", and its attributes {list_parts(names)}" if "data" in held and (names := held["data"].attributes) else ""
+        )
         known = f"its length and {SAMPLED_ITEMS} of its items" if "data" in held else f"its first {SAMPLED_ITEMS} items"
-        notify(f"The data is identified by {known}{also}. Workers and --resume will not notice a change elsewhere.")
+        notify(f"To check that workers and --resume have the same data, paceline compares only {known}{also}.")
     return {
         split: replace(
             each, digest=_sample_digest(job, settings, each), contents="" if each.bookmark else held[each.source].digest

@@ -39,7 +39,7 @@ class ModuleScorer(Scorer):
     def _job(self) -> "LoadedJob":
         if self._loaded is None:  # A run names its file, but what is stored must never decide which code runs.
             raise InputError(
-                "This run is of your own model, which only your code can feed. Add --job "
+                "This run is of your own model, so scoring needs its code. Add --job "
                 f"{self.settings.as_type(ModuleSettings).source or 'JOB.py'}. In Python, write "
                 "paceline.load(RUN, job=job), or module.load_state_dict(paceline.load(RUN).state_dict())."
             )

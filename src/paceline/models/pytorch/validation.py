@@ -8,6 +8,7 @@ import numpy as np
 
 from paceline.errors import InputError
 from paceline.metrics.evaluation import Evaluation
+from paceline.models.pytorch.after_step import counts_epochs
 from paceline.models.pytorch.built import BuiltModel
 from paceline.models.pytorch.features import check_same_model
 from paceline.models.pytorch.feeds import Rows, feed_of, no_whole_batch, training_feed
@@ -54,6 +55,12 @@ def validate(
         raise InputError("--bad-rows skip cannot be used with paceline.gather or SyncBatchNorm. Mend the rows.")
     if not built.tables and (settings.min_count, settings.max_ids, settings.max_age) != (1, None, None):
         raise InputError("--min-count, --max-ids and --max-age limit a paceline.nn.Embedding, and the model has none.")
+    epoch_steps = -(-kept_rows(len(datasets["train"]), settings.fraction) // settings.batch)
+    if job.schedule and settings.epochs > 1 and counts_epochs(built.make_optimiser(0)[1], settings.epochs, epoch_steps):
+        warnings.append(
+            "Warning: the schedule seems to count epochs, but it is stepped after every step. An epoch has "
+            f"{epoch_steps:,} steps, so give its periods in steps."
+        )
     for line in [*warnings, *startup_warnings(built, settings, features)]:
         notify(line)
     return features

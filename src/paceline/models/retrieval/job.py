@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.arrays import Array
 from paceline.data.headers import all_named, listed, resolved_names
+from paceline.data.labels import Labels, label_key, named_like_label
+from paceline.data.samples import sample_columns
 from paceline.errors import InputError
 from paceline.models.retrieval.batch import ITEM, QUERY
 from paceline.models.retrieval.catalogue import Catalogue, scanned
@@ -15,6 +17,7 @@ from paceline.models.retrieval.learner import RetrievalTraining
 from paceline.models.retrieval.model import TwoTowers
 from paceline.models.retrieval.settings import RetrievalSettings
 from paceline.models.rows.embedding_job import FieldJob
+from paceline.models.rows.row_files import GLANCE_BLOCKS
 from paceline.storage import replacing
 from paceline.trainer.checkpoints import Checkpoint
 from paceline.trainer.job_type import Features, Notify, Outline
@@ -46,6 +49,7 @@ class RetrievalJob(FieldJob[RetrievalSettings]):
 
     def new_features(self, settings: RetrievalSettings, train: RowDataset, notify: Notify) -> Features:
         towers, narrowed = _towers(settings, train, ())
+        _warn_of_negatives(narrowed, train, notify)
         features = super().new_features(narrowed, train, notify)
         is_whole = train.records.files[0].is_typed and towers[ITEM][0] not in features["columns"]["verbatim"]
         return features | towers | {"whole_items": is_whole}
@@ -159,6 +163,18 @@ class RetrievalJob(FieldJob[RetrievalSettings]):
                     choices_text(seed, number, rows * (number + 1) // len(paths) - rows * number // len(paths))
                 )
         return paths
+
+
+def _warn_of_negatives(settings: RetrievalSettings, train: RowDataset, notify: Notify) -> None:
+    """A log of impressions also holds the items that were passed over, which would be learned as chosen."""
+    if settings.weight or not (label := named_like_label(settings.ignore)):
+        return
+    cells = sample_columns(train.records, train.sample(GLANCE_BLOCKS), [label])[label].cells
+    if not {*map(label_key, cells)}.isdisjoint(Labels().negatives):
+        notify(
+            f"Warning: every row counts as a chosen item, but {label} is negative in some. Remove those rows or, if "
+            f"it holds 1 and 0, add --weight {label}."
+        )
 
 
 def _towers(

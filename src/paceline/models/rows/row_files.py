@@ -20,6 +20,7 @@ from paceline.trainer.plan import RowDataset, cut_for_holdout
 from paceline.trainer.streams import StreamDataset
 
 GLANCE_BLOCKS = 8
+_OF_HOLDOUT = "--holdout keeps the last rows. If the file is sorted by that column, shuffle it or sort it by time."
 _LARGE_VALUE, _LEAST_LARGE_VALUES, _OTHER_SCALE = 30.0, 10, 5.0
 
 
@@ -82,7 +83,8 @@ def check_rows(
     if settings.from_:
         _warn_of_other_scales(model, datasets["train"], notify)
     for split, dataset in datasets.items():
-        for text in reading.strange_columns(features, dataset.records, dataset.sample(GLANCE_BLOCKS)):
+        remedy = [_OF_HOLDOUT] * (split == "valid" and bool(settings.holdout))
+        for text in reading.strange_columns(features, dataset.records, dataset.sample(GLANCE_BLOCKS), *remedy):
             notify(f"Warning: {text}")
         if split != "train":
             _check_held_out(settings, model, split, dataset, notify)
