@@ -17,6 +17,7 @@ from simulator import (
 
 from paceline.ps.client import RemoteStore
 from paceline.ps.ledger import Ledger
+from paceline.ps.placement import ReplicaStatus, agree
 from paceline.ps.server import Server
 from paceline.ps.shard import Shard
 from paceline.ps.transfers import Arrivals
@@ -40,9 +41,23 @@ def test_every_row_is_applied_once_and_the_model_is_the_undisturbed_one(first):
     assert len(fired & set(TRANSFER_FAULTS)) >= len(TRANSFER_FAULTS) // 2
 
 
+def test_a_step_is_not_repeated_on_a_copy_that_was_loaded_after_it():
+    """A leaver hands over, the step is repeated, a replica is loaded, and the leaver's successor is lost."""
+    assert simulate(29134)["rollback"] == 1
+
+
+@pytest.mark.parametrize("allreduce", [False, True])
+def test_a_step_is_repeated_only_if_every_copy_remembers_its_values(allreduce):
+    behind = ReplicaStatus(4, [], 0, 0, earliest=3)
+    for earliest, is_sync, first in ((4, True, 4), (5, True, None), (5, False, 4)):
+        servers = {"a": {"0/2": ReplicaStatus(5, [], 0, 0, earliest)}, "b": {"1/2": behind}}
+        plan = agree(servers, {"worker": behind} if allreduce else None, allreduce, is_sync)
+        assert (plan and plan.first) == first
+
+
 def forgetting_the_last_step(shard, piece, contribution, push=Shard.push):
-    shard.keeps_past = False
     push(shard, piece, contribution)
+    shard._past.rows.clear()
 
 
 def going_back_a_step(ledger, steps, take_back=Ledger.take_back):

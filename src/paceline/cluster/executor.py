@@ -66,6 +66,7 @@ class ClusterExecutor:
             {peer: statuses[peer] for peer in servers} if self._settings.servers else None,
             own if model_state.workers_hold else None,
             self._settings.allreduce,
+            self._settings.slack == 0,
         )
         self._sent_segment = None
         if self._setup.stream and self._setup.stream.current.segment is None:

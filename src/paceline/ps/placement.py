@@ -18,6 +18,7 @@ class ReplicaStatus(NamedTuple):
     gaps: list[int]
     rows: int
     age: int
+    earliest: int = 0  # It can still give the values from before this step, and before every later one.
 
 
 def shard_name(count: int, number: int) -> str:
@@ -86,10 +87,12 @@ def agree(
     servers: Mapping[Holder, Mapping[str, ReplicaStatus]] | None,
     workers: Mapping[Holder, ReplicaStatus] | None,
     allreduce: bool,
+    is_sync: bool = False,
 ) -> RecoveryPlan[Holder] | None:
     """Plan a recovery from the members' statuses, or return None if some state is lost.
 
-    `servers` or `workers` is None if that role holds no parameters in this job.
+    `servers` or `workers` is None if that role holds no parameters in this job. If it `is_sync`, a step that is
+    repeated must be computed from the same values as before.
     """
     placement = Placement[Holder]() if servers is None else _whole_placement(servers)
     leader = max(workers, key=lambda each: workers[each].beyond) if workers else None
@@ -104,6 +107,8 @@ def agree(
             return None
         statuses.append(workers[leader])
     first, level = min(each.beyond for each in statuses), max(each.beyond for each in statuses)
+    if is_sync and any(each.earliest > first for each in statuses):  # As of a copy that has only just been loaded.
+        return None
     gaps = sorted({step for each in statuses for step in each.gaps if step < first})
     return RecoveryPlan(placement, first, level, gaps, statuses[0].age, leader)
 

@@ -78,7 +78,8 @@ class Server:
         self._step_blocks = StepBlockQueue(shard, self._take_step_block) if self._take_step_block else None
         if self._mailboxes is not None:  # After a rollback, the same steps are posted again.
             self._mailboxes.clear()
-        return ReplicaStatus(shard.ledger.beyond, shard.ledger.gaps(), shard.rows, shard.age) if self.is_whole else None
+        status = ReplicaStatus(shard.ledger.beyond, shard.ledger.gaps(), shard.rows, shard.age, shard.earliest_step())
+        return status if self.is_whole else None
 
     def warm_up(self) -> None:
         """Compile a step on throwaway state, so that the first real one meets no deadline late."""

@@ -131,6 +131,12 @@ class Shard:
             rows[name][places < len(changed)] = before[places[places < len(changed)]]
         return rows
 
+    def earliest_step(self) -> int:
+        """Return the earliest step that could be computed again from the values that it had here."""
+        if not (self.tables or self.ranges):
+            return 0
+        return self.ledger.beyond - (0 <= self._past.step == self.ledger.beyond - 1)
+
     def halt(self) -> None:
         """Forget every step that is not applied."""
         self.ledger.take_back(list(self.held))
@@ -150,6 +156,7 @@ class Shard:
                 if not self._shares_norm:
                     self.release(complete[0].step, self._clipped_alone(summed))
             else:
+                self._remember(complete[0].step)
                 self.optimiser.skip_step(self.age + number)
 
     def update(self, contribution: Contribution) -> None:
@@ -166,12 +173,15 @@ class Shard:
             self.rows += summed.rows
             self._apply(step, summed, clipped)
 
+    def _remember(self, step: int) -> None:
+        if self.keeps_past:
+            self._past = PreviousValues(step, self.published(), {})
+
     def _apply(self, step: int, summed: SummedGradients, clipped: float) -> None:
         if self.keeps_last:  # Copied, since an optimiser may change a gradient in place.
             self.last = replace(summed, dense={name: on_host(sums).copy() for name, sums in summed.dense.items()})
         number = self.age + summed.number
-        if self.keeps_past:
-            self._past = PreviousValues(step, self.published(), {})
+        self._remember(step)
         self._published, self.clipped, factor = None, clipped, clipped * summed.per_count
         if not summed.per_count:
             self.optimiser.skip_step(number)
