@@ -55,6 +55,11 @@ def test_a_fault_is_placed_in_its_own_part(tmp_path):
         opened(folder, "edges_*")
 
 
+def test_a_column_in_the_folders_names_is_refused_and_not_lost(tmp_path):
+    with pytest.raises(InputError, match="split=0 holds a column in its name"):
+        opened(in_parts(tmp_path / "graph", "{}/split={}/part.parquet"))
+
+
 def test_a_table_under_another_name_is_not_passed_over_in_silence(tmp_path):
     folder, notices = write(tmp_path / "graph/papers.csv", NODES).parent, []
     with pytest.raises(InputError, match=r"only papers.csv. A graph's tables must be named nodes and edges"):

@@ -116,7 +116,13 @@ def _parts(folder: Path, name: str, given: list[Path]) -> list[Path]:
         return [whole]
     for inner in sorted(folder.glob("*")):
         if inner.is_dir() and inner.name.lower() in (name + ending for ending in ("", *_KINDS)):
-            return [*map(Path, matching(str(inner)) or ())]
+            parts = [*map(Path, matching(str(inner)) or ())]
+            for part in (each for each in parts if "=" in str(each.parent.relative_to(inner))):
+                raise InputError(
+                    f"{part.parent} holds a column in its name, which a graph's tables cannot. Export the table "
+                    "without partitioning it by a column."
+                )
+            return parts
     numbered = [path for path in _tables(folder) if re.fullmatch(name + _PART, path.name.lower())]
     return [path for path in numbered if path in given] or numbered
 

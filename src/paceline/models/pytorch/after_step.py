@@ -28,11 +28,13 @@ def counts_epochs(scheduler: Any, epochs: int, epoch_steps: int) -> bool:
     """Whether one of PyTorch's schedulers seems written to be stepped once in each epoch."""
     if isinstance(scheduler, ExponentialLR):
         return bool(scheduler.gamma**epoch_steps < 1e-3)
-    periods = [getattr(scheduler, name) for name in ("step_size", "T_max") if hasattr(scheduler, name)]
-    periods += getattr(scheduler, "milestones", ())
-    return isinstance(scheduler, StepLR | MultiStepLR | CosineAnnealingLR) and max(periods, default=epoch_steps) <= min(
-        epochs, epoch_steps // 2
-    )
+    if isinstance(scheduler, StepLR):
+        period = scheduler.step_size
+    elif isinstance(scheduler, MultiStepLR):
+        period = max(scheduler.milestones, default=epoch_steps)
+    else:
+        period = scheduler.T_max if isinstance(scheduler, CosineAnnealingLR) else epoch_steps
+    return bool(period <= min(epochs, epoch_steps // 2))
 
 
 class Scheduler:
