@@ -112,3 +112,9 @@ def test_the_built_wheel_trains_and_predicts_outside_the_checkout(rows, tmp_path
     job = ["train", "ctr", rows, "--servers", 1, "--epochs", 1, "--out", "run", "--json"]
     assert json.loads(python("site/bin/paceline", *job, **installed))["rows"] == 1050
     assert len(python("site/bin/paceline", "predict", "run", rows, **installed).splitlines()) == 1050
+
+
+def test_every_dependency_has_a_lowest_version_to_test_on():
+    pins = subprocess.check_output([sys.executable, ROOT / "tests/lowest.py"], text=True, timeout=60).split()
+    assert all(re.fullmatch(r"[\w-]+==[\d.]+", pin) for pin in pins)
+    assert {"beautifulsoup4", "pymetis", "torch", "uvicorn"} <= {pin.split("==")[0] for pin in pins}
