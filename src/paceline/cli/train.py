@@ -76,7 +76,7 @@ def train(
 
 
 @click.command(short_help="Train on synthetic rows, on 2 servers and 2 workers.")
-@click.argument("job", type=click.Choice(NAMED), default="ctr")
+@click.argument("job", type=click.Choice(NAMED), default="ctr", metavar=f"[{'|'.join(NAMED)}]")
 @click.option(
     "--rows",
     type=click.IntRange(1),

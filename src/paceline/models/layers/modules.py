@@ -71,4 +71,4 @@ def bind(module: nn.Module, values: Mapping[str, Floats], device: str) -> dict[s
 
 def for_summing(gradient: Tensor) -> Any:
     """A CPU adds up arrays, and a GPU its own tensors."""
-    return gradient.contiguous().numpy() if gradient.is_cpu else gradient
+    return gradient.detach().contiguous().numpy() if gradient.is_cpu else gradient
